@@ -1,0 +1,66 @@
+"""Agreement between ranks, and access to the local part of a sharded tensor."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def average_(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its mean over the ranks, in one exchange. All ranks must call."""
+    if world_size() == 1 or not tensors:
+        return
+    with torch.no_grad():
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        dist.all_reduce(flat)
+        flat /= world_size()
+        for tensor, mean in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(mean.view(tensor.shape))
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # No DTensor exists until its module is imported, and that import is slow.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of ``tensor``, sharing its memory, outside autograd."""
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+class Shards:
+    """The ranks that each hold some rows of a tensor: one, unless FSDP2 has sharded it."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._group = None
+        if is_sharded(tensor):
+            axis = next(i for i, place in enumerate(tensor.placements) if place.is_shard())
+            self._group = tensor.device_mesh.get_group(axis)
+
+    @property
+    def rank(self) -> int:
+        return 0 if self._group is None else dist.get_rank(self._group)
+
+    def gather(self, value: T) -> list[T]:
+        """The ``value`` of each rank, in the order of their rows."""
+        if self._group is None:
+            return [value]
+        values = [value] * dist.get_world_size(self._group)
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def total(self, count: int) -> int:
+        return sum(self.gather(count))

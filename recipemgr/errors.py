@@ -1,0 +1,95 @@
+"""The errors that a user's input can cause."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """A mistake in the input. The command line prints it and exits with status 2."""
+
+
+class RecipeError(UserError):
+    """A fault of a recipe: where it is, what is wrong, and the nearest valid name.
+
+    When several faults are found at once, the attributes describe the first, and
+    ``faults`` and the message hold them all.
+    """
+
+    def __init__(
+        self,
+        problem: str,
+        *,
+        file: str | None = None,
+        line: int | None = None,
+        field: str | None = None,
+        suggestion: str | None = None,
+    ) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.file = file
+        self.line = line
+        self.field = field
+        self.suggestion = suggestion
+        self._others: Sequence[RecipeError] = ()
+
+    @property
+    def faults(self) -> list[RecipeError]:
+        """Each fault as an error of its own."""
+        first = RecipeError(
+            self.problem,
+            file=self.file,
+            line=self.line,
+            field=self.field,
+            suggestion=self.suggestion,
+        )
+        return [first, *self._others]
+
+    def __str__(self) -> str:
+        if self.line is None:
+            place = self.file
+        else:
+            place = f"{self.file}:{self.line}" if self.file else f"line {self.line}"
+        text = ": ".join(part for part in (place, self.field, self.problem) if part)
+        if self.suggestion:
+            text += f" (did you mean {self.suggestion!r}?)"
+        return "\n".join([printable(text), *map(str, self._others)])
+
+
+def raise_together(errors: Iterable[RecipeError]) -> None:
+    """Raise one error that holds every distinct fault, in file order, if there is any."""
+    distinct = {str(fault): fault for error in errors for fault in error.faults}
+    if distinct:
+        first, *others = sorted(distinct.values(), key=lambda fault: fault.line or 0)
+        first._others = others
+        raise first from None
+
+
+def nearest(name: object, valid: Iterable[str]) -> str | None:
+    """The valid name that ``name`` is most likely a slip for."""
+    by_folded = {candidate.casefold(): candidate for candidate in valid}
+    close = difflib.get_close_matches(str(name)[:200].casefold(), by_folded, n=1, cutoff=0.5)
+    return by_folded[close[0]] if close else None
+
+
+def printable(text: str) -> str:
+    """``text`` with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+class MissingExtraError(UserError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"this needs {error.name or module}, which comes with recipemgr[{extra}]: "
+            f'run `pip install ".[{extra}]"` in a clone of recipemgr'
+        ) from error

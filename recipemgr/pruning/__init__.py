@@ -1,0 +1,1 @@
+"""Tensor mechanics of pruning, which know nothing of recipes."""
