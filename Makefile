@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+# The pair that the tests run on. To take the newest: make test TORCH=
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+
+.PHONY: demo test lint bench kpis
+
+demo: .venv/.demo
+	$(BIN)/python integrations/torchvision/demo.py
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+kpis: .venv/.dev
+	$(BIN)/python -m benchmarks.kpis $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[vision,onnx]"
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@ .venv/.demo

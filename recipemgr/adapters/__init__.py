@@ -1,0 +1,1 @@
+"""recipemgr inside other frameworks. Each adapter needs its extra."""

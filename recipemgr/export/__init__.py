@@ -1,0 +1,1 @@
+"""The files and models that users deploy."""

@@ -1,0 +1,1 @@
+"""Tensor mechanics of quantization, which know nothing of recipes."""

@@ -1,0 +1,1 @@
+"""From text to validated modifiers, and back."""
