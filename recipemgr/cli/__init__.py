@@ -1,1 +1,74 @@
 """The command line: it parses, calls and prints."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from recipemgr import __version__
+from recipemgr.errors import UserError, printable
+
+__all__ = ["main"]
+
+_COMMANDS = ("train", "export", "check", "plan", "init", "inspect", "schema")
+
+_app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain text: it starts sooner, and brackets stay brackets
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+    },
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"recipemgr {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _recipemgr(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Prune, quantize and schedule a PyTorch model from one YAML recipe."""
+
+
+for _name in _COMMANDS:
+    if importlib.util.find_spec(f"{__name__}.{_name}"):
+        _app.command(_name)(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run one command, and exit: with status 2 after a user's mistake."""
+    usual_format, warnings.formatwarning = warnings.formatwarning, _short_warning
+    try:
+        _app(args, prog_name="recipemgr")
+    except UserError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    finally:
+        warnings.formatwarning = usual_format
+
+
+def _short_warning(message: Warning | str, *place: object, **more: object) -> str:
+    return f"warning: {printable(str(message))}\n"
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    raise SystemExit(2)

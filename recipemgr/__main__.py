@@ -1,0 +1,4 @@
+from recipemgr.cli import main
+
+if __name__ == "__main__":  # loader workers that are spawned import this module again
+    main()
