@@ -1,1 +1,9 @@
-"""From text to validated modifiers, and back."""
+"""Recipes as data: text to variables to validated specs, and back to text."""
+
+from recipemgr.recipe.loading import load, salvage
+from recipemgr.recipe.model import Recipe
+from recipemgr.recipe.printing import dump
+from recipemgr.recipe.retiming import compose, rescale
+from recipemgr.recipe.source import bundled_names, read
+
+__all__ = ["Recipe", "bundled_names", "compose", "dump", "load", "read", "rescale", "salvage"]
