@@ -3,7 +3,7 @@
 MAX_BYTES = 4 * 2**20
 MAX_NESTING = 50
 # Keys and values once aliases, merges and variables are written out.
-MAX_VALUES = 250_000
+MAX_VALUES = 150_000
 CHARACTERS_PER_VALUE = 32
 MAX_MODIFIERS = 10_000
 MAX_FAULTS = 500

@@ -11,9 +11,12 @@ _PREAMBLE = re.compile(r"(?:\s*+<!--.*?-->)*+(?:[ \t]*+\n)*+", re.DOTALL)
 _OPENING = re.compile(r"([ \t]*+)(?:---|\+\+\+)[ \t]*+\n")
 _FENCE = re.compile(r"^[ \t]*+(`{3,}+|~{3,}+)([^`\n]*+)$", re.MULTILINE)
 _MODIFIER = re.compile(
-    r"^[ \t]*+(?:-[ \t]++|\w++:[ \t]*+\[?[ \t]*+)(?:&\S++[ \t]++)?![A-Za-z]", re.MULTILINE
+    r"^[ \t]*+(?:-[ \t]++|\w++:[ \t]*+\[?[ \t]*+)?(?:&\S++[ \t]++)?![A-Z]\w*+(?!\S)", re.MULTILINE
 )
 _PROSE = re.compile(r"^(?![\s#]|$|- |---|\.\.\.|\w++:(?:\s|$))", re.MULTILINE)
+# Indented by four after a sentence, Markdown shows lines as code: an example, not the recipe.
+_EXAMPLE = re.compile(r"^[A-Za-z][^\s:]*+ [^\n]*+\n\n++(?:(?: {4}|\t)[^\n]*+\n++)++", re.MULTILINE)
+_TABBED_BLANK = re.compile(r"^ *+\t[ \t]*+(?=#|$)", re.MULTILINE)
 _KEY = re.compile(r"^\w++:", re.MULTILINE)
 _OTHER_FILES = {
     r"\s*+(?:<\?xml|<!doctype|<html|<head|<body|<meta|<script)": (
@@ -32,7 +35,8 @@ class _Span(NamedTuple):
 
 def yaml_in(text: str, faults: Faults) -> str:
     """The YAML of ``text``, on the lines where it stands there."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = _TABBED_BLANK.sub("", text) if "\t" in text else text
     preamble = _PREAMBLE.match(text)
     start = preamble.end() if preamble else 0
     for signature, problem in _OTHER_FILES.items():
@@ -48,7 +52,7 @@ def _recipe_span(text: str, start: int, faults: Faults) -> _Span:
     is_page = (faults.file or "").lower().endswith(".md")
     front = _front_matter(text, start)
     body = front.end if front else start
-    blocks, loose = _modifiers_in(text, body)
+    blocks, loose = _modifiers_in(_without_examples(text, body) if front else text, body)
     if front:
         if loose is not None:
             problem = "modifiers are left below the front matter; move its closing line under them"
@@ -77,7 +81,7 @@ def _recipe_span(text: str, start: int, faults: Faults) -> _Span:
 def _front_matter(text: str, start: int, alone: bool = False) -> _Span | None:
     """With ``alone``, only if no modifier follows it."""
     opening = _OPENING.match(text, start)
-    if not opening:
+    if not opening or _OPENING.match(text, opening.end()):  # an empty one is only a YAML marker
         return None
     closer = rf"^(?:[ \t]{{{len(opening[1])}}})?(?:---|\+\+\+|\.\.\.)[ \t]*+$"
     closing = re.compile(closer, re.MULTILINE).search(text, opening.end())
@@ -101,6 +105,10 @@ def _modifiers_in(text: str, start: int) -> tuple[list[_Span], int | None]:
     (inside if fence else outside).append(_Span(start, len(text)))
     loose = (found.start() for span in outside if (found := _MODIFIER.search(text, *span)))
     return [span for span in inside if _MODIFIER.search(text, *span)], next(loose, None)
+
+
+def _without_examples(text: str, start: int) -> str:
+    return text[:start] + _EXAMPLE.sub(lambda code: code[0].replace("!", " "), text[start:])
 
 
 def _line(text: str, offset: int) -> int:

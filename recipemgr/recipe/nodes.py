@@ -136,6 +136,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str, faults: Faults) -> NoReturn
     check_spaces(text, faults)
     if lines[index].startswith(("<<<<<<<", "=======", ">>>>>>>")) or "\n<<<<<<< " in text:
         faults.stop("a merge conflict is not resolved", index + 1)
+    if "nesting" in str(error.problem):
+        faults.stop(limits.TOO_DEEP, index + 1)
     problem = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark:
         problem += f", {error.context} from line {error.context_mark.line + 1}"
@@ -164,7 +166,7 @@ class _Builder:
                     problem = "a second YAML document stands below the first; a recipe is one"
                     self.faults.stop(f"{problem} document", node.line)
             elif isinstance(event, yaml.DocumentStartEvent):
-                self.size += 1
+                self.size += 2  # for its two markers
         return root
 
     def _node(self, event: Any, depth: int) -> Node:

@@ -8,6 +8,7 @@ from typing import Any
 from recipemgr.errors import RecipeError, nearest
 from recipemgr.modifiers.base import REFUSED, REGISTRY, Modifier, Origin
 from recipemgr.recipe.faults import Faults
+from recipemgr.recipe.limits import MAX_FAULTS
 from recipemgr.recipe.nodes import BROKEN, Node, Pairs, entries
 from recipemgr.recipe.variables import Scope
 
@@ -30,6 +31,9 @@ def build(node: Node, scope: Scope, faults: Faults) -> Modifier | None:
             lines.update(_lines(str(name), key, item))
     if spec is None:
         return None
+    unknown = [name for name in fields if name not in spec.model_fields]
+    for name in unknown[MAX_FAULTS + 1 :]:  # these would be looked up, but never reported
+        del fields[name]
     origin = Origin(faults.file, node.line, lines)
     try:
         modifier = spec(**fields)
