@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 UNSET = -1
 TOLERANCE = 1e-9  # of float error, in epochs
+MAX_EPOCH = 1e9
+_FINE_STEPS = 10**6
 
 
 @dataclass
@@ -16,9 +20,19 @@ class Clock:
     steps_per_epoch: float
     step: int = 0
 
+    @classmethod
+    def standing_at(cls, epoch: float) -> Clock:
+        """For an attach that takes no steps, and so has no ``steps_per_epoch``."""
+        return cls(_FINE_STEPS, round(min(epoch, 2 * MAX_EPOCH) * _FINE_STEPS))
+
     @property
     def epoch(self) -> float:
         return self.epoch_of(self.step)
+
+    @property
+    def epoch_or_infinity(self) -> float:
+        """Infinite once the clock is past every epoch that a recipe can name."""
+        return self.epoch if self.epoch <= MAX_EPOCH else math.inf
 
     def epoch_of(self, step: int) -> float:
         return step / self.steps_per_epoch
@@ -81,4 +95,37 @@ class Window:
         else:
             due = clock.first_step(last + max(frequency, 3 * TOLERANCE))
         due = max(due, clock.step)
-        return due if math.isinf(self.end) else min(due, clock.first_step(self.end))
+        return self.capped(clock, due)
+
+    def capped(self, clock: Clock, step: int) -> int:
+        """``step``, or the end step if that comes first."""
+        return step if math.isinf(self.end) else min(step, clock.first_step(self.end))
+
+
+@dataclass(frozen=True)
+class Position:
+    """How many batches of an epoch are finished, out of how many, where that is known."""
+
+    epoch: int
+    batches: int
+    length: int | None
+
+    def step(self, steps_per_epoch: float) -> int:
+        """Where the clock belongs: at the epoch's first step, if its length is unknown."""
+        epochs = self.epoch + (Fraction(self.batches, self.length) if self.length else 0)
+        return math.floor(epochs * _exact(steps_per_epoch))
+
+    def explains(self, clock: Clock) -> bool:
+        """Whether nothing but these batches has moved the clock."""
+        first = self.step(clock.steps_per_epoch)
+        last = first if self.length else self.next_epoch().step(clock.steps_per_epoch)
+        return first <= clock.step <= last
+
+    def next_epoch(self) -> Position:
+        return Position(self.epoch + 1, 0, self.length)
+
+
+@functools.lru_cache(maxsize=8)
+def _exact(steps_per_epoch: float) -> Fraction:
+    """The ratio that a float such as 10 / 3 stands for."""
+    return Fraction(steps_per_epoch).limit_denominator(_FINE_STEPS)

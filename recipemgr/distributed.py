@@ -50,6 +50,9 @@ class Shards:
             axis = next(i for i, place in enumerate(tensor.placements) if place.is_shard())
             self._group = tensor.device_mesh.get_group(axis)
 
+    def like(self, tensor: Tensor) -> bool:
+        return self._group is Shards(tensor)._group
+
     @property
     def rank(self) -> int:
         return 0 if self._group is None else dist.get_rank(self._group)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torch import nn
 
 from recipemgr.errors import RecipeError, nearest, raise_together
+from recipemgr.regexes import matcher
 
 ALL = "__ALL__"
 ALL_PRUNABLE = "__ALL_PRUNABLE__"
@@ -98,11 +98,11 @@ class Targets:
         if not entry.startswith(REGEX):
             first = self._first_names.get(entry) or self._first_names.get(without_prefixes(entry))
             return {first} if first else set()
-        pattern = re.compile(entry.removeprefix(REGEX))
+        matches = matcher(entry.removeprefix(REGEX))
         # Prefixes are a last resort: with them, "re:m.*" would take everything.
         spelled = [prefix for prefix in _PREFIXES if prefix[:-1] in entry]
         for prefix in ("", *spelled, "".join(spelled), "".join(reversed(spelled))):
-            names = {first for n, first in self._first_names.items() if pattern.match(prefix + n)}
+            names = {first for n, first in self._first_names.items() if matches(prefix + n)}
             if names:
                 break
         return names

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from recipemgr.clock import UNSET, Clock, reached
 from recipemgr.pruning.masks import Masks
+from recipemgr.settings import Settings
 from recipemgr.targets import Targets
 
 if TYPE_CHECKING:
@@ -33,6 +35,12 @@ class Context:
     options: Mapping[str, Any]  # the keywords given to modify, initialize or apply
     optimizer: Optimizer | None = None  # only under modify
     masks: Masks = field(default_factory=Masks)
+    # Called once, when the present step's optimizer call is done.
+    deferred: list[Callable[[], None]] = field(default_factory=list)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings(self.optimizer)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -52,6 +60,8 @@ class Action(Generic[M]):
     acts_at_attach: ClassVar[bool] = False
     # It shapes the model's state dict, so apply_structure installs and updates it too.
     structural: ClassVar[bool] = False
+    # Making up its past updates gives the state of an unbroken run, with no model involved.
+    replays: ClassVar[bool] = False
 
     def __init__(self, spec: M, context: Context) -> None:
         self.spec = spec
@@ -94,6 +104,9 @@ class Action(Generic[M]):
         ``torch.distributed.checkpoint`` loads into the state of a fresh run.
         """
         return {}
+
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        """Raise a ``UserError`` if a saved state does not fit the model. Nothing is loaded yet."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up a saved state. The clock and ``last_update`` are already restored."""

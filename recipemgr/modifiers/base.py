@@ -124,6 +124,18 @@ class Modifier(Spec):
         return self.replaced(**changes)
 
 
+S = TypeVar("S", bound=Spec)
+
+
+def checked(spec: type[S], fields: Mapping[str, Any]) -> S:
+    """For a validator whose field takes one of several specs: faults are ``RecipeError``s."""
+    try:
+        return spec.model_validate(fields)
+    except ValidationError as error:
+        raise_together(f for entry in error.errors() for f in _faults(spec, entry))
+        raise
+
+
 def moved(epoch: float, scale: float, shift: float = 0.0) -> float:
     """``epoch * scale + shift``, without the float dust that would show when printed."""
     return round(epoch * scale + shift, 12)
@@ -145,8 +157,9 @@ def _specs_in(annotation: Any) -> list[type[Spec]]:
 
 def _faults(spec: type[Spec], entry: ErrorDetails) -> Iterator[RecipeError]:
     """One of pydantic's findings, in the words of a recipe."""
-    path = [part for part in entry["loc"] if isinstance(part, str) and part != "[key]"]
+    path = [part for part in entry["loc"] if isinstance(part, str) and not part.startswith("[")]
     field, given = ".".join(path) or None, entry["input"]
+    title = spec.__name__.lstrip("_")
     cause = entry.get("ctx", {}).get("error")
     if isinstance(cause, RecipeError):
         for fault in cause.faults:
@@ -158,9 +171,9 @@ def _faults(spec: type[Spec], entry: ErrorDetails) -> Iterator[RecipeError]:
             if part in owner.model_fields:
                 owner = next(iter(_specs_in(owner.model_fields[part].annotation)), owner)
         guess = nearest(path[-1], owner.model_fields)
-        yield RecipeError(f"{spec.__name__} has no such field", field=field, suggestion=guess)
+        yield RecipeError(f"{title} has no such field", field=field, suggestion=guess)
     elif entry["type"] == "missing":
-        yield RecipeError(f"{spec.__name__} needs this field", field=field)
+        yield RecipeError(f"{title} needs this field", field=field)
     elif entry["type"] == "literal_error":
         expected = entry["ctx"]["expected"]
         guess = nearest(given, expected.split("'")[1::2])

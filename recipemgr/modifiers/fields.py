@@ -7,12 +7,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from recipemgr.clock import UNSET
+from recipemgr.clock import MAX_EPOCH, UNSET
+from recipemgr.regexes import matcher
 from recipemgr.targets import REGEX
 
 T = TypeVar("T")
-
-MAX_EPOCH = 1e9
 
 
 def as_list(value: Any) -> Any:
@@ -46,9 +45,9 @@ def _fraction(value: float) -> float:
 def _name_or_pattern(entry: str) -> str:
     if entry.startswith(REGEX):
         try:
-            re.compile(entry.removeprefix(REGEX))
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"'{entry}' is not a regular expression: {error}") from None
+            matcher(entry.removeprefix(REGEX))
+        except ValueError as error:
+            raise ValueError(f"'{entry}' {error}") from None
     return entry
 
 
@@ -69,6 +68,7 @@ Epoch = Annotated[
     BeforeValidator(_number),
     AfterValidator(_epoch),
 ]
+Frequency = Epoch  # in epochs; -1 is every step
 Many = Annotated[tuple[T, ...], BeforeValidator(as_list)]
 Name = Annotated[str, BeforeValidator(_name)]
 Params = Many[Annotated[Name, AfterValidator(_name_or_pattern)]]

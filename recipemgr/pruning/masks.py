@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from recipemgr.distributed import local
 
 _FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def keep_all(param: Tensor) -> Tensor:
@@ -24,7 +26,16 @@ def zero_pruned(tensor: Tensor, keep: Tensor) -> None:
     """Zero ``tensor`` in place wherever ``keep`` is 0."""
     if type(tensor) not in (Tensor, nn.Parameter):
         tensor, keep = local(tensor), local(keep)
-    tensor.detach().mul_(keep.to(tensor.device))
+    if tensor.is_sparse:
+        tensor.mul_(keep.to(tensor))
+        return
+    # As integers, so that a negative, infinite or NaN value becomes a plain 0 too.
+    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
+    if bits.is_cpu and keep.is_cpu and torch.get_num_threads() == 1:
+        array = bits.numpy()  # unlike torch, numpy makes no widened copy of the mask
+        np.multiply(array, keep.numpy(), out=array)
+    else:
+        bits.mul_(keep.to(bits.device))
 
 
 def zero_first_moments(optimizer: Optimizer | None, param: Tensor, keep: Tensor) -> None:
@@ -40,11 +51,18 @@ def zero_first_moments(optimizer: Optimizer | None, param: Tensor, keep: Tensor)
 class _Held:
     param: nn.Parameter
     keep: Tensor
+    gradients: Callable[[], bool] | None
     hook: RemovableHandle | None = None
 
+    def follow(self) -> Tensor:
+        """The mask, on the device that the model has by now."""
+        if self.keep.device != self.param.device:
+            self.keep = self.keep.to(self.param.device)
+        return self.keep
+
     def mask_gradient(self, param: Tensor) -> None:
-        if param.grad is not None:
-            zero_pruned(param.grad, self.keep)
+        if param.grad is not None and self.gradients is not None and self.gradients():
+            zero_pruned(param.grad, self.follow())
 
 
 class Masks:
@@ -54,12 +72,17 @@ class Masks:
         self._held: dict[str, dict[Hashable, _Held]] = {}
 
     def hold(
-        self, owner: Hashable, name: str, param: nn.Parameter, keep: Tensor, *, gradients: bool
+        self,
+        owner: Hashable,
+        name: str,
+        param: nn.Parameter,
+        keep: Tensor,
+        gradients: Callable[[], bool] | None = None,
     ) -> None:
-        """Apply ``keep`` after each step from now on, and with ``gradients`` to those too."""
+        """Apply ``keep`` after each step, and to each gradient while ``gradients()`` says so."""
         self.release(owner, name)
-        held = self._held.setdefault(name, {})[owner] = _Held(param, keep)
-        if gradients:
+        held = self._held.setdefault(name, {})[owner] = _Held(param, keep, gradients)
+        if gradients is not None:
             # A frozen parameter refuses a new hook, but keeps one for when it thaws.
             trainable = param.requires_grad
             param.requires_grad_(True)
@@ -67,18 +90,26 @@ class Masks:
             param.requires_grad_(trainable)
 
     def release(self, owner: Hashable, name: str) -> None:
-        held = self._held.get(name, {}).pop(owner, None)
+        owners = self._held.get(name, {})
+        held = owners.pop(owner, None)
         if held is not None and held.hook is not None:
             held.hook.remove()
+        if not owners:
+            self._held.pop(name, None)
 
-    def release_all(self) -> None:
-        for name, owners in self._held.items():
-            for owner in list(owners):
-                self.release(owner, name)
-        self._held.clear()
+    def unhook(self) -> None:
+        """Leave the model alone from now on. The masks can still be read."""
+        for owners in self._held.values():
+            for held in owners.values():
+                if held.hook is not None:
+                    held.hook.remove()
+
+    def get(self, owner: Hashable, name: str) -> Tensor | None:
+        held = self._held.get(name, {}).get(owner)
+        return None if held is None else held.follow()
 
     def of(self, name: str) -> list[Tensor]:
-        return [held.keep for held in self._held.get(name, {}).values()]
+        return [held.follow() for held in self._held.get(name, {}).values()]
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, keep) for name in self._held for keep in self.of(name))
@@ -86,6 +117,4 @@ class Masks:
     def apply(self) -> None:
         for owners in self._held.values():
             for held in owners.values():
-                if held.keep.device != held.param.device:  # the model has been moved
-                    held.keep = held.keep.to(held.param.device)
-                zero_pruned(held.param, held.keep)
+                zero_pruned(held.param, held.follow())

@@ -1,0 +1,79 @@
+"""Scores, and reading them in pieces small enough to stay in a processor's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# numpy compares and counts several times as fast as torch does on a CPU, so code that does
+# little else is written once, in what numpy's arrays and a device's tensors have in common.
+Array = Any
+
+_CPU_PIECE = 1 << 16
+_DEVICE_PIECE = 1 << 24
+
+
+def array(tensor: Tensor) -> Array:
+    """Shares memory with ``tensor``."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def count(flags: Array) -> int:
+    return int(flags.sum() if isinstance(flags, Tensor) else np.count_nonzero(flags))
+
+
+def joined(arrays: list[Array]) -> Array:
+    if all(isinstance(part, np.ndarray) for part in arrays):
+        return np.concatenate(arrays)
+    device = next(part.device for part in arrays if isinstance(part, Tensor))
+    return torch.cat([torch.as_tensor(part, device=device) for part in arrays])
+
+
+def kth_smallest(values: Array, k: int) -> float:
+    """Counted from 1."""
+    if isinstance(values, Tensor):
+        return float(values.kthvalue(k).values)
+    return float(np.partition(values, k - 1)[k - 1])
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a parameter's weights or units are worth. The lowest are pruned.
+
+    With ``absolute`` they are ``abs(values)``, which then never has to exist as a whole.
+    """
+
+    name: str
+    values: Tensor
+    absolute: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float64 if self.values.dtype == torch.float64 else torch.float32
+
+    def whole(self) -> Tensor:
+        values = self.values.to(self.dtype)
+        return values.abs() if self.absolute else values
+
+    def at(self, positions: np.ndarray[Any, Any], dtype: torch.dtype) -> Array:
+        taken = self.values.take(torch.from_numpy(positions).to(self.values.device))
+        return self._read(taken, dtype)
+
+    def pieces(self, keep: Tensor, dtype: torch.dtype) -> Iterator[tuple[Array, Array]]:
+        """Runs of rows, in order: their scores, and a writable boolean view of their mask."""
+        values, flags = torch.atleast_1d(self.values, keep.view(torch.bool))
+        if values.numel() == 0:
+            return
+        size = _CPU_PIECE if values.is_cpu else _DEVICE_PIECE
+        rows = max(1, size * len(values) // values.numel())
+        for part, kept in zip(values.split(rows), flags.split(rows), strict=True):
+            yield self._read(part, dtype), array(kept)
+
+    def _read(self, values: Tensor, dtype: torch.dtype) -> Array:
+        scores = array(values.to(dtype))
+        return abs(scores) if self.absolute else scores

@@ -1,0 +1,146 @@
+"""Pruning exactly the lowest scores, without a sort and with little scratch memory.
+
+A sample brackets the threshold, one pass collects the few scores inside the bracket, and
+another writes the masks. The sample decides only how long this takes, never the result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recipemgr.distributed import Shards
+from recipemgr.errors import UserError
+from recipemgr.pruning.scores import Array, Scores, count, joined, kth_smallest
+
+_TOO_FEW_TO_SAMPLE = 1 << 15
+# Half the bracket, in standard deviations of the sample's quantile. The last cannot miss.
+_MARGINS = (4.0, 16.0, math.inf)
+
+
+def prune_lowest(ranked: Sequence[tuple[Scores, Tensor]], number: int, shards: Shards) -> None:
+    """Rewrite the masks so that exactly ``number`` units of them all are pruned.
+
+    Among equal scores, those that their mask already prunes go first, then the earliest.
+    """
+    wide = any(scores.dtype == torch.float64 for scores, _ in ranked)
+    pool = _Pool(ranked, shards, torch.float64 if wide else torch.float32)
+    total = shards.total(sum(keep.numel() for _, keep in ranked))
+    if not 0 < number < total:
+        for _, keep in ranked:
+            keep.fill_(number <= 0)
+        return
+    for margin in _MARGINS:
+        low, high = _bracket(pool, number / total, total, margin)
+        up_to_low, inside = _probe(pool, low, high)
+        place = number - up_to_low
+        threshold = (
+            low if place <= 0 else high if place > len(inside) else kth_smallest(inside, place)
+        )
+        if threshold < high and count(inside <= threshold) == place:  # no tie at the cut
+            for scores, keep in pool.pieces():
+                keep[...] = scores > threshold
+            return
+        if _cut_through_ties(pool, threshold, number):
+            return
+
+
+def refuse_nan(names: Sequence[str]) -> None:
+    if names:
+        raise UserError(f"cannot prune {names[0]}: it has NaN weights or scores")
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """This rank's part of everything that is ranked together."""
+
+    ranked: Sequence[tuple[Scores, Tensor]]
+    shards: Shards
+    dtype: torch.dtype
+
+    def pieces(self) -> Iterator[tuple[Array, Array]]:
+        for scores, keep in self.ranked:
+            yield from scores.pieces(keep, self.dtype)
+
+    def collect(self, parts: list[Array]) -> Array:
+        """The ``parts`` of all ranks, end to end."""
+        return joined(self.shards.gather(joined(parts or [np.empty(0, np.float32)])))
+
+
+def _bracket(pool: _Pool, share: float, total: int, margin: float) -> tuple[float, float]:
+    """Two scores that most likely have the threshold between them."""
+    if total < _TOO_FEW_TO_SAMPLE or math.isinf(margin):
+        return -math.inf, math.inf
+    random = np.random.default_rng(0)  # our own, to leave the user's generators alone
+    rate = total ** (-1 / 3)
+    sample = pool.collect(
+        [
+            scores.at(random.integers(size, size=math.ceil(size * rate)), pool.dtype)
+            for scores, keep in pool.ranked
+            if (size := keep.numel())
+        ]
+    )
+    reach = margin * math.sqrt(len(sample) * share * (1 - share)) + margin
+    first, last = int(len(sample) * share - reach), int(len(sample) * share + reach)
+    return (
+        kth_smallest(sample, first) if first >= 1 else -math.inf,
+        kth_smallest(sample, last) if last <= len(sample) else math.inf,
+    )
+
+
+def _probe(pool: _Pool, low: float, high: float) -> tuple[int, Array]:
+    """How many scores are at most ``low``, and those strictly between it and ``high``."""
+    up_to_low, inside, invalid = 0, [], []
+    for source, mask in pool.ranked:
+        for scores, _ in source.pieces(mask, pool.dtype):
+            if math.isnan(scores.max()):
+                invalid.append(source.name)
+            above = scores > low
+            up_to_low += math.prod(scores.shape) - count(above)
+            above &= scores < high
+            inside.append(scores[above])
+    refuse_nan([name for names in pool.shards.gather(invalid) for name in names])
+    return pool.shards.total(up_to_low), pool.collect(inside)
+
+
+def _cut_through_ties(pool: _Pool, threshold: float, number: int) -> bool:
+    """Prune all below ``threshold`` and some at it, unless it proves to be the wrong one."""
+    below = 0
+    ties = np.zeros((2, len(pool.ranked)), np.int64)  # pruned so far or kept, by tensor
+    for index, (source, mask) in enumerate(pool.ranked):
+        for scores, keep in source.pieces(mask, pool.dtype):
+            below += count(scores < threshold)
+            tied = scores == threshold
+            kept = count(tied & keep)
+            ties[:, index] += (count(tied) - kept, kept)
+
+    queue = np.stack(pool.shards.gather(ties), axis=-1)  # flattened, the order in which they go
+    wanted = number - pool.shards.total(below)
+    if not 0 <= wanted <= queue.sum():
+        return False
+    ahead = queue.cumsum().reshape(queue.shape) - queue
+    quotas = (wanted - ahead)[..., pool.shards.rank]
+
+    for index, (source, mask) in enumerate(pool.ranked):
+        of_pruned, of_kept = map(int, quotas[:, index])
+        for scores, keep in source.pieces(mask, pool.dtype):
+            tied, stays = scores == threshold, scores > threshold
+            of_pruned = _spare_after(of_pruned, tied & ~keep, stays)
+            of_kept = _spare_after(of_kept, tied & keep, stays)
+            keep[...] = stays
+    return True
+
+
+def _spare_after(quota: int, tied: Array, stays: Array) -> int:
+    """Add all but the first ``quota`` of ``tied`` to ``stays``. Return what is left of it."""
+    present = count(tied)
+    if quota <= 0:
+        stays |= tied
+    elif quota < present:
+        stays |= tied & (tied.reshape(-1).cumsum(0).reshape(tied.shape) > quota)
+    return quota - present
