@@ -12,6 +12,7 @@ from recipemgr.errors import RecipeError
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.fields import Epoch, Index, Many, Name
+from recipemgr.modifiers.quantization_action import Quantize
 from recipemgr.modifiers.quantization_schemes import Bits, SchemeField, SchemeSpec, make_format
 from recipemgr.quantization.policy import Format, Policy, Scheme
 from recipemgr.targets import without_prefixes
@@ -174,4 +175,4 @@ class QuantizationModifier(Modifier):
         )
 
     def attach(self, context: Context) -> Action[Any]:
-        return Action(self, context)
+        return Quantize(self, context)

@@ -1,1 +1,15 @@
-"""Tensor mechanics of quantization, which know nothing of recipes."""
+"""Fake quantization of a model in place. It knows nothing of recipes."""
+
+from recipemgr.quantization.description import describe, rebuild
+from recipemgr.quantization.install import is_quantizer_key
+from recipemgr.quantization.switches import adapt, is_quantized, remove_quantizers, suspended
+
+__all__ = [
+    "adapt",
+    "describe",
+    "is_quantized",
+    "is_quantizer_key",
+    "rebuild",
+    "remove_quantizers",
+    "suspended",
+]

@@ -42,14 +42,12 @@ class Policy:
     # The overrides list the only classes to quantize; ``scheme`` serves adds, cats and pools.
     listed_classes_only: bool = False
 
-    def exclusion(self, name: str, classes: Sequence[str]) -> str | None:
-        """Why a module stays in float, given the classes of it and of its ancestors."""
-        if self.within is not None and not any(is_under(name, top) for top in self.within):
-            return "outside the recipe's submodules"
-        for entry in self.ignore:
-            if entry in classes or is_under(name, entry):
-                return f"ignored by the recipe ({entry})"
-        return None
+    def includes(self, name: str) -> bool:
+        return self.within is None or any(is_under(name, top) for top in self.within)
+
+    def ignoring(self, name: str, classes: Sequence[str]) -> str | None:
+        """The entry that leaves a module in float. ``classes`` holds its ancestors' too."""
+        return next((e for e in self.ignore if e in classes or is_under(name, e)), None)
 
     def override(self, name: str, classes: Sequence[str]) -> Scheme | None:
         """The longest name wins, then the first of ``classes``."""

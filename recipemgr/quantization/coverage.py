@@ -1,0 +1,110 @@
+"""Which weights of a model are quantized, and why the others are not."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from recipemgr.quantization import layers
+from recipemgr.quantization.forward import Quantizer, Setup
+from recipemgr.quantization.install import policies, quantizers
+from recipemgr.quantization.placement import Coverage
+from recipemgr.quantization.policy import Format
+from recipemgr.quantization.switches import has_seen_data, is_calibrated, ranges_of
+from recipemgr.targets import Targets
+
+
+class Use(NamedTuple):
+    """One module's rounding of a weight."""
+
+    quantizer: Quantizer
+    setup: Setup
+    path: str
+
+    @property
+    def format(self) -> Format:
+        return self.setup.plan.weights[self.path]
+
+    @property
+    def holder(self) -> nn.Module:
+        return layers.holder_of(self.quantizer.module, self.path)[0]
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = getattr(self.holder, self.path.rpartition(".")[2])
+        return weight
+
+    @property
+    def is_unproven(self) -> bool:
+        """Its layer has activation quantizers, and none of them has seen data."""
+        ranges = ranges_of(self.quantizer)
+        return bool(ranges) and not any(map(has_seen_data, ranges))
+
+
+def weight_uses(model: nn.Module) -> dict[Tensor, list[Use]]:
+    """By parameter, for the setups that are on."""
+    found = defaultdict(list)
+    for _, quantizer in quantizers(model):
+        if setup := quantizer.active:
+            for path in setup.plan.weights:
+                use = Use(quantizer, setup, path)
+                found[use.weight].append(use)
+    return dict(found)
+
+
+def weight_states(model: nn.Module) -> dict[str, tuple[int | None, str]]:
+    """The bits of each parameter, None for float, and a note. Empty without quantizers."""
+    coverages = [Coverage(model, policy) for policy in policies(model)]
+    if not coverages:
+        return {}
+    targets, uses, calibrated = Targets(model), weight_uses(model), is_calibrated(model)
+    states: dict[str, tuple[int | None, str]] = {}
+    for name, param in targets.parameters.items():
+        path, _, attribute = name.rpartition(".")
+        if param in uses:
+            use = uses[param][0]
+            states[name] = use.format.bits, _caveat(use, calibrated)
+        elif param.dim() > 1:
+            states[name] = None, _why_float(targets.modules[path], attribute, coverages)
+    return states
+
+
+def _caveat(use: Use, calibrated: bool) -> str:
+    if use.is_unproven:
+        return "its layer has not run since quantization began" if calibrated else "not calibrated"
+    if use.holder is not use.quantizer.module and not isinstance(
+        use.quantizer.module, nn.MultiheadAttention
+    ):
+        return "input in float: its parent passes the weight to a function"
+    return (
+        ""
+        if "input0" in use.setup.plan.sites or not layers.input_names(use.holder)
+        else "weight only"
+    )
+
+
+def _why_float(module: nn.Module, attribute: str, coverages: list[Coverage]) -> str:
+    if attribute not in layers.weight_names(module):
+        computed = attribute.startswith(("original", "weight_orig", "weight_v"))
+        return (
+            "computed from other parameters"
+            if computed
+            else f"no integer form for this {type(module).__name__}"
+        )
+    if any(coverage.layer_scheme(module).weights for coverage in coverages):
+        return "quantization has not started for it"
+    return coverages[-1].exclusion(module) or "its scheme leaves weights in float"
+
+
+def float_operations(model: nn.Module) -> Iterator[str]:
+    """A line for each class of module whose functional adds, cats and pools are out of reach."""
+    found = defaultdict(list)
+    for name, quantizer in quantizers(model):
+        if quantizer.active and (obstacle := quantizer.active.plan.obstacle):
+            found[type(quantizer.module).__name__, obstacle].append(name or "the model")
+    for (kind, obstacle), names in found.items():
+        where = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+        yield f"Any add, cat or pool written in {kind} ({where}) stays in float: {obstacle}"

@@ -1,0 +1,168 @@
+"""The data flow of a model: the traces of its modules, joined wherever tracing succeeds."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx, nn
+
+from recipemgr.quantization.forward import quantizer_of
+from recipemgr.quantization.layers import holder_of, is_leaf, kind_of, weight_names
+from recipemgr.quantization.operations import name_operands, operands_of, operation_of
+from recipemgr.quantization.tracing import Trace, outline, trace, usual_outline
+from recipemgr.targets import named_modules, unwrap
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of a layer, or one function in the ``forward`` of ``module``."""
+
+    kind: str  # a layer's kind, an operation, or "unknown"
+    module: nn.Module | None = None
+    is_layer: bool = False
+    turn: int = 0  # how many calls of ``module`` came before
+    inputs: list[Call | None] = field(default_factory=list)
+    users: list[Call] = field(default_factory=list)
+    operand_names: list[str] = field(default_factory=list)
+    is_feature: bool = False  # data that layers make or take, as a mask or a shape is not
+
+    def __post_init__(self) -> None:
+        for source in filter(None, self.inputs):
+            source.users.append(self)
+
+
+class Flow:
+    """Every call in a training pass, and what tracing could not see."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.calls: list[Call] = []
+        self.traces: dict[nn.Module, dict[tuple[Any, bool], Trace]] = defaultdict(dict)
+        self.obstacles: dict[nn.Module, str] = {}
+        # Weights that a module hands to a function instead of calling their layer.
+        self.borrowed: dict[nn.Module, set[str]] = defaultdict(set)
+        # The modules that are called more than once, by the one whose call spans them all.
+        self.repeats: dict[nn.Module, list[nn.Module]] = defaultdict(list)
+        self.turns: Counter[nn.Module] = Counter()
+        self._callers: dict[nn.Module, list[list[nn.Module]]] = {}
+        self._evaluated: Counter[nn.Module] = Counter()
+        self._covered: set[nn.Module] = set()
+        for _, module in named_modules(model):
+            if module not in self._covered and type(module).forward is not nn.Module.forward:
+                self._survey(module)
+        self._find_features()
+
+    def _survey(self, top: nn.Module) -> None:
+        self._callers, self._evaluated = defaultdict(list), Counter()
+        arguments = usual_outline(top)
+        result = self._enter(top, arguments, [Call("unknown") for _ in arguments[1][1:]], [])
+        Call("unknown", inputs=[result])
+        self._count_evaluated(top, arguments)
+        for module, stacks in self._callers.items():
+            # If evaluation calls it less often, its turns cannot be told apart by counting.
+            if len(stacks) > 1 and self._evaluated[module] in (0, len(stacks)):
+                common = [a[0] for a in zip(*stacks, strict=False) if len(set(a)) == 1]
+                self.repeats[[m for m in common if len(self._callers[m]) == 1][-1]].append(module)
+                self.turns[module] = max(self.turns[module], len(stacks))
+
+    def _trace(self, module: nn.Module, arguments: Any, training: bool) -> Trace:
+        known = self.traces[module]
+        if (arguments, training) not in known:
+            known[arguments, training] = _trace_unless_replaced(module, arguments, training)
+        return known[arguments, training]
+
+    def _graph(self, module: nn.Module, arguments: Any, training: bool) -> fx.Graph | None:
+        """None for a layer, and for a module that fails to trace in either mode."""
+        if is_leaf(module) and not _may_be_an_operation(module):
+            return None
+        both = [self._trace(module, arguments, mode) for mode in (False, True)]
+        graph = both[training].graph if both[not training].graph else None
+        if is_leaf(module):
+            lone = graph and len(graph.nodes) - len(graph.find_nodes(op="placeholder")) == 2
+            return graph if graph and lone and name_operands(graph, module) else None
+        if obstacle := both[0].obstacle or both[1].obstacle:
+            self.obstacles[module] = obstacle
+        return graph
+
+    def _count_evaluated(self, module: nn.Module, arguments: Any) -> None:
+        self._evaluated[module] += 1
+        graph = self._graph(module, arguments, training=False)
+        for node in graph.find_nodes(op="call_module") if graph else ():
+            child = unwrap(module.get_submodule(node.target))
+            self._count_evaluated(child, outline((node.args, node.kwargs), []))
+
+    def _enter(
+        self, module: nn.Module, arguments: Any, inputs: list[Call | None], stack: list[nn.Module]
+    ) -> Call:
+        turn = len(self._callers[module])
+        self._callers[module].append(stack)
+        self._covered.add(module)
+        graph = self._graph(module, arguments, training=True)
+        if graph is None:
+            if not is_leaf(module):
+                return self._add(Call("unknown", module, True, turn, inputs))
+            self._covered.update(module.modules())
+            return self._add(Call(kind_of(module), module, True, turn, inputs))
+
+        values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        names = name_operands(graph, module)
+
+        def calls(nodes: list[Any]) -> list[Call | None]:
+            return [values.get(node) if isinstance(node, fx.Node) else None for node in nodes]
+
+        for node in graph.nodes:
+            if node.op == "call_module":
+                leaves: list[Any] = []
+                given = outline((node.args, node.kwargs), leaves)
+                child = unwrap(module.get_submodule(node.target))
+                values[node] = self._enter(child, given, calls(leaves), [*stack, module])
+            elif node.op == "get_attr":
+                self._note_borrowed(module, node)
+            elif node.op in ("call_function", "call_method"):
+                sources = calls(operands_of(node) or node.all_input_nodes)
+                call = Call(operation_of(node), module, False, turn, sources)
+                call.operand_names = names.get(node, [])
+                values[node] = self._add(call)
+        output = graph.output_node()
+        result = calls([output.args[0]])[0]
+        return result or self._add(Call("other", inputs=calls(output.all_input_nodes)))
+
+    def _add(self, call: Call) -> Call:
+        self.calls.append(call)
+        return call
+
+    def _note_borrowed(self, module: nn.Module, node: fx.Node) -> None:
+        holder, name = holder_of(module, str(node.target))
+        used = any(operation_of(user) != "not_data" for user in node.users)
+        if used and kind_of(holder) in ("conv", "linear") and name in weight_names(holder):
+            self.borrowed[module].add(str(node.target))
+            self._covered.add(holder)
+
+    def _find_features(self) -> None:
+        for call in reversed(self.calls):
+            takes_features = call.is_layer and call.kind not in ("passive", "softmax")
+            call.is_feature |= takes_features or call.kind == "pool"
+            if call.is_feature and call.kind != "not_data":
+                for source in filter(None, call.inputs[: None if call.kind == "cat" else 1]):
+                    source.is_feature = source.kind != "not_data"
+        for call in self.calls:
+            if call.kind != "not_data":
+                call.is_feature |= any(s.is_feature for s in filter(None, call.inputs))
+
+
+def _may_be_an_operation(module: nn.Module) -> bool:
+    """Many models wrap a bare add or cat in a module."""
+    return not module._parameters and not type(module).__module__.startswith("torch.")
+
+
+def _trace_unless_replaced(module: nn.Module, arguments: Any, training: bool) -> Trace:
+    quantizer = quantizer_of(module)
+    replacement = quantizer.inner if quantizer and quantizer.acts else vars(module).get("forward")
+    if replacement is None:
+        return trace(module, arguments, training)
+    inner = inspect.unwrap(replacement)
+    only_wrapped = getattr(inner, "__func__", inner) is inspect.unwrap(type(module).forward)
+    graph = trace(module, arguments, training).graph if only_wrapped else None
+    return Trace(graph, "its forward has been replaced")

@@ -1,0 +1,109 @@
+"""What quantization needs to know about each kind of layer."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.targets import is_prunable
+
+Conv = nn.modules.conv._ConvNd
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+Kind = Literal["conv", "linear", "norm", "relu", "pool", "softmax", "passive", "other"]
+
+# These only move, drop or score values. The last three are torchvision's and timm's.
+_PASSIVE = {"Identity", "Flatten", "Unflatten", "_DropoutNd", "_Loss"}
+_PASSIVE |= {"Permute", "StochasticDepth", "DropPath"}
+_POOLS = {"_MaxPoolNd", "_AvgPoolNd", "_AdaptiveMaxPoolNd", "_AdaptiveAvgPoolNd"}
+
+
+def class_names(module: nn.Module) -> list[str]:
+    """Its own class first, then the bases: FSDP2, for one, gives a layer a subclass."""
+    return [cls.__name__ for cls in type(module).__mro__ if cls not in (nn.Module, object)]
+
+
+def kind_of(module: nn.Module) -> Kind:
+    names = set(class_names(module))
+    if isinstance(module, Conv):
+        return "conv"
+    if isinstance(module, BatchNorm):
+        return "norm"
+    if isinstance(module, (nn.ReLU, nn.ReLU6)):
+        return "relu"
+    if isinstance(module, (nn.Softmax, nn.LogSoftmax)):
+        return "softmax"
+    if names & {"Linear", "Conv1D"}:
+        return "linear"
+    return "pool" if names & _POOLS else "passive" if names & _PASSIVE else "other"
+
+
+def is_leaf(module: nn.Module) -> bool:
+    if isinstance(module, nn.Sequential):
+        return False
+    whole = isinstance(module, nn.MultiheadAttention)
+    return whole or set(module._modules) <= {"parametrizations"}
+
+
+def weight_names(module: nn.Module) -> list[str]:
+    """The parameters that can be held as integers."""
+    if getattr(module, "max_norm", None) is not None:  # it would renormalize the rounded copy
+        return []
+    names = [n for n, p in module._parameters.items() if p is not None and is_prunable(module, n)]
+    return [*names, "out_proj.weight"] if isinstance(module, nn.MultiheadAttention) else names
+
+
+def holder_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """The module that has the attribute at the end of a dotted ``path``, and its name."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        module = getattr(module, parent)
+    return module, name
+
+
+def output_axis(module: nn.Module) -> int:
+    """The axis of its weight that counts output channels."""
+    return int(getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D")
+
+
+def input_names(module: nn.Module) -> tuple[str, ...]:
+    """The arguments that carry activations. Later ones may be masks, which must stay exact."""
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+        return ()
+    count = 3 if isinstance(module, nn.MultiheadAttention) else 1
+    return tuple(inspect.signature(type(module).forward).parameters)[1 : 1 + count]
+
+
+def channels_of(module: nn.Module, output: bool) -> tuple[int, int] | None:
+    """The axis and number of an activation's channels, where the layer tells them."""
+    if isinstance(module, Conv):
+        return -1 - len(module.kernel_size), module.out_channels if output else module.in_channels
+    if isinstance(module, nn.Linear):
+        return -1, module.out_features if output else module.in_features
+    return (1, module.num_features) if isinstance(module, BatchNorm) else None
+
+
+def gain_of(norm: Any) -> Tensor:
+    """What a batch norm multiplies each channel by, once it is folded."""
+    gain = torch.rsqrt(norm.running_var.float() + norm.eps)
+    return gain if norm.weight is None else gain * norm.weight.detach()
+
+
+def slow_path(module: nn.Module) -> dict[str, Any]:
+    """Attributes that stop torch's fused transformer kernels from bypassing the layers."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        return {"activation_relu_or_gelu": 0}
+    return {"use_nested_tensor": False} if isinstance(module, nn.TransformerEncoder) else {}
+
+
+def stand_in(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
+    """A module that shares all of ``module`` but for some dotted attributes."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__)
+    for path, value in changes.items():
+        name, _, rest = path.partition(".")
+        twin.__dict__[name] = stand_in(getattr(twin, name), {rest: value}) if rest else value
+    return twin
