@@ -49,7 +49,8 @@ def _recipemgr(
 
 for _name in _COMMANDS:
     if importlib.util.find_spec(f"{__name__}.{_name}"):
-        _app.command(_name)(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+        _module = importlib.import_module(f"{__name__}.{_name}")
+        _app.command(_name, cls=getattr(_module, "Command", None))(getattr(_module, _name))
 
 
 def main(args: Sequence[str] | None = None) -> None:

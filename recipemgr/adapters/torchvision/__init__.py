@@ -1,1 +1,50 @@
-"""Image classification with torchvision."""
+"""Image classification with torchvision: training, sparse transfer and evaluation."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from recipemgr.errors import require
+
+if TYPE_CHECKING:
+    from recipemgr.adapters.torchvision.classifier import Classifier, load_classifier
+    from recipemgr.adapters.torchvision.datasets import load_dataset
+    from recipemgr.adapters.torchvision.evaluation import Scores, evaluate
+    from recipemgr.adapters.torchvision.images import Images, Splits
+    from recipemgr.adapters.torchvision.models import build_model
+    from recipemgr.adapters.torchvision.training import Result, train
+
+__all__ = [
+    "Classifier",
+    "Images",
+    "Result",
+    "Scores",
+    "Splits",
+    "build_model",
+    "evaluate",
+    "load_classifier",
+    "load_dataset",
+    "train",
+]
+
+# Imported on first use, so that the command line can read the flags without torch.
+_HOMES = {
+    "Classifier": "classifier",
+    "Images": "images",
+    "Result": "training",
+    "Scores": "evaluation",
+    "Splits": "images",
+    "build_model": "models",
+    "evaluate": "evaluation",
+    "load_classifier": "classifier",
+    "load_dataset": "datasets",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("torchvision", "vision")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

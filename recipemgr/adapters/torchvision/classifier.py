@@ -1,0 +1,117 @@
+"""A model with all that it takes to feed it, rebuilt from a file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.adapters.torchvision import datasets, folders, models
+from recipemgr.adapters.torchvision.images import Labelled, Splits
+from recipemgr.adapters.torchvision.loading import Batcher, Loader, in_batches, shuffled
+from recipemgr.adapters.torchvision.preprocessing import Preprocessing, suited
+from recipemgr.checkpoint import Checkpoint, read_weights
+from recipemgr.errors import UserError
+from recipemgr.files import StrPath
+
+
+@dataclass(frozen=True)
+class Classifier:
+    model: nn.Module
+    arch_key: str
+    class_names: Sequence[str] | None  # a plain state dict has none
+    preprocessing: Preprocessing
+    checkpoint: Checkpoint
+
+    @property
+    def example_input(self) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randn(1, *self.preprocessing.shape, generator=generator)
+
+    def loader(
+        self,
+        dataset: StrPath | Splits | None = None,
+        split: Literal["val", "train"] = "val",
+        batch_size: int = 64,
+        limit: int | None = None,
+    ) -> Loader:
+        """Preprocessed batches, never augmented, and at most ``limit`` images.
+
+        ``dataset`` is a name, a folder, or else the one that the model was trained on.
+        Training images, and those picked by ``limit``, come in a fixed shuffled order.
+        """
+        images = self.images(dataset, split)
+        in_order = split == "val" and limit is None
+        order = torch.arange(len(images)) if in_order else shuffled(len(images), 0)[:limit]
+        device = next(self.model.parameters()).device
+        return Loader(Batcher(images, self.preprocessing), in_batches(order, batch_size), device)
+
+    def images(self, dataset: StrPath | Splits | None, split: str = "val") -> Labelled:
+        """The images of a split, with the labels that this model gives their classes."""
+        extra = self.checkpoint.extra
+        args = extra["args"] if "data_fingerprint" in extra else {}
+        name, path = args.get("dataset"), args.get("dataset_path")
+        seed, fraction = args.get("seed", 0), args.get("val_fraction")
+        if isinstance(dataset, str) and (dataset in datasets.NAMES or not Path(dataset).is_dir()):
+            name, path, fraction = dataset, path if dataset == name else None, None
+        elif isinstance(dataset, (str, PathLike)):
+            name, path = None, dataset
+        if isinstance(dataset, Splits):
+            data = dataset
+        elif name is None and path is not None:
+            trained = folders.Trained(seed, fraction, extra.get("data_fingerprint"))
+            classes = self.class_names or models.class_count(self.model)
+            return folders.read_for_model(Path(path).expanduser(), split, classes, trained)
+        else:
+            data = datasets.load_dataset(name, path, val_fraction=fraction, seed=seed)
+        self.check_classes(data.class_names)
+        return data.train if split == "train" else data.val
+
+    def check_classes(self, names: Sequence[str]) -> None:
+        count = models.class_count(self.model)
+        if self.class_names is None and count != len(names):
+            raise UserError(f"the model has {count} classes, and the data {len(names)}")
+        if self.class_names is not None and list(self.class_names) != list(names):
+            raise UserError(
+                f"the model tells {folders.some(self.class_names)} apart, "
+                f"but the data has {folders.some(names)}"
+            )
+
+
+def load_classifier(path: StrPath, arch_key: str | None = None) -> Classifier:
+    """The model in a checkpoint, in eval mode on the CPU. A plain state dict needs ``arch_key``."""
+    return rebuilt(read_weights(path), arch_key)
+
+
+def rebuilt(checkpoint: Checkpoint, arch_key: str | None, data: Splits | None = None) -> Classifier:
+    """``data`` helps to choose the preprocessing for a file that has none."""
+    arch_key = _architecture(checkpoint, arch_key)
+    state = models.without_extra_heads(checkpoint.state_dict)
+    checkpoint = dataclasses.replace(checkpoint, state_dict=state)
+    if checkpoint.preprocessing is not None:
+        preprocessing = Preprocessing.stored(checkpoint.preprocessing, checkpoint.path)
+    else:
+        stem = state.get("conv1.weight") if arch_key == "small_cnn" else None
+        preprocessing = suited(arch_key, data, channels=None if stem is None else stem.shape[1])
+    with torch.random.fork_rng(devices=[]):
+        model = models.build_model(arch_key, shape=preprocessing.shape)
+        scores = state.get(f"{models.head(model)[0]}.weight")
+        if scores is not None:
+            models.replace_head(model, len(scores))
+        checkpoint.restore(model)
+    return Classifier(model.eval(), arch_key, checkpoint.class_names, preprocessing, checkpoint)
+
+
+def _architecture(checkpoint: Checkpoint, given: str | None) -> str:
+    stored = checkpoint.arch_key
+    if given is None and stored is None:
+        raise UserError(f"{checkpoint.path} does not name its architecture: give --arch-key")
+    if given is not None and stored is not None and models.known(given) != stored:
+        raise UserError(f"{checkpoint.path} holds a {stored}, not a {given}")
+    return models.known(stored or given or "")

@@ -1,0 +1,51 @@
+"""Loss and accuracy on held-out images."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Accuracies are percentages, of ``count`` images."""
+
+    loss: float
+    top1: float
+    top5: float
+    count: int
+
+    @classmethod
+    def of(cls, totals: Tensor) -> Scores:
+        loss, top1, top5, count = totals.tolist()
+        return cls(loss / count, 100 * top1 / count, 100 * top5 / count, int(count))
+
+
+def evaluate(model: Callable[[Tensor], Any], loader: Iterable[tuple[Tensor, Tensor]]) -> Scores:
+    """Score a module, in eval mode, or any function from images to class scores."""
+    return Scores.of(totals(model, loader))
+
+
+@torch.no_grad()
+def totals(model: Callable[[Tensor], Any], loader: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    """The sums of loss, top-1 hits, top-5 hits and images, which ranks can add up."""
+    modes = {m: m.training for m in model.modules()} if isinstance(model, nn.Module) else {}
+    sums, count = [], 0
+    try:
+        if isinstance(model, nn.Module):
+            model.eval()
+        for images, labels in loader:
+            logits = torch.as_tensor(model(images)).float()
+            hits = logits.topk(min(5, logits.shape[1])).indices == labels.unsqueeze(1)
+            loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
+            sums.append(torch.stack([loss, (logits.argmax(1) == labels).sum(), hits.sum()]))
+            count += len(labels)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    summed = torch.stack(sums).cpu().double().sum(0).tolist() if sums else [0, 0, 0]
+    return torch.tensor([*summed, count], dtype=torch.float64)

@@ -1,0 +1,113 @@
+"""Labelled images, in memory or elsewhere, and their split into training and validation."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from recipemgr.errors import UserError
+
+
+class Labelled(Protocol):
+    """Any torch dataset of (image, label), where an image is a tensor or a PIL image."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> tuple[Any, Any]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """Images of one size, as one tensor of N x C x H x W, which loads a batch at a time.
+
+    uint8 pixels are preprocessed. Floats are taken to be normalized already.
+    """
+
+    pixels: Tensor
+    labels: Tensor
+
+    def __post_init__(self) -> None:
+        if self.pixels.dim() != 4 or self.pixels.shape[1] not in (1, 3):
+            shape = tuple(self.pixels.shape)
+            raise UserError(f"pixels must be N x C x H x W, with 1 or 3 channels, not {shape}")
+        if self.labels.shape != self.pixels.shape[:1]:
+            raise UserError(f"{len(self)} images need as many labels, not {len(self.labels)}")
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        return self.pixels[index], self.labels[index]
+
+    def subset(self, indices: Tensor) -> Self:
+        return type(self)(*self[indices])
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A dataset. Labels count from 0, in the order of ``class_names``."""
+
+    train: Labelled
+    val: Labelled
+    class_names: Sequence[str]
+    # By channel, of pixels from 0 to 1. ImageNet's if left out.
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name, part in (("training", self.train), ("validation", self.val)):
+            if len(part) == 0:
+                raise UserError(f"there are no {name} images")
+            labels = _known_labels(part)
+            if labels is not None and not 0 <= labels.min() <= labels.max() < len(self.class_names):
+                raise UserError(
+                    f"the {name} labels run from {labels.min()} to {labels.max()}, "
+                    f"but {len(self.class_names)} classes allow 0 to {len(self.class_names) - 1}"
+                )
+
+    def holding_out(self, fraction: float, seed: int) -> Splits:
+        """These training images, with ``fraction`` of each class set apart for validation."""
+        train, val = hold_out(self.train, fraction, seed)
+        return dataclasses.replace(self, train=train, val=val)
+
+
+def fingerprint(class_names: Sequence[str], *parts: Labelled) -> str:
+    """Recognizes a dataset wherever it has moved: by classes, labels and file names."""
+    digest = hashlib.sha256(ascii(list(class_names)).encode())
+    for part in parts:
+        labels = _known_labels(part)
+        digest.update(b"%d" % len(part) if labels is None else labels.numpy().tobytes())
+        for path in getattr(part, "paths", ()):
+            digest.update(ascii(unicodedata.normalize("NFC", PurePath(path).name)).encode())
+    return digest.hexdigest()[:16]
+
+
+def _known_labels(images: Labelled) -> Tensor | None:
+    """The labels, if they can be had without loading any image."""
+    labels = getattr(images, "labels", None)
+    return labels.long() if isinstance(labels, Tensor) else None
+
+
+def hold_out(images: Any, fraction: float, seed: int) -> tuple[Labelled, Labelled]:
+    """Split each class by ``seed``. One of two images or more is in both parts."""
+    labels = _known_labels(images)
+    if labels is None:
+        labels = torch.zeros(len(images))
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    for label in labels.unique():
+        members = order[labels[order] == label]
+        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    train, val = (~held).nonzero().flatten(), held.nonzero().flatten()
+    if hasattr(images, "subset"):
+        return images.subset(train), images.subset(val)
+    return Subset(images, train.tolist()), Subset(images, val.tolist())

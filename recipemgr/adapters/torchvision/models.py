@@ -1,0 +1,162 @@
+"""Classifiers by name: torchvision's, and two small ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.errors import UserError, nearest, require
+
+_zoo = require("torchvision.models", "vision")
+
+
+class SmallCNN(nn.Module):
+    """Three convolutions, for images of 4 pixels or more."""
+
+    def __init__(self, num_classes: int, channels: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(channels, 20, 3, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(20)
+        self.conv2 = nn.Conv2d(20, 40, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(40)
+        self.conv3 = nn.Conv2d(40, 120, 3, padding=1, bias=False)
+        self.bn3 = nn.BatchNorm2d(120)
+        self.relu = nn.ReLU()
+        self.pool = nn.MaxPool2d(2)
+        self.average = nn.AdaptiveAvgPool2d(1)
+        self.fc = nn.Linear(120, num_classes)
+
+    def forward(self, x: Tensor) -> Any:
+        x = self.relu(self.bn1(self.conv1(x)))
+        x = self.pool(self.relu(self.bn2(self.conv2(x))))
+        x = self.average(self.relu(self.bn3(self.conv3(x))))
+        return self.fc(x.flatten(1))
+
+
+class LeNet300100(nn.Module):
+    """Two hidden layers, for grey images of 28 by 28."""
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(784, 300)
+        self.fc2 = nn.Linear(300, 100)
+        self.fc3 = nn.Linear(100, num_classes)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.fc3(torch.relu(self.fc2(torch.relu(self.fc1(x.flatten(1))))))
+
+
+SMALL = ("small_cnn", "lenet_300_100")
+
+# Their pretrained weights expect transform_input, and their extra heads are left out.
+_INCEPTIONS = ("googlenet", "inception_v3")
+_EXTRA_HEADS = ("aux1.", "aux2.", "AuxLogits.")
+
+
+def known(arch_key: str) -> str:
+    """``arch_key`` as it is registered, or an error with the nearest one."""
+    valid = [*SMALL, *_zoo.list_models(_zoo)]
+    if arch_key.lower() not in valid:
+        guess = nearest(arch_key, valid)
+        hint = f"did you mean {guess!r}?" if guess else "try resnet18, or small_cnn"
+        raise UserError(f"--arch-key: no classifier is called {arch_key!r} ({hint})")
+    return arch_key.lower()
+
+
+def default_weights(arch_key: str) -> Any:
+    """torchvision's record of the best weights. Nothing is downloaded."""
+    if arch_key in SMALL:
+        raise UserError(f"--pretrained: {arch_key} has no pretrained weights")
+    return _zoo.get_model_weights(arch_key).DEFAULT
+
+
+def least_size(arch_key: str) -> int:
+    if arch_key in SMALL:
+        return 4 if arch_key == "small_cnn" else 28
+    return min(min(weights.meta["min_size"]) for weights in _zoo.get_model_weights(arch_key))  # type: ignore[no-any-return]
+
+
+def input_shape(arch_key: str) -> tuple[int, int, int]:
+    """Channels, height and width of the images that ``build_model(arch_key)`` is made for."""
+    if known(arch_key) in SMALL:
+        return 1, 28, 28
+    size = 299 if known(arch_key) == "inception_v3" else 224
+    return 3, size, size
+
+
+def build_model(
+    arch_key: str,
+    num_classes: int | None = None,
+    *,
+    pretrained: bool = False,
+    shape: tuple[int, int, int] | None = None,
+) -> nn.Module:
+    """A classifier for images of ``shape``, which only small_cnn and ViT have to know."""
+    arch_key = known(arch_key)
+    if pretrained:
+        size = default_weights(arch_key).transforms().crop_size[0]
+        model = build_model(arch_key, shape=shape or (3, size, size))
+        model.load_state_dict(pretrained_state(arch_key))
+        if num_classes not in (None, class_count(model)):
+            replace_head(model, num_classes)
+        return model
+    channels, size, _ = shape or input_shape(arch_key)
+    if arch_key == "small_cnn":
+        return SmallCNN(num_classes or 10, channels)
+    if arch_key == "lenet_300_100":
+        return LeNet300100(num_classes or 10)
+    options: dict[str, Any] = {"num_classes": num_classes or 1000}
+    if arch_key in _INCEPTIONS:
+        options |= {"aux_logits": False, "transform_input": True, "init_weights": True}
+    elif arch_key.startswith("vit_"):
+        patch = int(arch_key.rpartition("_")[2])
+        if size % patch:
+            raise UserError(f"{arch_key} needs a crop size that {patch} divides, not {size}")
+        options["image_size"] = size
+    return _zoo.get_model(arch_key, **options)  # type: ignore[no-any-return]
+
+
+def pretrained_state(arch_key: str) -> dict[str, Tensor]:
+    weights = default_weights(arch_key)
+    try:
+        return without_extra_heads(_zoo.get_model(arch_key, weights=weights).state_dict())
+    except OSError as error:
+        raise UserError(
+            f"--pretrained: cannot download {weights.url} ({error}); "
+            "give a file of weights as --checkpoint-path"
+        ) from error
+
+
+def without_extra_heads(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value for key, value in state.items() if not key.startswith(_EXTRA_HEADS)}
+
+
+def head(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
+    """The layer that gives the class scores, and its name."""
+    return [(n, m) for n, m in model.named_modules() if isinstance(m, (nn.Linear, nn.Conv2d))][-1]
+
+
+def class_count(model: nn.Module) -> int:
+    return head(model)[1].weight.shape[0]
+
+
+def replace_head(model: nn.Module, num_classes: int) -> None:
+    name, old = head(model)
+    inputs, bias = old.weight.shape[1], old.bias is not None
+    if isinstance(old, nn.Linear):
+        model.set_submodule(name, nn.Linear(inputs, num_classes, bias=bias))
+    else:
+        model.set_submodule(name, nn.Conv2d(inputs, num_classes, 1, bias=bias))
+
+
+def check_input(model: nn.Module, images: Tensor, who: str) -> None:
+    """Leaves ``model`` in eval mode."""
+    try:
+        with torch.no_grad():
+            model.eval()(images)
+    except (RuntimeError, AssertionError) as error:
+        shape = " x ".join(map(str, images.shape[1:]))
+        raise UserError(f"{who} cannot take images of {shape}: {error}") from error

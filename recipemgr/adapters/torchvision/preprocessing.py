@@ -1,0 +1,178 @@
+"""How images become a model's input. A checkpoint stores this, so it is plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.transforms import v2
+
+from recipemgr.adapters.torchvision import models
+from recipemgr.adapters.torchvision.flags import Augmentation, Interpolation, Policy
+from recipemgr.adapters.torchvision.images import Images, Splits
+from recipemgr.errors import UserError
+from recipemgr.files import StrPath
+
+_SIZES = ("val_crop_size", "train_crop_size", "val_resize_size")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The defaults are ImageNet's. The model takes as many channels as there are means."""
+
+    train_crop_size: int = 224
+    val_resize_size: int = 256
+    val_crop_size: int = 224
+    interpolation: Interpolation = "bilinear"
+    rgb_mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    rgb_std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    augment: Augmentation = "crop"
+    auto_augment: Policy | None = None
+    ra_magnitude: int = 9
+    augmix_severity: int = 3
+    random_erase: float = 0.0
+    mixup_alpha: float = 0.0
+    cutmix_alpha: float = 0.0
+
+    @classmethod
+    def stored(cls, fields: Mapping[str, Any], file: StrPath) -> Preprocessing:
+        try:
+            return cls(**fields)
+        except TypeError as error:
+            raise UserError(f"{file}: cannot use its preprocessing: {error}") from error
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.rgb_mean), self.val_crop_size, self.val_crop_size
+
+    def is_random(self, training: bool) -> bool:
+        return training and bool(self.augment != "none" or self.auto_augment or self.random_erase)
+
+    def fit(self, images: Tensor, training: bool = False) -> Tensor:
+        """Resize and crop the centre of an image, or of a batch."""
+        size = self.train_crop_size if training else self.val_crop_size
+        short_side = round(size * self.val_resize_size / self.val_crop_size)
+        resized = v2.functional.resize(images, [short_side], self._mode)
+        return v2.functional.center_crop(resized, [size])  # type: ignore[no-any-return]
+
+    def augmenter(self) -> Callable[[Tensor], Tensor]:
+        """What stands in for ``fit`` in training, an image at a time."""
+        size = self.train_crop_size
+        steps: list[Any] = [lambda image: self.fit(image, training=True)]
+        if self.augment == "shift":
+            steps += [v2.RandomCrop(size, padding=size // 8), v2.RandomHorizontalFlip()]
+        elif self.augment == "crop":
+            crop = v2.RandomResizedCrop(size, interpolation=self._mode)
+            steps = [crop, v2.RandomHorizontalFlip()]
+        if self.auto_augment:
+            steps.append(self._policy())
+        return v2.Compose(steps)  # type: ignore[no-any-return]
+
+    def normalize(self, images: Tensor) -> Tensor:
+        if images.is_floating_point():  # the user's own dataset has done it
+            return images.float()
+        scaled = images.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+        return v2.functional.normalize(scaled, self.rgb_mean, self.rgb_std, inplace=True)  # type: ignore[no-any-return]
+
+    def with_channels(self, images: Tensor) -> Tensor:
+        if images.shape[-3] == self.shape[0]:
+            return images
+        to_grey, to_rgb = v2.functional.rgb_to_grayscale, v2.functional.grayscale_to_rgb
+        return to_grey(images) if self.shape[0] == 1 else to_rgb(images)  # type: ignore[no-any-return]
+
+    def mixer(self, classes: int) -> Any:
+        """MixUp or CutMix for a batch, or None."""
+        kinds = ((v2.MixUp, self.mixup_alpha), (v2.CutMix, self.cutmix_alpha))
+        mixers = [kind(alpha=alpha, num_classes=classes) for kind, alpha in kinds if alpha]
+        return v2.RandomChoice(mixers) if mixers else None
+
+    def overridden(self, flags: Mapping[str, Any]) -> Preprocessing:
+        """With the flags that were given. Sizes that were not given follow those that were."""
+        changes = {name: flags[name] for name in vars(self) if flags.get(name) is not None}
+        if lead := next((name for name in _SIZES if name in changes), None):
+            scale = changes[lead] / getattr(self, lead)
+            changes = {name: round(getattr(self, name) * scale) for name in _SIZES} | changes
+        for name in ("rgb_mean", "rgb_std"):
+            if name in changes and self.shape[0] == 1:
+                if len(set(changes[name])) > 1:
+                    raise UserError(
+                        f"--{name.replace('_', '-')}: for grey images give one value thrice"
+                    )
+                changes[name] = changes[name][:1]
+        result = dataclasses.replace(self, **changes)
+        if min(result.rgb_std) <= 0:
+            raise UserError("--rgb-std must be above 0")
+        if result.val_resize_size < result.val_crop_size:
+            raise UserError(
+                f"--val-resize-size, {result.val_resize_size}, "
+                f"is less than --val-crop-size, {result.val_crop_size}"
+            )
+        return result
+
+    @property
+    def _mode(self) -> Any:
+        return v2.InterpolationMode(self.interpolation)
+
+    def _policy(self) -> Any:
+        if self.auto_augment == "ra":
+            return v2.RandAugment(magnitude=self.ra_magnitude, interpolation=self._warp_mode)
+        if self.auto_augment == "ta_wide":
+            return v2.TrivialAugmentWide(interpolation=self._warp_mode)
+        if self.auto_augment == "augmix":
+            return v2.AugMix(severity=self.augmix_severity, interpolation=self._warp_mode)
+        return v2.AutoAugment(v2.AutoAugmentPolicy(self.auto_augment), self._warp_mode)
+
+    @property
+    def _warp_mode(self) -> Any:
+        """Tensors are rotated and sheared by these two only."""
+        return v2.InterpolationMode("nearest" if "nearest" in self.interpolation else "bilinear")
+
+
+def suited(
+    arch_key: str, data: Splits | None, pretrained: bool = False, channels: int | None = None
+) -> Preprocessing:
+    """The preprocessing for a model that brings none of its own."""
+    small = arch_key in models.SMALL
+    size = 32 if small else models.input_shape(arch_key)[1]
+    usual = Preprocessing(size, size if small else round(size * 8 / 7), size)
+    if pretrained:
+        own = models.default_weights(arch_key).transforms()
+        size, mean, std = own.crop_size[0], tuple(own.mean), tuple(own.std)
+        usual = Preprocessing(size, own.resize_size[0], size, own.interpolation.value, mean, std)
+
+    sample = None if data is None else data.train[0][0]
+    ready = isinstance(sample, Tensor) and sample.is_floating_point()
+    native = sample.shape if sample is not None and (ready or _in_memory(data)) else None
+    if not small:
+        channels = 3
+    elif channels is None:
+        channels = 1 if arch_key == "lenet_300_100" else native[0] if native else 3
+
+    mean, std = usual.rgb_mean, usual.rgb_std
+    if ready:
+        mean, std = (0.0,), (1.0,)
+    elif data is not None and data.mean and data.std and not pretrained:
+        mean, std = data.mean, data.std
+    if len(mean) != channels:
+        mean, std = ((sum(values) / len(values),) * channels for values in (mean, std))
+    usual = dataclasses.replace(usual, rgb_mean=mean, rgb_std=std)
+
+    if arch_key == "lenet_300_100":
+        return _sized(usual, 28, "none")
+    # Small photographs are enlarged for pretrained weights. Grey sets always keep their size.
+    if native and (ready or native[0] == 1 or not pretrained):
+        size = max(min(native[1:]), models.least_size(arch_key))
+        return _sized(usual, size, "shift" if native[0] == 3 and not ready else "none")
+    return _sized(usual, size, "none") if small else usual
+
+
+def _in_memory(data: Splits | None) -> bool:
+    return data is not None and isinstance(data.train, Images)
+
+
+def _sized(usual: Preprocessing, size: int, augment: Augmentation) -> Preprocessing:
+    return dataclasses.replace(usual, augment=augment, **dict.fromkeys(_SIZES, size))  # type: ignore[arg-type]

@@ -1,0 +1,73 @@
+"""``recipemgr train``. Its options are made from the fields of ``Flags``."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import types
+import typing
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from recipemgr.adapters import torchvision
+from recipemgr.adapters.torchvision.flags import Flags, spelled
+
+# Each is a switch here, and takes a value in SparseML.
+_EITHER_WAY = ("--pretrained", "--resume")
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        filled = [
+            f"{arg}=true" if arg in _EITHER_WAY and following.startswith("-") else arg
+            for arg, following in zip(args, [*args[1:], "-"], strict=False)
+        ]
+        return super().parse_args(ctx, filled)
+
+
+def train(**flags: Any) -> None:
+    """Train an image classifier by a recipe, resume that, or transfer a sparse model.
+
+    \b
+    recipemgr train --recipe prune-quantize --dataset digits --arch-key small_cnn --output-dir run
+    recipemgr train --resume run
+    recipemgr train --recipe transfer --checkpoint-path sparse.pth --dataset-path photos
+    """
+    if (flags["pretrained"] or "").lower() == "none":
+        flags["pretrained"] = None
+    if flags["resume"] == "true":
+        flags["resume"] = True
+    elif flags["output_dir"] is None and not (flags["resume"] or flags["test_only"]):
+        flags["output_dir"] = Path()
+    torchvision.train(**flags)
+
+
+def _parameter(field: dataclasses.Field[Any], kind: Any) -> inspect.Parameter:
+    """Every default is None, so that ``train`` can tell which flags were given."""
+    flag, text = spelled(field.name), field.metadata["description"]
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    metavar = None
+    if flag in _EITHER_WAY:
+        kind, metavar = str, "[PATH]" if flag == "--resume" else ""
+    elif choices := typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else None:
+        kind, metavar, text = str, "NAME", f"{text} One of {', '.join(choices)}."
+    if field.default is not None and field.default is not False:
+        text += f" [default: {field.default}]"
+    names = filter(None, (flag, field.metadata["short"]))
+    option = typer.Option(*names, help=text, metavar=metavar, hidden=not text)
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
+_KINDS = typing.get_type_hints(Flags)
+_PARAMETERS = [_parameter(field, _KINDS[field.name]) for field in dataclasses.fields(Flags)]
+vars(train)["__signature__"] = inspect.Signature(_PARAMETERS)
+train.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}

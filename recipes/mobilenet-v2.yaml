@@ -1,0 +1,41 @@
+# Prunes the pointwise convolutions of a pretrained MobileNetV2 to 70% and ends with INT8
+# training. The stem, the first block, the depthwise convolutions and the head stay dense.
+# The rate is meant for ImageNet and batches of 256. Its accuracy was not measured.
+#
+#   recipemgr train --recipe mobilenet-v2 --arch-key mobilenet_v2 --pretrained \
+#     --dataset-path FOLDER -b 256 --weight-decay 4e-5
+
+num_epochs: 100
+init_lr: 0.01
+sparsity: 0.7
+pruning_end: eval(num_epochs * 0.5)
+quantization_start: eval(num_epochs * 0.95)
+
+training_modifiers:
+  - !EpochRangeModifier
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+  - !LearningRateFunctionModifier
+    lr_func: cosine
+    init_lr: eval(init_lr)
+    final_lr: 0
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+pruning_modifiers:
+  - !GlobalMagnitudePruningModifier
+    params:
+      - re:features\.([2-9]|1[0-7])\.conv\.(0\.0|2)\.weight
+      - features.18.0.weight
+    init_sparsity: eval(min(0.05, sparsity))
+    final_sparsity: eval(sparsity)
+    start_epoch: 0
+    end_epoch: eval(pruning_end)
+    update_frequency: eval(num_epochs / 100)
+
+quantization_modifiers:
+  - !QuantizationModifier
+    start_epoch: eval(quantization_start)
+    disable_quantization_observer_epoch: eval((quantization_start + num_epochs) / 2)
+    freeze_bn_stats_epoch: eval((quantization_start + num_epochs) / 2)

@@ -1,0 +1,39 @@
+# Prunes a pretrained ResNet-50 to 90% and ends with INT8 training. The stem and the head
+# stay dense. It fits torchvision's other ResNets too. The rate is meant for ImageNet and
+# batches of 256. Its accuracy was not measured.
+#
+#   recipemgr train --recipe resnet50 --arch-key resnet50 --pretrained --dataset-path FOLDER -b 256
+
+num_epochs: 100
+init_lr: 0.02
+sparsity: 0.9
+pruning_end: eval(num_epochs * 0.5)
+quantization_start: eval(num_epochs * 0.95)
+
+training_modifiers:
+  - !EpochRangeModifier
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+  - !LearningRateFunctionModifier
+    lr_func: cosine
+    init_lr: eval(init_lr)
+    final_lr: 0
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+pruning_modifiers:
+  - !GlobalMagnitudePruningModifier
+    params:
+      - re:layer.*(conv\d|downsample\.0)\.weight
+    init_sparsity: eval(min(0.05, sparsity))
+    final_sparsity: eval(sparsity)
+    start_epoch: 0
+    end_epoch: eval(pruning_end)
+    update_frequency: eval(num_epochs / 100)
+
+quantization_modifiers:
+  - !QuantizationModifier
+    start_epoch: eval(quantization_start)
+    disable_quantization_observer_epoch: eval((quantization_start + num_epochs) / 2)
+    freeze_bn_stats_epoch: eval((quantization_start + num_epochs) / 2)

@@ -1,0 +1,30 @@
+# Fine-tunes a sparse model on new data, keeps every zero that it has, and ends with INT8
+# training. Measured with ResNet-18 in the transfer notebook: see docs/figures.md.
+#
+#   recipemgr train --recipe transfer-quantize --checkpoint-path SPARSE --dataset-path FOLDER
+
+num_epochs: 10
+init_lr: 0.02
+quantization_start: eval(num_epochs * 0.8)
+
+training_modifiers:
+  - !EpochRangeModifier
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+  - !LearningRateFunctionModifier
+    lr_func: cosine
+    init_lr: eval(init_lr)
+    final_lr: 0
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+pruning_modifiers:
+  - !ConstantPruningModifier
+    params: __ALL_PRUNABLE__
+
+quantization_modifiers:
+  - !QuantizationModifier
+    start_epoch: eval(quantization_start)
+    disable_quantization_observer_epoch: eval((quantization_start + num_epochs) / 2)
+    freeze_bn_stats_epoch: eval((quantization_start + num_epochs) / 2)

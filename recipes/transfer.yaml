@@ -1,0 +1,24 @@
+# Fine-tunes a sparse model on new data, and keeps every zero that it has.
+# With a dense model it is plain fine-tuning. Measured only so, as the dense baseline of
+# the transfer notebook: see docs/figures.md.
+#
+#   recipemgr train --recipe transfer --checkpoint-path SPARSE --dataset-path FOLDER
+
+num_epochs: 10
+init_lr: 0.02
+
+training_modifiers:
+  - !EpochRangeModifier
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+  - !LearningRateFunctionModifier
+    lr_func: cosine
+    init_lr: eval(init_lr)
+    final_lr: 0
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+pruning_modifiers:
+  - !ConstantPruningModifier
+    params: __ALL_PRUNABLE__
