@@ -20,7 +20,7 @@ from recipemgr.modifiers.distillation_teacher import (
     keys_of,
     run_teacher,
 )
-from recipemgr.modifiers.fields import Epoch, Fraction, Many, Positive
+from recipemgr.modifiers.fields import Frequency, Fraction, Many, Positive
 
 
 def _key(key: Any) -> Any:
@@ -42,7 +42,7 @@ class DistillationModifier(Modifier):
     temperature: Positive = 2.0
     distill_output_keys: Keys | None = None
     teacher_input_keys: Keys | None = None
-    update_frequency: Epoch = UNSET
+    update_frequency: Frequency = UNSET
 
     def attach(self, context: Context) -> Action[Any]:
         return attach_taught(self, context, _OnLogits)

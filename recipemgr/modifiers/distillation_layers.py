@@ -17,7 +17,7 @@ from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.distillation_projections import Projections, channels_of
 from recipemgr.modifiers.distillation_teacher import Taught, attach_taught, run_teacher
-from recipemgr.modifiers.fields import Epoch, Many, Name, NonNegative
+from recipemgr.modifiers.fields import Frequency, Many, Name, NonNegative
 from recipemgr.modifiers.hooks import Hooks
 from recipemgr.modifiers.layers import resolve_layers
 from recipemgr.targets import named_modules, unwrap
@@ -35,7 +35,7 @@ class PerLayerDistillationModifier(Modifier):
     teacher_layer_names: Many[Name] | None = None
     project_features: bool = True
     epsilon: NonNegative = 1e-6
-    update_frequency: Epoch = UNSET
+    update_frequency: Frequency = UNSET
 
     @model_validator(mode="after")
     def _names_pair_up(self) -> Self:
@@ -110,6 +110,8 @@ class _OnLayers(Taught[PerLayerDistillationModifier]):
 
     def install(self) -> None:
         self._projections.enrol()
+        if self.context.optimizer is not None:
+            torch.compiler.reset()  # code that was compiled without the hooks would skip them
         self._watch()
 
     def _watch(self) -> None:
@@ -179,13 +181,14 @@ class _OnLayers(Taught[PerLayerDistillationModifier]):
             state["projections"] = self._projections.state_dict()
         return state
 
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        super().check_state(state)
+        self._projections.check_state(state.get("projections", {}))
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._projections.load_state_dict(state.get("projections", {}))
         self._watch()
 
 
-_NO_OUTPUT = (
-    "gave no tensor to distill: it must run before loss_update, "
-    "and a compiled model must not run before modify"
-)
+_NO_OUTPUT = "gave no tensor to distill: it must run before loss_update"

@@ -109,12 +109,14 @@ class Projections:
     def state_dict(self) -> dict[str, Tensor]:
         return {str(i): weight.detach().clone() for i, weight in enumerate(self._weights)}
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+    def check_state(self, state: Mapping[str, Tensor]) -> None:
         if len(state) != len(self._weights):
             raise UserError(
                 f"the state holds {len(state)} projections, but this run has "
                 f"{len(self._weights)}: resume with the same distillation_teacher"
             )
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         for i, weight in enumerate(self._weights):
             weight.data = state[str(i)].to(weight, copy=True)
 

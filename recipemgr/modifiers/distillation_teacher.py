@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from recipemgr.errors import UserError, nearest
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.layers import RemovedLayer
+from recipemgr.modifiers.layers import RemovedLayer, check_fit
+from recipemgr.quantization import is_quantizer_key
 from recipemgr.targets import named_modules, unwrap
 
 M = TypeVar("M", bound=Modifier)
@@ -46,7 +47,7 @@ class _Disabled(Action[M]):
             stacklevel=2,
         )
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def check_state(self, state: Mapping[str, Any]) -> None:
         if state:
             raise UserError(_OTHER_TEACHER)
 
@@ -95,15 +96,20 @@ class Taught(Action[M]):
 
     def after_step(self) -> None:
         clock = self.context.clock
-        if self._copy is not None and self.window.holds(clock.epoch_of(clock.step + 1)):
-            self._copy.teacher()  # before the next forward pass moves any statistics
+        # Before the next forward pass moves any statistics, and again if the clock is held.
+        if self._copy is not None and clock.step + 1 == clock.first_step(self.window.start):
+            self._copy.take()
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._copy is None else {"teacher": self._copy.state_dict()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def check_state(self, state: Mapping[str, Any]) -> None:
         if ("teacher" in state) != (self._copy is not None):
             raise UserError(_OTHER_TEACHER)
+        if self._copy is not None:
+            check_fit(state["teacher"]["weights"], self.context.targets.parameters, "its teacher")
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._copy is not None:
             self._copy.load_state_dict(state["teacher"])
 
@@ -121,13 +127,14 @@ class _StudentCopy:
     def teacher(self) -> nn.Module:
         if self._teacher is not None:
             return self._teacher
-        teacher = self._take(self._removed_now())
+        teacher = self.take()
         versions, statistics = self._at_attach
         # A copy due at the first step waits for loss_update, in case weights are loaded.
         # If none were, undo what the student's first forward pass did to the statistics.
         if versions == self._versions():
-            for name, buffer in self._statistics(self._copies).items():
-                buffer.copy_(statistics[name])
+            buffers = self._statistics(self._copies)
+            for name, earlier in statistics.items():
+                buffers[name].copy_(earlier)
         return teacher
 
     def _versions(self) -> list[int]:
@@ -139,13 +146,14 @@ class _StudentCopy:
             for path, layer in layers.items()
             if isinstance(layer, nn.modules.batchnorm._NormBase)
             for name, buffer in layer.named_buffers(path, recurse=False)
+            if not is_quantizer_key(name)
         }
 
-    def _removed_now(self) -> list[bool]:
+    def take(self) -> nn.Module:
         present = dict(named_modules(self._student))
-        return [isinstance(present.get(name), RemovedLayer) for name in self._layers]
+        return self._build([isinstance(present.get(name), RemovedLayer) for name in self._layers])
 
-    def _take(self, removed: Sequence[bool]) -> nn.Module:
+    def _build(self, removed: Sequence[bool]) -> nn.Module:
         try:
             self._copies = copy.deepcopy(self._layers)
         except (RuntimeError, TypeError, AssertionError) as error:
@@ -182,7 +190,7 @@ class _StudentCopy:
         self._teacher, self._copies, self._removed = None, {}, [False] * len(self._layers)
         if not state["taken"]:
             return
-        self._take(state["removed"].tolist())
+        self._build(state["removed"].tolist())
         for (name, layer), out in zip(self._copies.items(), self._removed, strict=True):
             if out or not name:
                 prefix = f"{name}." if name else ""

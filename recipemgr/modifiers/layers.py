@@ -8,14 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from recipemgr.clock import UNSET
-from recipemgr.errors import RecipeError, nearest, raise_together
+from recipemgr.errors import RecipeError, UserError, nearest, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
-from recipemgr.modifiers.fields import Epoch, Many, Name
+from recipemgr.modifiers.fields import Frequency, Many, Name
 from recipemgr.modifiers.hooks import Hooks
+from recipemgr.quantization.install import quantizers
 from recipemgr.targets import without_prefixes
 
 
@@ -37,15 +38,23 @@ def resolve_layers(modules: Mapping[str, nn.Module], names: Iterable[str], field
     return found
 
 
+def check_fit(saved: Mapping[str, Tensor], params: Mapping[str, Tensor], what: str) -> None:
+    for name, param in params.items():
+        if name not in saved or saved[name].shape != param.shape:
+            raise UserError(
+                f"the state is of another model: {what} has no {name} of shape {list(param.shape)}"
+            )
+
+
 @register
 class LayerPruningModifier(Modifier):
     """Replace each of `layers` by one that returns its first input, until `end_epoch`."""
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("pruning",)
+    kinds: ClassVar[tuple[Kind, ...]] = ("pruning", "structured")
     outlives_stage: ClassVar[bool] = True
 
     layers: Annotated[Many[Name], Field(min_length=1)]
-    update_frequency: Epoch = UNSET
+    update_frequency: Frequency = UNSET
 
     def attach(self, context: Context) -> Action[Any]:
         return _LayerRemoval(self, context)
@@ -101,11 +110,15 @@ class _LayerRemoval(Action[LayerPruningModifier]):
         # A removed layer is in no other state, yet may come back, and pruners still rank it.
         return {name: copy.deepcopy(dict(m.state_dict())) for name, m in self._layers.items()}
 
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        for name, layer in self._layers.items():
+            check_fit(state.get(name, {}), dict(layer.named_parameters()), f"the layer {name}")
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         removed = self.last_update is not None and self.window.holds(self.last_update)
         if removed:
             for name, layer in self._layers.items():
-                layer.load_state_dict(state[name])
+                layer.load_state_dict(state.get(name, {}))
         self._set_removed(removed)
         self._not_loaded = []
 
@@ -138,6 +151,8 @@ class _LayerRemoval(Action[LayerPruningModifier]):
         siblings, child = self._place(name)
         layer, training = self._layers[name], siblings[child].training
         siblings[child] = layer if layer.training == training else layer.train(training)
+        for _, quantizer in quantizers(layer):  # they missed any load since it left
+            quantizer.refresh(force=True)
 
     def _before_load(self, weights: dict[str, Any], prefix: str, *_: Any) -> None:
         """Let weights load whether or not the layers were in the model that saved them."""

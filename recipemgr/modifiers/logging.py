@@ -8,7 +8,7 @@ from typing import Any
 from recipemgr.distributed import Shards, local
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
-from recipemgr.modifiers.fields import Epoch
+from recipemgr.modifiers.fields import Epoch, Frequency
 from recipemgr.targets import Targets
 
 _LOG = logging.getLogger("recipemgr.sparsity")
@@ -19,7 +19,7 @@ class SparsificationLoggingModifier(Modifier):
     """Log the sparsity of each prunable weight, and of all, to `recipemgr.sparsity` at INFO."""
 
     start_epoch: Epoch
-    update_frequency: Epoch = 1.0
+    update_frequency: Frequency = 1.0
 
     def attach(self, context: Context) -> Action[Any]:
         return _Logging(self, context)

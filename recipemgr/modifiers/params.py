@@ -15,7 +15,7 @@ from recipemgr.distributed import is_sharded
 from recipemgr.errors import RecipeError, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
-from recipemgr.modifiers.fields import Epoch, Params, Ramp
+from recipemgr.modifiers.fields import Epoch, Frequency, Params, Ramp
 from recipemgr.schedules import CURVES
 
 
@@ -65,7 +65,7 @@ class GradualParamModifier(Modifier):
     final_val: Values
     start_epoch: Epoch
     end_epoch: Epoch
-    update_frequency: Epoch
+    update_frequency: Frequency
     inter_func: Ramp = "linear"
     params_strict: bool = True
 

@@ -1,0 +1,172 @@
+"""``param_groups: auto``: pruning the groups of channels that ``shrink`` can then cut out."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.errors import MissingExtraError, RecipeError, UserError, raise_together
+from recipemgr.modifiers.action import Context
+from recipemgr.modifiers.gradual import FROM_PARAM, GradualPruner
+from recipemgr.pruning.channels import (
+    CONV,
+    Group,
+    Port,
+    Side,
+    by_layer,
+    is_depthwise,
+    magnitudes,
+    masks,
+)
+from recipemgr.pruning.coupling import OUTPUT, Coupling, find_coupling
+from recipemgr.pruning.masks import keep_all
+from recipemgr.quantization import suspended
+from recipemgr.targets import ALL, ALL_PRUNABLE, REGEX
+
+if TYPE_CHECKING:
+    from recipemgr.modifiers.structured import StructuredPruningModifier
+
+_IMAGE_SIZE = 224
+_INPUT = "they are not the outputs of a layer that can shrink"
+
+
+class CoupledPruner(GradualPruner["StructuredPruningModifier"]):
+    """A group is pruned if ``params`` names any of its layers, and is then masked whole:
+    filters, biases, batch norms, and the weights of the next layers that read its channels.
+    """
+
+    def __init__(self, spec: StructuredPruningModifier, context: Context) -> None:
+        self._layers = context.targets.modules
+        self._side: Side = "out" if spec.mask_type == "filter" else "in"
+        self._groups: list[tuple[Group, list[str]]] = []  # each with the weights that name it
+        self._left_dense: dict[str, str] = {}
+        super().__init__(spec, context)
+        self.finals = dict.fromkeys(self.params, 0.0) | self.finals
+        if spec.init_sparsity == FROM_PARAM:
+            for group, named in self._groups:
+                pruned = float((self._scores(group) == 0).double().mean())
+                self.inits.update(dict.fromkeys(named, pruned))
+
+    def choose_params(self) -> dict[str, nn.Parameter]:
+        chosen = super().choose_params()
+        coupling = _traced(self.context)
+        for group in coupling.groups:
+            weights = [f"{port.layer}.weight" for port in self._ranked(group)]
+            if named := [name for name in weights if name in chosen]:
+                self._groups.append((group, named))
+        self._refuse_or_note(chosen, coupling)
+        touched = self._masks((g, torch.ones(g.width, dtype=torch.bool)) for g, _ in self._groups)
+        return self.context.targets.select(touched)
+
+    def _refuse_or_note(self, chosen: Mapping[str, nn.Parameter], coupling: Coupling) -> None:
+        """A weight that cannot shrink is refused if it was spelled out, else left dense."""
+        grouped = {name for _, named in self._groups for name in named}
+        for name in chosen:
+            layer = name.removesuffix(".weight")
+            if name not in grouped and chosen[name].dim() > 1:
+                traced = self._side == "in" and isinstance(self._layers.get(layer), (CONV, nn.Linear))
+                why = _INPUT if traced else "the trace found no group there"
+                self._left_dense[name] = coupling.fixed.get((layer, self._side), why)
+        final = self.spec.final_sparsity
+        entries = [e for some in final.values() for e in some] if isinstance(final, dict) else []
+        spelled = self.context.targets.select(
+            entry
+            for entry in (*entries, *self.spec.params)
+            if entry not in (ALL, ALL_PRUNABLE) and not entry.startswith(REGEX)
+        )
+        raise_together(
+            RecipeError(f"the channels of {name} cannot be removed: {why}", field="params")
+            for name, why in self._left_dense.items()
+            if name in spelled
+        )
+        if not self._groups:
+            whys = "".join(f"; {name}: {why}" for name, why in list(self._left_dense.items())[:3])
+            raise RecipeError(f"names no layer whose channels can be removed{whys}", field="params")
+
+    def objections(self, name: str, param: nn.Parameter) -> Iterable[tuple[str, str]]:
+        if param.isnan().any() and self.context.purpose == "one_shot":
+            yield "params", "it has NaN weights"
+
+    def install(self) -> None:
+        # That the network's inputs and outputs keep their width surprises no one.
+        dense = [(name, why) for name, why in self._left_dense.items() if why not in (OUTPUT, _INPUT)]
+        if dense:
+            examples = "; ".join(f"{name} ({why})" for name, why in dense[:3])
+            more = f"; and {len(dense) - 3} more" if len(dense) > 3 else ""
+            warnings.warn(
+                f"{self.spec.tag} leaves the channels that cannot be removed: {examples}{more}",
+                stacklevel=2,
+            )
+
+    def _ranked(self, group: Group) -> list[Port]:
+        return [
+            port
+            for port in group.ports
+            if isinstance(layer := self._layers[port.layer], (CONV, nn.Linear))
+            and (port.side == self._side or is_depthwise(layer))
+        ]
+
+    def _scores(self, group: Group) -> Tensor:
+        total = torch.zeros(group.width, dtype=torch.float64)
+        for port in self._ranked(group):
+            norms = magnitudes(self._layers[port.layer], port.side)
+            if norms.isnan().any():
+                raise UserError(f"cannot prune {port.layer}.weight: it has NaN weights")
+            total += norms[port.positions].mean(1)
+        return total
+
+    def _choices(
+        self, sparsities: Mapping[str, float], *, ranked: bool = True
+    ) -> Iterable[tuple[Group, Tensor]]:
+        for group, named in self._groups:
+            run = group.width // group.sections
+            count = min(round(min(sparsities[name] for name in named) * run), run - 1)
+            scores = self._scores(group) if ranked else torch.zeros(group.width)
+            yield group, group.lowest(scores, count)
+
+    def _masks(self, choices: Iterable[tuple[Group, Tensor]]) -> dict[str, Tensor]:
+        return {
+            f"{layer}.{attribute}": mask
+            for layer, kept in by_layer(self._layers, choices).items()
+            for attribute, mask in masks(self._layers[layer], kept).items()
+        }
+
+    def prune(self, sparsities: Mapping[str, float]) -> None:
+        for name, mask in self._masks(self._choices(sparsities)).items():
+            self.enforce(name, keep_all(self.params[name]).copy_(mask))
+
+    @property
+    def final_sparsities(self) -> dict[str, float]:
+        """Of weights, not channels: a layer that loses half of each side keeps a quarter."""
+        final = self._masks(self._choices(self.sparsities(math.inf), ranked=False))
+        return {name: 1 - int(mask.sum()) / mask.numel() for name, mask in final.items()}
+
+
+def _traced(context: Context) -> Coupling:
+    given: Any = context.options.get("example_input")
+    example = _image_for(context.model) if given is None else given
+    try:
+        with suspended(context.model):
+            return find_coupling(context.model, example)
+    except MissingExtraError:
+        raise
+    except UserError as error:
+        hint = f" (a {_IMAGE_SIZE} px image was tried; pass example_input=)" * (given is None)
+        raise RecipeError(f"{error}{hint}", field="param_groups") from error
+
+
+def _image_for(model: nn.Module) -> Tensor:
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            shape = (1, layer.in_channels, _IMAGE_SIZE, _IMAGE_SIZE)
+            return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    raise RecipeError(
+        "auto traces the model, so pass example_input= to modify or apply: "
+        "only a convolutional model can do without",
+        field="param_groups",
+    )
