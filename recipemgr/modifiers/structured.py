@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import Discriminator, Tag
 from torch import nn
 
 from recipemgr.errors import RecipeError
@@ -12,24 +13,31 @@ from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Many, Params
 from recipemgr.modifiers.gradual import GradualPruner, GradualPruningModifier
+from recipemgr.modifiers.structured_auto import CoupledPruner
 from recipemgr.targets import ALL_PRUNABLE
+
+_Groups = Annotated[
+    Annotated[Literal["auto"], Tag("[word]")] | Annotated[Many[Params], Tag("[lists]")],
+    Discriminator(lambda value: "[word]" if isinstance(value, str) else "[lists]"),
+]
 
 
 @register
 class StructuredPruningModifier(GradualPruningModifier):
     """Gradually prunes output channels (`filter`) or input channels (`channel`) by L2 norm.
 
-    Each list in `param_groups` names parameters that lose the same channels.
+    Each list in `param_groups` names parameters that lose the same channels. With `auto`,
+    they are found by tracing the model, and `shrink` can then cut the channels out.
     """
 
     kinds = ("pruning", "structured")
 
     params: Params = (ALL_PRUNABLE,)
     mask_type: Literal["filter", "channel"] = "filter"
-    param_groups: Many[Params] | None = None
+    param_groups: _Groups | None = None
 
     def attach(self, context: Context) -> Action[Any]:
-        return _ChannelPruner(self, context)
+        return (CoupledPruner if self.param_groups == "auto" else _ChannelPruner)(self, context)
 
 
 class _ChannelPruner(GradualPruner[StructuredPruningModifier]):
