@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,6 +18,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from recipemgr.adapters.torchvision.images import Labelled, Splits, fingerprint, hold_out
+from recipemgr.adapters.torchvision.ranks import Ranks
 from recipemgr.errors import UserError
 
 _JPEG = (".jfif", ".jpeg", ".jpg")
@@ -170,26 +172,27 @@ def _files(
     paths = [path for members in classes.values() for path in members]
     if not paths:
         raise UserError(f"{root} has no class folder with images")
-    # A bad file should stop the run now, not hours in. A JPEG decodes quickly when small.
-    with ThreadPoolExecutor() as threads:
-        faults = [f for found in threads.map(_faults, _chunks(paths)) for f in found]
-    if faults:
-        raise UserError(
-            "\n".join(faults[:20]) + f"\nand {len(faults) - 20} more" * (len(faults) > 20)
-        )
     labels = [label_of[name] for name, members in classes.items() for _ in members]
     return Files(paths, torch.tensor(labels))
 
 
-def _chunks(paths: list[str]) -> Iterator[list[str]]:
-    return (paths[start : start + 64] for start in range(0, len(paths), 64))
+def check_readable(parts: Sequence[Labelled], ranks: Ranks) -> None:
+    """Name every image that cannot be decoded. The ranks share the work, so all must call."""
+    paths = [path for part in parts if isinstance(part, Files) for path in part.paths]
+    own = paths[ranks.rank :: ranks.count]
+    with ThreadPoolExecutor() as threads:
+        found = threads.map(_faults, (own[i : i + 64] for i in range(0, len(own), 64)))
+        faults = list(chain.from_iterable(ranks.gather(list(chain.from_iterable(found)))))
+    if faults:
+        more = [f"and {len(faults) - 20} more"] if len(faults) > 20 else []
+        raise UserError("\n".join(faults[:20] + more))
 
 
 def _faults(paths: list[str]) -> list[str]:
     faults = []
     for path in paths:
         try:
-            read_image(path, thumbnail=True)
+            read_image(path, thumbnail=True)  # a JPEG decodes quickly when small
         except UserError as error:
             faults.append(str(error))
     return faults

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -160,3 +161,11 @@ def check_input(model: nn.Module, images: Tensor, who: str) -> None:
     except (RuntimeError, AssertionError) as error:
         shape = " x ".join(map(str, images.shape[1:]))
         raise UserError(f"{who} cannot take images of {shape}: {error}") from error
+
+
+def check_trains_alone(model: nn.Module, image: Tensor) -> None:
+    try:
+        with torch.no_grad():
+            copy.deepcopy(model).train()(image)
+    except ValueError as error:
+        raise UserError("--batch-size: batch norm needs more than one image this small") from error

@@ -19,9 +19,12 @@ ARGS = "args.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.json"
 BOARD = "tensorboard"
+ORIGINAL_RECIPE = "original_recipe.yaml"
+FINAL_RECIPE = "final_recipe.yaml"
 
 _PHASES = ("dense", "pruned", "dense_quantized", "pruned_quantized", "quantized_pruned")
-_CHECKPOINTS = ("", "-best", "-ema", *(f"-best-{phase}" for phase in _PHASES))
+_KINDS = ("", "-best", "-ema", *(f"-best-{phase}" for phase in _PHASES))
+_CHECKPOINTS = [f"checkpoint{kind}.pth" for kind in _KINDS]
 
 
 @dataclass(frozen=True)
@@ -29,21 +32,18 @@ class Outputs:
     folder: Path
 
     def check_free(self) -> None:
-        if (self.folder / LATEST).exists():
-            raise UserError(
-                f"{self.folder / LATEST} exists: give --resume to continue that run, "
-                "--overwrite to replace it, or another --output-dir"
-            )
+        for name in _CHECKPOINTS:
+            if (self.folder / name).exists():
+                raise UserError(
+                    f"{self.folder / name} exists: give --resume to continue that run, "
+                    "--overwrite to replace it, or another --output-dir"
+                )
 
     def clear(self, spare: Sequence[str]) -> None:
         """Remove the files of an earlier run, by name, except those that this one reads."""
-        names = [
-            f"checkpoint{kind}{suffix}" for kind in _CHECKPOINTS for suffix in (".pth", ".txt")
-        ]
-        paths = [
-            self.folder / name
-            for name in (*names, REPORT, METRICS, "original_recipe.yaml", "final_recipe.yaml")
-        ]
+        scores = [name.replace(".pth", ".txt") for name in _CHECKPOINTS]
+        names = (*_CHECKPOINTS, *scores, REPORT, METRICS, ORIGINAL_RECIPE, FINAL_RECIPE)
+        paths = [self.folder / name for name in names]
         spared = {os.path.realpath(source) for source in spare}
         for path in (*paths, *self.folder.glob(f"{BOARD}/events.out.tfevents.*")):
             if os.path.realpath(path) not in spared:

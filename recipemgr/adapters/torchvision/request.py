@@ -61,6 +61,9 @@ def requested(keywords: Mapping[str, Any]) -> Request:
     for name in ("recipe", "distill_teacher"):
         if isinstance(given.get(name), (os.PathLike, ScheduledModifierManager)):
             given[name] = str(given[name])
+    for name in ("opt", "lr_scheduler", "lr_warmup_method", "interpolation", "auto_augment"):
+        if isinstance(given.get(name), str):
+            given[name] = given[name].lower()
     if isinstance(given.get("recipe_args"), Mapping):
         given["recipe_args"] = json.dumps(dict(given["recipe_args"]))
     if given.get("resume") is False:

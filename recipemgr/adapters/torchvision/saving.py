@@ -8,7 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from recipemgr import checkpoint, quantization
-from recipemgr.adapters.torchvision.outputs import ARGS, LATEST, Outputs
+from recipemgr.adapters.torchvision.outputs import (
+    ARGS,
+    FINAL_RECIPE,
+    LATEST,
+    ORIGINAL_RECIPE,
+    Outputs,
+)
 from recipemgr.adapters.torchvision.session import Session
 from recipemgr.errors import UserError
 
@@ -22,8 +28,8 @@ def begin(run: Session, outputs: Outputs) -> None:
         outputs.clear(spare=[str(source) for source in sources if source])
     outputs.write_json(ARGS, run.request.args)
     if run.schedule.original is not None:
-        outputs.write_text("original_recipe.yaml", run.schedule.original)
-        outputs.write_text("final_recipe.yaml", run.schedule.printed)
+        outputs.write_text(ORIGINAL_RECIPE, run.schedule.original)
+        outputs.write_text(FINAL_RECIPE, run.schedule.printed)
 
 
 def phase(run: Session) -> str | None:
@@ -91,6 +97,7 @@ def _about(run: Session, row: Mapping[str, Any] | None) -> dict[str, Any]:
     progress = run.progress
     about = {
         "recipe": run.schedule.history,
+        "clock": {"epoch": run.schedule.earlier_epochs + run.step / run.feed.steps_per_epoch},
         "phase": phase(run),
         "arch_key": run.arch_key,
         "class_names": run.feed.class_names,

@@ -28,25 +28,26 @@ class Schedule:
     earlier_epochs: int
 
 
-def scheduled(request: Request, start: Checkpoint | None) -> Schedule:
+def scheduled(request: Request, start: Checkpoint | None) -> tuple[Manager, Schedule]:
     flags = request.flags
     if request.resumed is not None:
         schedule = Schedule(**request.resumed.extra["run"]["schedule"])
         source = flags.recipe if "recipe" in request.given else schedule.original
-        if str(_loaded(source, flags)) != schedule.printed:
+        manager = _loaded(source, flags)
+        if str(manager) != schedule.printed:
             raise UserError(
                 f"the recipe has changed since {request.resumed.path} was saved: leave out "
                 "--recipe and --recipe-args to resume, or start a new run with --checkpoint-path"
             )
-        return schedule
+        return manager, schedule
 
     manager = _loaded(flags.recipe, flags)
     original = None if flags.recipe is None else recipes.read(flags.recipe).text
     if start is None or start.recipe is None:
-        return Schedule(original, str(manager), original and str(manager), 0)
+        return manager, Schedule(original, str(manager), original and str(manager), 0)
     earlier = Manager.from_yaml(start.recipe)
     history = _composed(earlier, manager) if original else start.recipe
-    return Schedule(original, str(manager), history, max(0, earlier.max_epochs))
+    return manager, Schedule(original, str(manager), history, max(0, earlier.max_epochs))
 
 
 def _loaded(source: str | None, flags: Flags) -> Manager:
@@ -80,6 +81,8 @@ def overruled(request: Request, manager: Manager, text: str | None) -> Iterator[
     if manager.max_epochs > 0 and flags.epochs != manager.max_epochs:
         why = f"the recipe wins and runs for {manager.max_epochs} epochs"
         yield from lost(("epochs",), f"{why}; to override it, use --rescale-epochs {flags.epochs}")
+    if text and manager.max_epochs <= 0 and "epochs" not in given and not request.resumed:
+        yield f"the recipe sets no length, so the run takes {flags.epochs} epochs: see --epochs"
     rates = manager.learning_rate_modifiers
     decays = [m for m in manager.iter_modifiers() if m.tag == "SetWeightDecayModifier"]
     for modifiers, name, what, fields in (

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from recipemgr import quantization
-from recipemgr.adapters.torchvision import models, start
+from recipemgr.adapters.torchvision import folders, models, start
 from recipemgr.adapters.torchvision.datasets import load_dataset
 from recipemgr.adapters.torchvision.ema import Average
 from recipemgr.adapters.torchvision.feed import Feed
@@ -23,7 +23,6 @@ from recipemgr.adapters.torchvision.supplies import supplies
 from recipemgr.checkpoint import Checkpoint, read_weights
 from recipemgr.errors import UserError
 from recipemgr.export.layout import shrunk_layout
-from recipemgr.manager import ScheduledModifierManager
 from recipemgr.report import sparsity_report
 
 
@@ -43,13 +42,13 @@ class Session:
     def __init__(self, request: Request, ranks: Ranks) -> None:
         self.request, self.ranks = request, ranks
         self.flags = flags = request.flags
-        self.source = read_weights(flags.checkpoint_path) if flags.checkpoint_path else None
+        path = None if request.resumed else flags.checkpoint_path  # it may be long gone
+        self.source = read_weights(path) if path else None
         if not (request.resumed or self.source):
             if flags.arch_key is None:
                 raise UserError("give --arch-key, such as resnet18, or --checkpoint-path")
             models.known(flags.arch_key)
-        self.schedule = scheduled(request, self.source)
-        self.manager = ScheduledModifierManager.from_yaml(self.schedule.printed)
+        self.manager, self.schedule = scheduled(request, self.source)
         self.epochs = self.manager.max_epochs if self.manager.max_epochs > 0 else flags.epochs
         if flags.start_epoch >= self.epochs:
             raise UserError(f"--start-epoch: the run has only {self.epochs} epochs")
@@ -121,15 +120,20 @@ class Session:
             "quantization": quantization.describe(model),
         }
 
+        if resumed is None:  # a bad file should stop the run now, not hours in
+            folders.check_readable([data.train, data.val], ranks)
         self.feed = Feed(data, begun.preprocessing, flags, ranks)
         if resumed is not None and resumed.extra["data_fingerprint"] != self.feed.fingerprint:
             raise UserError(
                 f"the images or their classes have changed since {resumed.path} was saved: "
                 "start a new run from it with --checkpoint-path"
             )
-        channels, size = begun.preprocessing.shape[0], begun.preprocessing.train_crop_size
-        for images in (self.feed.example, self.feed.example.new_zeros(1, channels, size, size)):
-            models.check_input(self.model, images, self.arch_key)
+        example, size = self.feed.example, begun.preprocessing.train_crop_size
+        models.check_input(self.model, example, self.arch_key)
+        crops = example.new_zeros(min(2, flags.batch_size), example.shape[1], size, size)
+        models.check_input(self.model, crops, self.arch_key)
+        if flags.batch_size == 1:
+            models.check_trains_alone(self.model, crops)
         sparsity = sparsity_report(self.model).sparsity
         if self.source is not None and sparsity > 0.05 and not self.manager.pruning_modifiers:
             self._warn(

@@ -40,7 +40,10 @@ def transferred(source: Checkpoint, flags: Flags, data: Splits) -> Start:
         found.check_classes(data.class_names)
     except UserError:
         models.replace_head(found.model, len(data.class_names))
-    quantization.adapt(found.model)
+    if quantization.is_quantized(found.model):
+        quantization.adapt(found.model)
+    else:  # any that it has were waiting for a later epoch of another recipe
+        quantization.remove_quantizers(found.model)
     return Start(found.model, found.arch_key, found.preprocessing.overridden(vars(flags)))
 
 

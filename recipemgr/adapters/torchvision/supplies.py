@@ -17,6 +17,8 @@ from recipemgr.adapters.torchvision.flags import Flags
 from recipemgr.errors import UserError
 from recipemgr.manager import ScheduledModifierManager
 
+_CALIBRATION_BATCHES = 8  # where a recipe names no count; training refines the ranges
+
 
 def supplies(
     manager: ScheduledModifierManager, feed: Feed, flags: Flags, step: Callable[[], int]
@@ -29,9 +31,11 @@ def supplies(
             "loss_function": nn.functional.cross_entropy,
         },
     }
-    # Without a count, quantization finds its ranges as it trains.
-    counts = [getattr(m, "num_calibration_steps", 0) or 0 for m in manager.quantization_modifiers]
-    if batches := max(counts, default=0):
+    for modifier in manager.iter_modifiers():
+        if unknown := set(getattr(modifier, "grad_sampler_kwargs", None) or ()) - {"batch_size"}:
+            raise UserError(f"grad_sampler_kwargs: train knows batch_size, not {min(unknown)!r}")
+    if counts := [getattr(m, "num_calibration_steps", 0) for m in manager.quantization_modifiers]:
+        batches = max(count or _CALIBRATION_BATCHES for count in counts)
         options["calibration_dataloader"] = feed.plain(flags.seed, flags.batch_size, batches)
     if flags.distill_teacher not in (None, "disable") and not manager.distillation_modifiers:
         raise UserError("--distill-teacher needs a recipe with a distillation modifier")
@@ -49,10 +53,7 @@ def _sample_builder(feed: Feed, step: Callable[[], int]) -> Callable[..., Iterat
 
     def build(settings: Mapping[str, Any] | None = None, /, **spread: Any) -> Iterator[Any]:
         """Fresh images for each call, and the same ones after a resume."""
-        settings = {**(settings or {}), **spread}
-        batch_size = settings.pop("batch_size", feed.flags.batch_size)
-        if settings:
-            raise UserError(f"grad_sampler_kwargs: train knows batch_size, not {min(settings)!r}")
+        batch_size = (settings or spread).get("batch_size", feed.flags.batch_size)
         calls[step()] += 1
         seed = hash((feed.flags.seed, step(), calls[step()], feed.ranks.rank)) % 2**32
         passes = (feed.plain(seed + turn, batch_size) for turn in itertools.count())
