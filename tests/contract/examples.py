@@ -1,0 +1,73 @@
+"""An example of each tag, for a ConvNet. Each acts from epoch 1 to epoch 3."""
+
+import torch
+import torch.nn.functional as F
+
+from tests.toys import ConvNet, Training, batch, entry
+
+SPAN = {"start_epoch": 1, "end_epoch": 3}
+PRUNER = SPAN | {"params": ["conv.weight", "fc.weight"], "update_frequency": 0.5}
+GRADUAL = PRUNER | {"init_sparsity": 0.25, "final_sparsity": 0.75}
+RATES = SPAN | {"init_lr": 0.1}
+BIAS = {"params": ["fc.bias"]}
+
+EXAMPLES = {
+    "EpochRangeModifier": SPAN,
+    "SetLearningRateModifier": {"start_epoch": 1, "learning_rate": 0.01},
+    "SetWeightDecayModifier": {"start_epoch": 1, "weight_decay": 0.1},
+    "LearningRateFunctionModifier": RATES | {"lr_func": "cosine", "final_lr": 0.01},
+    "LearningRateModifier": RATES | {"lr_class": "ExponentialLR", "lr_kwargs": {"gamma": 0.5}},
+    "TrainableParamsModifier": SPAN | {"params": ["re:conv", "re:bn"], "trainable": False},
+    "SetParamModifier": BIAS | {"start_epoch": 1, "val": [1, 2, 3, 4]},
+    "GradualParamModifier": PRUNER | BIAS | {"init_val": [0] * 4, "final_val": [1, 2, 3, 4]},
+    "SparsificationLoggingModifier": SPAN,
+    "GMPruningModifier": GRADUAL | {"mask_type": "block4", "leave_enabled": False},
+    "MagnitudePruningModifier": GRADUAL | {"init_sparsity": "__FROM_PARAM__"},
+    "GlobalMagnitudePruningModifier": GRADUAL,
+    "StructuredPruningModifier": GRADUAL | {"params": ["conv.weight"]},
+    "ConstantPruningModifier": SPAN | {"params": "__ALL_PRUNABLE__"},
+    "ACDCPruningModifier": PRUNER | {"compression_sparsity": 0.75},
+    "MovementPruningModifier": GRADUAL,
+    "TopKASTPruningModifier": PRUNER | {"forward_sparsity": 0.75, "backward_sparsity": 0.5},
+    "RigLPruningModifier": PRUNER | {"final_sparsity": 0.75},
+    "OBSPruningModifier": GRADUAL | {"num_grads": 3, "fisher_block_size": 4, "damp": 1e-3},
+    "MFACPruningModifier": GRADUAL
+    | {"num_grads": 3, "fisher_block_size": 16, "damp": 1e-3, "use_gradient_buffering": True},
+    "LayerPruningModifier": SPAN | {"layers": ["mix"]},
+    "DistillationModifier": SPAN,
+    "PerLayerDistillationModifier": SPAN,
+    "QuantizationModifier": {
+        "start_epoch": 1,
+        "freeze_bn_stats_epoch": 2.5,
+        "disable_quantization_observer_epoch": 3,
+    },
+}
+LAST_STEP = 18
+
+
+def example(tag):
+    return entry(tag, **EXAMPLES[tag])
+
+
+def supplies(model):
+    """All that any modifier may ask for."""
+
+    def samples(settings=None):
+        return (((x,), {}, y) for x, y in (batch(model, 100 + i) for i in range(4)))
+
+    return {
+        "grad_sampler": {"data_loader_builder": samples, "loss_function": F.cross_entropy},
+        "distillation_teacher": "self",
+    }
+
+
+def fresh_model(seed):
+    torch.manual_seed(seed)
+    model = ConvNet()
+    model.fc.weight.detach()[0, :4] = 0  # for a constant mask to find
+    return model
+
+
+def training(recipe, seed=0, **options):
+    model = fresh_model(seed)
+    return Training(recipe, model, **supplies(model), **options)
