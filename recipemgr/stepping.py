@@ -22,6 +22,7 @@ from recipemgr.run import Run
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # The function that torch puts around each class's step, and that calls the hooks.
 _HOOK_CALLER = Optimizer.profile_hook_step(len).__code__
+RIVAL_RATE = "the recipe sets the learning rate, and so does an LR scheduler or other code"
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -91,7 +92,7 @@ class Stepper:
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
         # The depth alone won't do: a step that raised never came back down.
-        if self._depth and sum(frame.f_code is _HOOK_CALLER for frame in _stack()) > 1:
+        if self._depth and sum(frame.f_code is _HOOK_CALLER for frame in stack()) > 1:
             self._depth += 1
             return None
         self._depth = 0
@@ -139,14 +140,10 @@ class Stepper:
             or self.run.context.settings.rate_moved()
         ):
             self.watches_rate = False
-            warnings.warn(
-                "the recipe sets the learning rate, and so does an LR scheduler or other code: "
-                "each overwrites the other, so remove one of them",
-                stacklevel=4,
-            )
+            warnings.warn(f"{RIVAL_RATE}: remove one of them", stacklevel=4)
 
 
-def _stack() -> Iterator[FrameType]:
+def stack() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
@@ -155,7 +152,7 @@ def _only_creates_state(optimizer: Optimizer) -> bool:
     rate = optimizer.param_groups[0].get("lr")
     return (isinstance(rate, Tensor) or not rate) and any(
         frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint")
-        for frame in _stack()
+        for frame in stack()
     )
 
 
