@@ -10,43 +10,39 @@ from torch import Tensor, nn
 
 from recipemgr.errors import UserError
 from recipemgr.modifiers.layers import RemovedLayer
-from recipemgr.pruning.channels import Side, cut, sections, widths
+from recipemgr.pruning.channels import CONV, Side, cut, sections, widths
 from recipemgr.targets import named_modules
 
 _VERSION = 1
-# On each layer that was resized: its widths as built. Plain data, so it follows any copy.
-_BUILT = "_widths_as_built"
+# On each layer that was resized: the sides that were cut. Plain data, so it follows any copy.
+_CUT = "_sides_cut"
+
+_Widths = dict[Side, int]
 
 
 def resize(layer: nn.Module, kept: Mapping[Side, Tensor]) -> None:
     """Cut channels out of ``layer``, and note it for ``shrunk_layout``."""
-    setattr(layer, _BUILT, _as_built(layer))
+    setattr(layer, _CUT, sorted({*getattr(layer, _CUT, ()), *kept}))
     cut(layer, kept)
-
-
-def _as_built(layer: nn.Module) -> dict[Side, int]:
-    return getattr(layer, _BUILT, None) or widths(layer)
 
 
 def shrunk_layout(model: nn.Module) -> dict[str, Any] | None:
     """The layers that were shrunk or removed, as data fit for JSON. None if there are none."""
-    resized, removed = {}, []
-    for name, layer in named_modules(model):
-        if isinstance(layer, RemovedLayer):
-            removed.append(name)
-        elif hasattr(layer, _BUILT):
-            built = _as_built(layer)
-            now = {side: _width(layer, side) for side in built}
-            resized[name] = {s: [built[s], now[s]] for s in built if built[s] != now[s]}
-    if not resized and not removed:
+    layers = dict(named_modules(model))
+    removed = [name for name, layer in layers.items() if isinstance(layer, RemovedLayer)]
+    shrunk = any(hasattr(layer, _CUT) for layer in layers.values())
+    if not shrunk and not removed:
         return None
+    resized = {name: noted for name, layer in layers.items() if shrunk and (noted := _noted(layer))}
     return {"version": _VERSION, "resized": resized, "removed": removed}
 
 
-def _width(layer: nn.Module, side: Side) -> int:
-    # A grouped convolution cut down to one channel a group is depthwise, with one width.
+def _noted(layer: nn.Module) -> _Widths:
+    """The sides that were cut, and any input: a new head is built on the narrower features."""
     now = widths(layer)
-    return now.get(side, now["out"])
+    if isinstance(layer, CONV):  # a depthwise one may have been built with wider groups
+        now["in"] = layer.in_channels
+    return {side: now[side] for side in sorted(now) if side in ("in", *getattr(layer, _CUT, ()))}
 
 
 def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
@@ -59,49 +55,54 @@ def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
     resized, removed = _parsed(layout)
     layers = dict(named_modules(model))
     for name in (*resized, *removed):
-        if not name or name not in layers:
+        if name not in layers:
             raise _other_architecture(f"it has no layer {name!r}")
-    plans = {layers[name]: _plan(name, layers[name], changes) for name, changes in resized.items()}
-    for layer, kept in plans.items():
-        if kept:
-            resize(layer, kept)
+    for name, wanted in resized.items():
+        if not _can_narrow(layers[name], wanted):
+            raise _other_architecture(f"its {name}, {layers[name]}, cannot narrow to {wanted}")
+    for name, wanted in resized.items():
+        while kept := _leading(layers[name], wanted):
+            resize(layers[name], kept)
     for name in removed:
         if not isinstance(layers[name], RemovedLayer):
             parent, _, child = name.rpartition(".")
             layers[parent].add_module(child, RemovedLayer().train(layers[name].training))
 
 
-def _parsed(layout: Any) -> tuple[dict[str, dict[Side, tuple[int, int]]], list[str]]:
+def _parsed(layout: Any) -> tuple[dict[str, _Widths], list[str]]:
     try:
-        if layout["version"] > _VERSION:
-            raise UserError(
-                f"the model's layout has format version {layout['version']}, but this "
-                f"recipemgr reads up to {_VERSION}: upgrade it"
-            )
-        resized = {
-            name: {side: (int(built), int(now)) for side, (built, now) in changes.items()}
-            for name, changes in layout["resized"].items()
-        }
-        return resized, [str(name) for name in layout["removed"]]
-    except UserError:
-        raise
+        version = int(layout["version"])
+        if version <= _VERSION:
+            resized = {
+                name: {side: int(width) for side, width in wanted.items()}
+                for name, wanted in layout["resized"].items()
+            }
+            return resized, [str(name) for name in layout["removed"]]
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"the model's saved layout is damaged: {error!r}") from error
+    raise UserError(
+        f"the model's layout has format version {version}, but this recipemgr reads up to "
+        f"{_VERSION}: upgrade it"
+    )
 
 
-def _plan(
-    name: str, layer: nn.Module, changes: Mapping[Side, tuple[int, int]]
-) -> dict[Side, Tensor]:
-    kept, runs = {}, sections(layer)
-    for side, (built, wanted) in changes.items():
-        if _as_built(layer).get(side) != built:
-            raise _other_architecture(f"its {name} should have {built} {side}put channels")
-        width = _width(layer, side)
-        if not 0 < wanted <= width or wanted % runs:
-            raise _other_architecture(f"its {name} cannot go from {width} channels to {wanted}")
-        if wanted < width:
-            kept[side] = (torch.arange(width // runs) < wanted // runs).repeat(runs)
-    return kept
+def _can_narrow(layer: nn.Module, wanted: _Widths) -> bool:
+    now, runs = widths(layer), sections(layer)
+    sizes = {side: wanted.get(side, width) for side, width in now.items()}
+    loses_groups = len(set(sizes.values())) == 1 and sizes["out"] < runs
+    return bool(now) and all(
+        0 < size <= now[side] and (size % runs == 0 or loses_groups) for side, size in sizes.items()
+    )
+
+
+def _leading(layer: nn.Module, wanted: _Widths) -> dict[Side, Tensor]:
+    """The first channels of each group. Groups go only once each is down to one channel."""
+    runs = sections(layer)
+    return {
+        side: (torch.arange(width // runs) < max(wanted[side] // runs, 1)).repeat(runs)
+        for side, width in widths(layer).items()
+        if wanted.get(side, width) < width
+    }
 
 
 def _other_architecture(problem: str) -> UserError:

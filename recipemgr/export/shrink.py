@@ -28,7 +28,9 @@ def shrink(model: Model, example_input: Any) -> Model:
     ``example_input`` is a tensor, or a tuple or mapping that is spread as arguments.
     Prune with ``StructuredPruningModifier`` and ``param_groups: auto`` first.
     """
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    if not isinstance(model, nn.Module):
+        raise UserError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+    with torch.inference_mode(False), torch.no_grad():
         small = copied(unwrap(model))
         modes = {module: module.training for module in small.modules()}
         _shrink_in_place(small.eval(), example_input)
@@ -41,9 +43,9 @@ def _shrink_in_place(model: nn.Module, example: Any) -> None:
     layers, quantized = dict(named_modules(model)), is_quantized(model)
     # In float, since a sum taken in another order may round to the next integer.
     with suspended(model):
-        groups = find_coupling(model, example).groups
+        coupling = find_coupling(model, example)
         wanted, signals = _observe(model, example, layers)
-        choices = [(g, _to_keep(g, layers, signals, exactly=quantized)) for g in groups]
+        choices = [(g, _to_keep(g, layers, signals, exactly=quantized)) for g in coupling.groups]
         _warn_of_leftovers(choices, layers)
         for name, kept in by_layer(layers, [c for c in choices if not c[1].all()]).items():
             resize(layers[name], kept)
@@ -52,6 +54,12 @@ def _shrink_in_place(model: nn.Module, example: Any) -> None:
         raise UserError(
             f"shrinking would change the model's outputs by {gap:.2g} of their size. In eval "
             "mode they must be finite, and the same on every call"
+        )
+    if coupling.unseen and not all(keep.all() for _, keep in choices):
+        warnings.warn(
+            f"no output for example_input depends on {', '.join(coupling.unseen[:3])}: if another "
+            "input leads there, through channels that were cut, the smaller model fails on it",
+            stacklevel=3,
         )
     if quantized:
         try:
@@ -136,7 +144,9 @@ def _to_keep(
     return group.lowest((~useless).float(), min(count, group.width // group.sections - 1))
 
 
-def _warn_of_leftovers(choices: list[tuple[Group, Tensor]], layers: Mapping[str, nn.Module]) -> None:
+def _warn_of_leftovers(
+    choices: list[tuple[Group, Tensor]], layers: Mapping[str, nn.Module]
+) -> None:
     advice = "prune with StructuredPruningModifier and `param_groups: auto`"
     if all(keep.all() for _, keep in choices):
         warnings.warn(f"no channel can go without changing the outputs: {advice}", stacklevel=4)

@@ -37,7 +37,11 @@ class StructuredPruningModifier(GradualPruningModifier):
     param_groups: _Groups | None = None
 
     def attach(self, context: Context) -> Action[Any]:
-        return (CoupledPruner if self.param_groups == "auto" else _ChannelPruner)(self, context)
+        if self.param_groups != "auto":
+            return _ChannelPruner(self, context)
+        if context.purpose == "structure" and context.options.get("example_input") is None:
+            return GradualPruner(self, context)  # nothing will be pruned: just check the names
+        return CoupledPruner(self, context)
 
 
 class _ChannelPruner(GradualPruner[StructuredPruningModifier]):

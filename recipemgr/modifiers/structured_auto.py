@@ -23,7 +23,7 @@ from recipemgr.pruning.channels import (
     magnitudes,
     masks,
 )
-from recipemgr.pruning.coupling import OUTPUT, Coupling, find_coupling
+from recipemgr.pruning.coupling import OUTPUT, SINGLE, Coupling, find_coupling
 from recipemgr.pruning.masks import keep_all
 from recipemgr.quantization import suspended
 from recipemgr.targets import ALL, ALL_PRUNABLE, REGEX
@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from recipemgr.modifiers.structured import StructuredPruningModifier
 
 _IMAGE_SIZE = 224
-_INPUT = "they are not the outputs of a layer that can shrink"
+_UNMADE = "they come from no convolution or linear layer that the forward pass calls"
+_FOLLOWER = "they follow a convolution or linear layer, whose weight is not pruned"
+_EXPECTED = (OUTPUT, SINGLE, _UNMADE, _FOLLOWER)  # these surprise no one, so they get no warning
 
 
 class CoupledPruner(GradualPruner["StructuredPruningModifier"]):
@@ -59,19 +61,24 @@ class CoupledPruner(GradualPruner["StructuredPruningModifier"]):
             weights = [f"{port.layer}.weight" for port in self._ranked(group)]
             if named := [name for name in weights if name in chosen]:
                 self._groups.append((group, named))
-        self._refuse_or_note(chosen, coupling)
-        touched = self._masks((g, torch.ones(g.width, dtype=torch.bool)) for g, _ in self._groups)
+        whole = ((group, torch.ones(group.width, dtype=torch.bool)) for group, _ in self._groups)
+        touched = self._masks(whole)
+        grouped = {name for _, named in self._groups for name in named}
+        for name, param in chosen.items():
+            if name not in (grouped if param.dim() > 1 else touched):
+                self._left_dense[name] = self._why_dense(name, coupling)
+        self._refuse_if_asked_for()
         return self.context.targets.select(touched)
 
-    def _refuse_or_note(self, chosen: Mapping[str, nn.Parameter], coupling: Coupling) -> None:
-        """A weight that cannot shrink is refused if it was spelled out, else left dense."""
-        grouped = {name for _, named in self._groups for name in named}
-        for name in chosen:
-            layer = name.removesuffix(".weight")
-            if name not in grouped and chosen[name].dim() > 1:
-                traced = self._side == "in" and isinstance(self._layers.get(layer), (CONV, nn.Linear))
-                why = _INPUT if traced else "the trace found no group there"
-                self._left_dense[name] = coupling.fixed.get((layer, self._side), why)
+    def _why_dense(self, name: str, coupling: Coupling) -> str:
+        layer = name.removesuffix(".weight")
+        side = "out" if is_depthwise(self._layers.get(layer)) else self._side
+        if self.context.targets.parameters[name].dim() < 2:
+            return _FOLLOWER
+        return coupling.fixed.get((layer, side), _UNMADE)
+
+    def _refuse_if_asked_for(self) -> None:
+        """What cannot shrink is refused if it was spelled out, or if nothing else can."""
         final = self.spec.final_sparsity
         entries = [e for some in final.values() for e in some] if isinstance(final, dict) else []
         spelled = self.context.targets.select(
@@ -85,21 +92,17 @@ class CoupledPruner(GradualPruner["StructuredPruningModifier"]):
             if name in spelled
         )
         if not self._groups:
-            whys = "".join(f"; {name}: {why}" for name, why in list(self._left_dense.items())[:3])
-            raise RecipeError(f"names no layer whose channels can be removed{whys}", field="params")
+            problem = f"names no layer whose channels can be removed: {_some(self._left_dense)}"
+            raise RecipeError(problem, field="params")
 
     def objections(self, name: str, param: nn.Parameter) -> Iterable[tuple[str, str]]:
         if param.isnan().any() and self.context.purpose == "one_shot":
             yield "params", "it has NaN weights"
 
     def install(self) -> None:
-        # That the network's inputs and outputs keep their width surprises no one.
-        dense = [(name, why) for name, why in self._left_dense.items() if why not in (OUTPUT, _INPUT)]
-        if dense:
-            examples = "; ".join(f"{name} ({why})" for name, why in dense[:3])
-            more = f"; and {len(dense) - 3} more" if len(dense) > 3 else ""
+        if dense := {name: why for name, why in self._left_dense.items() if why not in _EXPECTED}:
             warnings.warn(
-                f"{self.spec.tag} leaves the channels that cannot be removed: {examples}{more}",
+                f"{self.spec.tag} leaves the channels that cannot be removed: {_some(dense)}",
                 stacklevel=2,
             )
 
@@ -147,6 +150,11 @@ class CoupledPruner(GradualPruner["StructuredPruningModifier"]):
         return {name: 1 - int(mask.sum()) / mask.numel() for name, mask in final.items()}
 
 
+def _some(reasons: Mapping[str, str]) -> str:
+    examples = "; ".join(f"{name} ({why})" for name, why in list(reasons.items())[:3])
+    return examples + (f"; and {len(reasons) - 3} more" if len(reasons) > 3 else "")
+
+
 def _traced(context: Context) -> Coupling:
     given: Any = context.options.get("example_input")
     example = _image_for(context.model) if given is None else given
@@ -166,7 +174,7 @@ def _image_for(model: nn.Module) -> Tensor:
             shape = (1, layer.in_channels, _IMAGE_SIZE, _IMAGE_SIZE)
             return torch.randn(shape, generator=torch.Generator().manual_seed(0))
     raise RecipeError(
-        "auto traces the model, so pass example_input= to modify or apply: "
+        "auto traces the model, so pass example_input= to modify, initialize or apply: "
         "only a convolutional model can do without",
         field="param_groups",
     )

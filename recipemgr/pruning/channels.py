@@ -45,7 +45,7 @@ class Group:
         return keep.scatter_(1, order[:, :count], False).flatten()
 
 
-def is_depthwise(layer: nn.Module) -> bool:
+def is_depthwise(layer: nn.Module | None) -> bool:
     return isinstance(layer, CONV) and layer.groups == layer.in_channels == layer.out_channels > 1
 
 

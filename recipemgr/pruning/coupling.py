@@ -6,11 +6,14 @@ not know for an elementwise one, so each group is then tried on a stand-in for t
 
 from __future__ import annotations
 
+import ctypes
 import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +25,7 @@ from recipemgr.pruning.channels import Group, Port, Side, mixes_channels, sectio
 from recipemgr.pruning.probe import Probe, tensors_in
 
 OUTPUT = "they are outputs of the network"
+SINGLE = "there is only one"
 _INEXACT = "cutting them out would break the forward pass or change its results"
 _ATTENTION = ("Softmax", "ScaledDotProduct", "Bmm")  # in the names of autograd's nodes
 
@@ -31,6 +35,8 @@ class Coupling:
     groups: list[Group] = field(default_factory=list)
     # For each side of a layer whose channels must stay, why.
     fixed: dict[tuple[str, Side], str] = field(default_factory=dict)
+    # The layers that no output depended on, so that what they read is unknown.
+    unseen: list[str] = field(default_factory=list)
 
 
 def find_coupling(model: nn.Module, example_input: Any) -> Coupling:
@@ -42,7 +48,6 @@ def find_coupling(model: nn.Module, example_input: Any) -> Coupling:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng(devices=[]),
     ):
         probe = Probe(model, example_input)
         coupling = _Graph(torch_pruning, probe).coupling()
@@ -68,26 +73,36 @@ class _Graph:
             # The sum gives each output a node of its own.
             return [output.sum() for output in outputs if output.requires_grad]
 
+        # One slope for all channels is as good as elementwise.
+        ignored = [m for m in probe.model.modules() if isinstance(m, nn.PReLU) and _is_single(m)]
         self._graph = torch_pruning.DependencyGraph()
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._graph.build_dependency(probe.model, None, forward_fn=forward, verbose=False)
+                self._graph.build_dependency(
+                    probe.model, None, forward_fn=forward, ignored_layers=ignored, verbose=False
+                )
         except Exception as error:
             # If it only failed to size a reshape or a split, the probe drops the groups affected.
             if not hasattr(self._graph, "module2node"):
                 raise UserError(f"torch-pruning cannot trace this model: {error!r}") from error
+        for node in self._graph.module2node.values():
+            if node.type.name == "CONCAT":
+                _measure_cat(node)
         self._layers = probe.layers
         self._names: dict[Any, str] = {m: name for name, m in reversed(probe.layers.items())}
         self._names.update({param: name for name, param in probe.model.named_parameters()})
         self._owners = Counter(p for m in probe.model.modules() for p in m.parameters(False))
 
     def coupling(self) -> Coupling:
-        found = Coupling()
+        found = Coupling(unseen=self._unseen())
         roots = [m for m in self._names if m in self._graph.module2node and mixes_channels(m)]
         covered: set[str] = set()
         # The narrow go first: where a cat is added to a wider layer, they are its parts.
         for root in sorted(roots, key=lambda layer: widths(layer)["out"]):
             if self._names[root] in covered:
+                continue
+            if _is_single(root):
+                found.fixed[self._names[root], "out"] = SINGLE
                 continue
             reach, why = self._reach(root)
             group = self._group(reach, widths(root)["out"])
@@ -97,6 +112,15 @@ class _Graph:
                 found.fixed.update(dict.fromkeys(reach, why or str(group)))
             covered.update(name for name, side in reach if side == "out")
         return found
+
+    def _unseen(self) -> list[str]:
+        steps = (node.grad_fn for node in self._graph.module2node.values())
+        used = {getattr(f, "variable", None) for step in steps for f, _ in step.next_functions}
+        return [
+            name
+            for name, layer in self._layers.items()
+            if mixes_channels(layer) and used.isdisjoint(layer.parameters())
+        ]
 
     def _reach(self, root: nn.Module) -> tuple[dict[tuple[str, Side], set[_Index]], str | None]:
         """Where the channels of ``root`` go, and the first obstacle that they meet.
@@ -108,17 +132,21 @@ class _Graph:
         seen = {start: {_Index(i, i) for i in range(widths(root)["out"])}}
         queue = deque([(start, list(seen[start]))])
         reach: dict[tuple[str, Side], set[_Index]] = {}
+        why = None
         while queue:
             (node, handler), indices = queue.popleft()
             layer = node.module
             if widths(layer):
                 reads = mixes_channels(layer) and not graph.is_out_channel_pruning_fn(handler)
                 side: Side = "in" if reads else "out"
+                if widths(layer)[side] == 1 and not _is_single(root):
+                    continue  # a gate, broadcast over all channels
                 reach[self._names[layer], side] = seen[node, handler]
                 if not 0 <= min(indices).idx <= max(indices).idx < widths(layer)[side]:
-                    return reach, _INEXACT
-            if why := self._obstacle(node):
-                return reach, why
+                    return reach, why or _INEXACT
+            if obstacle := self._obstacle(node):
+                why = why or obstacle
+                continue
             for edge in node.dependencies:
                 if edge.is_triggered_by(handler):
                     moved = indices
@@ -128,7 +156,7 @@ class _Graph:
                     if new := set(moved) - known:
                         known.update(new)
                         queue.append(((edge.target, edge.handler), list(new)))
-        return reach, None
+        return reach, why
 
     def _obstacle(self, node: Any) -> str | None:
         layer, name = node.module, self._names.get(node.module)
@@ -158,12 +186,45 @@ class _Graph:
         for port in ports:
             layer = self._layers[port.layer]
             if sections(layer) > 1:
-                if not torch.equal(port.positions.flatten(), torch.arange(widths(layer)[port.side])):
+                if not torch.equal(
+                    port.positions.flatten(), torch.arange(widths(layer)[port.side])
+                ):
                     return f"they are only some of those of {port.layer}, a grouped convolution"
                 runs = math.lcm(runs, sections(layer))
         if width % runs or width == runs:
-            return "there is only one" if width == 1 else "a convolution has one to each group"
+            return "a convolution has one to each group"
         return Group(tuple(ports), runs)
+
+
+def _is_single(layer: nn.Module) -> bool:
+    return widths(layer)["out"] == 1
+
+
+def _measure_cat(node: Any) -> None:
+    """Map a cat of channels by the sizes that autograd saw, where the graph infers them."""
+    cat = node.grad_fn
+    shape = cat._input_metadata[0].shape
+    dim = ctypes.c_int64(cat._saved_dim).value % len(shape)
+    sizes = [part and part._input_metadata[i].shape[dim] for part, i in cat.next_functions]
+    # Of three axes, either of the last two may hold the channels. The input has no history.
+    if dim != 1 or len(shape) == 3 or sizes.count(None) > 1:
+        return
+    rest = shape[dim] - sum(filter(None, sizes))
+    bounds = pairwise(accumulate((size or rest for size in sizes), initial=0))
+    spans = [span for span, size in zip(bounds, sizes, strict=True) if size is not None]
+    if len(spans) != len(node.inputs):
+        return
+    entries = {
+        part: iter([edge for edge in part.dependencies if edge.target is node])
+        for part in node.inputs
+    }
+    for part, back, (start, end) in zip(node.inputs, node.dependencies, spans, strict=False):
+        next(entries[part]).index_mapping[1] = partial(_shifted, range(end - start), start)
+        back.index_mapping[1] = partial(_shifted, range(start, end), -start)
+
+
+def _shifted(within: range, offset: int, indices: list[_Index]) -> list[_Index]:
+    return [_Index(position + offset, root) for position, root in indices if position in within]
 
 
 def _ports(reach: dict[tuple[str, Side], set[_Index]], width: int) -> Iterator[Port]:

@@ -6,14 +6,23 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.pruning.channels import CONV, NORM, Group, by_layer, cut, masks, mixes_channels
+from recipemgr.pruning.channels import (
+    CONV,
+    NORM,
+    Group,
+    by_layer,
+    cut,
+    masks,
+    mixes_channels,
+    widths,
+)
 from recipemgr.targets import named_modules
 
 _TOLERANCE = 2e-4  # of float32 sums taken in another order, with room to spare
@@ -22,9 +31,11 @@ _TOLERANCE = 2e-4  # of float32 sums taken in another order, with room to spare
 def call(model: nn.Module, example: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
     """Run ``model`` on a copy of ``example``: a tensor, or a sequence or mapping to spread."""
     inputs = _converted(example, convert)
-    if isinstance(inputs, dict):
-        return model(**inputs)
-    return model(*inputs) if isinstance(inputs, (list, tuple)) else model(inputs)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # a model that samples draws the same each time
+        if isinstance(inputs, dict):
+            return model(**inputs)
+        return model(*inputs) if isinstance(inputs, (list, tuple)) else model(inputs)
 
 
 def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
@@ -71,6 +82,11 @@ def _as_float(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", dtype, copy=True)
 
 
+def _without_view(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    """An in-place activation rewrites the history of a view, which hides the layer from a trace."""
+    return output.clone() if getattr(output, "_base", None) is not None else output
+
+
 class Probe:
     """A float32 copy on the CPU, with random weights that keep every layer's signal alive.
 
@@ -87,11 +103,15 @@ class Probe:
         self.model = copied(model, stand_ins).to("cpu", torch.float32)
         self.layers = dict(named_modules(self.model))
         self._weighted = {
-            name: layer for name, layer in self.layers.items() if isinstance(layer, (CONV, nn.Linear))
+            name: layer
+            for name, layer in self.layers.items()
+            if isinstance(layer, (CONV, nn.Linear))
         }
         self.has_training_branches = False
         with torch.no_grad():
             self._randomize()
+        for layer in filter(widths, self.model.modules()):
+            layer.register_forward_hook(_without_view)
 
     def run(self, *, training: bool = False) -> Any:
         """With ``training``, take the branches that only training takes, such as extra heads."""
@@ -143,9 +163,15 @@ class Probe:
         if not groups or self._can_cut(groups):
             return []
         if len(groups) == 1:
+            if not self._repeats:
+                raise UserError("the model's outputs must be finite, and the same on every call")
             return list(groups)
         half = len(groups) // 2
         return self.faulty(groups[:half]) + self.faulty(groups[half:])
+
+    @cached_property
+    def _repeats(self) -> bool:
+        return self._can_cut([])
 
     def _can_cut(self, groups: Sequence[Group]) -> bool:
         """Whether cutting channels does just what zeroing the weights that read them does."""
