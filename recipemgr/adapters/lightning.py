@@ -1,0 +1,177 @@
+"""A recipe in Lightning's ``Trainer``."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from recipemgr import quantization
+from recipemgr.adapters.trainers import Follower
+from recipemgr.checkpoint import contents
+from recipemgr.clock import Position
+from recipemgr.errors import UserError, require
+from recipemgr.export.layout import restore_layout
+from recipemgr.files import StrPath
+from recipemgr.manager import ScheduledModifierManager
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = require("lightning.pytorch", "lightning").Callback
+
+__all__ = ["RecipeCallback"]
+
+_STRUCTURE = ("format_version", "layout", "quantization")
+
+
+class RecipeCallback(Callback):
+    """Makes ``trainer.fit`` follow a recipe, given as a manager or as ``from_yaml`` takes it.
+
+    The keywords go to ``modify``. ``module`` is the part of the LightningModule whose names
+    the recipe uses, if not the whole. The sparsity is logged as ``sparsity``.
+    """
+
+    def __init__(self, recipe: ScheduledModifierManager | StrPath, **attach_kwargs: Any) -> None:
+        self._follower = Follower(recipe, attach_kwargs)
+        self._saved: dict[str, Any] | None = None  # loaded, and not yet resumed from
+        self._layout: Any = None  # of the same checkpoint
+
+    @property
+    def manager(self) -> ScheduledModifierManager:
+        return self._follower.manager
+
+    # Training
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _stop_intercepting(pl_module)
+        if len(trainer.optimizers) != 1:
+            raise UserError(f"a recipe follows one optimizer, not {len(trainer.optimizers)}")
+        spawned = getattr(trainer.strategy, "_start_method", "popen") != "popen"
+        if spawned and self.manager.quantization_modifiers:
+            warnings.warn(
+                "this strategy hands back only the weights, so the main process is left with a "
+                "float model: read the quantized one with recipemgr.load_checkpoint",
+                stacklevel=2,
+            )
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A step that training and validation share may call loss_update before training starts.
+        follower, manager = self._follower, self.manager
+        if manager.distillation_modifiers and manager._run is None:
+            model = pl_module if follower.module is None else follower.module
+            manager.apply_structure(model, manager._start_epoch)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        follower, done = self._follower, trainer.global_step
+        batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
+        steps = follower.steps_per_epoch(batches, accumulation, trainer.max_steps)
+        saved = self.state_dict() if done else None
+        follower.attach(pl_module, trainer.optimizers[0], steps, done, saved or None)
+        self._saved = None
+        if not trainer.fast_dev_run and pl_module.automatic_optimization:
+            total = trainer.estimated_stepping_batches
+            follower.warn_if_cut_short(total - done if total > 0 else math.inf)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        before, after = (self._count(trainer, batch_idx, more) for more in (0, 1))
+        self._follower.begin(before, after)
+        if after > before:  # Lightning's closure would do it too, but after rates are logged
+            self._follower.run.begin_step()
+
+    def _count(self, trainer: Trainer, batch_idx: int, more: int) -> int:
+        """Where the clock belongs ``more`` batches after the start of this one."""
+        follower, accumulation = self._follower, trainer.accumulate_grad_batches
+        batches, finished = trainer.num_training_batches, batch_idx + more
+        if follower.stated_steps is not None or math.isinf(batches):
+            steps = finished % accumulation == 0 or trainer.is_last_batch
+            return follower.run.clock.step + int(more and steps)
+        length = math.ceil(batches / accumulation)
+        done = length if finished >= batches else finished // accumulation
+        return Position(trainer.current_epoch, done, length).step(
+            follower.run.clock.steps_per_epoch
+        )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        last = (last_epoch and trainer.is_last_batch) or trainer.global_step == trainer.max_steps
+        self._follower.end(last)
+        if trainer.loggers and trainer._logger_connector.should_update_logs:
+            pl_module.log("sparsity", self._follower.sparsity(), batch_size=1)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        pl_module.log("sparsity", self._follower.sparsity(), sync_dist=trainer.world_size > 1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follower.finalize()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saved is not None:  # the checkpoint left nothing to train
+            restore_layout(pl_module, self._layout)
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._saved or (self._follower.state_dict() if self._follower.has_begun else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Add what lets ``recipemgr.load_checkpoint`` read the file too."""
+        ours = contents(pl_module, None, None)
+        checkpoint.update({key: ours[key] for key in _STRUCTURE}, recipe=str(self.manager))
+        if not quantization.is_quantized(pl_module):  # then a plain module can load it
+            checkpoint["quantization"] = None
+            for key in filter(quantization.is_quantizer_key, list(checkpoint["state_dict"])):
+                del checkpoint["state_dict"][key]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Only the module itself sees a checkpoint before its weights are loaded, strictly.
+        self._saved = None
+        _stop_intercepting(pl_module)
+        hook = _Interception(self._prepare_for, pl_module, stage == "fit")
+        vars(pl_module)["on_load_checkpoint"] = hook
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _stop_intercepting(pl_module)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        _stop_intercepting(pl_module)
+        if self._follower.has_begun:
+            self._follower.run.context.masks.unhook()
+
+    def _prepare_for(
+        self, pl_module: LightningModule, resuming: bool, checkpoint: dict[str, Any]
+    ) -> None:
+        _stop_intercepting(pl_module)
+        pl_module.on_load_checkpoint(checkpoint)
+        if "quantization" not in checkpoint:
+            return
+        self._layout = checkpoint["layout"]
+        if not resuming:
+            restore_layout(pl_module, self._layout)
+        quantization.rebuild(pl_module, checkpoint["quantization"])
+        # The optimizer must be built with the removed layers, whose weights the manager has.
+        removed = tuple(f"{name}." for name in (self._layout or {}).get("removed", ()))
+        for key, value in pl_module.state_dict().items():
+            if key.startswith(removed):
+                checkpoint["state_dict"].setdefault(key, value)
+
+
+class _Interception(functools.partial[None]):
+    """Tells our stand-in for a module's ``on_load_checkpoint`` from the user's."""
+
+
+def _stop_intercepting(pl_module: LightningModule) -> None:
+    if isinstance(vars(pl_module).get("on_load_checkpoint"), _Interception):
+        del vars(pl_module)["on_load_checkpoint"]
