@@ -34,6 +34,7 @@ class Run:
         self.advance: Callable[[], None] = self.tick  # reconcile puts its own rule here
         self.on_clock_change: Callable[[], None] = lambda: None
         # So that a step costs nothing for the actions that have no part in it.
+        self.see_gradients = self._overriding("see_gradients")
         self.before_optimizer = self._overriding("before_optimizer")
         self._after_step = self._overriding("after_step")
         self._loss_updates = self._overriding("loss_update")

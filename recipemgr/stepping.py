@@ -9,7 +9,7 @@ import functools
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -101,8 +101,10 @@ class Stepper:
         self._depth = 1
         if self.watches_rate:
             self._watch_rate()
+        if self.run.see_gradients or self.run.before_optimizer:
+            return self._begin_around_gradients(args, kwargs)
         self.run.begin_step()
-        return self._once_gradients_exist(args, kwargs) if self.run.before_optimizer else None
+        return None
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._depth == 1:
@@ -111,28 +113,28 @@ class Stepper:
             self.run.advance()
         self._depth = max(0, self._depth - 1)
 
-    def _once_gradients_exist(self, args: Any, kwargs: Any) -> _Arguments | None:
-        waiting = list(self.run.before_optimizer)
+    def _begin_around_gradients(self, args: Any, kwargs: Any) -> _Arguments | None:
+        """With a closure, the gradients exist only once it has run."""
+        run = self.run
+        by_keyword = kwargs.get("closure") is not None
+        if not by_keyword and not (len(args) > 1 and callable(args[1])):  # 0 is the optimizer
+            for moment in (*run.see_gradients, run.begin_step, *run.before_optimizer):
+                moment()
+            return None
+        run.begin_step()
+        closure = kwargs["closure"] if by_keyword else args[1]
+        waiting = [*run.see_gradients, *run.before_optimizer]
 
-        def notify() -> None:
+        @functools.wraps(closure, updated=())
+        def followed() -> Any:
+            loss = closure()
             while waiting:  # LBFGS calls its closure many times in one step
                 waiting.pop(0)()
+            return loss
 
-        def followed(closure: Callable[[], Any]) -> Callable[[], Any]:
-            @functools.wraps(closure, updated=())
-            def call() -> Any:
-                loss = closure()
-                notify()
-                return loss
-
-            return call
-
-        if kwargs.get("closure") is not None:
-            return args, {**kwargs, "closure": followed(kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):  # the first is the optimizer
-            return (args[0], followed(args[1]), *args[2:]), kwargs
-        notify()
-        return None
+        if by_keyword:
+            return args, {**kwargs, "closure": followed}
+        return (args[0], followed, *args[2:]), kwargs
 
     def _watch_rate(self) -> None:
         if self.watches_rate and (

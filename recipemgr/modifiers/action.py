@@ -79,6 +79,9 @@ class Action(Generic[M]):
     def update(self, epoch: float) -> None:
         """Act for the step that ``next_update`` named, which runs at ``epoch``."""
 
+    def see_gradients(self) -> None:
+        """Called on each real step before its updates, or after them if it has a closure."""
+
     def before_optimizer(self) -> None:
         """Called on each real step once its gradients exist, so after any closure."""
 

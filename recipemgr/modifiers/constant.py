@@ -9,7 +9,7 @@ from recipemgr.distributed import local
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Number, Params
-from recipemgr.modifiers.pruner import MaskHolder, count_zeros
+from recipemgr.modifiers.holder import MaskHolder, count_zeros
 from recipemgr.pruning.masks import keep_all
 from recipemgr.targets import ALL_PRUNABLE
 

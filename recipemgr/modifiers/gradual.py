@@ -14,7 +14,8 @@ from recipemgr.errors import RecipeError, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Fraction, Params, Ramp
-from recipemgr.modifiers.pruner import Pruner, PruningModifier, count_zeros
+from recipemgr.modifiers.holder import count_zeros
+from recipemgr.modifiers.pruner import Pruner, PruningModifier
 from recipemgr.pruning.patterns import NOutOfM
 from recipemgr.schedules import CURVES, blend
 

@@ -1,10 +1,10 @@
-"""What all pruners share: holding masks, ranking by a pattern, and a schedule of sparsities."""
+"""What all pruners share: their fields, ranking by a pattern, and a schedule of sparsities."""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from recipemgr.clock import Clock
 from recipemgr.distributed import Shards, is_sharded, local
-from recipemgr.errors import RecipeError, UserError, nearest, raise_together
-from recipemgr.modifiers.action import Action, Context, M
+from recipemgr.errors import RecipeError, nearest, raise_together
+from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.fields import Epoch, Frequency, Params
+from recipemgr.modifiers.holder import MaskHolder, count_zeros
 from recipemgr.pruning import patterns
-from recipemgr.pruning.masks import keep_all, zero_first_moments, zero_pruned
+from recipemgr.pruning.masks import keep_all
 from recipemgr.pruning.scores import Scores
 from recipemgr.targets import ALL_PRUNABLE
 
@@ -84,68 +85,6 @@ class PruningModifier(Modifier):
         return self
 
 
-class MaskHolder(Action[M]):
-    """An action that holds a mask for each of its ``params``, some of the time."""
-
-    masks_gradients: ClassVar[bool] = True
-    params: dict[str, nn.Parameter]
-
-    def release_step(self) -> float:
-        """The step at which the masks that are held now will be let go."""
-        end = self.window.end
-        return end if math.isinf(end) else self.context.clock.first_step(end)
-
-    def mask(self, name: str) -> Tensor | None:
-        return self.context.masks.get(self, name)
-
-    def hold(self, name: str, keep: Tensor) -> None:
-        """Keep ``keep`` applied from this step's optimizer call on."""
-        clock, last = self.context.clock, self.release_step()
-        # The gradient of the step that lets go arrives before it, and must arrive whole.
-        gradients = (lambda: clock.step < last) if self.masks_gradients else None
-        self.context.masks.hold(self, name, self.params[name], keep, gradients)
-
-    def enforce(self, name: str, keep: Tensor) -> None:
-        """Hold a new mask, and apply it at once."""
-        self.hold(name, keep)
-        param = self.params[name]
-        zero_pruned(param, keep)
-        if self.masks_gradients and self.context.clock.step < self.release_step():
-            zero_first_moments(self.context.optimizer, param, keep)
-            if param.grad is not None:
-                zero_pruned(param.grad, keep)
-
-    def release(self) -> None:
-        for name in self.params:
-            self.context.masks.release(self, name)
-
-    def state_dict(self) -> dict[str, Any]:
-        masks = {name: self.mask(name) for name in self.params}
-        return {
-            "held": any(keep is not None for keep in masks.values()),
-            "masks": {
-                name: keep_all(self.params[name]) if keep is None else keep.clone()
-                for name, keep in masks.items()
-            },
-        }
-
-    def check_state(self, state: Mapping[str, Any]) -> None:
-        saved = {name: list(keep.shape) for name, keep in state["masks"].items()}
-        wanted = {name: list(param.shape) for name, param in self.params.items()}
-        for name in {**wanted, **saved}:
-            if saved.get(name) != wanted.get(name):
-                raise UserError(
-                    f"the state is another model's: {self.spec.tag} finds {name} "
-                    f"{saved.get(name, 'absent')} there, and {wanted.get(name, 'absent')} here"
-                )
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.release()
-        if state["held"]:
-            for name, param in self.params.items():
-                self.hold(name, keep_all(param).copy_(state["masks"][name]))
-
-
 P = TypeVar("P", bound=PruningModifier)
 
 
@@ -198,8 +137,11 @@ class Pruner(MaskHolder[P]):
     def final_sparsities(self) -> dict[str, float]:
         return self.sparsities(math.inf)
 
-    def scores(self, name: str) -> Scores:
+    def magnitudes(self, name: str) -> Scores:
         return Scores(name, local(self.params[name]), absolute=True)
+
+    def scores(self, name: str) -> Scores:
+        return self.magnitudes(name)
 
     def rankings(self) -> Iterable[Sequence[str]]:
         """The sets of parameters whose units are ranked together."""
@@ -212,24 +154,35 @@ class Pruner(MaskHolder[P]):
             units[sparsities[name]] = units.get(sparsities[name], 0) + size
         return round(sum(sparsity * size for sparsity, size in units.items()))
 
-    def present_mask(self, name: str) -> Tensor:
-        """This pruner's mask, to rewrite in place, with all that other masks prune too."""
-        own = self.mask(name)
-        keep = keep_all(self.params[name]) if own is None else own
-        for other in self.context.masks.of(name):
-            if other is not own:
-                local(keep).mul_(local(other))
-        return keep
+    def present_masks(self, *, copy: bool = False) -> dict[str, Tensor]:
+        """This pruner's masks, to rewrite in place, with all that other masks prune too."""
+        masks = {}
+        for name, param in self.params.items():
+            own = self.mask(name)
+            keep = masks[name] = keep_all(param) if own is None else own.clone() if copy else own
+            for other in self.context.masks.of(name):
+                if other is not own:
+                    local(keep).mul_(local(other))
+        return masks
+
+    def rank(
+        self,
+        masks: Mapping[str, Tensor],
+        sparsities: Mapping[str, float],
+        scores: Callable[[str], Scores],
+    ) -> None:
+        """Rewrite ``masks`` so that they prune the lowest ``scores``."""
+        for names in self.rankings():
+            ranked = [(scores(name), local(masks[name])) for name in names]
+            number = self.units_to_prune(names, sparsities)
+            self.pattern.prune(ranked, number, Shards(self.params[names[0]]))
 
     def prune(self, sparsities: Mapping[str, float]) -> None:
         """Choose new masks and enforce them."""
-        for names in self.rankings():
-            masks = {name: self.present_mask(name) for name in names}
-            ranked = [(self.scores(name), local(keep)) for name, keep in masks.items()]
-            number = self.units_to_prune(names, sparsities)
-            self.pattern.prune(ranked, number, Shards(self.params[names[0]]))
-            for name, keep in masks.items():
-                self.enforce(name, keep)
+        masks = self.present_masks()
+        self.rank(masks, sparsities, self.scores)
+        for name, keep in masks.items():
+            self.enforce(name, keep)
 
     def release_step(self) -> float:
         return math.inf if self.spec.leave_enabled else super().release_step()
@@ -257,9 +210,13 @@ class Pruner(MaskHolder[P]):
             self.update(clock.epoch_of(due))
             self.last_update = clock.epoch_of(due)
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the last update has been made."""
+        return self.last_update is not None and self.window.is_over(self.last_update)
+
     def finalize(self) -> None:
-        ended = self.last_update is not None and self.window.is_over(self.last_update)
-        if self.context.optimizer is not None and not ended:
+        if self.context.optimizer is not None and not self.has_ended:
             self._warn_if_short()
 
     def _warn_if_short(self) -> None:
@@ -273,11 +230,6 @@ class Pruner(MaskHolder[P]):
                 f"{self.context.clock.epoch:g} with {reached:.1%} ({reached:.4g})",
                 stacklevel=5,
             )
-
-
-def count_zeros(param: Tensor) -> int:
-    part = local(param)
-    return Shards(param).total(part.numel() - int(part.count_nonzero()))
 
 
 def overlaps(actions: Iterable[Action[Any]]) -> Iterable[RecipeError]:

@@ -1,0 +1,87 @@
+"""Holding masks: on weights, on gradients, and in a saved state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from recipemgr.distributed import Shards, local
+from recipemgr.errors import UserError
+from recipemgr.modifiers.action import Action, M
+from recipemgr.pruning.masks import keep_all, zero_first_moments, zero_pruned
+
+
+class MaskHolder(Action[M]):
+    """An action that holds a mask for each of its ``params``, some of the time."""
+
+    params: dict[str, nn.Parameter]
+
+    @property
+    def masks_gradients(self) -> bool:
+        return True
+
+    def release_step(self) -> float:
+        """The step at which the masks that are held now will be let go."""
+        end = self.window.end
+        return end if math.isinf(end) else self.context.clock.first_step(end)
+
+    def mask(self, name: str) -> Tensor | None:
+        return self.context.masks.get(self, name)
+
+    def hold(self, name: str, keep: Tensor) -> None:
+        """Keep ``keep`` applied from this step's optimizer call on."""
+        clock, last = self.context.clock, self.release_step()
+        # The gradient of the step that lets go arrives before it, and must arrive whole.
+        gradients = (lambda: clock.step < last) if self.masks_gradients else None
+        self.context.masks.hold(self, name, self.params[name], keep, gradients)
+
+    def enforce(self, name: str, keep: Tensor) -> None:
+        """Hold a new mask, and apply it at once."""
+        self.hold(name, keep)
+        param = self.params[name]
+        zero_pruned(param, keep)
+        if self.masks_gradients and self.context.clock.step < self.release_step():
+            self.reset_moments(param, keep)
+            if param.grad is not None:
+                zero_pruned(param.grad, keep)
+
+    def reset_moments(self, param: nn.Parameter, keep: Tensor) -> None:
+        zero_first_moments(self.context.optimizer, param, keep)
+
+    def release(self) -> None:
+        for name in self.params:
+            self.context.masks.release(self, name)
+
+    def state_dict(self) -> dict[str, Any]:
+        masks = {name: self.mask(name) for name in self.params}
+        return {
+            "held": any(keep is not None for keep in masks.values()),
+            "masks": {
+                name: keep_all(self.params[name]) if keep is None else keep.clone()
+                for name, keep in masks.items()
+            },
+        }
+
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        saved = {name: list(keep.shape) for name, keep in state["masks"].items()}
+        wanted = {name: list(param.shape) for name, param in self.params.items()}
+        for name in {**wanted, **saved}:
+            if saved.get(name) != wanted.get(name):
+                raise UserError(
+                    f"the state is another model's: {self.spec.tag} finds {name} "
+                    f"{saved.get(name, 'absent')} there, and {wanted.get(name, 'absent')} here"
+                )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.release()
+        if state["held"]:
+            for name, param in self.params.items():
+                self.hold(name, keep_all(param).copy_(state["masks"][name]))
+
+
+def count_zeros(param: Tensor) -> int:
+    part = local(param)
+    return Shards(param).total(part.numel() - int(part.count_nonzero()))
