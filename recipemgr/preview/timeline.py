@@ -5,17 +5,17 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
-from recipemgr.clock import Clock
+from recipemgr.clock import Clock, reached
 from recipemgr.errors import UserError
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.gradual import GradualPruningModifier
 from recipemgr.modifiers.pruner import PruningModifier
-from recipemgr.modifiers.rates import SetWeightDecayModifier
-from recipemgr.plan import simulate
+from recipemgr.plan import sets_optimizer, simulate
 from recipemgr.recipe import Recipe
 from recipemgr.targets import ALL_PRUNABLE
 
@@ -68,53 +68,47 @@ class Timeline:
     def last_step(self) -> int:
         return self.clock.first_step(self.epochs)
 
-    @property
+    @cached_property
     def phases(self) -> list[Phase]:
+        """The last one has no length: it is what the run ends as."""
         pruners, quantizers = map(self.recipe.of_kind, ("pruning", "quantization"))
-        marks = {0.0, float(self.epochs)}
-        for epochs in ([m.start_epoch for m in pruners], [m.end_epoch for m in pruners]):
-            marks |= {min(epochs, default=0), max(epochs, default=0)}
-        marks |= {m.start_epoch for m in quantizers[:1] + quantizers[-1:]}
+        starts, ends = [m.start_epoch for m in pruners], [m.end_epoch for m in pruners]
+        pruning = min(starts, default=0), max(ends, default=0)
+        marks = {0, self.epochs, *pruning, *(m.start_epoch for m in quantizers)}
         phases: list[Phase] = []
         for start, end in itertools.pairwise(sorted(mark for mark in marks if mark >= 0)):
-            name = self.phase_at((start + end) / 2)
+            middle = (start + end) / 2
+            changing = "pruning" if pruning[0] <= middle <= pruning[1] else "quantizing"
+            name = self.recipe.phase(middle) or changing
             if phases and phases[-1].name == name:
                 start = phases.pop().start
             phases.append(Phase(name, start, end))
-        return phases
+        return [*phases, Phase(self.recipe.phase(self.epochs + 1) or "", self.epochs, self.epochs)]
 
     def phase_at(self, epoch: float) -> str:
-        """The recipe's phase, with a name for the times when it has none."""
-        pruning = any(m.end_epoch >= epoch for m in self.recipe.of_kind("pruning"))
-        begun = any(m.start_epoch <= epoch for m in self.recipe.of_kind("pruning"))
-        return self.recipe.phase(epoch) or ("pruning" if pruning and begun else "quantizing")
+        return next(phase.name for phase in reversed(self.phases) if reached(epoch, phase.start))
 
 
 def timeline(recipe: Recipe, steps_per_epoch: float | None = None) -> Timeline:
     """With no ``steps_per_epoch``, the recipe's, or a usual one, or less if the run is long."""
-    named = sorted({i for m in recipe.ordered if sets_optimizer(m) for i in groups_of(m) or ()})
-    ramps = _distinct_ramps(recipe)
     setters = [m for m in recipe.ordered if sets_optimizer(m)]
-    width = _WORK_OF_A_STEP + len(named) + len(ramps) + _most_at_once(setters)
+    named = sorted({index for m in setters for index in groups_of(m) or ()})
+    ramps, followers = _distinct_ramps(recipe)
+    width = _WORK_OF_A_STEP + len(named) + len(ramps) + len(followers) + _most_at_once(setters)
     clock = Clock(_step_size(recipe, steps_per_epoch, width))
 
-    groups = [*(f"group {index}" for index in named), "other groups"] if named else [""]
-    rates, decays = ([Series([name]) for name in groups] for _ in range(2))
-    sparsities = [Series(names) for _, names in ramps]
-    acting = [*(_renumbered(m, named) for m in setters), *(ramp for ramp, _ in ramps)]
-    steps = clock.first_step(max(recipe.max_epochs, 0)) + 1
-    for planned in simulate(acting, clock.steps_per_epoch, steps, len(groups)):
-        values = (*planned.lr, *planned.weight_decay)
-        for series, value in zip((*rates, *decays), values, strict=True):
-            series.note(planned.step, value)
-        for place, series in enumerate(sparsities, len(setters)):
-            held, value = place in planned.sparsities, planned.sparsities.get(place)
-            series.note(planned.step, UNKNOWN if held and value is None else value)
-    return Timeline(recipe, clock, _merged(rates), _merged(decays), _merged(sparsities))
-
-
-def sets_optimizer(modifier: Modifier) -> bool:
-    return "learning_rate" in modifier.kinds or isinstance(modifier, SetWeightDecayModifier)
+    groups = [*(f"group {index}" for index in named), "other groups"] if named else []
+    rates, decays = ([Series([name]) for name in groups] or [Series([])] for _ in range(2))
+    sparsities = {places: Series(entries) for places, entries in followers.items()}
+    acting = [*ramps, *(_renumbered(m, named) for m in setters)]
+    steps = range(clock.first_step(max(recipe.max_epochs, 0)) + 1)
+    for step, now in zip(steps, simulate(acting, clock.steps_per_epoch, len(rates)), strict=False):
+        for series, value in zip((*rates, *decays), (*now.lr, *now.weight_decay), strict=True):
+            series.note(step, value)
+        for places, series in sparsities.items():
+            held = (now.sparsities[place] for place in places if place in now.sparsities)
+            series.note(step, max((UNKNOWN if s is None else s for s in held), default=None))
+    return Timeline(recipe, clock, _merged(rates), _merged(decays), _merged(sparsities.values()))
 
 
 def groups_of(modifier: Modifier) -> tuple[int, ...] | None:
@@ -125,8 +119,10 @@ def groups_of(modifier: Modifier) -> tuple[int, ...] | None:
 def ramps_of(pruner: PruningModifier) -> Iterator[PruningModifier]:
     """The pruner itself, or one for each sparsity of its map."""
     if isinstance(pruner, GradualPruningModifier) and isinstance(pruner.final_sparsity, dict):
-        for sparsity, entries in pruner.final_sparsity.items():
-            if entries:
+        taken: set[str] = set()
+        for sparsity, listed in sorted(pruner.final_sparsity.items()):  # the lowest wins
+            if entries := tuple(entry for entry in listed if entry not in taken):
+                taken.update(entries)
                 yield pruner.model_copy(update={"final_sparsity": sparsity, "params": entries})
     else:
         yield pruner
@@ -139,14 +135,20 @@ def _renumbered(modifier: Modifier, named: list[int]) -> Modifier:
     return modifier.model_copy(update={"param_groups": places}) if places else modifier
 
 
-def _distinct_ramps(recipe: Recipe) -> list[tuple[PruningModifier, list[str]]]:
-    """Each schedule once, with all the entries that follow it."""
-    found: dict[str, tuple[PruningModifier, list[str]]] = {}
+def _distinct_ramps(recipe: Recipe) -> tuple[list[Modifier], dict[frozenset[int], list[str]]]:
+    """Each schedule once, and the entries of ``params`` by the schedules that they follow."""
+    ramps: dict[str, tuple[int, Modifier]] = {}
+    followed: dict[str, set[int]] = {}
     for pruner in recipe.ordered:
         for ramp in ramps_of(pruner) if isinstance(pruner, PruningModifier) else ():
             schedule = repr((ramp.tag, [item for item in ramp if item[0] != "params"]))
-            found.setdefault(schedule, (ramp, []))[1].extend(ramp.params or [ALL_PRUNABLE])
-    return list(found.values())
+            place, _ = ramps.setdefault(schedule, (len(ramps), ramp))
+            for entry in ramp.params or [ALL_PRUNABLE]:
+                followed.setdefault(entry, set()).add(place)
+    followers: dict[frozenset[int], list[str]] = {}
+    for entry, places in followed.items():
+        followers.setdefault(frozenset(places), []).append(entry)
+    return [ramp for _, ramp in ramps.values()], followers
 
 
 def _most_at_once(setters: list[Modifier]) -> int:
@@ -168,7 +170,7 @@ def _step_size(recipe: Recipe, asked: float | None, width: int) -> float:
     return asked
 
 
-def _merged(candidates: list[Series]) -> list[Series]:
+def _merged(candidates: Iterable[Series]) -> list[Series]:
     """Without the series that are never set, and with equal ones as one."""
     distinct: dict[object, Series] = {}
     for series in candidates:

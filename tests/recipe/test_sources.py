@@ -148,4 +148,4 @@ def test_a_source_that_is_no_recipe(source, cause):
 def test_bundled_recipes_load_by_name_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "prune-quantize" in bundled_names()
-    assert all(load(name).max_epochs > 0 for name in bundled_names())
+    assert all(load(name).ordered for name in bundled_names())

@@ -1,0 +1,75 @@
+"""A timeline as a picture: rates above, sparsities below, and the phases behind both."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from recipemgr.errors import UserError, require
+from recipemgr.files import replacing
+from recipemgr.preview.table import few, one_line
+from recipemgr.preview.timeline import UNKNOWN, Series, Timeline
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
+_MOST_LABELS = 6
+_SHADES = {
+    "dense": "#f0f0f0",
+    "pruning": "#fde3c0",
+    "pruned": "#dcefd8",
+    "quantizing": "#ece0f4",
+    "dense_quantized": "#d9e7f7",
+    "pruned_quantized": "#cfdcf2",
+    "quantized_pruned": "#cfdcf2",
+}
+
+
+def save_plot(plan: Timeline, path: Path) -> None:
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in _FORMATS:
+        raise UserError(f"{path}: the name of a plot ends in one of .{', .'.join(_FORMATS)}")
+    picture = figure(plan)
+    with replacing(path) as partial:
+        picture.savefig(partial, format=kind, dpi=130)
+
+
+def figure(plan: Timeline) -> Figure:
+    require("matplotlib", "plot")
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+    from matplotlib.ticker import PercentFormatter
+
+    picture = Figure(figsize=(8, 4.4), layout="constrained")
+    above, below = picture.subplots(2, sharex=True)
+    _draw(above, plan, plan.rates, "learning rate", "left to the optimizer")
+    _draw(below, plan, plan.sparsities, "sparsity", "no schedule of sparsities")
+    above.set_ylim(bottom=0)
+    below.set(xlabel="epoch", xlim=(0, plan.epochs or 1), ylim=(-0.02, 1.02))
+    below.yaxis.set_major_formatter(PercentFormatter(1))
+    names = dict.fromkeys(phase.name for phase in plan.phases[:-1] or plan.phases)
+    shades = [Patch(color=_SHADES[name], label=name.replace("_", ", ")) for name in names]
+    picture.legend(handles=shades, loc="outside upper center", ncols=len(shades), frameon=False)
+    return picture
+
+
+def _draw(axes: Axes, plan: Timeline, courses: Sequence[Series], title: str, none: str) -> None:
+    for phase in plan.phases[:-1]:
+        axes.axvspan(phase.start, phase.end, color=_SHADES[phase.name], linewidth=0)
+    for series in courses:
+        epochs = [*map(plan.clock.epoch_of, series.steps), plan.epochs or 1]
+        values = [math.nan if value in (None, UNKNOWN) else value for value in series.values]
+        axes.stairs(values, epochs, baseline=None, linewidth=1.8)
+    axes.set_ylabel(title)
+    axes.spines[["top", "right"]].set_visible(False)
+    if not courses:
+        axes.text(0.5, 0.5, none, transform=axes.transAxes, ha="center", color="#666666")
+    elif 1 < len(courses) <= _MOST_LABELS:
+        # matplotlib drops a label that starts with _, and reads $...$ as mathematics.
+        labels = [f" {one_line(few(series.names, 1))}".replace("$", r"\$") for series in courses]
+        lines = list(axes.patches)[-len(courses) :]
+        axes.legend(lines, labels, loc="best", fontsize="small")
