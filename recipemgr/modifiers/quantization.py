@@ -41,7 +41,7 @@ _LEGACY_FIELDS = (
 class QuantizationModifier(Modifier):
     """Quantization-aware training from ``start_epoch`` on, or post-training quantization."""
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("quantization",)
+    kinds: ClassVar[tuple[Kind, ...]] = ("quantization", "structured")
     outlives_stage: ClassVar[bool] = True
     epoch_fields: ClassVar[tuple[str, ...]] = ("start_epoch", "end_epoch", *_FREEZES)
 

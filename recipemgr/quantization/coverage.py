@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from recipemgr.quantization import layers
 from recipemgr.quantization.forward import Quantizer, Setup
+from recipemgr.quantization.grid import Grid
 from recipemgr.quantization.install import policies, quantizers
 from recipemgr.quantization.placement import Coverage
 from recipemgr.quantization.policy import Format
@@ -37,6 +38,9 @@ class Use(NamedTuple):
         weight: Tensor = getattr(self.holder, self.path.rpartition(".")[2])
         return weight
 
+    def grid_of(self, weight: Tensor) -> Grid:
+        return self.quantizer.weight_grid(self.setup, self.path, weight)
+
     @property
     def is_unproven(self) -> bool:
         """Its layer has activation quantizers, and none of them has seen data."""
@@ -53,6 +57,20 @@ def weight_uses(model: nn.Module) -> dict[Tensor, list[Use]]:
                 use = Use(quantizer, setup, path)
                 found[use.weight].append(use)
     return dict(found)
+
+
+def always_rounded(model: nn.Module) -> dict[Tensor, list[Use]]:
+    """The weights whose float values the model never reads, with their uses."""
+    uses = weight_uses(model)
+    holders = {(use.holder, weight) for weight, own in uses.items() for use in own}
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            if (module, weight) not in holders:  # tied to a layer that stays in float
+                uses.pop(weight, None)
+    if is_calibrated(model):
+        # A layer that has never run may have its weight read by code that no trace shows.
+        return {weight: own for weight, own in uses.items() if not all(u.is_unproven for u in own)}
+    return uses
 
 
 def weight_states(model: nn.Module) -> dict[str, tuple[int | None, str]]:

@@ -158,15 +158,15 @@ class Quantizer:
             return values
         return self.activation(setup, name, values)
 
-    def weight_grid(self, setup: Setup, path: str) -> tuple[Tensor, grid.Grid]:
-        holder, name = layers.holder_of(self.module, path)
-        weight, norm = getattr(holder, name), setup.plan.norm
+    def weight_grid(self, setup: Setup, path: str, weight: Tensor) -> grid.Grid:
+        norm, holder = setup.plan.norm, layers.holder_of(self.module, path)[0]
         gain = None if norm is None else layers.gain_of(setup.links[norm])
         form, axis = setup.plan.weights[path], layers.output_axis(holder)
-        return weight, grid.weight_grid(weight.detach(), form, axis, gain)
+        return grid.weight_grid(weight.detach(), form, axis, gain)
 
     def weight(self, setup: Setup, path: str) -> Tensor:
-        return grid.round_weight(*self.weight_grid(setup, path), setup.plan.weights[path])
+        weight, form = getattr(*layers.holder_of(self.module, path)), setup.plan.weights[path]
+        return grid.round_weight(weight, self.weight_grid(setup, path, weight), form)
 
     def activation(self, setup: Setup, name: str, values: Tensor) -> Tensor:
         if values.numel() == 0:

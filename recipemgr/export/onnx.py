@@ -1,0 +1,134 @@
+"""Export to ONNX. No file is written until ONNX Runtime has agreed with PyTorch on it."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.distributed import is_sharded
+from recipemgr.errors import UserError, require
+from recipemgr.export import runtime, signature
+from recipemgr.export.check import check
+from recipemgr.export.marks import mark
+from recipemgr.export.signature import BATCH, DynamicAxes, Flat
+from recipemgr.files import StrPath, replacing
+from recipemgr.quantization import is_quantized
+from recipemgr.targets import unwrap
+
+__all__ = ["Exported", "export_onnx"]
+
+_OPSETS = range(13, 24)  # from the first with a scale for each channel
+_LARGEST_FILE = 2**31  # of a protocol buffer
+
+
+@dataclass(frozen=True)
+class Exported:
+    """``error`` is the relative L2 distance of ONNX Runtime's outputs from PyTorch's."""
+
+    path: Path
+    size: int
+    quantized: bool
+    error: float
+    tolerance: float
+
+
+def export_onnx(
+    model: nn.Module,
+    example_input: Any,
+    path: StrPath,
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
+    dynamic_batch: bool = True,
+    opset: int = 18,
+    portable: bool | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> Exported:
+    """Write ``model`` in eval mode, with integer weights where it is quantized, and check it.
+
+    ``example_input`` is a tensor, or a tuple or mapping that is spread as arguments.
+    ``dynamic_axes`` maps the name of an input or output to the axes that vary besides the
+    batch. With ``portable``, INT8 cannot overflow on x86 CPUs without VNNI, and is slower on
+    those with it; by default that follows the present CPU. The model is left unchanged.
+    """
+    runtime.onnxruntime()
+    require("onnxscript", "onnx")
+    from recipemgr.export import graph
+
+    _refuse_early(model, Path(path), opset)
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        flat = Flat(_float32_copy(model), example_input, input_names).eval()
+        marks = mark(flat.model)
+        outputs = dict(zip(flat.output_names(output_names), flat.run(flat.example), strict=True))
+        _refuse_nan(outputs)
+        axes = signature.named_axes(flat.example | outputs, dynamic_axes or {})
+        batches = [flat.example]
+        if dynamic_batch and _takes(flat, longer := signature.with_one_more(flat.example)):
+            batches.append(longer)
+            for name in signature.batched(longer):
+                axes[name].setdefault(0, BATCH)
+        # A trace with a batch of one would take that size for granted.
+        traced = graph.traced(flat, batches[-1], axes, opset)
+        portable = runtime.int8_overflows() if portable is None else portable
+        proto = graph.finished(traced, marks, axes, portable, opset)
+        for key, value in (metadata or {}).items():
+            proto.metadata_props.add(key=key, value=value)
+        if proto.ByteSize() >= _LARGEST_FILE:
+            raise UserError("an ONNX file holds at most 2 GiB, and this model needs more")
+        contents = proto.SerializeToString()
+        agreement = check(flat, contents, batches, list(outputs))
+    with replacing(path) as partial:
+        partial.write_bytes(contents)
+    return Exported(Path(path), len(contents), is_quantized(flat), *agreement[:2])
+
+
+def _refuse_early(model: nn.Module, path: Path, opset: int) -> None:
+    if not isinstance(model, nn.Module):
+        raise UserError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+    if any(map(is_sharded, model.parameters())):
+        raise UserError("a sharded model cannot be exported: load its weights into a whole one")
+    if path.is_dir():
+        raise UserError(f"{path} is a folder: name the file, such as {path / 'model.onnx'}")
+    if opset not in _OPSETS:
+        raise UserError(f"the ONNX opset must be from {_OPSETS[0]} to {_OPSETS[-1]}, not {opset}")
+
+
+def _refuse_nan(outputs: Mapping[str, Tensor]) -> None:
+    for name, output in outputs.items():
+        if output.isnan().any():
+            raise UserError(f"the model's {name!r} holds NaN, so no export could be checked")
+
+
+def _float32_copy(model: nn.Module) -> nn.Module:
+    model = unwrap(model)
+    # Results that a module keeps, as weight_norm does, cannot be copied with their history.
+    kept = (value for module in model.modules() for value in vars(module).values())
+    detached = {id(t): t.detach().clone() for t in kept if isinstance(t, Tensor) and not t.is_leaf}
+    try:
+        twin = copy.deepcopy(model, detached)
+    except (RuntimeError, TypeError) as error:
+        raise UserError(f"exporting needs a model that can be deep-copied: {error}") from error
+    for module in list(twin.modules()):
+        module._compiled_call_impl = None
+        module._modules.update({name: unwrap(child) for name, child in module.named_children()})
+    twin.zero_grad()
+    return twin.cpu().float()
+
+
+def _takes(flat: Flat, inputs: Mapping[str, Tensor]) -> bool:
+    try:
+        flat.run(inputs)
+    except Exception as error:  # whatever the model makes of a shape that it does not expect
+        warnings.warn(
+            f"the batch size is fixed, as the model takes no other: {error}", stacklevel=3
+        )
+        return False
+    return True

@@ -1,0 +1,67 @@
+"""Running an exported file in ONNX Runtime, and timing it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recipemgr.errors import require
+from recipemgr.files import StrPath
+
+
+def onnxruntime() -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
+    return require("onnxruntime", "onnx")
+
+
+class Session:
+    """An ONNX file as a function of tensors, with the default options that its users will have."""
+
+    def __init__(self, model: StrPath | bytes, threads: int = 1) -> None:
+        runtime = onnxruntime()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # its errors are raised too
+        source = model if isinstance(model, bytes) else os.fspath(model)
+        self._session = runtime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        self._input_names = [value.name for value in self._session.get_inputs()]
+
+    def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        feed = {name: tensor.numpy(force=True) for name, tensor in inputs.items()}
+        return [torch.from_numpy(output) for output in self._session.run(None, feed)]
+
+    def __call__(self, *inputs: Tensor, **named: Tensor) -> Any:
+        """The output, or a tuple if there are several."""
+        outputs = self.run(dict(zip(self._input_names, inputs, strict=False)) | named)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+@functools.cache
+def int8_overflows() -> bool:
+    """Whether, on this CPU, ONNX Runtime adds two products of uint8 and int8 in 16 bits."""
+    product = require("onnx.parser", "onnx").parse_model("""
+        <ir_version: 8, opset_import: ["": 13]>
+        product (uint8[4, 4] a, int8[4, 4] b) => (int32[4, 4] c) { c = MatMulInteger(a, b) }
+    """)
+    a, b = torch.full((4, 4), 255, dtype=torch.uint8), torch.full((4, 4), 127, dtype=torch.int8)
+    return bool((Session(product.SerializeToString())(a, b) != 4 * 255 * 127).any())
+
+
+@torch.no_grad()
+def latency(function: Callable[..., object], *inputs: Tensor, seconds: float = 0.3) -> float:
+    """The median seconds of a call, over ``seconds`` and at least five calls."""
+    function(*inputs)
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < 5:
+        function(*inputs)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

@@ -1,0 +1,147 @@
+"""A model as ONNX sees it: named tensors in, named tensors out, and the axes that may vary."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from recipemgr.errors import UserError, nearest
+from recipemgr.quantization.batches import arguments_for
+
+DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
+Axes = dict[int, str]
+_Path = tuple[object, ...]
+
+BATCH = "batch"
+
+
+class Flat(nn.Module):
+    """``model`` from a list of tensors to a list of tensors. Its other arguments are fixed."""
+
+    def __init__(self, model: nn.Module, example: Any, names: Sequence[str] | None) -> None:
+        super().__init__()
+        self.model = model
+        args, kwargs = arguments_for(model, example)
+        found, self._structure = pytree.tree_flatten_with_path((args, kwargs))
+        self._leaves = [leaf for _, leaf in found]
+        if not any(isinstance(leaf, Tensor) for leaf in self._leaves):
+            raise UserError(
+                "example_input must be a tensor, or a tuple or dict that holds some, "
+                f"not a {type(example).__name__}"
+            )
+        # A path starts with 0 for the positional arguments, and 1 for the keywords.
+        paths = [tuple(map(_key_of, path)) for path, leaf in found if isinstance(leaf, Tensor)]
+        places = [path[1:] if path[0] or len(args) > 1 else path[2:] for path in paths]
+        if len(args) > 1:
+            places = [_by_parameter(model, place) for place in places]
+        tensors = [_for_export(leaf) for leaf in self._leaves if isinstance(leaf, Tensor)]
+        self.example = dict(zip(_named("input", places, names), tensors, strict=True))
+
+    def _call(self, tensors: Sequence[Tensor]) -> Any:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        return self.model(*args, **kwargs)
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [leaf for _, leaf in _walk(self._call(tensors)) if isinstance(leaf, Tensor)]
+
+    def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        return self.forward([tensor.clone() for tensor in inputs.values()])
+
+    def output_names(self, names: Sequence[str] | None) -> list[str]:
+        try:
+            found = list(_walk(self._call([tensor.clone() for tensor in self.example.values()])))
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"the model cannot take example_input: {error}") from error
+        places = [path for path, leaf in found if isinstance(leaf, Tensor)]
+        if not places:
+            raise UserError("the model returns no tensor")
+        if others := [_name("output", p) for p, leaf in found if not isinstance(leaf, Tensor)]:
+            warnings.warn(f"only tensors are exported, so not {', '.join(others)}", stacklevel=3)
+        chosen = _named("output", places, names)
+        if names is None:
+            return [f"output_{name}" if name in self.example else name for name in chosen]
+        if both := [name for name in chosen if name in self.example]:
+            raise UserError(f"{both[0]!r} cannot name both an input and an output")
+        return chosen
+
+
+def _key_of(entry: Any) -> object:
+    return dataclasses.astuple(entry)[0]
+
+
+def _by_parameter(model: nn.Module, place: _Path) -> _Path:
+    taken = inspect.signature(model.forward).parameters.values()
+    names = dict(enumerate(p.name for p in taken if p.kind == p.POSITIONAL_OR_KEYWORD))
+    return (names.get(place[0], place[0]), *place[1:])  # type: ignore[call-overload]
+
+
+def _for_export(tensor: Tensor) -> Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _walk(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = vars(value)
+    if isinstance(value, (Mapping, list, tuple)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _walk(item, (*path, key))
+    elif value is not None:
+        yield path, value
+
+
+def _name(side: str, path: _Path) -> str:
+    return "_".join(map(str, path if path and isinstance(path[0], str) else (side, *path)))
+
+
+def _named(side: str, places: Sequence[_Path], given: Sequence[str] | None) -> list[str]:
+    usual = [_name(side, place) for place in places]
+    names = usual if given is None else [given] if isinstance(given, str) else list(given)
+    if len(names) != len(usual) or len(set(filter(None, names))) != len(names):
+        raise UserError(
+            f"{side}_names needs a different name for each of the {len(usual)} tensors "
+            f"({', '.join(usual)}), not {names}"
+        )
+    return names
+
+
+def batched(inputs: Mapping[str, Tensor]) -> list[str]:
+    """The inputs whose first axis is as long as the first input's."""
+    sizes = {name: len(tensor) for name, tensor in inputs.items() if tensor.dim()}
+    return [name for name, size in sizes.items() if size == next(iter(sizes.values()))]
+
+
+def with_one_more(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A batch of another size."""
+    longer = batched(inputs)
+    return {n: torch.cat([t, t[:1]]) if n in longer else t for n, t in inputs.items()}
+
+
+def named_axes(tensors: Mapping[str, Tensor], given: DynamicAxes) -> dict[str, Axes]:
+    """``dynamic_axes`` as ``torch.onnx.export`` takes it, checked, with a name for every axis."""
+    named: dict[str, Axes] = {name: {} for name in tensors}
+    for name, axes in given.items():
+        if name not in tensors:
+            guess = nearest(name, tensors)
+            hint = f"did you mean {guess!r}?" if guess else f"there are {', '.join(tensors)}"
+            raise UserError(f"dynamic_axes: no input or output is called {name!r} ({hint})")
+        rank = tensors[name].dim()
+        for axis in axes:
+            if not isinstance(axis, int) or not -rank <= axis < rank:
+                raise UserError(f"dynamic_axes: {name} has {rank} axes, so no axis {axis!r}")
+            usual = f"{name}_axis{axis % rank}" if axis % rank else BATCH
+            named[name][axis % rank] = axes[axis] if isinstance(axes, Mapping) else usual
+    return named
