@@ -18,15 +18,21 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    device: torch.device,
+    resets: Mapping[str, Callable[[], object]] | None = None,
 ) -> dict[str, list[float]]:
     """Seconds of each contender in each round, after one round to warm up.
 
     They take turns, in alternating order, so that a change in the machine's load hits all.
+    A contender's entry in ``resets`` runs before each of its turns, off the clock.
     """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds + 1):
         for name in reversed(list(contenders)) if turn % 2 else contenders:
+            if resets and name in resets:
+                resets[name]()
             _synchronize(device)
             start = time.perf_counter()
             contenders[name]()
