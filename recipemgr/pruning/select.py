@@ -37,6 +37,8 @@ def prune_lowest(ranked: Sequence[tuple[Scores, Tensor]], number: int, shards: S
         return
     for margin in _MARGINS:
         low, high = _bracket(pool, number / total, total, margin)
+        if low == high and _cut_through_ties(pool, low, number):
+            return
         up_to_low, inside = _probe(pool, low, high)
         place = number - up_to_low
         threshold = (
@@ -67,6 +69,16 @@ class _Pool:
         for scores, keep in self.ranked:
             yield from scores.pieces(keep, self.dtype)
 
+    def survey(self) -> Iterator[tuple[int, Array, Array]]:
+        """The pieces, each after its tensor's place. At the end, a NaN among them raises."""
+        invalid = []
+        for index, (source, mask) in enumerate(self.ranked):
+            for scores, keep in source.pieces(mask, self.dtype):
+                if math.isnan(scores.max()):
+                    invalid.append(source.name)
+                yield index, scores, keep
+        refuse_nan([name for names in self.shards.gather(invalid) for name in names])
+
     def collect(self, parts: list[Array]) -> Array:
         """The ``parts`` of all ranks, end to end."""
         return joined(self.shards.gather(joined(parts or [np.empty(0, np.float32)])))
@@ -95,16 +107,12 @@ def _bracket(pool: _Pool, share: float, total: int, margin: float) -> tuple[floa
 
 def _probe(pool: _Pool, low: float, high: float) -> tuple[int, Array]:
     """How many scores are at most ``low``, and those strictly between it and ``high``."""
-    up_to_low, inside, invalid = 0, [], []
-    for source, mask in pool.ranked:
-        for scores, _ in source.pieces(mask, pool.dtype):
-            if math.isnan(scores.max()):
-                invalid.append(source.name)
-            above = scores > low
-            up_to_low += math.prod(scores.shape) - count(above)
-            above &= scores < high
-            inside.append(scores[above])
-    refuse_nan([name for names in pool.shards.gather(invalid) for name in names])
+    up_to_low, inside = 0, []
+    for _, scores, _ in pool.survey():
+        above = scores > low
+        up_to_low += math.prod(scores.shape) - count(above)
+        above &= scores < high
+        inside.append(scores[above])
     return pool.shards.total(up_to_low), pool.collect(inside)
 
 
@@ -112,12 +120,11 @@ def _cut_through_ties(pool: _Pool, threshold: float, number: int) -> bool:
     """Prune all below ``threshold`` and some at it, unless it proves to be the wrong one."""
     below = 0
     ties = np.zeros((2, len(pool.ranked)), np.int64)  # pruned so far or kept, by tensor
-    for index, (source, mask) in enumerate(pool.ranked):
-        for scores, keep in source.pieces(mask, pool.dtype):
-            below += count(scores < threshold)
-            tied = scores == threshold
-            kept = count(tied & keep)
-            ties[:, index] += (count(tied) - kept, kept)
+    for index, scores, keep in pool.survey():
+        below += count(scores < threshold)
+        tied = scores == threshold
+        kept = count(tied & keep)
+        ties[:, index] += (count(tied) - kept, kept)
 
     queue = np.stack(pool.shards.gather(ties), axis=-1)  # flattened, the order in which they go
     wanted = number - pool.shards.total(below)

@@ -64,8 +64,9 @@ def test_earliest_means_in_index_order_whatever_the_memory_format():
 
 
 @pytest.mark.parametrize("size", [10, 100_000])
-def test_nan_is_an_error_that_names_the_tensor(size):
-    good, bad = torch.randn(2, size)
+@pytest.mark.parametrize("make", [torch.randn, torch.ones], ids=["random", "tied"])
+def test_nan_is_an_error_that_names_the_tensor(size, make):
+    good, bad = make(2, size)
     bad[3] = torch.nan
     masks = torch.ones(2, size, dtype=torch.uint8)
     ranked = [(Scores("good", good), masks[0]), (Scores("bad", bad), masks[1])]
