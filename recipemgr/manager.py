@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -311,6 +312,7 @@ class ScheduledModifierManager:
             raise UserError("reconcile needs an optimizer: call modify first")
         return reconciled(run, loader)
 
+    @torch._disable_dynamo  # or a compiled step would recompile as the clock moves
     def loss_update(
         self,
         loss: Tensor,

@@ -49,6 +49,7 @@ def zero_first_moments(optimizer: Optimizer | None, param: Tensor, keep: Tensor)
 
 @dataclass
 class _Held:
+    owner: Hashable
     param: nn.Parameter
     keep: Tensor
     gradients: Callable[[], bool] | None
@@ -60,9 +61,17 @@ class _Held:
             self.keep = self.keep.to(self.param.device)
         return self.keep
 
+    @torch._disable_dynamo  # a compiled function may call backward
     def mask_gradient(self, param: Tensor) -> None:
         if param.grad is not None and self.gradients is not None and self.gradients():
             zero_pruned(param.grad, self.follow())
+
+
+def gradient_maskers(param: Tensor) -> list[Hashable]:
+    """The owners, in any run, of the masks that are hooked to ``param``'s gradient."""
+    hooks = (param._post_accumulate_grad_hooks or {}).values()
+    bound = (getattr(hook, "__self__", None) for hook in hooks)
+    return [held.owner for held in bound if isinstance(held, _Held)]
 
 
 class Masks:
@@ -81,7 +90,7 @@ class Masks:
     ) -> None:
         """Apply ``keep`` after each step, and to each gradient while ``gradients()`` says so."""
         self.release(owner, name)
-        held = self._held.setdefault(name, {})[owner] = _Held(param, keep, gradients)
+        held = self._held.setdefault(name, {})[owner] = _Held(owner, param, keep, gradients)
         if gradients is not None:
             # A frozen parameter refuses a new hook, but keeps one for when it thaws.
             trainable = param.requires_grad
