@@ -1,5 +1,5 @@
 # Trains a convolutional model or an MLP, and prunes half its channels so that they can be cut out.
-# Measured with small_cnn on Fashion-MNIST: see docs/figures.md.
+# Measured with small_cnn on the digits: see docs/figures.md.
 #
 #   recipemgr train --recipe shrink --dataset digits --arch-key small_cnn --output-dir run
 #   recipemgr export --checkpoint-path run/checkpoint.pth --shrink
