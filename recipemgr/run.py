@@ -13,6 +13,7 @@ from recipemgr.errors import RecipeError, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.pruner import Pruner, overlaps
+from recipemgr.pruning.masks import gradient_maskers
 
 _Attach = Callable[[Modifier, Context], Action[Any]]
 
@@ -53,6 +54,7 @@ class Run:
         return any(action.structural and "pruning" in action.spec.kinds for action in self.actions)
 
     def start(self) -> None:
+        self._unhook_abandoned_runs()
         for action in self.installed:
             action.install()
         if self.context.purpose == "one_shot":
@@ -63,6 +65,14 @@ class Run:
         self.schedule([action for action in self.installed if action.acts_at_attach])
         self.begin_step()
         self.schedule(self.installed)
+
+    def _unhook_abandoned_runs(self) -> None:
+        """A notebook cell that runs again makes a new optimizer, and never finalized the old."""
+        params = (param for group in self.context.groups for param in group.get("params", ()))
+        owners = {owner for param in params for owner in gradient_maskers(param)}
+        for owner in owners:
+            if isinstance(owner, Action) and owner.context.optimizer is not None:
+                owner.context.masks.unhook()
 
     def schedule(self, actions: Iterable[Action[Any]]) -> None:
         """Ask ``actions`` afresh when they are due."""

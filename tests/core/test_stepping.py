@@ -161,6 +161,12 @@ def test_after_finalize_the_zeros_stay_until_training_revives_them():
         run.optimizer.emulated_step()
 
 
+def test_a_run_that_was_never_finalized_has_no_hold_on_the_next():
+    model = Training(pruning()).until(3 * STEPS).model
+    Training(pruning(final_sparsity=0.25), model).until(STEPS)
+    assert sparsity(model.fc1.weight) < 0.5
+
+
 def test_a_frozen_layer_is_pruned_and_masks_its_gradient_once_thawed():
     freeze = entry("TrainableParamsModifier", params="re:fc1", trainable=False, end_epoch=3)
     run = Training(pruning() + freeze).until(3 * STEPS + 1)
