@@ -15,6 +15,7 @@ from recipemgr.errors import UserError
 from recipemgr.files import replacing
 
 LATEST = "checkpoint.pth"
+BEST = "checkpoint-best.pth"
 ARGS = "args.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.json"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from recipemgr.adapters.torchvision.flags import Flags, spelled
 from recipemgr.adapters.torchvision.images import Splits
-from recipemgr.adapters.torchvision.outputs import ARGS, LATEST
+from recipemgr.adapters.torchvision.outputs import ARGS, BEST, LATEST
 from recipemgr.checkpoint import Checkpoint, read_checkpoint
 from recipemgr.errors import UserError, nearest
 from recipemgr.manager import ScheduledModifierManager
@@ -41,7 +42,7 @@ class Request:
     def continues_in(self, folder: Path) -> bool:
         """Whether this resumes the very run that ``folder`` holds."""
         resume = self.flags.resume
-        return resume is not None and resume.resolve() == (folder / LATEST).resolve()
+        return resume is not None and resume.parent.resolve() == folder.resolve()
 
     @property
     def args(self) -> dict[str, Any]:
@@ -85,6 +86,9 @@ def _validated(given: Mapping[str, Any]) -> Flags:
         raise UserError(
             f"train has no setting {name!r}" + f" (did you mean {guess!r}?)" * bool(guess)
         )
+    for name, value in given.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise UserError(f"{spelled(name)}: must be a finite number, not {value}")
     try:
         return TypeAdapter(Flags).validate_python(given)
     except ValidationError as error:
@@ -125,9 +129,7 @@ def _resuming(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits 
     # A run that was killed before its first checkpoint starts again.
     checkpoint, stored = None, {}
     if path.exists() or not (in_place and path.name == LATEST):
-        checkpoint = read_checkpoint(path)
-        if "run" not in checkpoint.extra:
-            raise UserError(f"{path} holds no run to resume: start from it with --checkpoint-path")
+        checkpoint = _run_in(path)
         stored = checkpoint.extra["args"]
     elif (path.parent / ARGS).exists():
         stored = json.loads((path.parent / ARGS).read_text(encoding="utf-8"))
@@ -146,6 +148,19 @@ def _resuming(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits 
             )
     flags = _validated({**kept, **given, "resume": path, "output_dir": folder})
     return Request(flags, frozenset(given), data, checkpoint)
+
+
+def _run_in(path: Path) -> Checkpoint:
+    try:
+        checkpoint = read_checkpoint(path)
+    except UserError as error:
+        best = path.with_name(BEST)
+        if path.name == LATEST and best.exists():
+            raise UserError(f"{error}; to go on from another, give --resume {best}") from error
+        raise
+    if "run" not in checkpoint.extra:
+        raise UserError(f"{path} holds no run to resume: start from it with --checkpoint-path")
+    return checkpoint
 
 
 def _plain(flags: Flags) -> dict[str, Any]:
