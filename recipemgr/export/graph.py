@@ -85,7 +85,7 @@ def _keep_weight_names(graph: ir.Graph) -> None:
 
 
 def finished(
-    model: ir.Model, marks: Marks, axes: Mapping[str, Axes], widened: bool, opset: int
+    model: ir.Model, marks: Marks, axes: Mapping[str, Axes], storage: qdq.Storage, opset: int
 ) -> onnx.ModelProto:
     graph = model.graph
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the user's paths
@@ -94,7 +94,7 @@ def finished(
     fusion.fuse(graph, marks)
     passes.RemoveUnusedNodesPass()(model)
     _free_names(graph, marks)
-    qdq.lower(graph, marks, widened)
+    qdq.lower(graph, marks, storage)
     graph.opset_imports.pop(DOMAIN, None)
     for clean_up in (
         passes.RemoveUnusedNodesPass(),

@@ -47,6 +47,8 @@ class Marks:
 
     roundings: list[Rounding] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
+    # By rounding: the share of the example's values that exceed half of the greatest.
+    large_share: dict[int, float] = field(default_factory=dict)
 
 
 class _Marker(Quantizer):
@@ -54,6 +56,7 @@ class _Marker(Quantizer):
 
     name: str
     indices: dict[str, int]
+    marks: Marks
 
     def weight(self, setup: Setup, path: str) -> Tensor:
         if not torch.compiler.is_exporting():
@@ -67,9 +70,13 @@ class _Marker(Quantizer):
                 "it has no range: train a step, or calibrate with "
                 "manager.apply(model, calibration_dataloader=loader)"
             )
-        if not torch.compiler.is_exporting():
-            return super().activation(setup, name, values)
-        return _mark(ACTIVATION, values, self.indices[name])
+        if torch.compiler.is_exporting():
+            return _mark(ACTIVATION, values, self.indices[name])
+        rounded = super().activation(setup, name, values)
+        if rounded.numel():
+            share = (rounded >= rounded.max() / 2).count_nonzero() / rounded.numel()
+            self.marks.large_share[self.indices[name]] = float(share)
+        return rounded
 
 
 def _mark(kind: str, values: Tensor, index: int) -> Tensor:
@@ -96,7 +103,7 @@ def mark(model: nn.Module) -> Marks:
             indices[path] = len(marks.weights)
             marks.weights.append(_weight(f"{name}.{path}".lstrip("."), Use(quantizer, setup, path)))
         quantizer.__class__ = _Marker
-        vars(quantizer).update(name=name, indices=indices)
+        vars(quantizer).update(name=name, indices=indices, marks=marks)
     marks.roundings = list(roundings)
     return marks
 

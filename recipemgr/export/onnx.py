@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,7 @@ def export_onnx(
     dynamic_axes: DynamicAxes | None = None,
     dynamic_batch: bool = True,
     opset: int = 18,
+    convert_qat: bool = True,
     portable: bool | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> Exported:
@@ -56,12 +57,13 @@ def export_onnx(
 
     ``example_input`` is a tensor, or a tuple or mapping that is spread as arguments.
     ``dynamic_axes`` maps the name of an input or output to the axes that vary besides the
-    batch. With ``portable``, INT8 cannot overflow on x86 CPUs without VNNI, and is slower on
+    batch. Without ``convert_qat``, weights are stored as floats, which the graph rounds.
+    With ``portable``, INT8 cannot overflow on x86 CPUs without VNNI, and is slower on
     those with it; by default that follows the present CPU. The model is left unchanged.
     """
     runtime.onnxruntime()
     require("onnxscript", "onnx")
-    from recipemgr.export import graph
+    from recipemgr.export import graph, qdq
 
     _refuse_early(model, Path(path), opset)
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -77,8 +79,8 @@ def export_onnx(
                 axes[name].setdefault(0, BATCH)
         # A trace with a batch of one would take that size for granted.
         traced = graph.traced(flat, batches[-1], axes, opset)
-        portable = runtime.int8_overflows() if portable is None else portable
-        proto = graph.finished(traced, marks, axes, portable, opset)
+        storage = qdq.Storage(convert_qat, _guard(portable))
+        proto = graph.finished(traced, marks, axes, storage, opset)
         for key, value in (metadata or {}).items():
             proto.metadata_props.add(key=key, value=value)
         if proto.ByteSize() >= _LARGEST_FILE:
@@ -88,6 +90,12 @@ def export_onnx(
     with replacing(path) as partial:
         partial.write_bytes(contents)
     return Exported(Path(path), len(contents), is_quantized(flat), *agreement[:2])
+
+
+def _guard(portable: bool | None) -> Literal["none", "likely", "all"]:
+    if portable is None and runtime.int8_overflows():
+        return "likely"
+    return "all" if portable else "none"
 
 
 def _refuse_early(model: nn.Module, path: Path, opset: int) -> None:

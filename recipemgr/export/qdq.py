@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -12,25 +13,29 @@ from recipemgr.export import nodes
 from recipemgr.export.fusion import by_channel, weight_of, with_weight
 from recipemgr.export.marks import ACTIVATION, WEIGHT, Marks, Rounding, Weight
 from recipemgr.export.nodes import attribute, before, constant, made_by, operand, optional, stored
+from recipemgr.export.overflow import Guard, needs_guard
 from recipemgr.export.reading import BITS
-
 
 _LARGEST_BIAS = 2**30  # half of int32, which leaves room for the sum of the products
 
 
-def lower(graph: ir.Graph, marks: Marks, widened: bool) -> None:
-    """With ``widened``, runtimes are steered away from kernels that overflow."""
+class Storage(NamedTuple):
+    """Whether weights are stored as integers, and which of them are guarded from overflow."""
+
+    integers: bool
+    guard: Guard
+
+
+def lower(graph: ir.Graph, marks: Marks, storage: Storage) -> None:
     for node in graph:
         if node.op_type in ("Conv", "ConvTranspose", "Gemm"):
             _integer_bias(graph, node, marks)
     for node in graph:
+        if node.op_type == WEIGHT and node.outputs[0].uses():
+            _weight(graph, node, marks, storage)
+    for node in graph:
         if node.op_type == ACTIVATION:
             _activation(graph, node, marks.roundings[attribute(node, "index")])
-        elif node.op_type == WEIGHT and node.outputs[0].uses():
-            _weight(graph, node, marks.weights[attribute(node, "index")], widened)
-    for node in graph:
-        if node.op_type == WEIGHT:
-            graph.remove(node, safe=True)
 
 
 def _parameters(graph: ir.Graph, name: str, scale: Tensor, zero: Tensor) -> list[ir.Value]:
@@ -54,25 +59,23 @@ def _activation(graph: ir.Graph, node: ir.Node, rounding: Rounding) -> None:
     nodes.replace(node, before(node, "DequantizeLinear", [codes, *grid], **axis))
 
 
-def _weight(graph: ir.Graph, node: ir.Node, weight: Weight, widened: bool) -> None:
-    codes = stored(graph, weight.name, weight.codes)
+def _weight(graph: ir.Graph, node: ir.Node, marks: Marks, storage: Storage) -> None:
+    weight, users = marks.weights[attribute(node, "index")], node.outputs[0].consumers
+    steps = weight.codes - by_channel(weight.zero.float(), weight)
+    values = weight.codes if storage.integers else steps * by_channel(weight.scale, weight)
+    codes = stored(graph, weight.name, values)
     codes.metadata_props[BITS] = str(weight.bits)
-    for user in node.outputs[0].consumers():
+    for user in users() if storage.integers else ():
         if user.op_type == "Gather" and attribute(user, "axis", 0) == weight.axis == 0:
             _lookup(graph, user, codes, weight)
-    if not node.outputs[0].uses():
-        return
-    zero = weight.zero
-    if widened and may_overflow(weight):
-        codes, zero = _unsigned(graph, node, codes), (zero.int() + 128).to(torch.uint8)
+    guarded = any(needs_guard(user, weight, marks, storage.guard) for user in users())
+    zero = (weight.zero.int() + 128).to(torch.uint8) if guarded else weight.zero
     grid = _parameters(graph, weight.name, weight.scale, zero)
+    if not storage.integers:
+        codes = before(node, "QuantizeLinear", [codes, *grid], axis=weight.axis)
+    elif guarded:
+        codes = _unsigned(graph, node, codes)
     nodes.replace(node, before(node, "DequantizeLinear", [codes, *grid], axis=weight.axis))
-
-
-def may_overflow(weight: Weight) -> bool:
-    """Without VNNI, x86 adds two products of uint8 and int8 in 16 bits."""
-    depthwise = weight.codes.dim() > 2 and weight.codes.shape[1] == 1 and False
-    return weight.bits == 8 and not depthwise
 
 
 def _unsigned(graph: ir.Graph, node: ir.Node, codes: ir.Value) -> ir.Value:

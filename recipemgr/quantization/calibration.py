@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipemgr.distributed import reshard
 from recipemgr.errors import UserError
 from recipemgr.quantization.batches import arguments_for, on_device
 from recipemgr.quantization.switches import in_mode
@@ -34,6 +35,7 @@ def calibrate(
 ) -> None:
     """Run ``steps`` batches, going round ``loader`` as needed; with None, go through it once."""
     with ExitStack() as stack:
+        stack.callback(reshard, model)
         stack.enter_context(evaluating(model))
         stack.enter_context(in_mode(model, "calibrating"))
         # A loader draws a seed, which a resumed run, calibrating no more, would not draw.

@@ -10,9 +10,9 @@ from typing import Any
 from torch import fx, nn
 
 from recipemgr.quantization.forward import quantizer_of
-from recipemgr.quantization.layers import holder_of, is_leaf, kind_of, weight_names
+from recipemgr.quantization.layers import POOLS, holder_of, is_leaf, kind_of, weight_names
 from recipemgr.quantization.operations import name_operands, operands_of, operation_of
-from recipemgr.quantization.tracing import Trace, outline, trace, usual_outline
+from recipemgr.quantization.tracing import Trace, attribute_reads, outline, trace, usual_outline
 from recipemgr.targets import named_modules, unwrap
 
 
@@ -30,8 +30,9 @@ class Call:
     is_feature: bool = False  # data that layers make or take, as a mask or a shape is not
 
     def __post_init__(self) -> None:
-        for source in filter(None, self.inputs):
-            source.users.append(self)
+        if self.kind != "not_data":
+            for source in filter(None, self.inputs):
+                source.users.append(self)
 
 
 class Flow:
@@ -102,6 +103,8 @@ class Flow:
         graph = self._graph(module, arguments, training=True)
         if graph is None:
             if not is_leaf(module):
+                for path in attribute_reads(module):
+                    self._note_borrowed(module, path)
                 return self._add(Call("unknown", module, True, turn, inputs))
             self._covered.update(module.modules())
             return self._add(Call(kind_of(module), module, True, turn, inputs))
@@ -119,7 +122,9 @@ class Flow:
                 child = unwrap(module.get_submodule(node.target))
                 values[node] = self._enter(child, given, calls(leaves), [*stack, module])
             elif node.op == "get_attr":
-                self._note_borrowed(module, node)
+                used = any(operation_of(user) != "not_data" for user in node.users)
+                if used and (holder := self._note_borrowed(module, str(node.target))):
+                    self._covered.add(holder)
             elif node.op in ("call_function", "call_method"):
                 sources = calls(operands_of(node) or node.all_input_nodes)
                 call = Call(operation_of(node), module, False, turn, sources)
@@ -133,17 +138,18 @@ class Flow:
         self.calls.append(call)
         return call
 
-    def _note_borrowed(self, module: nn.Module, node: fx.Node) -> None:
-        holder, name = holder_of(module, str(node.target))
-        used = any(operation_of(user) != "not_data" for user in node.users)
-        if used and kind_of(holder) in ("conv", "linear") and name in weight_names(holder):
-            self.borrowed[module].add(str(node.target))
-            self._covered.add(holder)
+    def _note_borrowed(self, module: nn.Module, path: str) -> nn.Module | None:
+        """The layer that ``path`` is a weight of, if it is one."""
+        holder, name = holder_of(module, path)
+        if name not in weight_names(holder):
+            return None
+        self.borrowed[module].add(path)
+        return holder
 
     def _find_features(self) -> None:
         for call in reversed(self.calls):
             takes_features = call.is_layer and call.kind not in ("passive", "softmax")
-            call.is_feature |= takes_features or call.kind == "pool"
+            call.is_feature |= takes_features or call.kind in POOLS
             if call.is_feature and call.kind != "not_data":
                 for source in filter(None, call.inputs[: None if call.kind == "cat" else 1]):
                     source.is_feature = source.kind != "not_data"

@@ -6,6 +6,7 @@ copies and averages of the model carry it.
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import types
@@ -69,6 +70,13 @@ class Quantizer:
     def __wrapped__(self) -> Callable[..., Any]:
         """Trainers read the signature of ``forward``."""
         return self.inner or types.MethodType(type(self.module).forward, self.module)
+
+    def replicate(self) -> nn.Module:
+        """For ``DataParallel``, whose replica would otherwise run the original's weights."""
+        twin = copy.copy(self)
+        twin.module = type(self.module)._replicate_for_data_parallel(self.module)
+        vars(twin.module).update({"forward": twin, ATTRIBUTE: twin})
+        return twin.module
 
     def buffer(self, key: str) -> Tensor:
         return self.module._buffers[key]  # type: ignore[return-value]
@@ -176,7 +184,11 @@ class Quantizer:
         if self._observes():
             grid.observe_(observed, values, site.format, site.axis, self.buffer(setup.key)[1])
         points = grid.activation_grid(observed, site.format, site.axis, values.dim())
-        return torch.where(observed[2, 0] > 0, grid.round_activation(values, points), values)
+        is_set = observed[2, 0] > 0
+        # On a CPU, reading the flag saves a pass over the values and waits for nothing.
+        if observed.is_cpu and not torch.compiler.is_compiling():
+            return grid.round_activation(values, points) if is_set else values
+        return torch.where(is_set, grid.round_activation(values, points), values)
 
     def _observes(self) -> bool:
         if not self.module.training and self.mode != "calibrating":
@@ -193,9 +205,13 @@ def _thread() -> int:
 
 def _changed(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any]) -> Any:
     """``run(module)`` with some attributes changed, which other threads must not see."""
-    if changes and not is_dynamo_compiling():
-        return run(layers.stand_in(module, changes))
-    return _swapped(module, changes, run)
+    if not changes or is_dynamo_compiling():
+        return _swapped(module, changes, run)
+    twin = layers.stand_in(module, changes)
+    given = dict(vars(twin))
+    result = run(twin)
+    vars(module).update({k: v for k, v in vars(twin).items() if given.get(k, twin) is not v})
+    return result
 
 
 def _swapped(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any]) -> Any:

@@ -107,12 +107,12 @@ def _arrange(quantizer: Quantizer, setups: list[Setup], device: torch.device | N
     quantizer.refresh(force=True)
     if not quantizer.acts and any(_needs_forward(module, setup.plan) for setup in setups):
         quantizer.inner, quantizer.acts = vars(module).get("forward"), True
-        vars(module)["forward"] = quantizer
+        vars(module).update(forward=quantizer, _replicate_for_data_parallel=quantizer.replicate)
     # If something has wrapped the quantizer since, it stays, and passes calls through.
     if not setups and (not quantizer.acts or vars(module).get("forward") is quantizer):
         vars(module).pop(ATTRIBUTE, None)
         if quantizer.acts:
-            del vars(module)["forward"]
+            del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
         if quantizer.inner is not None:
             vars(module)["forward"] = quantizer.inner
 

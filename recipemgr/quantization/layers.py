@@ -13,12 +13,13 @@ from recipemgr.targets import is_prunable
 Conv = nn.modules.conv._ConvNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
-Kind = Literal["conv", "linear", "norm", "relu", "pool", "softmax", "passive", "other"]
+Kind = Literal["conv", "linear", "norm", "relu", "pool", "max", "softmax", "passive", "other"]
+POOLS = ("pool", "max")
 
 # These only move, drop or score values. The last three are torchvision's and timm's.
 _PASSIVE = {"Identity", "Flatten", "Unflatten", "_DropoutNd", "_Loss"}
 _PASSIVE |= {"Permute", "StochasticDepth", "DropPath"}
-_POOLS = {"_MaxPoolNd", "_AvgPoolNd", "_AdaptiveMaxPoolNd", "_AdaptiveAvgPoolNd"}
+_POOLS = {"_AvgPoolNd", "_AdaptiveMaxPoolNd", "_AdaptiveAvgPoolNd"}
 
 
 def class_names(module: nn.Module) -> list[str]:
@@ -38,6 +39,8 @@ def kind_of(module: nn.Module) -> Kind:
         return "softmax"
     if names & {"Linear", "Conv1D"}:
         return "linear"
+    if "_MaxPoolNd" in names:
+        return "max"
     return "pool" if names & _POOLS else "passive" if names & _PASSIVE else "other"
 
 

@@ -10,7 +10,7 @@ from torch import fx, nn
 from recipemgr.quantization.layers import class_names
 from recipemgr.quantization.tracing import in_place
 
-Operation = Literal["add", "cat", "pool", "relu", "softmax", "passive", "not_data", "other"]
+Operation = Literal["add", "cat", "pool", "max", "relu", "softmax", "passive", "not_data", "other"]
 
 _POOLS = [f"{a}{p}_pool{n}d" for a in ("", "adaptive_") for p in ("avg", "max") for n in (1, 2, 3)]
 _NOISE = ("rand_like", "randn_like", "zeros_like", "ones_like", "new_zeros", "new_ones")
@@ -18,6 +18,7 @@ _BY_NAME: dict[str, Operation] = {
     **dict.fromkeys(("add", "iadd"), "add"),
     **dict.fromkeys(("cat", "concat", "concatenate"), "cat"),
     **dict.fromkeys(_POOLS, "pool"),
+    **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool3d"), "max"),
     **dict.fromkeys(("relu", "relu_", "relu6"), "relu"),
     **dict.fromkeys(("softmax", "log_softmax"), "softmax"),
     **dict.fromkeys(("flatten", "view", "reshape", "contiguous", "dropout"), "passive"),
@@ -50,7 +51,7 @@ def operands_of(node: fx.Node) -> list[Any]:
     operation = operation_of(node)
     if operation == "cat" and isinstance(args[0], (list, tuple)):
         return list(args[0])
-    return {"add": args[:2], "cat": args[:1], "pool": args[:1]}.get(operation, [])
+    return args[: {"add": 2, "cat": 1, "pool": 1, "max": 1}.get(operation, 0)]
 
 
 def name_operands(graph: fx.Graph, module: nn.Module) -> dict[fx.Node, list[str]]:

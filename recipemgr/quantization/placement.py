@@ -52,7 +52,7 @@ class Coverage:
 
     def layer_scheme(self, module: nn.Module) -> Scheme:
         kind, override = layers.kind_of(module), self.override(module)
-        unlisted = self.policy.listed_classes_only and kind != "pool"
+        unlisted = self.policy.listed_classes_only and kind not in layers.POOLS
         # A softmax often takes masked scores, whose range leaves nothing of the others.
         if kind == "passive" or (override is None and (unlisted or kind == "softmax")):
             return Scheme()
@@ -104,9 +104,18 @@ class _Placement:
                 return
         if form and places:
             self._input_formats[call] = form
+            if self._rounds_afterwards(call, form):
+                return
             self.plans[module].rewrites |= not call.is_layer
             for place in places:
                 self._put(call, place, form)
+
+    def _rounds_afterwards(self, call: Call, form: Format) -> bool:
+        """Rounding a maximum is rounding its inputs, so the export moves that grid before it."""
+        source, users = call.inputs[0] if call.inputs else None, list(_consumers(call))
+        if call.kind != "max" or form.per_channel or source is None or len(source.users) > 1:
+            return False
+        return bool(users) and all(self._input_formats.get(user) == form for user in users)
 
     def _layer_scheme(self, call: Call, module: nn.Module) -> Scheme:
         named = self.policy.listed_classes_only and self.coverage.override(module)
@@ -173,7 +182,7 @@ def _consumers(call: Call) -> Iterator[Call]:
 def place(flow: Flow, coverage: Coverage) -> dict[nn.Module, Plan]:
     placement = _Placement(flow, coverage)
     calls = [(call, call.module) for call in flow.calls if call.module is not None]
-    for call, module in calls:
+    for call, module in reversed(calls):
         placement.inputs(call, module)
     for call, module in calls:
         if call.is_layer:

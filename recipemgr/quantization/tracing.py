@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import copy
+import dis
 import inspect
+import itertools
 import operator
 import random
 import warnings
@@ -20,6 +22,7 @@ from torch import Tensor, fx, nn
 from recipemgr.quantization.layers import stand_in
 
 TENSOR, NUMBER, OBJECT = ("tensor",), ("number",), ("object",)
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _COLLECTIONS = {"list": list, "tuple": tuple}
 
 
@@ -160,6 +163,23 @@ def _contents(module: nn.Module) -> list[Any]:
         return id(value)
 
     return [(name, items(value)) for name, value in vars(module).items()]
+
+
+def attribute_reads(module: nn.Module) -> Iterator[str]:
+    """The parameters that code which cannot be traced names, as in ``self.tokens.weight.T``."""
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    methods = ["forward"]
+    for name in methods:  # it grows by the methods that these call
+        steps = dis.get_instructions(inspect.unwrap(getattr(type(module), name)))
+        for loads, run in itertools.groupby(steps, lambda step: step.opname in _LOADS):
+            chain = [step.argval for step in run]
+            if not loads:
+                continue
+            method = getattr(type(module), chain[0], None)
+            if inspect.isfunction(method) and chain[0] not in (*methods, *vars(nn.Module)):
+                methods.append(chain[0])
+            if chain[-1] not in ("dtype", "device", "shape", "size"):
+                yield from parameters.keys() & set(itertools.accumulate(chain, "{}.{}".format))
 
 
 def trace(module: nn.Module, arguments: Any, training: bool) -> Trace:

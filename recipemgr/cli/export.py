@@ -1,0 +1,135 @@
+"""``recipemgr export``."""
+
+from __future__ import annotations
+
+import enum
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, get_args
+
+from typer import Argument, Option
+
+from recipemgr.adapters.torchvision.flags import Interpolation
+from recipemgr.errors import UserError, printable, require
+
+if TYPE_CHECKING:
+    from recipemgr.adapters.torchvision.deploy import Delivery, Order
+
+
+class Format(enum.StrEnum):
+    ONNX = "onnx"
+    COMPACT = "compact"
+
+
+_SUFFIXES = {Format.ONNX: ".onnx", Format.COMPACT: ".safetensors"}
+
+
+def export(
+    checkpoint: Annotated[Path | None, Argument(help="A checkpoint, or its run's folder.")] = None,
+    format: Annotated[Format | None, Option(help="[default: by --output, else onnx]")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The file to write.")] = None,
+    save_dir: Annotated[
+        Path | None, Option(help="A folder for model.onnx. [default: the checkpoint's]")
+    ] = None,
+    dataset: Annotated[str | None, Option(help="A dataset's name, to measure top-1 on.")] = None,
+    dataset_path: Annotated[Path | None, Option(help="The same, as class folders.")] = None,
+    one_shot: Annotated[str | None, Option(help="A recipe to apply first, untrained.")] = None,
+    recipe_args: Annotated[str | None, Option(help="Its variables: a=1,b=2 or JSON.")] = None,
+    shrink: Annotated[bool, Option("--shrink", help="Cut out the pruned channels.")] = False,
+    arch_key: Annotated[str | None, Option(help="Needed for a plain state dict.")] = None,
+    labels_to_class_mapping: Annotated[
+        Path | None, Option(help="A JSON file of class names, to keep in the export.")
+    ] = None,
+    onnx_opset: Annotated[int | None, Option(help="From 13. [default: 18]")] = None,
+    convert_qat: Annotated[
+        bool | None, Option(help="Store weights as integers, or as floats that the graph rounds.")
+    ] = None,
+    portable: Annotated[
+        bool | None, Option(help="INT8 that suits x86 without VNNI. [default: as this CPU needs]")
+    ] = None,
+    interpolation: Annotated[str | None, Option(help="[default: the checkpoint's]")] = None,
+    img_resize_size: Annotated[int | None, Option(min=1, help="[default: the same]")] = None,
+    img_crop_size: Annotated[int | None, Option(min=1, help="[default: the same]")] = None,
+    checkpoint_path: Annotated[Path | None, Option(hidden=True)] = None,
+    num_samples: Annotated[int, Option(hidden=True)] = -1,
+) -> None:
+    """Write a checkpoint as a checked ONNX file, or as a compact one, and measure it.
+
+    \b
+    recipemgr export run/checkpoint.pth --dataset digits
+    recipemgr export run --format compact
+    recipemgr export dense.pth --one-shot one-shot --dataset-path photos -o int8.onnx
+    """
+    source = checkpoint or checkpoint_path
+    if source is None or (checkpoint and checkpoint_path):
+        raise UserError("give one checkpoint: recipemgr export CHECKPOINT")
+    if dataset and dataset_path:
+        raise UserError("give --dataset or --dataset-path, not both")
+    if recipe_args and not one_shot:
+        raise UserError("--recipe-args sets the variables of the recipe in --one-shot")
+    if interpolation not in (None, *get_args(Interpolation)):
+        raise UserError(f"--interpolation must be one of {', '.join(get_args(Interpolation))}")
+    format, output = _destination(source.expanduser(), format, output, save_dir)
+    given = {"opset": onnx_opset, "convert_qat": convert_qat, "portable": portable}
+    onnx_options = {name: value for name, value in given.items() if value is not None}
+    if onnx_options and format is Format.COMPACT:
+        raise UserError("--onnx-opset, --convert-qat and --portable do not apply to a compact file")
+    if num_samples > 0:
+        warnings.warn("--num-samples: DeepSparse's sample folders are not written", stacklevel=1)
+
+    require("torchvision", "vision")
+    from recipemgr.adapters.torchvision.deploy import Order, deploy
+
+    sizes = {"val_resize_size": img_resize_size, "val_crop_size": img_crop_size}
+    order = Order(
+        checkpoint=source,
+        output=output,
+        compact=format is Format.COMPACT,
+        arch_key=arch_key,
+        data=dataset or dataset_path,
+        preprocessing={"interpolation": interpolation, **sizes},
+        class_mapping=labels_to_class_mapping,
+        one_shot=one_shot,
+        recipe_args=recipe_args,
+        shrink=shrink,
+        onnx_options=onnx_options,
+    )
+    print(printable("\n".join(_summary(order, deploy(order)))))
+
+
+def _destination(
+    source: Path, format: Format | None, output: Path | None, folder: Path | None
+) -> tuple[Format, Path]:
+    if output and folder:
+        raise UserError("give --output or --save-dir, not both")
+    if output and (output.is_dir() or not output.suffix):
+        output, folder = None, output
+    implied = next((f for f in Format if output and output.suffix == _SUFFIXES[f]), None)
+    if format and implied and format is not implied:
+        raise UserError(f"--format {format} does not go with the name {output}")
+    format = format or implied or Format.ONNX
+    folder = folder or (source if source.is_dir() else source.parent)
+    return format, (output or folder / f"model{_SUFFIXES[format]}").expanduser()
+
+
+def _summary(order: Order, done: Delivery) -> list[str]:
+    size, report = order.output.stat().st_size, done.report
+    widths = sorted({layer.bits for layer in report.layers if layer.bits})
+    stored = ", ".join(f"INT{bits}" for bits in widths) or "float"
+    lines = [
+        f"Wrote {order.output}: {report.sparsity:.1%} sparsity, {stored}",
+        f"size: {_bytes(size)}, {size / done.float_size:.1%} of the dense float weights",
+    ]
+    runner = "compact file" if order.compact else "ONNX Runtime"
+    for name, figures in (("PyTorch", done.before), (runner, done.after)):
+        top1 = "" if figures.top1 is None else f", top-1 {figures.top1:.2f}%"
+        lines.append(f"{name + ':':<13} latency {figures.seconds * 1000:.3f} ms an image{top1}")
+    if done.agreement is not None:
+        lines.append(f"They agree on {done.agreement:.2f}% of the images.")
+    if done.error is not None:
+        lines.append(f"Their outputs differ by a relative L2 error of {done.error:.2g}.")
+    return lines
+
+
+def _bytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
