@@ -1,14 +1,14 @@
 """Short real runs, in this process or in one of their own."""
 
 import json
-import multiprocessing
-import time
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from io import StringIO
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -17,6 +17,10 @@ from recipemgr.cli import main
 
 DIGITS = ("--dataset", "digits", "--arch-key", "small_cnn", "-b", 128)
 PRUNE_QUANTIZE = ("--recipe", "prune-quantize", "--rescale-epochs", 6)
+
+needs_fashion_mnist = pytest.mark.skipif(
+    not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist"
+)
 
 
 @cache
@@ -46,22 +50,6 @@ def command(*args):
     except SystemExit as exit:
         status = exit.code
     return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
-
-
-def started(*args, target=main):
-    """The command in a new process, which does not have to import torch again."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "sklearn.datasets", "torch.utils.tensorboard"])
-    process = context.Process(target=target, args=([str(arg) for arg in args],))
-    process.start()
-    return process
-
-
-def wait_for_step(process, folder, step):
-    deadline = time.monotonic() + 300
-    while process.is_alive() and not any(row["step"] >= step for row in metrics(folder)):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def metrics(folder, kind=None):

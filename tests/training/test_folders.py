@@ -1,5 +1,4 @@
 import unicodedata
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ from PIL import Image
 
 from recipemgr.adapters.torchvision import Splits, load_classifier, load_dataset
 from recipemgr.errors import UserError
-from tests.training.runs import album, assert_same, photograph, short
+from tests.training.runs import album, assert_same, needs_fashion_mnist, photograph, short
 
 
 def trained(root, **settings):
@@ -120,9 +119,7 @@ def test_any_torch_dataset_will_do():
     assert result.model.conv1.in_channels == 3
 
 
-@pytest.mark.skipif(
-    not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist"
-)
+@needs_fashion_mnist
 def test_fashion_mnist_comes_from_debian():
     data = load_dataset("fashion-mnist")
     assert (len(data.train), len(data.val), data.class_names[9]) == (60_000, 10_000, "Ankle boot")

@@ -1,13 +1,11 @@
-import os
-import resource
 import shutil
 import signal
 
 import pytest
 
 from recipemgr.adapters.torchvision import train
-from recipemgr.cli import main
 from recipemgr.errors import UserError
+from tests.training.mishaps import exit_status, full_disk, kill_while_writing, signal_at_step
 from tests.training.runs import (
     DIGITS,
     PRUNE_QUANTIZE,
@@ -17,19 +15,13 @@ from tests.training.runs import (
     metrics,
     saved,
     short,
-    started,
-    wait_for_step,
 )
 
 RUN = ("train", *DIGITS, *PRUNE_QUANTIZE, "--logging-steps", 1, "--quiet")
 
 
 def stopped(number, step, folder, *args):
-    process = started(*args, "--output-dir", folder)
-    wait_for_step(process, folder, step)
-    os.kill(process.pid, number)
-    process.join()
-    return process.exitcode
+    return exit_status((signal_at_step, number, step), *args, "--output-dir", folder)
 
 
 def scores(folder):
@@ -39,8 +31,12 @@ def scores(folder):
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(finished, tmp_path):
     # Before the first checkpoint, while pruning, while one is written, and in INT8.
     assert stopped(signal.SIGKILL, 1, tmp_path, *RUN) == -signal.SIGKILL
-    for step in (17, 36, 61):
-        stopped(signal.SIGKILL, step, tmp_path, "train", "--resume")
+    for mishap in (
+        (signal_at_step, signal.SIGKILL, 29),
+        (kill_while_writing, "checkpoint.pth"),
+        (signal_at_step, signal.SIGKILL, 69),
+    ):
+        assert exit_status(mishap, "train", "--resume", "--output-dir", tmp_path) == -signal.SIGKILL
     assert command("train", "--resume", tmp_path).status == 0
 
     assert_same(saved(tmp_path)["state_dict"], saved(finished)["state_dict"])
@@ -49,10 +45,10 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(finished, tmp_path
     assert not list(tmp_path.glob(".*partial"))
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_a_signal_saves_the_very_step_that_was_reached(number, status, finished, tmp_path):
-    assert stopped(number, 15, tmp_path, *RUN) == status
-    assert saved(tmp_path)["manager"]["step"] == metrics(tmp_path)[-1]["step"] < 72
+@pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 64), (signal.SIGINT, 24)])
+def test_a_signal_saves_the_very_step_that_was_reached(number, step, finished, tmp_path):
+    assert stopped(number, step, tmp_path, *RUN) == 128 + number
+    assert saved(tmp_path)["manager"]["step"] == step
 
     assert command(*RUN, "--resume", "--output-dir", tmp_path).status == 0
     assert_same(saved(tmp_path)["state_dict"], saved(finished)["state_dict"])
@@ -75,18 +71,10 @@ def test_augmentation_dropout_workers_and_the_average_resume_too(tmp_path):
 
 def test_a_smaller_batch_carries_on_from_the_same_epoch(tmp_path):
     stopped(signal.SIGTERM, 15, tmp_path, *RUN)
-    epoch = saved(tmp_path)["clock"]["epoch"]
     result = train(resume=tmp_path, batch_size=64, quiet=True)
-    assert len(result.losses) == 6 * 23 - round(epoch * 23)
+    assert len(result.losses) == 6 * 23 - round(15 / 12 * 23)
     assert [row["epoch"] for row in result.history] == [1, 2, 3, 4, 5, 6]
     assert (result.sparsity, result.quantized) == (0.9, True)
-
-
-def on_a_full_disk(args):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-    with open(args[0], "w") as log:  # noqa: PTH123
-        os.dup2(log.fileno(), 2)
-    main(args[1:])
 
 
 def test_a_full_disk_is_named_and_the_last_checkpoint_survives(finished, tmp_path):
@@ -94,9 +82,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_survives(finished, tmp_pat
     stopped(signal.SIGTERM, 15, folder, *RUN)
     before = (folder / "checkpoint.pth").read_bytes()
 
-    process = started(log, "train", "--resume", folder, target=on_a_full_disk)
-    process.join()
-    assert process.exitcode == 2
+    assert exit_status((full_disk, log), "train", "--resume", folder) == 2
     assert log.read_text().startswith(f"error: {folder}")
     assert "not saved: File too large" in log.read_text()
     assert (folder / "checkpoint.pth").read_bytes() == before
@@ -133,6 +119,7 @@ def test_a_damaged_checkpoint_is_named_and_the_best_one_resumes(copy, finished):
     path.write_bytes(path.read_bytes()[:5000])
     done = command("train", "--resume", copy)
     assert (done.status, done.err.count(f"{path} is damaged")) == (2, 1)
+    assert f"--resume {copy / 'checkpoint-best.pth'}" in done.err
 
     assert command("train", "--resume", copy / "checkpoint-best-dense.pth").status == 0
     assert_same(saved(copy)["state_dict"], saved(finished)["state_dict"])

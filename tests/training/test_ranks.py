@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from recipemgr.adapters.torchvision import evaluate, load_classifier
+from recipemgr.quantization import is_quantizer_key
 from tests.training.runs import assert_same, metrics, saved
 
 
@@ -30,7 +31,7 @@ def test_two_ranks_agree_count_each_image_once_and_resume(tmp_path):
     shown = torchrun(Path(__file__).with_name("rank.py"), tmp_path)
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     assert first["losses"] != second["losses"]
-    assert any("range" in key for key in first["weights"])
+    assert any(map(is_quantizer_key, first["weights"]))
     assert_same(first["weights"], second["weights"])
     assert shown.count("epoch 3/3") == 1
     assert len(metrics(tmp_path, "epoch")) == 3

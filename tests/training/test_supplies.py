@@ -19,12 +19,6 @@ def recipe(modifier):
 DISTIL = recipe("DistillationModifier {start_epoch: 0, hardness: 1}")
 
 
-def assert_resumes(result, folder, **settings):
-    resumed = short(resume=folder / "checkpoint-best-dense.pth", **settings)
-    assert resumed.losses
-    assert_same(resumed.model.state_dict(), result.model.state_dict())
-
-
 @pytest.mark.parametrize(
     "modifier",
     [
@@ -37,7 +31,9 @@ def assert_resumes(result, folder, **settings):
 def test_gradient_samples_are_supplied_and_resume(modifier, tmp_path):
     result = short(recipe=recipe(modifier), output_dir=tmp_path)
     assert (result.model.conv2.weight == 0).float().mean() == pytest.approx(0.5, abs=0.01)
-    assert_resumes(result, tmp_path)
+    resumed = short(resume=tmp_path / "checkpoint-best-dense.pth")
+    assert resumed.losses == result.losses[3:]
+    assert_same(resumed.model.state_dict(), result.model.state_dict())
 
 
 def test_an_unknown_sampler_setting_is_refused_at_once():
@@ -72,10 +68,9 @@ def test_a_teacher_comes_from_a_checkpoint(finished):
 
 @pytest.mark.parametrize("modifier", ["DistillationModifier", "PerLayerDistillationModifier"])
 def test_self_distillation_starts_on_time(modifier):
-    result = short(
-        recipe=recipe(f"{modifier} {{start_epoch: 0.5}}"), distill_teacher="self", lr=0.01
-    )
-    plain = short(epochs=3, lr=0.01)
+    text = recipe(f"{modifier} {{start_epoch: 0.5}}")
+    result = short(recipe=text, distill_teacher="self", clip_grad_norm=1)
+    plain = short(epochs=3, clip_grad_norm=1)
     assert result.losses[:2] == plain.losses[:2]
     assert result.losses[2:] != plain.losses[2:]
 
@@ -92,3 +87,8 @@ def test_a_teacher_that_cannot_teach_is_refused(classes, arch_key, message, tmp_
     torch.save(build_model("small_cnn", classes).state_dict(), path := tmp_path / "teacher.pth")
     with pytest.raises(UserError, match=f"--distill-teacher: .*{message}"):
         short(recipe=DISTIL, distill_teacher=path, teacher_arch_key=arch_key)
+
+
+def test_logged_sparsities_are_shown(capsys):
+    short(recipe=recipe("SparsificationLoggingModifier {start_epoch: 0}"), quiet=False)
+    assert "conv3.weight" in capsys.readouterr().out

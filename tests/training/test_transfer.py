@@ -4,8 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-import recipemgr
-from recipemgr import ScheduledModifierManager, sparsity_report
+from recipemgr import ScheduledModifierManager, save_compact, sparsity_report
 from recipemgr.adapters.torchvision import build_model, load_classifier, train
 from recipemgr.errors import UserError
 from tests.training.runs import album, assert_same, command, saved, short
@@ -69,7 +68,7 @@ def test_losing_the_zeros_gets_a_warning(finished):
 
 
 def test_a_compact_file_is_a_starting_point_too(finished, tmp_path):
-    recipemgr.save_compact(load_classifier(finished).model, path := tmp_path / "model.safetensors")
+    save_compact(load_classifier(finished).model, path := tmp_path / "model.safetensors")
     result = short(recipe="transfer", rescale_epochs=1, checkpoint_path=path)
     assert result.quantized
     assert result.sparsity >= 0.9

@@ -18,6 +18,7 @@ from recipemgr.adapters.torchvision.loading import Batcher, Loader, in_batches, 
 from recipemgr.adapters.torchvision.preprocessing import Preprocessing, suited
 from recipemgr.checkpoint import Checkpoint, read_weights
 from recipemgr.errors import UserError
+from recipemgr.export.compact import is_compact, read_compact
 from recipemgr.files import StrPath
 
 
@@ -85,8 +86,15 @@ class Classifier:
 
 
 def load_classifier(path: StrPath, arch_key: str | None = None) -> Classifier:
-    """The model in a checkpoint, in eval mode on the CPU. A plain state dict needs ``arch_key``."""
-    return rebuilt(read_weights(path), arch_key)
+    """The model in a file, in eval mode on the CPU. A plain state dict needs ``arch_key``."""
+    return rebuilt(read_model(path), arch_key)
+
+
+def read_model(path: StrPath) -> Checkpoint:
+    """A checkpoint, a compact file or a plain state dict."""
+    if str(path).startswith("zoo:"):
+        raise UserError(f"{path}: SparseZoo is gone; use a local file")
+    return read_compact(path) if is_compact(Path(path).expanduser()) else read_weights(path)
 
 
 def rebuilt(checkpoint: Checkpoint, arch_key: str | None, data: Splits | None = None) -> Classifier:

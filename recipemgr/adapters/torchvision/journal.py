@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -52,6 +53,8 @@ class Journal:
                 bar = Progress(*columns, console=Console(), auto_refresh=False, transient=True)
                 self._bar = stack.enter_context(bar)
                 bar.add_task("")
+            if not self._quiet:
+                stack.enter_context(_shown(logging.getLogger("recipemgr.sparsity")))
             yield
 
     def say(self, text: str) -> None:
@@ -93,3 +96,19 @@ class Journal:
             f"sparsity {row['sparsity']:5.1%}{'  quantized' * row['quantized']}  "
             f"{row['seconds']:.1f} s"
         )
+
+
+@contextmanager
+def _shown(logger: logging.Logger) -> Iterator[None]:
+    """Python hides what SparsificationLoggingModifier says, unless logging has been set up."""
+    if logger.isEnabledFor(logging.INFO):
+        yield
+        return
+    handler, level = logging.StreamHandler(sys.stdout), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

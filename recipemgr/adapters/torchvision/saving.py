@@ -10,6 +10,7 @@ from typing import Any
 from recipemgr import checkpoint, quantization
 from recipemgr.adapters.torchvision.outputs import (
     ARGS,
+    BEST,
     FINAL_RECIPE,
     LATEST,
     ORIGINAL_RECIPE,
@@ -86,11 +87,11 @@ def _as_best(run: Session, row: Mapping[str, Any]) -> list[str]:
     if row["epoch"] < run.flags.save_best_after:
         return []
     if name is None:
-        return ["checkpoint-best.pth"]
+        return [BEST]
     if row["top1"] <= best.get(name, -1):
         return []
     best[name] = row["top1"]
-    return [f"checkpoint-best-{name}.pth", "checkpoint-best.pth"]
+    return [f"checkpoint-best-{name}.pth", BEST]
 
 
 def _about(run: Session, row: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from recipemgr.adapters.torchvision import models
-from recipemgr.adapters.torchvision.classifier import Classifier, rebuilt
+from recipemgr.adapters.torchvision.classifier import Classifier, read_model, rebuilt
 from recipemgr.adapters.torchvision.datasets import load_dataset
 from recipemgr.adapters.torchvision.evaluation import Scores, totals
 from recipemgr.adapters.torchvision.feed import validation
@@ -15,7 +15,7 @@ from recipemgr.adapters.torchvision.images import Splits
 from recipemgr.adapters.torchvision.preprocessing import suited
 from recipemgr.adapters.torchvision.ranks import Ranks
 from recipemgr.adapters.torchvision.request import Request
-from recipemgr.checkpoint import Checkpoint, read_weights
+from recipemgr.checkpoint import Checkpoint
 from recipemgr.errors import UserError
 
 _APPLICABLE = {
@@ -46,7 +46,7 @@ def _classifier(flags: Flags, resumed: Checkpoint | None, data: Splits | None) -
     if resumed is not None:
         return rebuilt(resumed, flags.arch_key)
     if flags.checkpoint_path is not None:
-        return rebuilt(read_weights(flags.checkpoint_path), flags.arch_key, data)
+        return rebuilt(read_model(flags.checkpoint_path), flags.arch_key, data)
     if not (flags.pretrained and flags.arch_key):
         raise UserError("--test-only needs --checkpoint-path, or --arch-key with --pretrained")
     arch_key = models.known(flags.arch_key)

@@ -11,6 +11,7 @@ from torch import nn
 
 from recipemgr import quantization
 from recipemgr.adapters.torchvision import folders, models, start
+from recipemgr.adapters.torchvision.classifier import read_model
 from recipemgr.adapters.torchvision.datasets import load_dataset
 from recipemgr.adapters.torchvision.ema import Average
 from recipemgr.adapters.torchvision.feed import Feed
@@ -20,7 +21,7 @@ from recipemgr.adapters.torchvision.ranks import Ranks
 from recipemgr.adapters.torchvision.request import Request
 from recipemgr.adapters.torchvision.schedule import overruled, scheduled
 from recipemgr.adapters.torchvision.supplies import supplies
-from recipemgr.checkpoint import Checkpoint, read_weights
+from recipemgr.checkpoint import Checkpoint
 from recipemgr.errors import UserError
 from recipemgr.export.layout import shrunk_layout
 from recipemgr.report import sparsity_report
@@ -43,7 +44,7 @@ class Session:
         self.request, self.ranks = request, ranks
         self.flags = flags = request.flags
         path = None if request.resumed else flags.checkpoint_path  # it may be long gone
-        self.source = read_weights(path) if path else None
+        self.source = read_model(path) if path else None
         if not (request.resumed or self.source):
             if flags.arch_key is None:
                 raise UserError("give --arch-key, such as resnet18, or --checkpoint-path")
