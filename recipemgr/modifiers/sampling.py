@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -86,8 +85,11 @@ class Sampler:
                 param.requires_grad_(True)
             # Autocast keeps its copies of the weights, which an update then changes.
             stack.callback(torch.clear_autocast_cache)
-            for batch in itertools.islice(self._batches(), count):
-                take(self._sample(batch))
+            batches = self._batches()
+            for _ in range(count):
+                with torch.inference_mode(False), torch.enable_grad():
+                    sample = self._sample(next(batches))
+                take(sample)
 
     def total(self, count: int) -> Gradients:
         """The sum of ``count`` samples."""
@@ -114,9 +116,7 @@ class Sampler:
     def _sample(self, batch: Any) -> Gradients:
         match on_device(batch, self._device):
             case [list() | tuple() as args, Mapping() as kwargs, target]:
-                with torch.inference_mode(False), torch.enable_grad():
-                    outputs = self._context.model(*args, **kwargs)
-                    loss = self._given["loss_function"](outputs, target)
+                loss = self._given["loss_function"](self._context.model(*args, **kwargs), target)
             case _:
                 raise UserError(
                     "the loader from data_loader_builder must give (args, kwargs, target), "
