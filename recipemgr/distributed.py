@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+from recipemgr.errors import UserError
 
 T = TypeVar("T")
 
@@ -29,10 +31,39 @@ def average_(tensors: Sequence[Tensor]) -> None:
             tensor.copy_(mean.view(tensor.shape))
 
 
+def is_same_everywhere(tensors: Sequence[Tensor]) -> bool:
+    """Whether the ranks' copies agree, going by their sums. All ranks must call."""
+    sums = [float(t.detach().float().sum()) for t in tensors if not is_sharded(t)]
+    of_ranks = [sums] * world_size()
+    dist.all_gather_object(of_ranks, sums)
+    return len(set(map(repr, of_ranks))) == 1  # as text, NaN equals NaN
+
+
 def is_sharded(tensor: Tensor) -> bool:
     # No DTensor exists until its module is imported, and that import is slow.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_split_by_rows(tensor: Any) -> bool:
+    """Whether a sharded tensor is laid out as ``fully_shard`` does it by default."""
+    splits = [place for place in tensor.placements if not place.is_replicate()]
+    return len(splits) <= 1 and all(place.is_shard(0) for place in splits)
+
+
+def reshard(model: nn.Module) -> None:
+    """Give the model its own parameters back.
+
+    A forward pass with no backward leaves gathered copies in their place, and FSDP2 would
+    use those again, however the shards have changed since.
+    """
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    for module in model.modules():
+        if isinstance(module, fsdp.FullyShardedDataParallel):
+            raise UserError("FullyShardedDataParallel is not supported: use fully_shard (FSDP2)")
+        if isinstance(module, fsdp.FSDPModule):
+            module.reshard()
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -45,10 +76,11 @@ class Shards:
     """The ranks that each hold some rows of a tensor: one, unless FSDP2 has sharded it."""
 
     def __init__(self, tensor: Any) -> None:
-        self._group = None
-        if is_sharded(tensor):
-            axis = next(i for i, place in enumerate(tensor.placements) if place.is_shard())
-            self._group = tensor.device_mesh.get_group(axis)
+        places = tensor.placements if is_sharded(tensor) else ()
+        axes = [axis for axis, place in enumerate(places) if not place.is_replicate()]
+        if len(axes) > 1:
+            raise UserError("a tensor that is sharded along two axes of its mesh is not supported")
+        self._group = tensor.device_mesh.get_group(axes[0]) if axes else None
 
     def like(self, tensor: Tensor) -> bool:
         return self._group is Shards(tensor)._group

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from recipemgr import state
 from recipemgr.clock import UNSET, Clock
+from recipemgr.distributed import reshard
 from recipemgr.errors import RecipeError, UserError, nearest
 from recipemgr.files import StrPath, replacing
 from recipemgr.modifiers.action import Context, Purpose
@@ -236,6 +237,7 @@ class ScheduledModifierManager:
         if module is not None and unwrap(module) is not run.context.model:
             raise UserError("finalize got another model than the one the recipe is attached to")
         if not run.ended:
+            reshard(run.context.model)
             run.complete()
             self._final_state = state.capture(self._recipe, run)
             self._start_epoch, self._options = 0.0, {}
@@ -265,6 +267,7 @@ class ScheduledModifierManager:
         if not isinstance(module, nn.Module):
             raise UserError(f"expected a torch.nn.Module, not a {type(module).__name__}")
         self._warn_of_unknown(options)
+        reshard(module)
         resumed = self._to_resume if optimizer is not None else None
 
         def checked() -> Run:

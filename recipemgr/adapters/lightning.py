@@ -147,8 +147,6 @@ class RecipeCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         _stop_intercepting(pl_module)
-        if self._follower.has_begun:
-            self._follower.run.context.masks.unhook()
 
     def _prepare_for(
         self, pl_module: LightningModule, resuming: bool, checkpoint: dict[str, Any]

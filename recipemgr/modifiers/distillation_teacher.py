@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from recipemgr.distributed import average_, is_sharded
 from recipemgr.errors import UserError, nearest
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
@@ -35,6 +36,10 @@ def attach_taught(spec: M, context: Context, action: type[Taught[M]]) -> Action[
     if isinstance(teacher, nn.Module) and unwrap(teacher) is context.model:
         raise UserError(
             'distillation_teacher is the student itself; pass "self" to learn from a frozen copy'
+        )
+    if teacher == "self" and any(map(is_sharded, context.model.parameters())):
+        raise UserError(
+            'a sharded model cannot be copied, so distillation_teacher cannot be "self"'
         )
     return action(spec, context)
 
@@ -135,6 +140,7 @@ class _StudentCopy:
             buffers = self._statistics(self._copies)
             for name, earlier in statistics.items():
                 buffers[name].copy_(earlier)
+            self._agree_on_statistics()
         return teacher
 
     def _versions(self) -> list[int]:
@@ -151,7 +157,13 @@ class _StudentCopy:
 
     def take(self) -> nn.Module:
         present = dict(named_modules(self._student))
-        return self._build([isinstance(present.get(name), RemovedLayer) for name in self._layers])
+        teacher = self._build([isinstance(present.get(n), RemovedLayer) for n in self._layers])
+        self._agree_on_statistics()
+        return teacher
+
+    def _agree_on_statistics(self) -> None:
+        """Each rank has its own, and a resumed run gives all of them the teacher of rank 0."""
+        average_([b for b in self._statistics(self._copies).values() if b.is_floating_point()])
 
     def _build(self, removed: Sequence[bool]) -> nn.Module:
         try:

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
 
 from recipemgr.clock import Clock
-from recipemgr.distributed import Shards, is_sharded, local
+from recipemgr.distributed import Shards, is_sharded, is_split_by_rows, local
 from recipemgr.errors import RecipeError, nearest, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
@@ -118,6 +118,8 @@ class Pruner(MaskHolder[P]):
             yield "mask_type", f"mask_type {self.spec.mask_type} does not fit, as {misfit}"
         elif is_sharded(param) and not self.works_sharded:
             yield "params", f"it is sharded, which {self.spec.tag} does not support"
+        elif is_sharded(param) and not is_split_by_rows(param):
+            yield "params", "it is sharded other than by rows, which is not supported"
         elif is_sharded(param) and not self.pattern.within_rows:
             yield "mask_type", f"it is sharded, which {self.spec.mask_type} does not support"
         elif self.spec.ranks_globally and not Shards(param).like(self._first):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from recipemgr.clock import reached
+from recipemgr.distributed import is_same_everywhere, world_size
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Epoch, Params
@@ -39,16 +43,33 @@ class _SetTrainable(Action[TrainableParamsModifier]):
         super().__init__(spec, context)
         self.params = list(context.targets.select(spec.params, strict=spec.params_strict).values())
         self.earlier: list[bool] | None = None  # the flags to restore, while the window is open
+        self._first_step = context.clock.step
 
     def next_update(self) -> int | None:
-        return self.at([self.window.start, self.window.end])
+        return self.at([self.window.start, self.window.end, self._check_epoch])
+
+    @property
+    def _check_epoch(self) -> float:
+        """With several ranks, an epoch by which what thaws has been trained for a step."""
+        if world_size() == 1 or self.context.optimizer is None:
+            return math.inf
+        thaw = self.window.start if self.spec.trainable else self.window.end
+        return thaw + self.context.clock.epoch_of(3)
 
     def update(self, epoch: float) -> None:
         if self.window.is_over(epoch):
             self.withdraw()
-        else:
+        elif self.earlier is None:
             self.earlier = self._flags()
             self._set([self.spec.trainable] * len(self.params))
+        trained = self.context.clock.step > self._first_step
+        if trained and reached(epoch, self._check_epoch) and not is_same_everywhere(self.params):
+            warnings.warn(
+                f"the parameters that {self.spec.tag} has thawed differ between the ranks. DDP "
+                "never averages what was frozen when it wrapped the model: wrap it while they "
+                "are trainable, with find_unused_parameters=True, and call modify afterwards",
+                stacklevel=2,
+            )
 
     def withdraw(self) -> None:
         if self.earlier is not None:

@@ -212,7 +212,7 @@ def test_data_with_no_length(stated):
 
 
 def test_data_with_no_length_and_no_end_is_refused():
-    with pytest.raises(ValueError, match="no length.*steps_per_epoch"):
+    with pytest.raises(ValueError, match=r"no length.*steps_per_epoch"):
         trainer(RecipeCallback(RECIPE)).fit(Classifier(), Endless())
 
 
@@ -277,7 +277,7 @@ def test_a_checkpoint_from_before_the_recipe_is_joined_late(tmp_path):
             return self(batch(self, index)[0]).sum()
 
     fit(saving(tmp_path), model=Plain(), max_epochs=1)
-    with pytest.warns(UserWarning, match="no state of the recipe.*epoch 1 "):
+    with pytest.warns(UserWarning, match=r"no state of the recipe.*epoch 1 "):
         model = fit(RecipeCallback(RECIPE), resume=tmp_path / f"{STEPS}.ckpt")
     assert model.zeros == [scheduled_zeros(step) for step in range(STEPS, LAST)]
 
@@ -291,7 +291,7 @@ def test_mistakes_are_named(unbroken):
 
     with pytest.raises(ValueError, match="one optimizer, not 2"):
         fit(RecipeCallback(RECIPE), model=Adversarial())
-    with pytest.raises(RecipeError, match="'fc1.weight' matches no parameter"):
+    with pytest.raises(RecipeError, match=r"'fc1\.weight' matches no parameter"):
         fit(RecipeCallback(pruning()))
     with pytest.raises(RecipeError, match="another recipe"):
         fit(RecipeCallback(pruning(params=PRUNED)), resume=unbroken[1] / "3.ckpt")

@@ -236,7 +236,7 @@ def test_an_earlier_best_model_is_left_as_it_was_with_a_warning(tmp_path):
 
 def test_a_checkpoint_of_the_model_alone_is_joined_late(tmp_path):
     train(tmp_path, RecipeCallback(RECIPE), save_only_model=True, **saving(STEPS))
-    with pytest.warns(UserWarning, match="no state of the recipe.*epoch 1 "):
+    with pytest.warns(UserWarning, match=r"no state of the recipe.*epoch 1 "):
         trainer = train(tmp_path, RecipeCallback(RECIPE), resume=tmp_path / f"checkpoint-{STEPS}")
     assert_on_target(trainer.model)
 
