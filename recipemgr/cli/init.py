@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from recipemgr.preview.layers import Layers
 
 _MOST_SPARSITY = 0.999
+_SAMPLES = 256
 
 
 def init(
@@ -37,7 +38,9 @@ def init(
         str | None, typer.Option(metavar="NAME", help="Measure each layer's sensitivity on it.")
     ] = None,
     dataset_path: Annotated[Path | None, typer.Option(help="The same, on class folders.")] = None,
-    num_samples: Annotated[int, typer.Option(min=1, help="The images to measure on.")] = 256,
+    num_samples: Annotated[
+        int | None, typer.Option(min=2, help=f"The images to measure on. [default: {_SAMPLES}]")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a recipe for a model.
@@ -57,6 +60,8 @@ def init(
         raise UserError(f"--output: {output} exists; to replace it, add --force")
     if measures and not checkpoint_path:
         raise UserError("measuring on a dataset needs trained weights: give --checkpoint-path")
+    if num_samples and not measures:
+        raise UserError("--num-samples needs --dataset or --dataset-path")
     if checkpoint_path and (model or num_classes):
         raise UserError("--checkpoint-path brings its model: leave out --model and --num-classes")
 
@@ -99,7 +104,7 @@ def _measured(
     sparsity: float,
     dataset: str | None,
     folder: Path | None,
-    samples: int,
+    samples: int | None,
 ) -> dict[str, float]:
     from rich.console import Console
     from rich.progress import Progress
@@ -108,7 +113,7 @@ def _measured(
     from recipemgr.preview.sensitivity import measurements, share_out
 
     data = load_dataset(dataset, folder) if dataset and folder else dataset or folder
-    batches = [images for images, _ in classifier.loader(data, "train", limit=samples)]
+    batches = [images for images, _ in classifier.loader(data, "train", limit=samples or _SAMPLES)]
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Measuring", total=measurements(layers))
