@@ -20,7 +20,7 @@ from recipemgr.modifiers.distillation_teacher import (
     keys_of,
     run_teacher,
 )
-from recipemgr.modifiers.fields import Frequency, Fraction, Many, Positive
+from recipemgr.modifiers.fields import Fraction, Frequency, Many, Positive
 
 
 def _key(key: Any) -> Any:

@@ -83,7 +83,7 @@ class GradualParamModifier(Modifier):
         return _GradualParam(self, context, field="init_val", last_epoch=self.window.end)
 
 
-M = TypeVar("M", SetParamModifier, GradualParamModifier)
+M = TypeVar("M", bound=SetParamModifier | GradualParamModifier)
 
 
 class _Writer(Action[M]):

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Discriminator, Tag
+from pydantic import BeforeValidator, Discriminator, Tag
 from torch import nn
 
 from recipemgr.errors import RecipeError
 from recipemgr.modifiers.action import Action, Context
-from recipemgr.modifiers.base import register
+from recipemgr.modifiers.base import Kind, register
 from recipemgr.modifiers.fields import Many, Params
 from recipemgr.modifiers.gradual import GradualPruner, GradualPruningModifier
-from recipemgr.modifiers.structured_auto import CoupledPruner
-from recipemgr.targets import ALL_PRUNABLE
+from recipemgr.modifiers.structured_auto import attach_coupled
+from recipemgr.targets import ALL_PRUNABLE, REGEX
 
+
+def _no_lone_name(group: Any) -> Any:
+    if isinstance(group, str) and not group.startswith(REGEX):
+        raise ValueError("must be auto, or lists of names, such as [[a.weight, b.weight]]")
+    return group
+
+
+_Group = Annotated[Params, BeforeValidator(_no_lone_name)]
 _Groups = Annotated[
-    Annotated[Literal["auto"], Tag("[word]")] | Annotated[Many[Params], Tag("[lists]")],
+    Annotated[Literal["auto"], Tag("[word]")] | Annotated[Many[_Group], Tag("[lists]")],
     Discriminator(lambda value: "[word]" if isinstance(value, str) else "[lists]"),
 ]
 
@@ -30,18 +38,16 @@ class StructuredPruningModifier(GradualPruningModifier):
     they are found by tracing the model, and `shrink` can then cut the channels out.
     """
 
-    kinds = ("pruning", "structured")
+    kinds: ClassVar[tuple[Kind, ...]] = ("pruning", "structured")
 
     params: Params = (ALL_PRUNABLE,)
     mask_type: Literal["filter", "channel"] = "filter"
     param_groups: _Groups | None = None
 
     def attach(self, context: Context) -> Action[Any]:
-        if self.param_groups != "auto":
-            return _ChannelPruner(self, context)
-        if context.purpose == "structure" and context.options.get("example_input") is None:
-            return GradualPruner(self, context)  # nothing will be pruned: just check the names
-        return CoupledPruner(self, context)
+        if self.param_groups == "auto":
+            return attach_coupled(self, context)
+        return _ChannelPruner(self, context)
 
 
 class _ChannelPruner(GradualPruner[StructuredPruningModifier]):

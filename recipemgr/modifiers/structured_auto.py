@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import MissingExtraError, RecipeError, UserError, raise_together
-from recipemgr.modifiers.action import Context
+from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.gradual import FROM_PARAM, GradualPruner
 from recipemgr.pruning.channels import (
     CONV,
@@ -37,12 +37,27 @@ _FOLLOWER = "they follow a convolution or linear layer, whose weight is not prun
 _EXPECTED = (OUTPUT, SINGLE, _UNMADE, _FOLLOWER)  # these surprise no one, so they get no warning
 
 
-class CoupledPruner(GradualPruner["StructuredPruningModifier"]):
+def attach_coupled(spec: StructuredPruningModifier, context: Context) -> Action[Any]:
+    try:
+        coupling = _traced(context)
+    except UserError as error:
+        if context.purpose != "structure" or context.options.get("example_input") is not None:
+            raise
+        # Nothing will be pruned, so this need not stop a checkpoint from loading.
+        warnings.warn(f"{spec.tag} is checked without its groups: {error}", stacklevel=2)
+        return GradualPruner(spec, context)
+    return _CoupledPruner(spec, context, coupling)
+
+
+class _CoupledPruner(GradualPruner["StructuredPruningModifier"]):
     """A group is pruned if ``params`` names any of its layers, and is then masked whole:
     filters, biases, batch norms, and the weights of the next layers that read its channels.
     """
 
-    def __init__(self, spec: StructuredPruningModifier, context: Context) -> None:
+    def __init__(
+        self, spec: StructuredPruningModifier, context: Context, coupling: Coupling
+    ) -> None:
+        self._coupling = coupling
         self._layers = context.targets.modules
         self._side: Side = "out" if spec.mask_type == "filter" else "in"
         self._groups: list[tuple[Group, list[str]]] = []  # each with the weights that name it
@@ -56,8 +71,7 @@ class CoupledPruner(GradualPruner["StructuredPruningModifier"]):
 
     def choose_params(self) -> dict[str, nn.Parameter]:
         chosen = super().choose_params()
-        coupling = _traced(self.context)
-        for group in coupling.groups:
+        for group in self._coupling.groups:
             weights = [f"{port.layer}.weight" for port in self._ranked(group)]
             if named := [name for name in weights if name in chosen]:
                 self._groups.append((group, named))
@@ -66,16 +80,16 @@ class CoupledPruner(GradualPruner["StructuredPruningModifier"]):
         grouped = {name for _, named in self._groups for name in named}
         for name, param in chosen.items():
             if name not in (grouped if param.dim() > 1 else touched):
-                self._left_dense[name] = self._why_dense(name, coupling)
+                self._left_dense[name] = self._why_dense(name)
         self._refuse_if_asked_for()
         return self.context.targets.select(touched)
 
-    def _why_dense(self, name: str, coupling: Coupling) -> str:
+    def _why_dense(self, name: str) -> str:
         layer = name.removesuffix(".weight")
         side = "out" if is_depthwise(self._layers.get(layer)) else self._side
         if self.context.targets.parameters[name].dim() < 2:
             return _FOLLOWER
-        return coupling.fixed.get((layer, side), _UNMADE)
+        return self._coupling.fixed.get((layer, side), _UNMADE)
 
     def _refuse_if_asked_for(self) -> None:
         """What cannot shrink is refused if it was spelled out, or if nothing else can."""

@@ -68,13 +68,19 @@ def test_a_slip_for_auto_is_named():
         auto(param_groups="automatic")
 
 
+def test_a_flat_list_of_names_is_no_group():
+    with pytest.raises(RecipeError, match="param_groups: must be auto, or lists of names"):
+        auto(param_groups=["stem.0.weight", "outer.0.weight"])
+
+
 def test_only_a_model_for_large_images_needs_no_example():
     assert counts(pruned(Residual(), None)) == [4, 6, 4]
     with pytest.raises(RecipeError, match="pass example_input="):
         pruned(mlp(), None)
     with pytest.raises(RecipeError, match="224 px image was tried; pass example_input="):
         pruned(nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Flatten(), nn.Linear(16, 2)), None)
-    ScheduledModifierManager([auto()]).apply_structure(mlp(), epoch=5)
+    with pytest.warns(UserWarning, match="checked without its groups"):
+        ScheduledModifierManager([auto()]).apply_structure(mlp(), epoch=5)
 
 
 def test_attaching_changes_nothing():
@@ -107,6 +113,14 @@ def test_training_follows_the_ramp_and_then_shrinks():
     small = shrink(model.eval(), IMAGES)
     assert small.inner[0].weight.shape == (3, 2, 3, 3)
     assert_same_outputs(model, small)
+
+
+def test_a_run_that_stops_short_warns_in_weights():
+    model, manager, optimizer = ramping(0)
+    train(model, optimizer, range(3))
+    # A quarter of each side stays: 54 + 54 + 54 + 8 weights, and 7 of each bias and scale.
+    with pytest.warns(UserWarning, match=f"was to reach {1 - (170 + 21) / 2060:.1%}"):
+        manager.finalize(model)
 
 
 def test_a_run_resumes_bit_for_bit():

@@ -1,0 +1,237 @@
+import sys
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from recipemgr import export_onnx
+from recipemgr.errors import UserError
+from recipemgr.export.reading import read_file
+from tests.export.graphs import error, interface, operations, optimized, weights
+from tests.quantization.nets import (
+    FAMILIES,
+    Block,
+    Detector,
+    LanguageModel,
+    Siamese,
+    UNet3d,
+    bert,
+    qat,
+    quantized,
+    sentences,
+    settled,
+    torchvision_model,
+)
+from tests.toys import MLP, Training, assert_same, one_shot, pruning, snapshot
+
+FLOAT_KERNELS = {"Conv", "FusedConv", "Add", "Gemm", "GlobalAveragePool", "ReduceMean"}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def pruned_block():
+    return one_shot(pruning(params="__ALL_PRUNABLE__"), settled(Block(), Block.input()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_norms_are_folded_zeros_stay_and_the_model_is_untouched(dtype, path):
+    model, x = pruned_block(), Block.input()
+    if dtype == torch.int8:
+        quantized(model, x)
+    before, random_state = snapshot(model.train()), torch.get_rng_state()
+    done = export_onnx(model, x[:1], path)
+    assert_same((model.state_dict(), torch.get_rng_state()), (before, random_state))
+    assert model.training
+
+    assert (done.size, done.quantized) == (path.stat().st_size, dtype == torch.int8)
+    assert error(model, path, Block.input(5)) < (0.01 if done.quantized else 1e-5)
+    assert interface(path) == {"input": ["batch", 3, 8, 8], "output": ["batch", 10]}
+    assert "BatchNormalization" not in operations(path)
+    assert weights(path).keys() == {"stem.weight", "conv.weight", "fc.weight"}
+    for name, stored in weights(path).items():
+        assert stored.dtype == dtype
+        assert_same(stored == 0, before[name] == 0)
+    report = read_file(path).report
+    assert (report.sparsity, report.quantized) == (0.75, done.quantized)
+    assert b"nets.py" not in path.read_bytes()
+
+
+def form(**fields):
+    return {"scheme": {name: dict(value) for name, value in fields.items()}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"activation_bits": 4, "weight_bits": 2},
+        {"scheme": "tensorrt"},
+        {"tensorrt": True},
+        {"ignore": ["conv"]},
+        form(weights={"symmetric": False}),
+        form(weights={"symmetric": False, "strategy": "tensor", "num_bits": 6}),
+        form(weights={"symmetric": True, "strategy": "tensor"}, output_activations={}),
+        form(input_activations={"strategy": "channel", "symmetric": True, "num_bits": 7}),
+        {"scheme": {"input_activations": None}},
+    ],
+    ids=str,
+)
+def test_every_format_exports_with_pruned_channels_and_dead_gains(fields, path):
+    model, x = pruned_block(), Block.input(32)
+    with torch.no_grad():
+        model.stem.weight[1] = model.fc.weight[2] = model.norm.weight[3] = 0
+        model.norm.weight[4] = 1e-9
+    done = export_onnx(quantized(model, x, **fields), x, path)
+    assert error(model, path, Block.input(32)) < done.tolerance / 2
+    assert read_file(path).report.sparsity > 0.74
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_torchvision_exports(family, path):
+    x = torch.randn(16, 3, 32, 32)
+    model = quantized(settled(torchvision_model(family), x), x)
+    done = export_onnx(model, x[:1], path)
+    assert error(model, path, x[:3]) < done.tolerance
+    assert all(layer.bits == 8 for layer in read_file(path).report.layers)
+    if family in ("resnet", "mobilenet_v2"):
+        kernels = optimized(path)
+        assert not FLOAT_KERNELS & kernels.keys()
+        assert kernels["QuantizeLinear"] == 1
+
+
+def test_the_legacy_fields_leave_no_float_kernel_either(path):
+    x = Block.input()
+    export_onnx(quantized(pruned_block(), x, submodules=None), x, path)
+    assert not FLOAT_KERNELS & optimized(path).keys()
+
+
+@pytest.mark.parametrize(
+    ("net", "names"),
+    [
+        (UNet3d, ["input", "output"]),
+        (Siamese, ["left", "right", "output_0", "output_1"]),
+        (LanguageModel, ["input", "output"]),
+        (Detector, ["image", "extra", "boxes", "scores"]),
+    ],
+)
+def test_hand_written_models_export(net, names, path):
+    x = net.input()
+    model = quantized(settled(net(), x), x)
+    export_onnx(model, net.input(1), path)
+    assert error(model, path, x) < 0.02
+    assert list(interface(path)) == names
+    assert "BatchNormalization" not in operations(path)
+    assert {stored.dtype for stored in weights(path).values()} == {torch.int8}
+
+
+def test_bert_with_any_length_of_sentence(path):
+    model, x = bert(), sentences()
+    axes = {name: {1: "tokens"} for name in x}
+    done = export_onnx(quantized(model, x), x, path, dynamic_axes=axes)
+    assert interface(path)["attention_mask"] == ["batch", "tokens"]
+    assert interface(path)["logits"] == ["batch", 2]
+    assert error(model, path, sentences(5, 11)) < done.tolerance
+    assert len([layer for layer in read_file(path).report.layers if layer.bits == 8]) == 11
+
+
+def test_names_axes_an_old_opset_and_float_storage(path):
+    x = Block.input()
+    model = quantized(pruned_block(), x)
+    names = {"input_names": ["image"], "output_names": ["fc.weight"]}
+    options = {"dynamic_axes": {"image": {2: "h", -1: "w"}}, "opset": 14, "convert_qat": False}
+    export_onnx(torch.compile(model, backend="eager"), x, path, **names, **options)
+    assert interface(path) == {"image": ["batch", 3, "h", "w"], "fc.weight": ["batch", 10]}
+    assert onnx.load(path).opset_import[0].version == 14
+    assert weights(path)["conv.weight"].dtype == torch.float32
+    assert error(model, path, torch.randn(2, 3, 12, 6)) < 0.01
+
+
+@pytest.mark.parametrize("portable", [None, True])
+def test_large_activations_times_large_weights_do_not_overflow(portable, path):
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16))
+    model.extend([nn.ReLU(), nn.Flatten(), nn.Linear(64, 4)])
+    for layer in model[0], model[2], model[5]:
+        nn.init.uniform_(layer.weight, 0.9, 1)
+    x = torch.rand(4, 16, 4, 4) / 10 + 0.9
+    export_onnx(quantized(model, x), x, path, portable=portable)
+    assert error(model, path, x) < 0.005
+    assert not FLOAT_KERNELS & optimized(path).keys()
+
+
+def test_a_model_exports_at_any_step_of_its_run_which_then_goes_on(path):
+    recipe, x = pruning() + qat(2), torch.randn(3, 16)
+    run = Training(recipe)
+    unbroken = Training(recipe).load(run.save()).until(12)
+    for step, is_quantized in (3, False), (10, True):
+        assert export_onnx(run.until(step).model, x, path).quantized == is_quantized
+    assert run.until(12).losses == unbroken.losses
+
+
+def test_bfloat16_is_exported_in_float32(path):
+    model, x = MLP().bfloat16(), torch.randn(2, 16)
+    export_onnx(model, x.bfloat16(), path)
+    assert error(model.float(), path, x) < 1e-5
+
+
+def test_a_quantizer_that_has_seen_no_data_is_an_error(path):
+    with pytest.raises(UserError, match=r"input0 of fc1 has never seen data.*calibration_data"):
+        export_onnx(Training(qat()).model, torch.randn(1, 16), path)
+    assert not path.exists()
+
+
+class TwoFaced(MLP):
+    def forward(self, x):
+        return super().forward(x) * (1.2 if torch.compiler.is_exporting() else 1)
+
+
+@pytest.mark.parametrize("prepare", [lambda model, _: model, quantized])
+def test_a_mismatch_raises_and_keeps_the_earlier_file(prepare, path):
+    path.write_text("earlier")
+    x = torch.randn(4, 16)
+    with pytest.raises(UserError, match=r"differ in 'output' by a relative error of 0.2"):
+        export_onnx(prepare(TwoFaced(), x), x, path)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
+
+
+def test_code_that_cannot_be_traced_gets_a_short_error(path, capfd):
+    class Branching(MLP):
+        def forward(self, x):
+            return super().forward(x) if x.sum() > 0 else x
+
+    with pytest.raises(UserError, match=r"cannot export this model.*data-dependent"):
+        export_onnx(Branching(), torch.ones(1, 16), path)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_model_for_one_batch_size_is_exported_for_that_size(path):
+    model = nn.Sequential(nn.Flatten(0), nn.Linear(6, 2))
+    with pytest.warns(UserWarning, match="batch size is fixed"):
+        export_onnx(model, torch.ones(2, 3), path)
+    assert interface(path)["input"] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"example_input": torch.ones(1, 5)}, "cannot take example_input"),
+        ({"example_input": "text"}, "must be a tensor"),
+        ({"example_input": torch.full((1, 16), torch.nan)}, "holds NaN"),
+        ({"input_names": ["a", "b"]}, "input_names needs"),
+        ({"output_names": ["input"]}, "both an input and an output"),
+        ({"dynamic_axes": {"inputs": [0]}}, "did you mean 'input'"),
+        ({"dynamic_axes": {"input": [2]}}, "no axis 2"),
+        ({"opset": 9}, "opset must be from 13"),
+    ],
+)
+def test_bad_arguments(options, message, path):
+    with pytest.raises(UserError, match=message):
+        export_onnx(MLP(), path=path, **{"example_input": torch.ones(1, 16)} | options)
+
+
+def test_a_missing_extra_is_named(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(UserError, match=r"recipemgr\[onnx\]"):
+        export_onnx(MLP(), torch.ones(1, 16), path)
