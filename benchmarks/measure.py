@@ -70,6 +70,7 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Spread:
     return Spread.of([a / b for a, b in zip(numerators, denominators, strict=True)])
 
 
-def report(what: str, figure: object, target: str, met: bool) -> None:
-    """Print one row of a Markdown table."""
-    print(f"| {what} | {figure} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+def report(what: str, figure: object, target: str, met: bool | None) -> None:
+    """Print one row of a Markdown table. ``met`` is None where the target is for other hardware."""
+    verdict = {True: "met", False: "MISSED", None: "not judged here"}[met]
+    print(f"| {what} | {figure} | {target} | {verdict} |", flush=True)

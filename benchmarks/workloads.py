@@ -31,3 +31,14 @@ def pruning(sparsity: float, **changes: Any) -> str:
 def managed(model: nn.Module, recipe: str, optimizer: Any = None) -> Any:
     optimizer = optimizer or torch.optim.SGD(model.parameters())
     return ScheduledModifierManager.from_yaml(recipe).modify(model, optimizer, steps_per_epoch=100)
+
+
+def as_if_trained(model: nn.Module) -> nn.Module:
+    """Give the batch norms shifts and statistics, without which a masking fault would not show."""
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.uniform_(layer.bias, -0.2, 0.4)
+            layer.momentum = None
+    with torch.no_grad():
+        model(torch.randn(4, 3, 224, 224))
+    return model.eval()
