@@ -14,7 +14,7 @@ INTRODUCTION = """\
 <!-- Generated from the specs by docs/write_modifiers.py. -->
 
 Every tag, with its fields. [Recipes](recipes.md) explains what they share: the clock, how
-parameters are named, ramps, mask types and rate curves. Each tag is also a class in
+parameters are named, and rate curves. Each tag is also a class in
 `recipemgr.modifiers`, with its fields as keywords. All accept `log_types`, to no effect.
 """
 # By kind: a heading, and where to read on. Tags of any other kind come first.

@@ -202,7 +202,8 @@ class Checkpoint:
         manager.load_state_dict(self.saved["manager"])
 
     def _misfit(self, problem: str) -> UserError:
-        return UserError(f"{self.path} does not fit this model: {problem}")
+        misfit = f"{self.path} does not fit this model, as it is of another architecture"
+        return UserError(f"{misfit}: {problem}")
 
 
 def read_checkpoint(path: StrPath) -> Checkpoint:

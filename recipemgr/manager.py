@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recipemgr import state
 from recipemgr.clock import UNSET, Clock
 from recipemgr.distributed import reshard
+from recipemgr.eager import uncompiled
 from recipemgr.errors import RecipeError, UserError, nearest
 from recipemgr.files import StrPath, replacing
 from recipemgr.modifiers.action import Context, Purpose
@@ -250,7 +250,7 @@ class ScheduledModifierManager:
         if (
             isinstance(steps, bool)
             or not isinstance(steps, numbers.Real)
-            or not 0 < steps < math.inf
+            or not 0 < float(steps) < math.inf
         ):
             raise UserError(f"steps_per_epoch must be a positive number, not {steps!r:.80}")
         return int(steps) if isinstance(steps, numbers.Integral) else float(steps)
@@ -315,7 +315,7 @@ class ScheduledModifierManager:
             raise UserError("reconcile needs an optimizer: call modify first")
         return reconciled(run, loader)
 
-    @torch._disable_dynamo  # or a compiled step would recompile as the clock moves
+    @uncompiled
     def loss_update(
         self,
         loss: Tensor,
@@ -368,6 +368,6 @@ class ScheduledModifierManager:
 
 
 def _checked_epoch(epoch: object) -> float:
-    if not isinstance(epoch, numbers.Real) or not (epoch >= 0 or epoch == UNSET):
+    if not isinstance(epoch, numbers.Real) or not (float(epoch) >= 0 or epoch == UNSET):
         raise UserError(f"epoch must be a number of 0 or more, not {epoch!r:.80}")
     return max(float(epoch), 0.0)

@@ -33,7 +33,7 @@ class ScheduledOptimizer(abc.ABC):  # noqa: B024
         manager.modify(module, optimizer, steps_per_epoch, **options)
         if not isinstance(optimizer, _Additions):
             # Only a class can hold a property, and learning_rate has to be a live one.
-            optimizer.__class__ = _with_additions(type(optimizer))
+            optimizer.__class__ = _with_additions(type(optimizer))  # type: ignore[arg-type]
         return optimizer
 
 
@@ -68,5 +68,5 @@ class _Additions:
 
 
 @functools.cache
-def _with_additions(plain: type[Optimizer]) -> type[Optimizer]:
+def _with_additions(plain: type) -> type:
     return type(plain.__name__, (plain, _Additions), {})

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from recipemgr.eager import uncompiled
 from recipemgr.errors import UserError
 from recipemgr.run import Run
 
@@ -80,7 +80,7 @@ class Stepper:
             for hook in self._hooks:
                 hook.remove()
 
-    @torch._disable_dynamo
+    @uncompiled
     def emulated_step(self) -> None:
         """Move the schedule by one step, without training."""
         if self.run.ended:
@@ -89,14 +89,14 @@ class Stepper:
         self.run.settle()
         self.run.advance()
 
-    @torch._disable_dynamo
+    @uncompiled
     def loss_update(self, loss: Tensor, **inputs: Any) -> Tensor:
         """The loss with any distillation added, at the present epoch."""
         if self.run.ended:
             return loss
         return self.run.loss_update(loss, self.run.clock.epoch, **inputs)
 
-    @torch._disable_dynamo
+    @uncompiled
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
         # The depth alone won't do: a step that raised never came back down.
         if self._depth and sum(frame.f_code is _HOOK_CALLER for frame in stack()) > 1:
@@ -113,7 +113,7 @@ class Stepper:
         self.run.begin_step()
         return None
 
-    @torch._disable_dynamo
+    @uncompiled
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._depth == 1:
             self.steps_taken += 1
@@ -133,7 +133,7 @@ class Stepper:
         closure = kwargs["closure"] if by_keyword else args[1]
         waiting = [*run.see_gradients, *run.before_optimizer]
 
-        @torch._disable_dynamo
+        @uncompiled
         def notify() -> None:
             while waiting:  # LBFGS calls its closure many times in one step
                 waiting.pop(0)()
@@ -182,7 +182,7 @@ class ScalerWrapper:
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
-    @torch._disable_dynamo(recursive=False)
+    @uncompiled(recursive=False)
     def step(self, *args: Any, **kwargs: Any) -> Any:
         stepper, before = self._stepper, self._stepper.steps_taken
         result = self.wrapped.step(*args, **kwargs)

@@ -70,7 +70,7 @@ class RecipeCallback(Callback):
         saved = self.state_dict() if done else None
         follower.attach(pl_module, trainer.optimizers[0], steps, done, saved or None)
         self._saved = None
-        if not trainer.fast_dev_run and pl_module.automatic_optimization:
+        if not getattr(trainer, "fast_dev_run", False) and pl_module.automatic_optimization:
             total = trainer.estimated_stepping_batches
             follower.warn_if_cut_short(total - done if total > 0 else math.inf)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,11 +10,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from recipemgr import __version__
+from recipemgr.cli import check, export, init, inspect, plan, schema, train
 from recipemgr.errors import UserError, printable
 
 __all__ = ["main"]
-
-_COMMANDS = ("train", "export", "check", "plan", "init", "inspect", "schema")
 
 _app = typer.Typer(
     add_completion=False,
@@ -47,10 +44,9 @@ def _recipemgr(
     """Prune, quantize and schedule a PyTorch model from one YAML recipe."""
 
 
-for _name in _COMMANDS:
-    if importlib.util.find_spec(f"{__name__}.{_name}"):
-        _module = importlib.import_module(f"{__name__}.{_name}")
-        _app.command(_name, cls=getattr(_module, "Command", None))(getattr(_module, _name))
+_app.command(cls=train.Command)(train.train)
+for _command in (export.export, check.check, plan.plan, init.init, inspect.inspect, schema.schema):
+    _app.command()(_command)
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -36,7 +36,7 @@ def check(
         raise UserError(
             f"nothing was written: ONNX Runtime cannot run the export: {error}"
         ) from error
-    found = []
+    found: list[Agreement] = []
     for inputs, got in zip(batches, results, strict=True):
         wanted = flat.run(inputs)
         errors = map(relative_error, wanted, got)

@@ -119,12 +119,16 @@ def _round_earlier(mark: ir.Node, rounding: Rounding) -> None:
     if _is_implied(source, rounding):
         nodes.replace(source, operand(source))
         _round_earlier(mark, rounding)
-    elif source.op_type in _COMMUTING and nodes.sole_user(operand(source)) is source:
-        if not made_by(operand(source), ACTIVATION) and not any(
-            output.uses() for output in source.outputs[1:]
-        ):
-            earlier = _marked(source, ACTIVATION, operand(source), attribute(mark, "index"))
-            source.replace_input_with(0, earlier)
+    elif _commutes(source) and not made_by(operand(source), ACTIVATION):
+        earlier = _marked(source, ACTIVATION, operand(source), attribute(mark, "index"))
+        source.replace_input_with(0, earlier)
+
+
+def _commutes(node: ir.Node) -> bool:
+    """Whether rounding its input changes nothing but its first output."""
+    if node.op_type not in _COMMUTING or nodes.sole_user(operand(node)) is not node:
+        return False
+    return not any(output.uses() for output in node.outputs[1:])
 
 
 def _is_implied(node: ir.Node, rounding: Rounding) -> bool:

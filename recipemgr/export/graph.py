@@ -77,11 +77,13 @@ def _keep_weight_names(graph: ir.Graph) -> None:
         if name not in graph.initializers:
             value.name = name
         user = nodes.sole_user(value)
-        if user is not None and user.op_type == "Transpose" and nodes.rank(value) == 2:
-            if list(nodes.attribute(user, "perm", (1, 0))) == [1, 0] and len(value.uses()) == 1:
-                value.const_value = ir.tensor(value.const_value.numpy().T.copy(), name=value.name)  # type: ignore[union-attr]
-                value.shape = user.outputs[0].shape
-                nodes.replace(user, value)
+        if user is None or user.op_type != "Transpose" or nodes.rank(value) != 2:
+            continue
+        if list(nodes.attribute(user, "perm", (1, 0))) == [1, 0] and len(value.uses()) == 1:
+            assert value.const_value is not None
+            value.const_value = ir.tensor(value.const_value.numpy().T.copy(), name=value.name)
+            value.shape = user.outputs[0].shape
+            nodes.replace(user, value)
 
 
 def finished(

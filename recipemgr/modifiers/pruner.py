@@ -15,7 +15,7 @@ from recipemgr.clock import Clock
 from recipemgr.distributed import Shards, is_sharded, is_split_by_rows, local
 from recipemgr.errors import RecipeError, nearest, raise_together
 from recipemgr.modifiers.action import Action, Context
-from recipemgr.modifiers.base import Modifier
+from recipemgr.modifiers.base import Kind, Modifier
 from recipemgr.modifiers.fields import Epoch, Frequency, Params
 from recipemgr.modifiers.holder import MaskHolder, count_zeros
 from recipemgr.pruning import patterns
@@ -40,7 +40,7 @@ MaskType = Annotated[str | tuple[int, int], BeforeValidator(_mask_type)]
 class PruningModifier(Modifier):
     """The fields of every pruner that chooses its masks."""
 
-    kinds = ("pruning",)
+    kinds: ClassVar[tuple[Kind, ...]] = ("pruning",)
 
     start_epoch: Epoch
     end_epoch: Epoch

@@ -146,7 +146,12 @@ class _Surgery(GradualPruner[_Spec]):
             surgeons = [
                 Surgeon({n: weights[n] for n in g}, how, count) for g in how.groups(weights)
             ]
-            self.draw(count, lambda sample: [surgeon.add(sample) for surgeon in surgeons], turn)
+
+            def share(sample: Gradients) -> None:
+                for surgeon in surgeons:
+                    surgeon.add(sample)
+
+            self.draw(count, share, turn)
             costs = {n: cost for surgeon in surgeons for n, cost in surgeon.scores().items()}
             masks = self._chosen(sparsities, lambda name: Scores(name, costs[name]))
             for surgeon in surgeons:

@@ -105,7 +105,8 @@ def _hidden_settings(recipe: Recipe) -> _Findings:
             if meets and (rank > place or not steady) and _covers(rival, setter):
                 start, end = max(own.start, span.start), min(own.end, span.end)
                 until = f" to {end:g}" if math.isfinite(end) else " on"
-                yield f"{named(rival)}, which sets the rate at every step from epoch {start:g}{until}"
+                when = f"at every step from epoch {start:g}{until}"
+                yield f"{named(rival)}, which sets the rate {when}"
         for rank, rival in () if steady else by_start[round(own.start, 9)]:
             if rank > place and _covers(rival, setter):
                 yield f"{named(rival)}, which sets the same value at the same epoch, {own.start:g}"

@@ -103,7 +103,7 @@ def _by_layer(shares: Mapping[str, float]) -> str:
         by_sparsity.setdefault(round(share, 4), []).append(_as_yaml(name))
     lines = "".join(f"{s}: [{', '.join(by_sparsity[s])}]\n" for s in sorted(by_sparsity))
     return (
-        "  # Shared out by measured sensitivity: a layer that changes the outputs less loses more.\n"
+        "  # By measured sensitivity: a layer that changes the outputs less loses more.\n"
         "  - !GMPruningModifier\n"
         f"    params: []\n    final_sparsity:\n{textwrap.indent(lines, '      ')}{_RAMP}"
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +11,13 @@ from torch import nn
 from recipemgr.clock import Clock, reached
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.layers import LayerPruningModifier, resolve_layers
-from recipemgr.modifiers.gradual import GradualPruner
 from recipemgr.modifiers.holder import MaskHolder, count_zeros
+from recipemgr.modifiers.layers import LayerPruningModifier, resolve_layers
 from recipemgr.modifiers.pruner import Pruner
 from recipemgr.recipe import Recipe
 from recipemgr.report import sparsity_report
 from recipemgr.run import Run
 from recipemgr.targets import Targets
-
-_UNTRACED = (
-    "param_groups: auto could not trace the model, so the figures leave out coupled layers; "
-    "a run needs example_input= and the shrink extra"
-)
 
 
 @dataclass(frozen=True)
@@ -58,8 +51,6 @@ def effects(recipe: Recipe, model: nn.Module, steps_per_epoch: float) -> Effects
         tensors = _taken(action, targets)
         values = sum(sizes[name] for name in tensors)
         sparsity = None
-        if type(action) is GradualPruner and "structured" in action.spec.kinds:
-            warnings.warn(_UNTRACED, stacklevel=2)
         if isinstance(action, Pruner):
             zeros = sum(s * sizes[name] for name, s in _targets_of(action).items())
             sparsity = zeros / max(values, 1)

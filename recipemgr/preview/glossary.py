@@ -57,7 +57,7 @@ _FIELDS = {
     "normalize": "Whether each layer's error is divided by the teacher's mean square.",
     "student_layer_names": "Paired in order with the teacher's. Null is every Conv2d and Linear.",
     "teacher_layer_names": "By default the student's names.",
-    "project_features": "Whether a trained linear map takes the student's channels to the teacher's.",
+    "project_features": "Whether a trained linear map turns student channels into the teacher's.",
     "epsilon": "Added to the divisor of `normalize`.",
     **dict.fromkeys(("constant_logging", "phased", "score_type"), _NO_EFFECT),
     **dict.fromkeys(("grads_device", "num_pages", "available_devices"), _NO_EFFECT),

@@ -102,12 +102,13 @@ def _least_harmful(
     """The densities that keep ``kept`` weights: each layer pays one price for what it keeps."""
 
     def chosen(log_price: float) -> NDArray[np.float64]:
-        return choices[(harms + math.exp(log_price) * np.outer(sizes, choices)).argmin(1)]
+        costs = harms + math.exp(log_price) * np.outer(sizes, choices)
+        return np.asarray(choices[costs.argmin(1)])
 
     cheap, dear = -80.0, 20.0
     for _ in range(50):
         middle = (cheap + dear) / 2
         cheap, dear = (middle, dear) if chosen(middle) @ sizes > kept else (cheap, middle)
     more, fewer = chosen(cheap), chosen(dear)
-    share = float((kept - fewer @ sizes) / max((more - fewer) @ sizes, 1e-9))
+    share = float(kept - fewer @ sizes) / max(float((more - fewer) @ sizes), 1e-9)
     return fewer + min(share, 1) * (more - fewer)

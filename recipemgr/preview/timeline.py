@@ -71,7 +71,7 @@ class Timeline:
     @cached_property
     def phases(self) -> list[Phase]:
         """The last one has no length: it is what the run ends as."""
-        pruners, quantizers = map(self.recipe.of_kind, ("pruning", "quantization"))
+        pruners, quantizers = self.recipe.of_kind("pruning"), self.recipe.of_kind("quantization")
         starts, ends = [m.start_epoch for m in pruners], [m.end_epoch for m in pruners]
         pruning = min(starts, default=0), max(ends, default=0)
         marks = {0, self.epochs, *pruning, *(m.start_epoch for m in quantizers)}

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from recipemgr.distributed import local
+from recipemgr.eager import uncompiled
 
 _FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -61,7 +62,7 @@ class _Held:
             self.keep = self.keep.to(self.param.device)
         return self.keep
 
-    @torch._disable_dynamo  # a compiled function may call backward
+    @uncompiled  # a compiled function may call backward
     def mask_gradient(self, param: Tensor) -> None:
         if param.grad is not None and self.gradients is not None and self.gradients():
             zero_pruned(param.grad, self.follow())

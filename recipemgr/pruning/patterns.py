@@ -123,7 +123,9 @@ class Channels:
         return shape[self.axis]
 
     def norms(self, scores: Scores) -> Tensor:
-        return scores.whole().movedim(self.axis, 0).unsqueeze(-1).flatten(1).norm(dim=1)
+        rows = scores.whole().movedim(self.axis, 0).unsqueeze(-1).flatten(1)
+        norms: Tensor = rows.norm(dim=1)
+        return norms
 
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         """The tensors all lose the same ``number`` channels, ranked by their summed norms.
@@ -200,5 +202,6 @@ def parse(mask_type: str | Sequence[int]) -> Pattern | None:
     if group := re.fullmatch(r"([1-9]\d{0,2}):([1-9]\d{0,2})", mask_type):
         return NOutOfM(int(group[1]), int(group[2])) if int(group[1]) <= int(group[2]) else None
     block4 = Tiles(1, 4, ragged=True)
-    patterns = (Unstructured(), block4, block4, Channels(0), Channels(1), NOutOfM(2, 4))
+    patterns: list[Pattern] = [Unstructured(), block4, block4]
+    patterns += [Channels(0), Channels(1), NOutOfM(2, 4)]
     return dict(zip(NAMES, patterns, strict=True)).get(mask_type)

@@ -42,6 +42,11 @@ class Use(NamedTuple):
         return self.quantizer.weight_grid(self.setup, self.path, weight)
 
     @property
+    def is_borrowed(self) -> bool:
+        """A module above the weight's layer reads it."""
+        return self.path not in layers.weight_names(self.quantizer.module)
+
+    @property
     def is_unproven(self) -> bool:
         """Its layer has activation quantizers, and none of them has seen data."""
         ranges = ranges_of(self.quantizer)
@@ -83,7 +88,7 @@ def weight_states(model: nn.Module) -> dict[str, tuple[int | None, str]]:
     for name, param in targets.parameters.items():
         path, _, attribute = name.rpartition(".")
         if param in uses:
-            use = uses[param][0]
+            use = min(uses[param], key=lambda use: (use.is_unproven, use.is_borrowed))
             states[name] = use.format.bits, _caveat(use, calibrated)
         elif param.dim() > 1:
             states[name] = None, _why_float(targets.modules[path], attribute, coverages)
@@ -93,9 +98,7 @@ def weight_states(model: nn.Module) -> dict[str, tuple[int | None, str]]:
 def _caveat(use: Use, calibrated: bool) -> str:
     if use.is_unproven:
         return "its layer has not run since quantization began" if calibrated else "not calibrated"
-    if use.holder is not use.quantizer.module and not isinstance(
-        use.quantizer.module, nn.MultiheadAttention
-    ):
+    if use.is_borrowed:
         return "input in float: its parent passes the weight to a function"
     return (
         ""

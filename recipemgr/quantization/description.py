@@ -77,10 +77,10 @@ def _fitted(model: nn.Module, description: Any) -> list[tuple[nn.Module, Policy,
     for name, _, plan in plans:
         for needed in filter(None, (name, plan.norm, *plan.repeats)):
             if needed not in modules:
-                raise UserError(f"saved for another architecture: the model has no {needed!r}")
+                raise UserError(f"the model has no {needed!r}")
         if (
             plan.weights.keys()
             - dict(modules[name].named_parameters(remove_duplicate=False)).keys()
         ):
-            raise UserError(f"saved for another architecture: {name!r} is another kind of layer")
+            raise UserError(f"{name!r} is another kind of layer")
     return [(modules[name], policy, plan) for name, policy, plan in plans]

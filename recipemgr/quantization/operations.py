@@ -38,9 +38,9 @@ def operation_of(node: fx.Node) -> Operation:
     elif name == "getattr":
         return "not_data" if node.args[1] in ("shape", "ndim", "dtype", "device") else "other"
     elif name == "mean":
-        axes = node.kwargs.get("dim", node.args[1] if len(node.args) > 1 else None)
+        axes: Any = node.kwargs.get("dim", node.args[1] if len(node.args) > 1 else None)
         numbers = isinstance(axes, (list, tuple)) and all(type(axis) is int for axis in axes)
-        return "pool" if numbers and sorted(axes) in ([2, 3], [-2, -1]) else "other"  # type: ignore[arg-type, type-var]
+        return "pool" if numbers and sorted(axes) in ([2, 3], [-2, -1]) else "other"
     return _BY_NAME.get(str(name), "other")
 
 

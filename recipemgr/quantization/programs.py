@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx, nn
 
+from recipemgr.eager import uncompiled
 from recipemgr.quantization.operations import name_operands, operands_of
 from recipemgr.quantization.tracing import Trace, outline, trace
 
@@ -69,7 +69,7 @@ class Programs:
                 return program, leaves
         return self._trace(module, arguments), leaves
 
-    @torch._disable_dynamo
+    @uncompiled
     def _trace(self, module: nn.Module, arguments: Any) -> Program | None:
         self.learn(module, arguments, module.training, trace(module, arguments, module.training))
         return self._known[-1][1]

@@ -106,7 +106,8 @@ class Scope:
             self._faults.stop(limits.TOO_DEEP, line, field[:80])
 
     def _mapping(self, node: Node, field: str, depth: int, literal: bool) -> Any:
-        mapping, broken = {}, False
+        mapping: dict[Any, Any] = {}
+        broken = False
         for name, (key_node, value_node) in entries(node, self._faults).items():
             key = self.value(key_node, field, depth, literal)
             value = self.value(value_node, f"{field}.{name}", depth, literal)

@@ -55,6 +55,17 @@ def test_all_resume_exactly_in_a_new_process(tmp_path):
     assert_same(torch.load(files[1]), {tag: unbroken(tag).model.state_dict() for tag in TAGS})
 
 
+STORED = torch.load(Path(__file__).with_name("states-version-1.pt"))
+
+
+@pytest.mark.parametrize("tag", STORED)
+def test_a_state_of_version_1_loads_whole(tag):
+    run = training(example(tag), seed=1)
+    run.manager.load_state_dict(STORED[tag])
+    assert_same(run.manager.state_dict(), STORED[tag])
+    assert len(run.until(LAST_STEP).losses) == LAST_STEP - STOPS["during"]
+
+
 @each_tag
 def test_saving_does_not_disturb_the_run(tag):
     run = training(example(tag))

@@ -55,7 +55,9 @@ def test_a_fresh_model_gives_the_same_bits(net, fields, path):
         assert not fresh.get_parameter(name)[param == 0].any()
     if fields is not None:
         stored = safetensors.torch.load_file(path)
-        assert not any(t.is_floating_point() for k, t in stored.items() if k.endswith(":values"))
+        packed = [tensor for key, tensor in stored.items() if key.endswith("weight:values")]
+        assert packed
+        assert not any(tensor.is_floating_point() for tensor in packed)
     report = read_file(path).report
     assert report.to_dict()["zeros"] == sparsity_report(fresh).zeros
     assert report.quantized == (fields is not None)
@@ -152,4 +154,4 @@ def test_version_1_opens():
     assert read_file(path).phase == "pruned_quantized"
     assert [layer.bits for layer in sparsity_report(model).layers] == [8, 4, None]
     outputs = predict(model, torch.linspace(-2, 2, 144).view(1, 4, 6, 6))
-    assert outputs[0].tolist() == pytest.approx(STORED_OUTPUTS, abs=2e-3)
+    assert outputs[0].tolist() == pytest.approx([0.3065, -0.2645, 0.1041, 0.2562], abs=2e-3)

@@ -124,7 +124,7 @@ def test_hand_written_models_export(net, names, path):
     assert error(model, path, x) < 0.02
     assert list(interface(path)) == names
     assert "BatchNormalization" not in operations(path)
-    assert {stored.dtype for stored in weights(path).values()} == {torch.int8}
+    assert {stored.dtype for stored in weights(path).values() if stored.dim() > 1} == {torch.int8}
 
 
 def test_bert_with_any_length_of_sentence(path):

@@ -181,7 +181,8 @@ def test_only_masks_that_last_count(text, sparsity):
 def test_figures_without_a_trace_come_with_a_warning():
     text = prune(0, 1, tag="StructuredPruning", param_groups="auto")
     assert not review(text, model=ConvNet()).warnings
-    assert "could not trace" in review(text, model=MLP()).warnings[0].problem
+    (warning,) = review(text, model=MLP()).warnings
+    assert "checked without its groups" in warning.problem
 
 
 @settings(max_examples=30)

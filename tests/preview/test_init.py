@@ -1,4 +1,4 @@
-"""init writes a short recipe that passes check, reaches its sparsity and spares the right layers."""
+"""init writes a recipe that passes check, reaches its sparsity and spares the right layers."""
 
 import pytest
 import torch

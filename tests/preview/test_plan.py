@@ -84,9 +84,12 @@ def test_a_rescaled_recipe_takes_the_same_steps_in_other_epochs(text, epochs):
             prune(1, 2.5) + quantize(4) + span(0, 5),
             [("dense", 0, 1), ("pruning", 1, 2.5), ("pruned", 2.5, 4), ("pruned_quantized", 4, 5)],
         ),
-        (quantize(1) + quantize(2) + span(0, 3), [("dense", 0, 1), ("quantizing", 1, 2), ("dense_quantized", 2, 3)]),
+        (
+            quantize(1) + quantize(2) + span(0, 3),
+            [("dense", 0, 1), ("quantizing", 1, 2), ("dense_quantized", 2, 3)],
+        ),
     ],
-)  # fmt: skip
+)
 def test_phases(text, phases):
     assert timeline(load(text)).phases[:-1] == phases
 

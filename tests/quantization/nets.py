@@ -178,4 +178,13 @@ def _with_head(vit):
     return vit
 
 
-FAMILIES = "resnet mobilenet_v2 mobilenet_v3 efficientnet densenet convnext vit swin".split()
+FAMILIES = [
+    "resnet",
+    "mobilenet_v2",
+    "mobilenet_v3",
+    "efficientnet",
+    "densenet",
+    "convnext",
+    "vit",
+    "swin",
+]

@@ -28,7 +28,9 @@ BLOCK_SITES = {"stem:input0", "conv:input0", "fc:input0", ":add0_norm", ":add1_p
 
 
 def bits(model):
-    return {layer.name.removesuffix(".weight"): layer.bits for layer in sparsity_report(model).layers}
+    return {
+        layer.name.removesuffix(".weight"): layer.bits for layer in sparsity_report(model).layers
+    }
 
 
 def block(**fields):

@@ -42,6 +42,7 @@ def test_it_says_why_a_layer_is_in_float():
 def test_it_names_the_code_that_could_not_be_traced():
     report = sparsity_report(quantized(LanguageModel(), LanguageModel.input()))
     assert "LanguageModel (the model) stays in float: torch.fx cannot trace" in report.notes[0]
+    assert {layer.note for layer in report.layers} == {""}  # each layer also runs on its own
 
 
 def test_names_stay_text():

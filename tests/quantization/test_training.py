@@ -67,6 +67,7 @@ def test_an_ordinary_step_reads_nothing_back_from_its_device():
 
 def test_gradient_checkpointing_observes_a_batch_once():
     plain = Training(qat(), ConvNet()).until(1).model
+    plain.zero_grad()
     twin, x = copy.deepcopy(plain), 3 * batch(plain, 5)[0]
     plain(x).sum().backward()
     checkpoint(twin, x, use_reentrant=False).sum().backward()

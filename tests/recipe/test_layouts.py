@@ -23,8 +23,14 @@ def test_a_stage_may_have_any_name():
 def test_scalars_mean_what_people_mean():
     text = "__metadata__: {a: 1e-3, b: 2:4, c: 010, d: 2024-01-02, e: 1_000, f: !!str 5, g: no}\n"
     assert load(text + CLEAN).metadata == {
-        "a": 0.001, "b": "2:4", "c": 10, "d": "2024-01-02", "e": 1000, "f": "5", "g": False,
-    }  # fmt: skip
+        "a": 0.001,
+        "b": "2:4",
+        "c": 10,
+        "d": "2024-01-02",
+        "e": 1000,
+        "f": "5",
+        "g": False,
+    }
     pruner = load(
         prune(0, 0, mask_type="2:4", init_sparsity=0, final_sparsity=0.5, leave_enabled=0)
     )
@@ -59,8 +65,18 @@ def test_log_types_and_version_are_accepted():
         (CLEAN.replace("    params: [fc.weight]\n", ""), 11, "params", None),
         (CLEAN.replace("0.05", "5"), 13, "init_sparsity", None),
         (CLEAN.replace("*sparsity", "*sparsty"), 14, "*sparsty", "sparsity"),
-        (CLEAN.replace("g_modifiers", "g_modifers", 1), 6, "training_modifers", "training_modifiers"),
-        (CLEAN.replace("!GMPruningModifier", "GMPruningModifier:"), 11, "untagged", "!GMPruningModifier"),
+        (
+            CLEAN.replace("g_modifiers", "g_modifers", 1),
+            6,
+            "training_modifers",
+            "training_modifiers",
+        ),
+        (
+            CLEAN.replace("!GMPruningModifier", "GMPruningModifier:"),
+            11,
+            "untagged",
+            "!GMPruningModifier",
+        ),
         (CLEAN.replace("GMPruning", "LayerThinning"), 11, "shrink", None),
         (CLEAN.replace("GMPruning", "Powerpropagation"), 11, "PowerpropagationModifier", None),
         (stage("a", span(0, 1)) + group(span(0, 1)), 4, "mixed with stages", None),
@@ -76,7 +92,7 @@ def test_log_types_and_version_are_accepted():
         (f"a: &a [*a]\n{CLEAN}", 1, "*a", None),
     ],
     ids=lambda value: str(value)[-20:],
-)  # fmt: skip
+)
 def test_a_fault_names_its_line_and_culprit(text, line, culprit, suggestion):
     (fault,) = refusal(text).faults
     assert (fault.line, fault.suggestion) == (line, suggestion)

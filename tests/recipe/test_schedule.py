@@ -56,11 +56,14 @@ def test_min_and_max_epochs(text, least, greatest):
     [
         (span(0, 5), ["dense"] * 6),
         (prune(1, 2) + quantize(4), ["dense", None, None, "pruned", None, "pruned_quantized"]),
-        (quantize(1) + prune(3, 4), ["dense", None, "dense_quantized", None, None, "quantized_pruned"]),
+        (
+            quantize(1) + prune(3, 4),
+            ["dense", None, "dense_quantized", None, None, "quantized_pruned"],
+        ),
         (prune(0, 2) + quantize(2), [None] * 3 + ["quantized_pruned"] * 3),
         (held(), ["pruned"] * 6),
     ],
-)  # fmt: skip
+)
 def test_phases(text, phases):
     assert [load(text).phase(epoch) for epoch in range(6)] == phases
 

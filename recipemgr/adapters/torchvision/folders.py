@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from recipemgr.adapters.torchvision.images import Labelled, Splits, fingerprint, hold_out
@@ -65,7 +65,7 @@ def read_image(path: str, thumbnail: bool = False) -> Image.Image:
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "not an image" if isinstance(error, UnidentifiedImageError) else error
         raise UserError(f"cannot read the image {path}: {reason}") from error
 
 
@@ -147,7 +147,7 @@ def _below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[os.Di
 
 def _classes(root: Path) -> dict[str, list[str]]:
     classes: dict[str, list[str]] = {}
-    left_out = []
+    left_out: list[str] = []
     for entry in _visible(root):
         if entry.is_dir():
             paths = classes.setdefault(_composed(entry.name), [])

@@ -106,7 +106,7 @@ def _device(name: str | None) -> torch.device:
         raise UserError(f"--device: there is no {name!r} here, only {' and '.join(present)}")
     if kind != "cuda":
         return torch.device(kind)
-    number = int(index or os.environ.get("LOCAL_RANK", 0))
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= counts[kind]:
         raise UserError(f"--device: there is no cuda:{number}, as this machine has {counts[kind]}")
     return torch.device(kind, number)

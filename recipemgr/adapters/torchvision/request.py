@@ -21,8 +21,16 @@ from recipemgr.errors import UserError, nearest
 from recipemgr.manager import ScheduledModifierManager
 
 # Flags of one invocation, which a resumed run does not inherit.
-_PASSING = ("resume", "output_dir", "overwrite", "test_only", "quiet", "device", "workers")
-_PASSING += ("world_size",)
+_PASSING = (
+    "resume",
+    "output_dir",
+    "overwrite",
+    "test_only",
+    "quiet",
+    "device",
+    "workers",
+    "world_size",
+)
 # The recipe is compared as a whole, and the data by its fingerprint.
 _MAY_CHANGE = {
     *_PASSING,

@@ -58,7 +58,7 @@ def _train(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
     run = Session(request, ranks)
     flags, progress = run.flags, run.progress
     writes = outputs if ranks.leads else None
-    journal = Journal(writes and writes.folder, flags.quiet or not ranks.leads)
+    journal = Journal(writes.folder if writes else None, flags.quiet or not ranks.leads)
     if flags.resume and not request.resumed:
         journal.say(f"there is no {flags.resume} yet, so the run starts from its beginning")
     journal.say(run.summary)
@@ -70,7 +70,7 @@ def _train(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
             loop.fit()
 
     last = progress.history[-1]
-    path = outputs and outputs.folder / LATEST
+    path = outputs.folder / LATEST if outputs else None
     if writes:
         report = {key: value for key, value in last.items() if key not in ("kind", "seconds")}
         report |= {"arch_key": run.arch_key, "seed": flags.seed, "best_top1": progress.best}
