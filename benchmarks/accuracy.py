@@ -1,6 +1,6 @@
 """Top-1 of LeNet-300-100 on Fashion-MNIST: the reference setting, and the recipe lenet-98.
 
-Each row trains three times for 20 epochs, which takes about 10 minutes in all on one core.
+Each row trains three times for 20 epochs, which takes about 13 minutes in all on one core.
 """
 
 from __future__ import annotations

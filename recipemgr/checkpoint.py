@@ -68,7 +68,7 @@ def contents(
     if any(map(is_sharded, model.parameters())):
         raise UserError("save a sharded model with torch.distributed.checkpoint")
     own = model.state_dict()
-    state = OrderedDict((_plain_key(key), value) for key, value in own.items())
+    state = OrderedDict((plain_key(key), value) for key, value in own.items())
     vars(state).update(vars(own))  # the versions of its layers
     saved: dict[str, Any] = dict.fromkeys(_OWN_KEYS) | {
         "format_version": _VERSION,
@@ -139,7 +139,7 @@ class Checkpoint:
         state = OrderedDict(
             (key, self.state_dict[plain])
             for key in own
-            if (plain := _plain_key(key)) in self.state_dict
+            if (plain := plain_key(key)) in self.state_dict
         )
         vars(state).update(vars(own))
         model.load_state_dict(state, strict=False)
@@ -164,7 +164,7 @@ class Checkpoint:
         return trial
 
     def _check_weights(self, model: nn.Module, excused: tuple[str, ...]) -> None:
-        wanted = {_plain_key(key): value for key, value in model.state_dict().items()}
+        wanted = {plain_key(key): value for key, value in model.state_dict().items()}
         faults = [
             f"it has {key}, which the model lacks"
             for key in self.state_dict
@@ -236,14 +236,15 @@ def read_weights(path: StrPath) -> Checkpoint:
     state = next((nest for nest in nests if isinstance(nest, Mapping)), saved)
     if not state or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in state.items()):
         raise UserError(f"{path} holds neither a checkpoint nor a state dict")
-    state = {_plain_key(key): value for key, value in state.items()}
+    state = {plain_key(key): value for key, value in state.items()}
     for prefix in ("module.", "model."):  # of DDP, and of a LightningModule
         if all(key.startswith(prefix) for key in state):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
     return Checkpoint(path, state)
 
 
-def _plain_key(key: str) -> str:
+def plain_key(key: str) -> str:
+    """As it is without ``torch.compile``."""
     return key.replace("_orig_mod.", "")
 
 

@@ -99,3 +99,9 @@ class Shards:
 
     def total(self, count: int) -> int:
         return sum(self.gather(count))
+
+
+def count_zeros(tensor: Tensor) -> int:
+    """Over all its shards. If it is sharded, all ranks must call."""
+    own = local(tensor)
+    return Shards(tensor).total(own.numel() - int(torch.count_nonzero(own)))

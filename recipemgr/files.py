@@ -13,7 +13,7 @@ StrPath = str | os.PathLike[str]
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path, which becomes ``path`` only if the block completes."""
-    final = Path(path).resolve()
+    final = Path(path).expanduser().resolve()
     final.parent.mkdir(parents=True, exist_ok=True)
     partial = final.with_name(f".{final.name}.{os.getpid()}.partial")
     try:

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import html
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from recipemgr.distributed import Shards, local
-from recipemgr.errors import printable
+from recipemgr.distributed import count_zeros
 from recipemgr.quantization.coverage import float_operations, weight_states
+from recipemgr.table import Table, one_line, paragraph
 from recipemgr.targets import Targets
 
 __all__ = ["LayerReport", "SparsityReport", "sparsity_report"]
 
-_HEADINGS = ("weight", "shape", "values", "zeros", "sparsity", "stored as", "note")
-_RIGHT_ALIGNED = (2, 3, 4)
+_COUNTS = ("values", "zeros", "sparsity")
+_HEADINGS = ("weight", "shape", *_COUNTS, "stored as", "note")
 
 
 @dataclass(frozen=True)
@@ -78,56 +76,26 @@ class SparsityReport:
         ]
         return {**figures(self), "layers": layers, "notes": list(self.notes)}
 
-    def _rows(self) -> list[Sequence[str]]:
+    def _table(self) -> Table:
         def counts(of: LayerReport | SparsityReport) -> tuple[str, ...]:
             return f"{of.total:,}", f"{of.zeros:,}", f"{of.sparsity:.2%}"
 
-        rows: list[Sequence[str]] = [_HEADINGS]
+        rows = []
         for layer in self.layers:
+            shape = "x".join(map(str, layer.shape))
             stored = f"INT{layer.bits}" if layer.quantized else "float"
-            rows.append(
-                (layer.name, "x".join(map(str, layer.shape)), *counts(layer), stored, layer.note)
-            )
-        quantized = (
-            f"{sum(layer.quantized for layer in self.layers)} of {len(self.layers)} quantized"
-        )
-        rows.append(("total", "", *counts(self), quantized if self.quantized else "float", ""))
-        columns = len(_HEADINGS) - (not any(layer.note for layer in self.layers))
-        return [[_one_line(cell) for cell in row[:columns]] for row in rows]
+            rows.append((layer.name, shape, *counts(layer), stored, layer.note))
+        quantized = sum(layer.quantized for layer in self.layers)
+        stored = f"{quantized} of {len(self.layers)} quantized" if quantized else "float"
+        return Table(_HEADINGS, [*rows, ("total", "", *counts(self), stored, "")], _COUNTS)
 
     def __str__(self) -> str:
-        rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(
-                cell.rjust(widths[i]) if i in _RIGHT_ALIGNED else cell.ljust(widths[i])
-                for i, cell in enumerate(row)
-            ).rstrip()
-            for row in rows
-        ]
-        return "\n".join([*lines, *map(_one_line, self.notes)])
+        return "\n".join([str(self._table()), *map(one_line, self.notes)])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        def line(row: Sequence[str], tag: str) -> str:
-            sides = ["right" if i in _RIGHT_ALIGNED else "left" for i in range(len(row))]
-            cells = (
-                f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
-                for cell, side in zip(row, sides, strict=True)
-            )
-            return f"<tr>{''.join(cells)}</tr>"
-
-        head, *body, total = self._rows()
-        return (
-            f"<table><thead>{line(head, 'th')}</thead>"
-            f"<tbody>{''.join(line(row, 'td') for row in body)}</tbody>"
-            f"<tfoot>{line(total, 'th')}</tfoot></table>"
-        ) + "".join(f"<p>{html.escape(_one_line(note))}</p>" for note in self.notes)
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
+        return "".join([self._table().html(), *map(paragraph, self.notes)])
 
 
 def sparsity_report(model: nn.Module) -> SparsityReport:
@@ -137,7 +105,7 @@ def sparsity_report(model: nn.Module) -> SparsityReport:
     """
     states = weight_states(model)
     layers = [
-        LayerReport(name, tuple(w.shape), w.numel(), _count_zeros(w), *states.get(name, (None, "")))
+        LayerReport(name, tuple(w.shape), w.numel(), count_zeros(w), *states.get(name, (None, "")))
         for name, w in _weights(model)
     ]
     return SparsityReport(tuple(layers), tuple(float_operations(model)))
@@ -153,8 +121,3 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         own = isinstance(holder, (nn.RNNBase, nn.RNNCellBase, nn.Bilinear))
         if name in prunable or ((own or computed) and param.dim() > 1):
             yield name, param
-
-
-def _count_zeros(weight: Tensor) -> int:
-    own = local(weight)
-    return Shards(weight).total(own.numel() - int(torch.count_nonzero(own)))

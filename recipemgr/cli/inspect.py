@@ -11,7 +11,7 @@ import typer
 
 from recipemgr.cli._options import AsJson, print_json
 from recipemgr.errors import printable
-from recipemgr.preview.table import one_line
+from recipemgr.table import one_line
 
 
 def inspect(

@@ -27,9 +27,9 @@ def plan(
     """Show a recipe's rates, sparsities and phases over the epochs."""
     from recipemgr.preview import overview
     from recipemgr.preview.plot import save_plot
-    from recipemgr.preview.table import one_line
     from recipemgr.preview.timeline import timeline
     from recipemgr.recipe import load, rescale
+    from recipemgr.table import one_line
 
     loaded = load(recipe, recipe_args)
     if rescale_epochs is not None:

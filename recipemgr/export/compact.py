@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr import quantization
-from recipemgr.checkpoint import Checkpoint
+from recipemgr.checkpoint import Checkpoint, plain_key
 from recipemgr.distributed import is_sharded
 from recipemgr.errors import UserError
 from recipemgr.export.layout import shrunk_layout
@@ -60,13 +60,9 @@ def load_compact(model: Model, path: StrPath) -> Model:
     saved.restore(model)
     # Convolutions sum in an order that depends on the layout of their weights.
     for name, param in unwrap(model).named_parameters():
-        if _plain(name) in saved.saved["channels_last"]:
+        if plain_key(name) in saved.saved["channels_last"]:
             param.data = param.data.contiguous(memory_format=_CHANNELS_LAST[param.dim()])
     return model
-
-
-def _plain(key: str) -> str:
-    return key.replace("_orig_mod.", "")
 
 
 def _packed(model: nn.Module) -> tuple[Parts, dict[str, Any]]:
@@ -74,7 +70,7 @@ def _packed(model: nn.Module) -> tuple[Parts, dict[str, Any]]:
     tensors: Parts = {}
     shapes, bits, aliases, channels_last = {}, {}, {}, []
     first_keys: dict[int, str] = {}
-    state = {_plain(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    state = {plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
     for key, tensor in state.items():
         if not isinstance(tensor, Tensor) or is_sharded(tensor) or tensor.is_meta:
             raise UserError(f"a compact file holds whole tensors, and {key} is not one")

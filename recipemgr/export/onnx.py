@@ -65,7 +65,8 @@ def export_onnx(
     require("onnxscript", "onnx")
     from recipemgr.export import graph, qdq
 
-    _refuse_early(model, Path(path), opset)
+    path = Path(path).expanduser()
+    _refuse_early(model, path, opset)
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
         flat = Flat(_float32_copy(model), example_input, input_names).eval()
         marks = mark(flat.model)
@@ -89,7 +90,7 @@ def export_onnx(
         agreement = check(flat, contents, batches, list(outputs))
     with replacing(path) as partial:
         partial.write_bytes(contents)
-    return Exported(Path(path), len(contents), is_quantized(flat), *agreement[:2])
+    return Exported(path, len(contents), is_quantized(flat), *agreement[:2])
 
 
 def _guard(portable: bool | None) -> Literal["none", "likely", "all"]:

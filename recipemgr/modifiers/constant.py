@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from recipemgr.clock import UNSET
-from recipemgr.distributed import local
+from recipemgr.distributed import count_zeros, local
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Number, Params
-from recipemgr.modifiers.holder import MaskHolder, count_zeros
+from recipemgr.modifiers.holder import MaskHolder
 from recipemgr.pruning.masks import keep_all
 from recipemgr.targets import ALL_PRUNABLE
 

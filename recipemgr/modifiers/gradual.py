@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Discriminator, Tag, model_validator
 from torch import nn
 
+from recipemgr.distributed import count_zeros
 from recipemgr.errors import RecipeError, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Fraction, Params, Ramp
-from recipemgr.modifiers.holder import count_zeros
 from recipemgr.modifiers.pruner import Pruner, PruningModifier
 from recipemgr.pruning.patterns import NOutOfM
 from recipemgr.schedules import CURVES, blend

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from recipemgr.distributed import Shards, local
 from recipemgr.errors import UserError
 from recipemgr.modifiers.action import Action, M
 from recipemgr.pruning.masks import keep_all, zero_first_moments, zero_pruned
@@ -80,8 +79,3 @@ class MaskHolder(Action[M]):
         if state["held"]:
             for name, param in self.params.items():
                 self.hold(name, keep_all(param).copy_(state["masks"][name]))
-
-
-def count_zeros(param: Tensor) -> int:
-    part = local(param)
-    return Shards(param).total(part.numel() - int(part.count_nonzero()))

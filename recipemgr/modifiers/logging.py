@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from recipemgr.distributed import Shards, local
+from recipemgr.distributed import count_zeros
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Epoch, Frequency
@@ -47,7 +47,7 @@ class _Logging(Action[SparsificationLoggingModifier]):
     def _log(self, epoch: float) -> None:
         # Counted even if this rank logs nothing, since the ranks of a sharded model must all ask.
         counts = {
-            name: (Shards(weight).total(int((local(weight) == 0).sum())), weight.numel())
+            name: (count_zeros(weight), weight.numel())
             for name, weight in Targets(self.context.model).prunable.items()
         }
         zeros, size = (sum(count[i] for count in counts.values()) for i in (0, 1))

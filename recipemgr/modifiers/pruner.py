@@ -12,12 +12,12 @@ from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
 
 from recipemgr.clock import Clock
-from recipemgr.distributed import Shards, is_sharded, is_split_by_rows, local
+from recipemgr.distributed import Shards, count_zeros, is_sharded, is_split_by_rows, local
 from recipemgr.errors import RecipeError, nearest, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier
 from recipemgr.modifiers.fields import Epoch, Frequency, Params
-from recipemgr.modifiers.holder import MaskHolder, count_zeros
+from recipemgr.modifiers.holder import MaskHolder
 from recipemgr.pruning import patterns
 from recipemgr.pruning.masks import keep_all
 from recipemgr.pruning.scores import Scores

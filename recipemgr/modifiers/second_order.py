@@ -9,12 +9,12 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from torch import Tensor
 
 from recipemgr.clock import TOLERANCE
+from recipemgr.distributed import count_zeros
 from recipemgr.errors import RecipeError, UserError
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Count, Fraction, Many, Positive
 from recipemgr.modifiers.gradual import GradualPruner, GradualPruningModifier
-from recipemgr.modifiers.holder import count_zeros
 from recipemgr.modifiers.sampling import Gradients, Sampler
 from recipemgr.pruning.gradients import RecentGradients
 from recipemgr.pruning.memory import free_bytes

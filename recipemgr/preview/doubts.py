@@ -14,9 +14,9 @@ from recipemgr.modifiers.pruner import PruningModifier
 from recipemgr.modifiers.rates import LearningRateFunctionModifier, LearningRateModifier
 from recipemgr.plan import sets_optimizer
 from recipemgr.preview.overview import other_epochs
-from recipemgr.preview.table import few
 from recipemgr.preview.timeline import groups_of, ramps_of, timeline
 from recipemgr.recipe import Recipe
+from recipemgr.table import few
 
 # The tensors that entries of ``params`` stand for. Without a model, the entries themselves.
 Resolve = Callable[[Collection[str]], Collection[str]]

@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 
 from recipemgr.clock import Clock, reached
+from recipemgr.distributed import count_zeros
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.holder import MaskHolder, count_zeros
+from recipemgr.modifiers.holder import MaskHolder
 from recipemgr.modifiers.layers import LayerPruningModifier, resolve_layers
 from recipemgr.modifiers.pruner import Pruner
 from recipemgr.recipe import Recipe

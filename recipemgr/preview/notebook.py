@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import base64
-import html
 import io
 
 from recipemgr.errors import MissingExtraError
 from recipemgr.preview import overview
 from recipemgr.preview.plot import figure
-from recipemgr.preview.table import one_line
 from recipemgr.preview.timeline import Timeline, timeline
 from recipemgr.recipe import Recipe
+from recipemgr.table import paragraph
 
 
 def recipe_html(recipe: Recipe) -> str:
     plan = timeline(recipe)
-    parts = [_paragraph(overview.heading(plan)), _picture(plan), overview.table(plan).html()]
-    return "".join([*parts, *map(_paragraph, overview.legend(plan))])
+    parts = [paragraph(overview.heading(plan)), _picture(plan), overview.table(plan).html()]
+    return "".join([*parts, *map(paragraph, overview.legend(plan))])
 
 
 def _picture(plan: Timeline) -> str:
@@ -25,10 +24,6 @@ def _picture(plan: Timeline) -> str:
     try:
         figure(plan).savefig(png, format="png", dpi=90)
     except MissingExtraError as error:
-        return _paragraph(f"No plot: {error}")
+        return paragraph(f"No plot: {error}")
     source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     return f'<img alt="Learning rate, sparsity and phases by epoch" src="{source}">'
-
-
-def _paragraph(text: str) -> str:
-    return f"<p>{html.escape(one_line(text))}</p>"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from recipemgr.modifiers.base import Modifier
-from recipemgr.preview.table import Table, counted, few
 from recipemgr.preview.timeline import UNKNOWN, Series, Timeline
+from recipemgr.table import Table, counted, few
 
 _MOST_PLAIN_ROWS = 30
 _MOST_COLUMNS = 4  # of one kind; more are shown as a range

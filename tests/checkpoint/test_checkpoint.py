@@ -195,3 +195,10 @@ def test_a_misfit_changes_nothing(path):
     with pytest.raises(UserError, match="another optimizer than Adam"):
         load_checkpoint(path, run.model, None, torch.optim.Adam(run.model.parameters()))
     assert_same(run.train(3).model, Run(recipe=changed).train(3).model)
+
+
+def test_a_tilde_is_the_home_folder_when_saving_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    Run().save("~/run.pth")
+    assert (tmp_path / "home" / "run.pth").is_file()
