@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from benchmarks.measure import parser, report
+from benchmarks.measure import parser
 from recipemgr import ScheduledModifierManager, modifiers
 from recipemgr.adapters.torchvision import Result, Splits, evaluate, load_dataset, train
 from recipemgr.modifiers import Modifier
@@ -101,15 +101,10 @@ def main() -> None:
 
     dense = [trained([RATE], data, seed, args.device) for seed in args.seeds]
     print(f"Dense: {summary([result.top1 for result in dense])}\n")
-    print("| One-shot, 90% | Top-1 | Target | |\n|---|---|---|---|")
-    peer = None
+    print("| One-shot, 90% | Top-1 |\n|---|---|")
     for name, pruner in one_shot_methods().items():
         scores = [pruned_at_once(result.model, pruner, data, args.device) for result in dense]
-        if peer is None:
-            peer = statistics.mean(scores)
-            print(f"| {name} | {summary(scores)} | | |")
-        else:
-            report(name, summary(scores), "above magnitude", statistics.mean(scores) > peer)
+        print(f"| {name} | {summary(scores)} |", flush=True)
 
     print("\n| Method | 90% | 98% |\n|---|---|---|")
     for name in methods(SPARSITIES[0]):

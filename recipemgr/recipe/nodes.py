@@ -33,7 +33,7 @@ _CONSTANTS = {
 }
 _NUMBER = re.compile(r"[-+]?(?:[0-9][0-9_]*+(\.[0-9_]*+)?|(\.[0-9]++))([eE][-+]?[0-9]++)?")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
-_ODD_SPACE = re.compile("^[ \t-]*+[\xa0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
+_ODD_SPACE = re.compile("^[ \t-]*+(?:\\w++:)?[\xa0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
 
 
 class Pairs(list[tuple["Node", "Node"]]):
@@ -122,9 +122,9 @@ def parse(text: str, faults: Faults) -> Node:
 
 
 def check_spaces(text: str, faults: Faults) -> None:
-    """Text copied from a web page is often indented with spaces that YAML takes for letters."""
+    """Text copied from a web page often holds spaces that YAML takes for letters."""
     if odd := _ODD_SPACE.search(text):
-        problem = f"indented with a non-breaking space ({odd[0][-1]!a}); use ordinary spaces"
+        problem = f"this line has a non-breaking space ({odd[0][-1]!a}); use ordinary spaces"
         faults.stop(problem, text.count("\n", 0, odd.start()) + 1)
 
 

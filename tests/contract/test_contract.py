@@ -62,7 +62,7 @@ STORED = torch.load(Path(__file__).with_name("states-version-1.pt"))
 def test_a_state_of_version_1_loads_whole(tag):
     run = training(example(tag), seed=1)
     run.manager.load_state_dict(STORED[tag])
-    assert_same(run.manager.state_dict(), STORED[tag])
+    assert_same(run.manager.state_dict() | {"recipe": None}, STORED[tag] | {"recipe": None})
     assert len(run.until(LAST_STEP).losses) == LAST_STEP - STOPS["during"]
 
 

@@ -112,6 +112,13 @@ def test_it_resumes_exactly(unbroken, stop):
     assert_same(resumed.state_dict(), model.state_dict())
 
 
+def test_a_checkpoint_of_version_1_still_resumes():
+    stored = Path(__file__).with_name("callback-version-1.ckpt")
+    resumed = fit(RecipeCallback(RECIPE), resume=stored)
+    assert resumed.rates == pytest.approx([scheduled_rate(step) for step in range(12, LAST)])
+    assert_on_target(resumed)
+
+
 @pytest.mark.parametrize("tag", EXAMPLES)
 def test_every_modifier_resumes_exactly(tag, tmp_path):
     def run(*others, resume=None):

@@ -88,6 +88,7 @@ AMBIGUOUS = {
     "unclosed.md": (f"---\n{CLEAN}", "never closed", 7),
     "two-blocks.md": (FENCED + FENCED, "2 fenced blocks", 35),
     "pasted.yaml": (CLEAN.replace("  ", "\xa0\xa0"), "non-breaking space", 6),
+    "after-key.yaml": (f"rate:\xa00.1\n{CLEAN}", "non-breaking space", 1),
     "conflict.yaml": (f"a: 1\n<<<<<<< HEAD\nb: 2\n=======\n{CLEAN}", "merge conflict", None),
     "backslash.yaml": (CLEAN.replace("fc.weight", r'"re:fc\d"'), "single quotes", 12),
     "control.yaml": (f"{CLEAN}\x1b[2J", r"'\x1b'", 18),
