@@ -1,6 +1,6 @@
 """Five pruning methods on Fashion-MNIST with LeNet-300-100, and one-shot OBS against magnitude.
 
-Each figure is the test top-1 of three seeds. It takes about 6 minutes on one core.
+Each figure is the test top-1 of three seeds. It takes about 10 minutes on one core.
 """
 
 from __future__ import annotations
@@ -46,7 +46,10 @@ def methods(sparsity: float) -> dict[str, Modifier]:
         ),
         "RigL": modifiers.RigLPruningModifier(**SPARSE_THROUGHOUT, final_sparsity=sparsity),
         "Top-KAST": modifiers.TopKASTPruningModifier(
-            **SPARSE_THROUGHOUT, forward_sparsity=sparsity, backward_sparsity=0.5
+            **SPARSE_THROUGHOUT | {"update_frequency": 0.02},
+            global_sparsity=False,
+            forward_sparsity=sparsity,
+            backward_sparsity=1 - 5 * (1 - sparsity),
         ),
     }
 

@@ -35,7 +35,7 @@ def check(
     recipe_args: RecipeArgs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Report a recipe's faults and likely mistakes, and what it does to a model.
+    """Report a recipe's faults, and what it does to a model.
 
     Exits with status 2 if there is a fault.
     """

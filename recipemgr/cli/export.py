@@ -53,7 +53,7 @@ def export(
     checkpoint_path: Annotated[Path | None, Option(hidden=True)] = None,
     num_samples: Annotated[int, Option(hidden=True)] = -1,
 ) -> None:
-    """Write a checkpoint as a checked ONNX file, or as a compact one, and measure it.
+    """Write a checked ONNX file or a compact one, and measure it.
 
     \b
     recipemgr export run/checkpoint.pth --dataset digits

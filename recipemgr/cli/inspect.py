@@ -18,7 +18,7 @@ def inspect(
     file: Annotated[Path, typer.Argument(help="A checkpoint, a compact file or an ONNX file.")],
     as_json: AsJson = False,
 ) -> None:
-    """Show a saved model's sparsity and bits by layer, its phase, its recipe and its size."""
+    """Show a saved model's sparsity, bits, phase, recipe and size."""
     from recipemgr.preview.contents import read_saved
 
     saved = read_saved(file.expanduser())

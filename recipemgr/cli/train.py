@@ -29,7 +29,7 @@ class Command(TyperCommand):
 
 
 def train(**flags: Any) -> None:
-    """Train an image classifier by a recipe, resume that, or transfer a sparse model.
+    """Train an image classifier by a recipe, resume, or transfer.
 
     \b
     recipemgr train --recipe prune-quantize --dataset digits --arch-key small_cnn --output-dir run
