@@ -21,7 +21,6 @@ from benchmarks.measure import Spread, interleaved, parser, ratio, report
 from benchmarks.workloads import as_if_trained, pruning
 from recipemgr import ScheduledModifierManager, export_onnx, save_compact
 from recipemgr.adapters.torchvision import load_classifier, train
-from recipemgr.export.check import relative_error
 from recipemgr.export.runtime import Session, int8_overflows, onnxruntime
 
 ROUNDS = 60
@@ -69,14 +68,11 @@ def speed(model: nn.Module, images: Tensor, folder: Path) -> None:
     figure = f"{faster} times as fast as {usual * 1000:.0f} ms"
     met = None if guarded else faster.median >= 3
     report("INT8 ResNet-50 against our float export", figure, "at least 3, with VNNI", met)
-    wanted = sessions["float"](images)
-    errors = {name: relative_error(wanted, session(images)) for name, session in sessions.items()}
     for name, what in (("ours", "Its time"), ("unguarded", "The same with `portable=False`")):
         if name in sessions:
             cost = ratio(seconds[name], seconds["peer"])
-            figure = f"{cost}, with an error of {errors[name]:.1%} against {errors['peer']:.1%}"
             what = f"{what}, against `onnxruntime.quantization`"
-            report(what, figure, "at most 1.05", cost.median <= 1.05)
+            report(what, cost, "at most 1.05", cost.median <= 1.05)
 
 
 def fusion(name: str, model: nn.Module, images: Tensor, folder: Path) -> None:

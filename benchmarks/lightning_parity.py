@@ -20,7 +20,7 @@ from benchmarks.train_parity import BATCH_SIZE, EMPTY_SCHEDULE, RATE
 from recipemgr.adapters.lightning import RecipeCallback
 from recipemgr.adapters.torchvision import build_model, load_dataset
 
-ROUNDS = 15
+ROUNDS = 21
 # LeNet's steps are so short that any overhead shows, and batches made ahead hide none of it.
 BATCHES = {"lenet_300_100": 500, "small_cnn": 40}
 
@@ -63,6 +63,7 @@ def epoch(arch_key: str, batches: list[Batch], device: torch.device, recipe: boo
 
 def main() -> None:
     device = parser(__doc__).parse_args().device
+    torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     data = load_dataset("fashion-mnist")

@@ -20,7 +20,7 @@ from recipemgr.adapters.torchvision import Images, Splits, build_model, load_dat
 EMPTY_SCHEDULE = "modifiers:\n  - !EpochRangeModifier {start_epoch: 0, end_epoch: 1}\n"
 BATCH_SIZE = 32
 RATE = 0.02
-ROUNDS = 9
+ROUNDS = 21
 # The share of Fashion-MNIST for each. LeNet's steps are so short that any overhead shows.
 SHARES = {"lenet_300_100": 1, "small_cnn": 1 / 40}
 
@@ -91,6 +91,7 @@ def compare(arch_key: str, data: Splits, device: torch.device, folder: Path) -> 
 
 def main() -> None:
     device = parser(__doc__).parse_args().device
+    torch.set_num_threads(1)
     torch.use_deterministic_algorithms(device.type != "cpu")
     data = load_dataset("fashion-mnist")
     with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_MOST_HELD = 2**16  # logits
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -34,18 +36,30 @@ def evaluate(model: Callable[[Tensor], Any], loader: Iterable[tuple[Tensor, Tens
 def totals(model: Callable[[Tensor], Any], loader: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
     """The sums of loss, top-1 hits, top-5 hits and images, which ranks can add up."""
     modes = {m: m.training for m in model.modules()} if isinstance(model, nn.Module) else {}
-    sums, count = [], 0
+    sums: list[Tensor] = []
+    waiting: list[tuple[Tensor, Tensor]] = []  # small batches are scored together, which is faster
+    count = held = 0
     try:
         if isinstance(model, nn.Module):
             model.eval()
         for images, labels in loader:
             logits = torch.as_tensor(model(images)).float()
-            hits = logits.topk(min(5, logits.shape[1])).indices == labels.unsqueeze(1)
-            loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
-            sums.append(torch.stack([loss, (logits.argmax(1) == labels).sum(), hits.sum()]))
-            count += len(labels)
+            waiting.append((logits, labels))
+            count, held = count + len(labels), held + logits.numel()
+            if held >= _MOST_HELD:
+                sums.append(_sums(waiting))
+                waiting, held = [], 0
     finally:
         for module, training in modes.items():
             module.training = training
+    if waiting:
+        sums.append(_sums(waiting))
     summed = torch.stack(sums).cpu().double().sum(0).tolist() if sums else [0, 0, 0]
     return torch.tensor([*summed, count], dtype=torch.float64)
+
+
+def _sums(batches: list[tuple[Tensor, Tensor]]) -> Tensor:
+    logits, labels = map(torch.cat, zip(*batches, strict=True))
+    hits = logits.topk(min(5, logits.shape[1])).indices == labels.unsqueeze(1)
+    loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
+    return torch.stack([loss, (logits.argmax(1) == labels).sum(), hits.sum()])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,12 +36,12 @@ class Feed:
 
     def plain(self, seed: int, batch_size: int, batches: int | None = None) -> Loader:
         """Training images without augmentation."""
-        jobs = in_batches(shuffled(self.size, seed), batch_size)
-        return Loader(self._plain, jobs[:batches], self.ranks.device)
+        order = shuffled(self.size, seed)[: batches and batches * batch_size]
+        return Loader(self._plain, in_batches(order, batch_size), self.ranks.device)
 
     @property
     def example(self) -> Tensor:
-        return next(iter(self.plain(0, 1)))[0]
+        return next(iter(self.plain(0, batch_size=1, batches=1)))[0]
 
     def _jobs(self, epoch: int) -> list[Job]:
         """In the order of ``DistributedSampler(seed=seed)`` at ``epoch``, padded as it pads."""
@@ -50,11 +51,11 @@ class Feed:
         if flags.ra_sampler:
             order = order.repeat_interleave(flags.ra_reps)[:count]
         share = order[torch.arange(rank, math.ceil(count / ranks) * ranks, ranks) % count]
-        batches = list(share.split(flags.batch_size))
+        batches = [batch for batch, _ in in_batches(share, flags.batch_size)]
         if len(batches) > 1 and len(batches[-1]) == 1 < flags.batch_size:
-            batches[-2:] = [torch.cat(batches[-2:])]  # batch norm cannot train on one image
+            batches[-2:] = [np.concatenate(batches[-2:])]  # batch norm cannot train on one image
         seeds = (hash((flags.seed, epoch, rank, place)) % 2**32 for place in range(len(batches)))
-        return [(batch.numpy(), seed) for batch, seed in zip(batches, seeds, strict=True)]
+        return list(zip(batches, seeds, strict=True))
 
 
 def validation(

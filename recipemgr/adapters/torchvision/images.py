@@ -27,7 +27,7 @@ class Labelled(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """Images of one size, as one tensor of N x C x H x W, which loads a batch at a time.
+    """Images of one size, as one CPU tensor of N x C x H x W, which loads a batch at a time.
 
     uint8 pixels are preprocessed. Floats are taken to be normalized already.
     """

@@ -26,7 +26,7 @@ from recipemgr.errors import UserError
 Batch = tuple[Tensor, Tensor]
 Job = tuple[NDArray[np.int64], int]  # the images of a batch, and the seed of their augmentation
 
-_PREPARED_BYTES = 2**29
+_PREPARED_BYTES = 2**27
 
 
 class Batcher:
@@ -50,14 +50,16 @@ class Batcher:
         if cache and not isinstance(self.images, Images):
             self._cache()
         size = max(self._steps.train_crop_size, self._steps.val_crop_size)
-        floats = len(self.images) * self._steps.shape[0] * size**2
-        if self.is_vectorized and 4 * floats <= _PREPARED_BYTES:
-            self._prepared = self._plain(slice(None))[0]
+        if self.is_vectorized:
+            pixels = cast(Images, self.images).pixels
+            fitted_bytes = len(pixels) * self._steps.shape[0] * size**2 * pixels.element_size()
+            if fitted_bytes <= _PREPARED_BYTES:
+                self._prepared = self._fitted(pixels).contiguous()
         return self
 
     def __getitem__(self, job: Job) -> Batch | UserError:
         indices, seed = torch.from_numpy(job[0]), job[1]
-        if self.is_vectorized and self._mixer is None:
+        if self._mixer is None and (self._prepared is not None or self.is_vectorized):
             return self._plain(indices)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -67,13 +69,16 @@ class Batcher:
                 return error  # raised in a worker, it would arrive wrapped in a traceback
             return batch if self._mixer is None else self._mixer(*batch)
 
-    def _plain(self, indices: Any) -> Batch:
+    def _plain(self, indices: Tensor) -> Batch:
         images = cast(Images, self.images)
-        if self._prepared is not None:
-            return self._prepared.index_select(0, indices), images.labels[indices].long()
-        pixels, labels = images[indices]
-        fitted = self._steps.fit(self._steps.with_channels(pixels), self._training)
-        return self._steps.normalize(fitted), labels.long()
+        if self._prepared is None:
+            fitted = self._fitted(images.pixels[indices])
+        else:
+            fitted = self._prepared.index_select(0, indices)
+        return self._steps.normalize(fitted), images.labels.index_select(0, indices).long()
+
+    def _fitted(self, pixels: Tensor) -> Tensor:
+        return self._steps.fit(self._steps.with_channels(pixels), self._training)
 
     def _one_by_one(self, indices: Tensor) -> Batch:
         steps = self._steps
@@ -149,11 +154,14 @@ class Loader:
                     generator=torch.Generator(),  # or it would draw from the model's
                 )
             )
+        moves = self.device.type != "cpu"
         try:
             for batch in batches:
                 if isinstance(batch, UserError):
                     raise batch
-                images, labels = (part.to(self.device, non_blocking=True) for part in batch)
+                images, labels = batch
+                if moves:
+                    images, labels = (part.to(self.device, non_blocking=True) for part in batch)
                 yield images, labels
         finally:
             if self.workers:  # nothing else would end them, as they ignore SIGTERM
@@ -171,4 +179,5 @@ def shuffled(count: int, seed: int) -> Tensor:
 
 
 def in_batches(indices: Tensor, size: int) -> list[Job]:
-    return [(batch.numpy(), 0) for batch in indices.split(size) if len(batch)]
+    order = indices.numpy()
+    return [(order[first : first + size], 0) for first in range(0, len(order), size)]

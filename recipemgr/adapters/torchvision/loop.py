@@ -23,8 +23,8 @@ class Loop:
     def __init__(self, run: Session, outputs: Outputs | None, journal: Journal, stop: Stop) -> None:
         self.run, self.outputs, self.journal, self.stop = run, outputs, journal, stop
         self.losses: list[float] = []
-        # Loss, hits and size of each batch. They stay on the device until they are logged.
-        self._unlogged: list[tuple[Tensor, Tensor, int]] = []
+        # Loss, guesses and labels of each batch. They stay on the device until they are logged.
+        self._unlogged: list[tuple[Tensor, Tensor, Tensor]] = []
         self._distills = bool(run.manager.distillation_modifiers)
         self._sparsity = sparsity_report(run.model).sparsity
 
@@ -74,7 +74,7 @@ class Loop:
         part = loss if share == 1 else loss / share
         (part if run.scaler is None else run.scaler.scale(part)).backward()
         wanted = labels if labels.dim() == 1 else labels.argmax(1)  # of a mix, the greater part
-        self._unlogged.append((loss.detach(), logits.argmax(1) == wanted, len(labels)))
+        self._unlogged.append((loss.detach(), logits.argmax(1), wanted))
 
     def _step(self) -> None:
         run, flags = self.run, self.run.flags
@@ -94,8 +94,9 @@ class Loop:
     def _between_steps(self) -> None:
         run, flags, step = self.run, self.run.flags, self.run.step
         if self.journal.wants_refresh():
-            loss, hits, _ = self._unlogged[-1]
-            self.journal.refresh(self._now(), run.epochs, loss, hits.float().mean(), self._sparsity)
+            loss, guesses, labels = self._unlogged[-1]
+            top1 = (guesses == labels).float().mean()
+            self.journal.refresh(self._now(), run.epochs, loss, top1, self._sparsity)
         if step % flags.logging_steps == 0:
             loss_sum, hit_count, count = self._tally()
             self._sparsity = sparsity_report(run.model).sparsity
@@ -117,12 +118,13 @@ class Loop:
         """Loss, hits and images since the last call, of all ranks. They join the epoch's sums."""
         sums = torch.zeros(3, dtype=torch.float64)
         if self._unlogged:
-            losses, hits, sizes = zip(*self._unlogged, strict=True)
+            losses, guesses, labels = zip(*self._unlogged, strict=True)
+            hits, sizes = torch.cat(guesses) == torch.cat(labels), [t.numel() for t in labels]
             values = torch.stack(losses).tolist()
             self.losses += values
             self._unlogged.clear()
             weighted = sum(loss * size for loss, size in zip(values, sizes, strict=True))
-            sums += sums.new_tensor([weighted, int(torch.cat(hits).sum()), sum(sizes)])
+            sums += sums.new_tensor([weighted, int(hits.sum()), sum(sizes)])
         new: list[float] = self.run.ranks.total(sums).tolist()
         progress = self.run.progress
         progress.sums = [old + more for old, more in zip(progress.sums, new, strict=True)]

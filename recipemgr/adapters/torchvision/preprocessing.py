@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -75,8 +76,9 @@ class Preprocessing:
     def normalize(self, images: Tensor) -> Tensor:
         if images.is_floating_point():  # the user's own dataset has done it
             return images.float()
-        scaled = images.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-        return v2.functional.normalize(scaled, self.rgb_mean, self.rgb_std, inplace=True)  # type: ignore[no-any-return]
+        white, mean, std = _constants(tuple(self.rgb_mean), tuple(self.rgb_std))
+        floats = images.to(torch.float32, memory_format=torch.contiguous_format)
+        return floats.div_(white).sub_(mean).div_(std)
 
     def with_channels(self, images: Tensor) -> Tensor:
         if images.shape[-3] == self.shape[0]:
@@ -130,6 +132,12 @@ class Preprocessing:
     def _warp_mode(self) -> Any:
         """Tensors are rotated and sheared by these two only."""
         return v2.InterpolationMode("nearest" if "nearest" in self.interpolation else "bilinear")
+
+
+@functools.cache
+def _constants(mean: tuple[float, ...], std: tuple[float, ...]) -> tuple[Tensor, ...]:
+    """For a small batch, making these anew would cost more than normalizing it."""
+    return tuple(torch.tensor(v, dtype=torch.float32).view(-1, 1, 1) for v in (255, mean, std))
 
 
 def suited(
