@@ -112,8 +112,9 @@ class Position:
 
     def step(self, steps_per_epoch: float) -> int:
         """Where the clock belongs: at the epoch's first step, if its length is unknown."""
-        epochs = self.epoch + (Fraction(self.batches, self.length) if self.length else 0)
-        return math.floor(epochs * _exact(steps_per_epoch))
+        batches, length = (self.batches, self.length) if self.length else (0, 1)
+        steps, epochs = _exact(steps_per_epoch)
+        return (self.epoch * length + batches) * steps // (length * epochs)
 
     def explains(self, clock: Clock) -> bool:
         """Whether nothing but these batches has moved the clock."""
@@ -126,6 +127,6 @@ class Position:
 
 
 @functools.lru_cache(maxsize=8)
-def _exact(steps_per_epoch: float) -> Fraction:
+def _exact(steps_per_epoch: float) -> tuple[int, int]:
     """The ratio that a float such as 10 / 3 stands for."""
-    return Fraction(steps_per_epoch).limit_denominator(_FINE_STEPS)
+    return Fraction(steps_per_epoch).limit_denominator(_FINE_STEPS).as_integer_ratio()

@@ -77,7 +77,7 @@ class RecipeCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        before, after = (self._count(trainer, batch_idx, more) for more in (0, 1))
+        before, after = self._count(trainer, batch_idx, 0), self._count(trainer, batch_idx, 1)
         self._follower.begin(before, after)
         if after > before:  # Lightning's closure would do it too, but after rates are logged
             self._follower.run.begin_step()
@@ -98,9 +98,8 @@ class RecipeCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-        last = (last_epoch and trainer.is_last_batch) or trainer.global_step == trainer.max_steps
-        self._follower.end(last)
+        out_of_epochs = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        self._follower.end(last=out_of_epochs or 0 < trainer.max_steps == trainer.global_step)
         if trainer.loggers and trainer._logger_connector.should_update_logs:
             pl_module.log("sparsity", self._follower.sparsity(), batch_size=1)
 
