@@ -28,7 +28,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[vision,onnx]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[vision,onnx,plot]"
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
