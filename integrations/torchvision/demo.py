@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 from recipemgr import ScheduledModifierManager, export_onnx, save_compact
 from recipemgr.adapters.torchvision import evaluate, load_classifier, train
-from recipemgr.export.runtime import Session, latency
+from recipemgr.export.runtime import Session, int8_overflows, latency
 
 BATCH = 64
 
@@ -57,6 +57,8 @@ def main() -> None:
         table.add_row(title, *measured(schedule, args.output_dir / folder, args.seed))
 
     print(f"\nIn ONNX Runtime, on held-out digits. Latency is of {BATCH} images, on one thread.")
+    if int8_overflows():
+        print("This CPU has no VNNI, so INT8 gains little speed, or none in a model this small.")
     Console().print(table)
 
 

@@ -138,7 +138,16 @@ class Quantize(Action["QuantizationModifier"]):
         if not switches.has_come_on(self._members, self._policy):
             remove(self.context.model, self._members, self._policy)
 
-    finalize = withdraw
+    def finalize(self) -> None:
+        trained = self.context.optimizer is not None
+        if trained and self._members and not switches.has_come_on(self._members, self._policy):
+            warnings.warn(
+                f"QuantizationModifier was to start at epoch {self.window.start:g}, but the run "
+                f"stopped at epoch {self.context.clock.epoch:g} before a step used it, so it had "
+                "no effect",
+                stacklevel=4,
+            )
+        self.withdraw()
 
 
 def _is_own_method(model: object, name: str) -> bool:

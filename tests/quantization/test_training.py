@@ -94,6 +94,13 @@ def test_a_replica_of_data_parallel_runs_its_own_weights():
     assert layer(torch.ones(2)).all()
 
 
+def test_a_run_that_ends_before_its_start_is_warned_of_and_left_in_float():
+    run = Training(qat(1)).until(4)
+    with pytest.warns(UserWarning, match="was to start at epoch 1, but the run stopped at epoch 1"):
+        run.manager.finalize()
+    assert not any("quantizer" in key for key in run.model.state_dict())
+
+
 def test_a_float_state_dict_loads_as_off():
     model, plain = quantized(MLP(), torch.randn(4, 16)), MLP()
     model.load_state_dict(plain.state_dict())

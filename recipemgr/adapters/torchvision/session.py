@@ -25,6 +25,7 @@ from recipemgr.checkpoint import Checkpoint
 from recipemgr.errors import UserError
 from recipemgr.export.layout import shrunk_layout
 from recipemgr.report import sparsity_report
+from recipemgr.table import counted
 
 
 @dataclass
@@ -84,8 +85,8 @@ class Session:
         since = f", from epoch {self.step / feed.steps_per_epoch:.4g}" if self.step else ""
         return (
             f"{self.arch_key}, {len(feed.class_names)} classes, {feed.size:,} images at "
-            f"{feed.preprocessing.train_crop_size} px, {self.epochs} epochs of "
-            f"{feed.steps_per_epoch:,} steps, {where}{since}"
+            f"{feed.preprocessing.train_crop_size} px, {counted(self.epochs, 'epoch')} of "
+            f"{counted(feed.steps_per_epoch, 'step')}, {where}{since}"
         )
 
     def autocast(self) -> torch.autocast:
