@@ -179,7 +179,7 @@ def test_the_average_is_scored_and_saved_with_the_same_zeros(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"epochs": 3}, "--epochs: .*recipe wins and runs for 1 epochs.*--rescale-epochs 3"),
+        ({"epochs": 3}, "--epochs: .*recipe wins and runs for 1 epoch;.*--rescale-epochs 3"),
         ({"lr": 0.5}, "--lr: .*recipe wins.*--recipe-args init_lr=0.5"),
         ({"lr_gamma": 0.5}, "--lr-gamma: .*recipe wins"),
         ({"opt": "adam", "momentum": 0.5}, "--momentum: no effect"),
@@ -244,7 +244,7 @@ def test_flags_are_spelled_as_in_sparseml_too(pretrained, tmp_path):
         *("--dist-url", "env://", "-w", 0, "-j", 0, "--rgb-mean", 0.5, 0.5, 0.5),
     )
     assert done.status == 0, done.err
-    assert "at 28 px, 1 epochs of 3 steps" in done.out
+    assert "at 28 px, 1 epoch of 3 steps" in done.out
 
 
 def test_help_needs_no_torch():

@@ -12,6 +12,7 @@ from recipemgr.adapters.torchvision.request import Request
 from recipemgr.checkpoint import Checkpoint
 from recipemgr.errors import UserError
 from recipemgr.manager import ScheduledModifierManager as Manager
+from recipemgr.table import counted
 
 _NO_RECIPE = "modifiers:\n  - !EpochRangeModifier {start_epoch: 0, end_epoch: -1}\n"
 _SCHEDULER = ("lr_scheduler", "lr_step_size", "lr_gamma", "lr_min")
@@ -79,7 +80,7 @@ def overruled(request: Request, manager: Manager, text: str | None) -> Iterator[
             yield f"{', '.join(mine)}: no effect, as {why}"
 
     if manager.max_epochs > 0 and flags.epochs != manager.max_epochs:
-        why = f"the recipe wins and runs for {manager.max_epochs} epochs"
+        why = f"the recipe wins and runs for {counted(manager.max_epochs, 'epoch')}"
         yield from lost(("epochs",), f"{why}; to override it, use --rescale-epochs {flags.epochs}")
     if text and manager.max_epochs <= 0 and "epochs" not in given and not request.resumed:
         yield f"the recipe sets no length, so the run takes {flags.epochs} epochs: see --epochs"
