@@ -105,3 +105,7 @@ def count_zeros(tensor: Tensor) -> int:
     """Over all its shards. If it is sharded, all ranks must call."""
     own = local(tensor)
     return Shards(tensor).total(own.numel() - int(torch.count_nonzero(own)))
+
+
+def zero_fraction(tensor: Tensor) -> float:
+    return count_zeros(tensor) / max(tensor.numel(), 1)

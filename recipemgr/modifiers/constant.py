@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from recipemgr.clock import UNSET
-from recipemgr.distributed import count_zeros, local
+from recipemgr.distributed import local
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Number, Params
@@ -23,9 +23,6 @@ class ConstantPruningModifier(Modifier):
     params: Params
     update_frequency: Number = UNSET
 
-    def sparsity_at(self, epoch: float) -> float | None:
-        return None
-
     def attach(self, context: Context) -> Action[Any]:
         return _KeepZeros(self, context)
 
@@ -34,10 +31,6 @@ class _KeepZeros(MaskHolder[ConstantPruningModifier]):
     def __init__(self, spec: ConstantPruningModifier, context: Context) -> None:
         super().__init__(spec, context)
         self.params = context.targets.select(spec.params or [ALL_PRUNABLE])
-
-    @property
-    def final_sparsities(self) -> dict[str, float]:
-        return {name: count_zeros(p) / max(p.numel(), 1) for name, p in self.params.items()}
 
     def next_update(self) -> int | None:
         return self.at([self.window.start, self.window.end])

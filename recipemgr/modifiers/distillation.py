@@ -21,6 +21,7 @@ from recipemgr.modifiers.distillation_teacher import (
     run_teacher,
 )
 from recipemgr.modifiers.fields import Fraction, Frequency, Many, Positive
+from recipemgr.pruning.gradients import wide
 
 
 def _key(key: Any) -> Any:
@@ -101,7 +102,7 @@ def _has_logits(value: Any) -> bool:
 
 def _divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """KL(teacher ‖ student), summed over the last axis and averaged over the others."""
-    dtype = torch.promote_types(student.dtype, torch.float32)
+    dtype = wide(student.dtype)
     log_q = (student.to(dtype) / temperature).log_softmax(-1)
     log_p = (teacher.to(student.device, dtype) / temperature).log_softmax(-1)
     # A class that the teacher masks with -inf counts for nothing, not NaN.

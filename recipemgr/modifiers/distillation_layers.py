@@ -20,6 +20,7 @@ from recipemgr.modifiers.distillation_teacher import Taught, attach_taught, run_
 from recipemgr.modifiers.fields import Frequency, Many, Name, NonNegative
 from recipemgr.modifiers.hooks import Hooks
 from recipemgr.modifiers.layers import resolve_layers
+from recipemgr.pruning.gradients import wide
 from recipemgr.targets import named_modules, unwrap
 
 
@@ -141,7 +142,7 @@ class _OnLayers(Taught[PerLayerDistillationModifier]):
         return loss + self.spec.gain * torch.stack(errors).sum()
 
     def _error(self, place: int, own: Tensor, taught: Tensor) -> Tensor:
-        dtype = torch.promote_types(own.dtype, torch.float32)
+        dtype = wide(own.dtype)
         s, t = own.to(dtype), taught.to(own.device, dtype)
         if self.spec.project_features:
             mine, theirs = self._channels[place]

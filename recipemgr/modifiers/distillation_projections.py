@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from recipemgr.distributed import average_
 from recipemgr.errors import UserError
 from recipemgr.modifiers.action import Context
+from recipemgr.pruning.gradients import wide
 
 # The attributes in which layers state the width of their output, with the axis it lies on.
 _WIDTHS = {
@@ -58,7 +59,7 @@ class Projections:
     def __init__(self, context: Context, shapes: Sequence[tuple[int, int]]) -> None:
         self._context = context
         like = next(context.model.parameters(), torch.empty(0))
-        dtype = torch.promote_types(like.dtype, torch.float32)
+        dtype = wide(like.dtype)
         self._weights = [
             nn.Parameter(torch.eye(*shape, dtype=dtype, device=like.device)) for shape in shapes
         ]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from recipemgr.distributed import average_, is_sharded
 from recipemgr.errors import UserError, nearest
+from recipemgr.inputs import call_on, converted
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.layers import RemovedLayer, check_fit
@@ -218,28 +219,16 @@ def run_teacher(teacher: nn.Module, inputs: Any, keys: Sequence[str | int] | Non
     elif keys is not None and isinstance(inputs, (list, tuple)):
         inputs = [entry(inputs, key, "teacher_input_keys", "the inputs") for key in keys]
     if (weight := next(teacher.parameters(), None)) is not None:
-        inputs = _moved(inputs, weight.device)
+        inputs = converted(inputs, lambda tensor: tensor.to(weight.device))
     training = [module for module in teacher.modules() if module.training]
     if training:
         teacher.eval()
     try:
         with torch.no_grad():
-            if isinstance(inputs, Mapping):
-                return teacher(**inputs)
-            return teacher(*inputs) if isinstance(inputs, (list, tuple)) else teacher(inputs)
+            return call_on(teacher, inputs)
     finally:
         for module in training:
             module.training = True
-
-
-def _moved(inputs: Any, device: torch.device) -> Any:
-    if isinstance(inputs, Tensor):
-        return inputs.to(device)
-    if isinstance(inputs, Mapping):
-        return {key: _moved(value, device) for key, value in inputs.items()}
-    if type(inputs) in (list, tuple):
-        return type(inputs)(_moved(value, device) for value in inputs)
-    return inputs
 
 
 def entry(values: Any, key: str | int, field: str, where: str) -> Any:

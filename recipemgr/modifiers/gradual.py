@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Discriminator, Tag, model_validator
 from torch import nn
 
-from recipemgr.distributed import count_zeros
+from recipemgr.distributed import zero_fraction
 from recipemgr.errors import RecipeError, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import register
@@ -83,7 +83,7 @@ class GradualPruner(Pruner[G]):
         if isinstance(final, float):
             self.finals = dict.fromkeys(self.params, final)
         self.inits = {
-            name: init if isinstance(init, float) else count_zeros(param) / max(param.numel(), 1)
+            name: init if isinstance(init, float) else zero_fraction(param)
             for name, param in self.params.items()
         }
         if isinstance(self.pattern, NOutOfM) and context.purpose != "one_shot":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from recipemgr.errors import UserError
 from recipemgr.modifiers.action import Action, M
-from recipemgr.pruning.masks import keep_all, zero_first_moments, zero_pruned
+from recipemgr.pruning.masks import keep_all, zero_moments, zero_pruned
 
 
 class MaskHolder(Action[M]):
@@ -48,7 +48,7 @@ class MaskHolder(Action[M]):
                 zero_pruned(param.grad, keep)
 
     def reset_moments(self, param: nn.Parameter, keep: Tensor) -> None:
-        zero_first_moments(self.context.optimizer, param, keep)
+        zero_moments(self.context.optimizer, param, keep)
 
     def release(self) -> None:
         for name in self.params:

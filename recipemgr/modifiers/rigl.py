@@ -15,12 +15,12 @@ from recipemgr.modifiers.fields import Count, Fraction
 from recipemgr.modifiers.pruner import Pruner, PruningModifier
 from recipemgr.modifiers.sampling import Sampler
 from recipemgr.pruning.distributions import Strategy, densities
-from recipemgr.pruning.masks import zero_pruned
+from recipemgr.pruning.masks import FIRST_MOMENTS, zero_moments, zero_pruned
 from recipemgr.pruning.scores import Scores
 
 _MOMENTS = (
-    *("momentum_buffer", "exp_avg", "grad_avg"),
-    *("exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf"),
+    *FIRST_MOMENTS,
+    *("grad_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf"),
 )
 
 
@@ -92,8 +92,5 @@ class _Rewire(Pruner[RigLPruningModifier]):
         return Scores(name, scores)
 
     def reset_moments(self, param: nn.Parameter, keep: Tensor) -> None:
-        optimizer = self.context.optimizer
-        if optimizer is not None and self.spec.momentum_buffer_reset:
-            for moment in map(optimizer.state.get(param, {}).get, _MOMENTS):
-                if isinstance(moment, Tensor) and moment.shape == param.shape:
-                    zero_pruned(moment, keep)
+        if self.spec.momentum_buffer_reset:
+            zero_moments(self.context.optimizer, param, keep, _MOMENTS)

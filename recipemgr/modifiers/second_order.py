@@ -9,7 +9,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from torch import Tensor
 
 from recipemgr.clock import TOLERANCE
-from recipemgr.distributed import count_zeros
+from recipemgr.distributed import zero_fraction
 from recipemgr.errors import RecipeError, UserError
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import register
@@ -120,7 +120,7 @@ class _Surgery(GradualPruner[_Spec]):
         raise NotImplementedError
 
     def prune(self, sparsities: Mapping[str, float]) -> None:
-        present = {n: count_zeros(p) / max(p.numel(), 1) for n, p in self.params.items()}
+        present = {n: zero_fraction(p) for n, p in self.params.items()}
         count = self._count(
             present if self.last_update is None else self.sparsities(self.last_update)
         )

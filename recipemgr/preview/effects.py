@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from recipemgr.clock import Clock, reached
-from recipemgr.distributed import count_zeros
+from recipemgr.distributed import zero_fraction
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.holder import MaskHolder
@@ -134,7 +134,7 @@ def _final_sparsities(actions: Sequence[Action[Any]], end: float) -> dict[str, f
         start = constant.window.start
         found = sparsest(start, [*pruners, *taken])
         taken[constant] = {
-            name: max(found.get(name, 0), 0 if start else count_zeros(p) / max(p.numel(), 1))
+            name: max(found.get(name, 0), 0 if start else zero_fraction(p))
             for name, p in constant.params.items()
         }
     return sparsest(end, holders)

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from recipemgr.pruning.gradients import wide
+
 Side = Literal["in", "out"]
 
 CONV = nn.modules.conv._ConvNd
@@ -83,7 +85,7 @@ def _is_rows(layer: nn.Module, side: Side) -> bool:
 def magnitudes(layer: Any, side: Side) -> Tensor:
     """The L2 norm of the weights at each position of one side."""
     weight = layer.weight.detach()
-    dtype = torch.promote_types(weight.dtype, torch.float32)
+    dtype = wide(weight.dtype)
     norms: Tensor
     if _is_rows(layer, side):
         norms = torch.linalg.vector_norm(weight.reshape(len(weight), -1), dim=1, dtype=dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from recipemgr.distributed import local
 from recipemgr.eager import uncompiled
 
-_FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
+FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -39,10 +39,12 @@ def zero_pruned(tensor: Tensor, keep: Tensor) -> None:
         bits.mul_(keep.to(bits.device))
 
 
-def zero_first_moments(optimizer: Optimizer | None, param: Tensor, keep: Tensor) -> None:
+def zero_moments(
+    optimizer: Optimizer | None, param: Tensor, keep: Tensor, keys: Sequence[str] = FIRST_MOMENTS
+) -> None:
     """Left alone, a pruned weight's momentum decays into denormals, which are slow."""
     state = {} if optimizer is None else optimizer.state.get(param, {})
-    for key in _FIRST_MOMENTS:
+    for key in keys:
         moment = state.get(key)
         if isinstance(moment, Tensor) and moment.shape == param.shape:
             zero_pruned(moment, keep)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.inputs import call_on, converted
 from recipemgr.pruning.channels import (
     CONV,
     NORM,
@@ -30,20 +31,10 @@ _TOLERANCE = 2e-4  # of float32 sums taken in another order, with room to spare
 
 def call(model: nn.Module, example: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
     """Run ``model`` on a copy of ``example``: a tensor, or a sequence or mapping to spread."""
-    inputs = _converted(example, convert)
+    inputs = converted(example, convert)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a model that samples draws the same each time
-        if isinstance(inputs, dict):
-            return model(**inputs)
-        return model(*inputs) if isinstance(inputs, (list, tuple)) else model(inputs)
-
-
-def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _converted(item, convert) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_converted(item, convert) for item in value)
-    return convert(value) if isinstance(value, Tensor) else value
+        return call_on(model, inputs)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from recipemgr.quantization.calibration import evaluating
 
 _MOST_HELD = 2**16  # logits
 
@@ -35,13 +38,10 @@ def evaluate(model: Callable[[Tensor], Any], loader: Iterable[tuple[Tensor, Tens
 @torch.no_grad()
 def totals(model: Callable[[Tensor], Any], loader: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
     """The sums of loss, top-1 hits, top-5 hits and images, which ranks can add up."""
-    modes = {m: m.training for m in model.modules()} if isinstance(model, nn.Module) else {}
     sums: list[Tensor] = []
     waiting: list[tuple[Tensor, Tensor]] = []  # small batches are scored together, which is faster
     count = held = 0
-    try:
-        if isinstance(model, nn.Module):
-            model.eval()
+    with evaluating(model) if isinstance(model, nn.Module) else nullcontext():
         for images, labels in loader:
             logits = torch.as_tensor(model(images)).float()
             waiting.append((logits, labels))
@@ -49,9 +49,6 @@ def totals(model: Callable[[Tensor], Any], loader: Iterable[tuple[Tensor, Tensor
             if held >= _MOST_HELD:
                 sums.append(_sums(waiting))
                 waiting, held = [], 0
-    finally:
-        for module, training in modes.items():
-            module.training = training
     if waiting:
         sums.append(_sums(waiting))
     summed = torch.stack(sums).cpu().double().sum(0).tolist() if sums else [0, 0, 0]

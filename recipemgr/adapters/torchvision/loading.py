@@ -59,7 +59,7 @@ class Batcher:
 
     def __getitem__(self, job: Job) -> Batch | UserError:
         indices, seed = torch.from_numpy(job[0]), job[1]
-        if self._mixer is None and (self._prepared is not None or self.is_vectorized):
+        if self.is_vectorized and self._mixer is None:
             return self._plain(indices)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
