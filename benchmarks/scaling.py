@@ -16,7 +16,7 @@ ROUNDS = 9
 STEPS = 3
 LIMIT = 12
 
-Job = Callable[[], object]
+BatchSpec = Callable[[], object]
 
 
 def main() -> None:
@@ -34,13 +34,13 @@ def main() -> None:
         report(f"Ten times the {what}", figure, f"at most {LIMIT}", met)
 
 
-def _weights(scale: int, device: torch.device) -> tuple[Job, Job]:
+def _weights(scale: int, device: torch.device) -> tuple[BatchSpec, BatchSpec]:
     """10 or 100 million weights, ranked together."""
     model = nn.Sequential(*(nn.Linear(1000, 1000 * scale, device=device) for _ in range(10)))
     return _job(model, pruning(0.9, global_sparsity=True))
 
 
-def _modifiers(scale: int, device: torch.device) -> tuple[Job, Job]:
+def _modifiers(scale: int, device: torch.device) -> tuple[BatchSpec, BatchSpec]:
     """100 or 1,000 layers, each with a pruner of its own."""
     model = nn.Sequential(*(nn.Linear(16, 16, device=device) for _ in range(100 * scale)))
     recipes = [
@@ -49,7 +49,7 @@ def _modifiers(scale: int, device: torch.device) -> tuple[Job, Job]:
     return _job(model, "".join(recipe.partition("modifiers:")[2] for recipe in recipes))
 
 
-def _job(model: nn.Sequential, recipe: str) -> tuple[Job, Job]:
+def _job(model: nn.Sequential, recipe: str) -> tuple[BatchSpec, BatchSpec]:
     def follow() -> None:
         optimizer = managed(model, recipe)
         for _ in range(STEPS):

@@ -27,10 +27,10 @@ from recipemgr.adapters.torchvision import (
     load_dataset,
     train,
 )
-from recipemgr.preview.draft import draft
-from recipemgr.preview.layers import sort_layers
-from recipemgr.preview.sensitivity import share_out
-from recipemgr.targets import Targets
+from recipemgr.model.names import Targets
+from recipemgr.search.draft import draft
+from recipemgr.search.eligibility import sort_layers
+from recipemgr.search.sensitivity import share_out
 
 # Dense epochs, and sparsities. The recipe takes one more epoch.
 SETTINGS = {"lenet_300_100": (4, (0.9, 0.98)), "small_cnn": (3, (0.95,))}

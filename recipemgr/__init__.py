@@ -5,23 +5,25 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recipemgr.errors import RecipeError
+from recipemgr.errors import RecipeError, RecipeWarning, UserError
+from recipemgr.utils.version import __version__
 
 if TYPE_CHECKING:
-    from recipemgr.checkpoint import load_checkpoint, save_checkpoint
-    from recipemgr.export.compact import load_compact, save_compact
     from recipemgr.export.onnx import export_onnx
-    from recipemgr.export.shrink import shrink
     from recipemgr.manager import ScheduledModifierManager
-    from recipemgr.optimizer import ScheduledOptimizer
     from recipemgr.report import sparsity_report
-
-__version__ = "0.1.0"
+    from recipemgr.sparseml import ScheduledOptimizer
+    from recipemgr.storage.checkpoint import load_checkpoint, save_checkpoint
+    from recipemgr.storage.compact import load_compact, save_compact
+    from recipemgr.structure.shrink import shrink
 
 __all__ = [
     "RecipeError",
+    "RecipeWarning",
     "ScheduledModifierManager",
     "ScheduledOptimizer",
+    "UserError",
+    "__version__",
     "export_onnx",
     "load_checkpoint",
     "load_compact",
@@ -34,13 +36,13 @@ __all__ = [
 # Imported on first use, so that `recipemgr --help` does not wait for torch.
 _HOMES = {
     "ScheduledModifierManager": "manager",
-    "ScheduledOptimizer": "optimizer",
+    "ScheduledOptimizer": "sparseml",
     "export_onnx": "export.onnx",
-    "load_checkpoint": "checkpoint",
-    "load_compact": "export.compact",
-    "save_checkpoint": "checkpoint",
-    "save_compact": "export.compact",
-    "shrink": "export.shrink",
+    "load_checkpoint": "storage.checkpoint",
+    "load_compact": "storage.compact",
+    "save_checkpoint": "storage.checkpoint",
+    "save_compact": "storage.compact",
+    "shrink": "structure.shrink",
     "sparsity_report": "report",
 }
 

@@ -1,15 +1,37 @@
-"""The errors that a user's input can cause."""
+"""The errors and warnings that a user's input can cause."""
 
 from __future__ import annotations
 
 import difflib
 import importlib
+import inspect
+import warnings
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
 class UserError(ValueError):
-    """A mistake in the input. The command line prints it and exits with status 2."""
+    """A mistake in the input, and the base of every refusal.
+
+    The command line prints it and exits with status 2.
+
+    Args:
+        problem: What is wrong.
+        suggestion: The valid name that was most likely meant.
+
+    Example:
+        >>> print(UserError("no layer is called 'fc9'", suggestion="fc"))
+        no layer is called 'fc9' (did you mean 'fc'?)
+    """
+
+    def __init__(self, problem: str, *, suggestion: str | None = None) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.suggestion = suggestion
+
+    def __str__(self) -> str:
+        guess = f" (did you mean {self.suggestion!r}?)" if self.suggestion else ""
+        return f"{self.problem}{guess}"
 
 
 class RecipeError(UserError):
@@ -28,12 +50,10 @@ class RecipeError(UserError):
         field: str | None = None,
         suggestion: str | None = None,
     ) -> None:
-        super().__init__(problem)
-        self.problem = problem
+        super().__init__(problem, suggestion=suggestion)
         self.file = file
         self.line = line
         self.field = field
-        self.suggestion = suggestion
         self._others: Sequence[RecipeError] = ()
 
     @property
@@ -53,10 +73,32 @@ class RecipeError(UserError):
             place = self.file
         else:
             place = f"{self.file}:{self.line}" if self.file else f"line {self.line}"
-        text = ": ".join(part for part in (place, self.field, self.problem) if part)
-        if self.suggestion:
-            text += f" (did you mean {self.suggestion!r}?)"
+        text = ": ".join(part for part in (place, self.field, super().__str__()) if part)
         return "\n".join([printable(text), *map(str, self._others)])
+
+
+class RecipeWarning(UserWarning):
+    """The category of all of recipemgr's warnings: something works, but was probably not meant.
+
+    Args:
+        finding: What was found. The attribute of that name always holds a ``RecipeError``,
+            which has the file and line if the cause is in a recipe.
+
+    Example:
+        >>> warnings.simplefilter("error", RecipeWarning)  # doctest: +SKIP
+    """
+
+    def __init__(self, finding: RecipeError | str) -> None:
+        super().__init__(finding)
+        self.finding = RecipeError(finding) if isinstance(finding, str) else finding
+
+
+def warn(finding: RecipeError | str) -> None:
+    """Give a ``RecipeWarning`` that points at the caller's nearest line outside the library."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("recipemgr", "torch"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(RecipeWarning(finding), stacklevel=level)
 
 
 def raise_together(errors: Iterable[RecipeError]) -> None:

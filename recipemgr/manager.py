@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from recipemgr import state
-from recipemgr.clock import UNSET, Clock
-from recipemgr.distributed import reshard
-from recipemgr.eager import uncompiled
-from recipemgr.errors import RecipeError, UserError, nearest
-from recipemgr.files import StrPath, replacing
+from recipemgr.errors import RecipeError, UserError, nearest, warn
+from recipemgr.model.names import Targets, unwrap, without_prefixes
+from recipemgr.model.ranks import reshard
+from recipemgr.model.torch_compat import uncompiled
 from recipemgr.modifiers.action import Context, Purpose
 from recipemgr.modifiers.base import Kind, Modifier
 from recipemgr.pruning.masks import zero_pruned
 from recipemgr.recipe import Recipe, compose, dump, load, rescale
-from recipemgr.reconcile import reconciled
-from recipemgr.run import Run
-from recipemgr.stepping import ScalerWrapper, Stepper, innermost, stepper_of
-from recipemgr.targets import Targets, unwrap, without_prefixes
+from recipemgr.run import state
+from recipemgr.run.attachment import Run
+from recipemgr.run.optimizer_hooks import ScalerWrapper, Stepper, innermost, stepper_of
+from recipemgr.run.reconcile import reconciled
+from recipemgr.schedule.clock import UNSET, Clock
+from recipemgr.utils.files import StrPath, replacing
 
 T = TypeVar("T")
 
@@ -296,7 +295,7 @@ class ScheduledModifierManager:
         if all(type(m).__module__.startswith("recipemgr.") for m in self._recipe.ordered):
             for name in sorted(options.keys() - _OPTIONS):
                 fault = RecipeError(f"no modifier uses {name}=", suggestion=nearest(name, _OPTIONS))
-                warnings.warn(str(fault), stacklevel=4)
+                warn(str(fault))
 
     def _attached(self, method: str, ended_too: bool = False) -> Run:
         if self._run is None or (self._run.ended and not ended_too):

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from recipemgr.distributed import count_zeros
+from recipemgr.model.names import Targets
+from recipemgr.model.ranks import count_zeros
 from recipemgr.quantization.coverage import float_operations, weight_states
-from recipemgr.table import Table, one_line, paragraph
-from recipemgr.targets import Targets
+from recipemgr.utils.table import Table, one_line, paragraph
 
 __all__ = ["LayerReport", "SparsityReport", "sparsity_report"]
 

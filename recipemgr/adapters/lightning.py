@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from recipemgr import quantization
-from recipemgr.adapters.trainers import Follower
-from recipemgr.checkpoint import contents
-from recipemgr.clock import Position
-from recipemgr.errors import UserError, require
-from recipemgr.export.layout import restore_layout
-from recipemgr.files import StrPath
+from recipemgr.adapters.bridge import TrainerBridge
+from recipemgr.errors import UserError, require, warn
 from recipemgr.manager import ScheduledModifierManager
+from recipemgr.schedule.clock import Position
+from recipemgr.storage.checkpoint import contents
+from recipemgr.structure.shapes import restore_layout
+from recipemgr.utils.files import StrPath
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -34,7 +33,7 @@ class RecipeCallback(Callback):
     """
 
     def __init__(self, recipe: ScheduledModifierManager | StrPath, **attach_kwargs: Any) -> None:
-        self._follower = Follower(recipe, attach_kwargs)
+        self._follower = TrainerBridge(recipe, attach_kwargs)
         self._saved: dict[str, Any] | None = None  # loaded, and not yet resumed from
         self._layout: Any = None  # of the same checkpoint
 
@@ -50,10 +49,9 @@ class RecipeCallback(Callback):
             raise UserError(f"a recipe follows one optimizer, not {len(trainer.optimizers)}")
         spawned = getattr(trainer.strategy, "_start_method", "popen") != "popen"
         if spawned and self.manager.quantization_modifiers:
-            warnings.warn(
+            warn(
                 "this strategy hands back only the weights, so the main process is left with a "
-                "float model: read the quantized one with recipemgr.load_checkpoint",
-                stacklevel=2,
+                "float model: read the quantized one with recipemgr.load_checkpoint"
             )
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

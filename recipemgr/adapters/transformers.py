@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from recipemgr.adapters.trainers import Follower
-from recipemgr.errors import UserError, require
-from recipemgr.files import StrPath
+from recipemgr.adapters.bridge import TrainerBridge
+from recipemgr.errors import UserError, require, warn
 from recipemgr.manager import ScheduledModifierManager
-from recipemgr.stepping import RIVAL_RATE, innermost, stack
+from recipemgr.run.optimizer_hooks import RIVAL_RATE, innermost, stack
+from recipemgr.utils.files import StrPath
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -34,7 +34,7 @@ class RecipeCallback(TrainerCallback):
     """
 
     def __init__(self, recipe: ScheduledModifierManager | StrPath, **attach_kwargs: Any) -> None:
-        self._follower = Follower(recipe, attach_kwargs)
+        self._follower = TrainerBridge(recipe, attach_kwargs)
         self._rate: float | None = None  # of the latest step
 
     @property
@@ -114,10 +114,9 @@ class RecipeCallback(TrainerCallback):
         self._follower.run.finalize()
         last = next((e["sparsity"] for e in reversed(state.log_history) if "sparsity" in e), 0.0)
         if (sparsity := self._follower.sparsity()) < last - 5e-4:
-            warnings.warn(
+            warn(
                 f"load_best_model_at_end has gone back to step {state.best_global_step}, "
-                f"with {sparsity:.1%} sparsity where the run reached {last:.1%}",
-                stacklevel=2,
+                f"with {sparsity:.1%} sparsity where the run reached {last:.1%}"
             )
 
 

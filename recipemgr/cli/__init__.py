@@ -9,9 +9,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from recipemgr import __version__
 from recipemgr.cli import check, export, init, inspect, plan, schema, train
 from recipemgr.errors import UserError, printable
+from recipemgr.utils.version import __version__
 
 __all__ = ["main"]
 

@@ -20,7 +20,7 @@ from recipemgr.cli._options import (
     print_json,
 )
 from recipemgr.errors import RecipeError
-from recipemgr.table import counted, few, one_line
+from recipemgr.utils.table import counted, few, one_line
 
 if TYPE_CHECKING:
     from recipemgr.preview.effects import Effects

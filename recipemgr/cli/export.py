@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import enum
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, get_args
 
 from typer import Argument, Option
 
 from recipemgr.adapters.torchvision.flags import Interpolation
-from recipemgr.errors import UserError, printable, require
+from recipemgr.errors import UserError, printable, require, warn
 
 if TYPE_CHECKING:
-    from recipemgr.adapters.torchvision.deploy import Delivery, Order
+    from recipemgr.adapters.torchvision.deploy import ExportOptions, ExportResult
 
 
 class Format(enum.StrEnum):
@@ -75,13 +74,13 @@ def export(
     if onnx_options and format is Format.COMPACT:
         raise UserError("--onnx-opset, --convert-qat and --portable do not apply to a compact file")
     if num_samples > 0:
-        warnings.warn("--num-samples: DeepSparse's sample folders are not written", stacklevel=1)
+        warn("--num-samples: DeepSparse's sample folders are not written")
 
     require("torchvision", "vision")
-    from recipemgr.adapters.torchvision.deploy import Order, deploy
+    from recipemgr.adapters.torchvision.deploy import ExportOptions, deploy
 
     sizes = {"val_resize_size": img_resize_size, "val_crop_size": img_crop_size}
-    order = Order(
+    order = ExportOptions(
         checkpoint=source,
         output=output,
         compact=format is Format.COMPACT,
@@ -112,7 +111,7 @@ def _destination(
     return format, (output or folder / f"model{_SUFFIXES[format]}").expanduser()
 
 
-def _summary(order: Order, done: Delivery) -> list[str]:
+def _summary(order: ExportOptions, done: ExportResult) -> list[str]:
     size, report = order.output.stat().st_size, done.report
     widths = sorted({layer.bits for layer in report.layers if layer.bits})
     stored = ", ".join(f"INT{bits}" for bits in widths) or "float"

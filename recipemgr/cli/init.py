@@ -9,11 +9,11 @@ import typer
 
 from recipemgr.cli._options import ArchKey, AsJson, Factory, NumClasses, named_model, print_json
 from recipemgr.errors import UserError, printable
-from recipemgr.files import replacing
+from recipemgr.utils.files import replacing
 
 if TYPE_CHECKING:
     from recipemgr.adapters.torchvision import Classifier
-    from recipemgr.preview.layers import Layers
+    from recipemgr.search.eligibility import Layers
 
 _MOST_SPARSITY = 0.999
 _SAMPLES = 256
@@ -65,9 +65,9 @@ def init(
     if checkpoint_path and (model or num_classes):
         raise UserError("--checkpoint-path brings its model: leave out --model and --num-classes")
 
-    from recipemgr.preview.draft import draft
-    from recipemgr.preview.layers import sort_layers
-    from recipemgr.targets import Targets
+    from recipemgr.model.names import Targets
+    from recipemgr.search.draft import draft
+    from recipemgr.search.eligibility import sort_layers
 
     classifier = _classifier(checkpoint_path, arch_key) if checkpoint_path else None
     network = classifier.model if classifier else named_model(arch_key, model, num_classes)
@@ -110,7 +110,7 @@ def _measured(
     from rich.progress import Progress
 
     from recipemgr.adapters.torchvision import load_dataset
-    from recipemgr.preview.sensitivity import measurements, share_out
+    from recipemgr.search.sensitivity import measurements, share_out
 
     data = load_dataset(dataset, folder) if dataset and folder else dataset or folder
     batches = [images for images, _ in classifier.loader(data, "train", limit=samples or _SAMPLES)]

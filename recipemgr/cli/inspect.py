@@ -11,7 +11,7 @@ import typer
 
 from recipemgr.cli._options import AsJson, print_json
 from recipemgr.errors import printable
-from recipemgr.table import one_line
+from recipemgr.utils.table import one_line
 
 
 def inspect(
@@ -19,7 +19,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show a saved model's sparsity, bits, phase, recipe and size."""
-    from recipemgr.preview.contents import read_saved
+    from recipemgr.storage.reading import read_saved
 
     saved = read_saved(file.expanduser())
     size, report = saved.path.stat().st_size, saved.report

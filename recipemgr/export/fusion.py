@@ -9,15 +9,15 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from recipemgr.export import nodes
-from recipemgr.export.marks import ACTIVATION, DOMAIN, WEIGHT, Marks, Rounding, Weight
-from recipemgr.export.nodes import attribute, before, constant, made_by, operand, optional
+from recipemgr.export import graph_edits
+from recipemgr.export.graph_edits import attribute, before, constant, made_by, operand, optional
+from recipemgr.export.markers import ACTIVATION, DOMAIN, WEIGHT, Markers, Rounding, Weight
 
 # Rounding before one of these is the same as rounding after it.
 _COMMUTING = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze")
 
 
-def fuse(graph: ir.Graph, marks: Marks) -> None:
+def fuse(graph: ir.Graph, marks: Markers) -> None:
     for node in graph:
         if node.op_type == "ReduceMean":
             _mean_to_pool(node)
@@ -32,14 +32,14 @@ def fuse(graph: ir.Graph, marks: Marks) -> None:
 
 def _mean_to_pool(node: ir.Node) -> None:
     source, axes = operand(node), constant(optional(node, 1))
-    rank = nodes.rank(source) or 0
+    rank = graph_edits.rank(source) or 0
     if rank > 2 and axes is not None and sorted((axes % rank).tolist()) == list(range(2, rank)):
         pooled = before(node, "GlobalAveragePool", [source])
         keeps_axes = attribute(node, "keepdims", 1)
-        nodes.replace(node, pooled if keeps_axes else before(node, "Flatten", [pooled]))
+        graph_edits.replace(node, pooled if keeps_axes else before(node, "Flatten", [pooled]))
 
 
-def weight_of(value: ir.Value | None, marks: Marks) -> Weight | None:
+def weight_of(value: ir.Value | None, marks: Markers) -> Weight | None:
     mark = made_by(value, WEIGHT)
     return None if mark is None else marks.weights[attribute(mark, "index")]
 
@@ -50,26 +50,26 @@ def _marked(node: ir.Node, kind: str, source: ir.Value, index: int) -> ir.Value:
     return mark.outputs[0]
 
 
-def with_weight(node: ir.Node, old: ir.Value, weight: Weight, marks: Marks) -> ir.Value:
+def with_weight(node: ir.Node, old: ir.Value, weight: Weight, marks: Markers) -> ir.Value:
     """A mark for a variant of the weight ``old``, which others may still use."""
     marks.weights.append(weight)
     return _marked(node, WEIGHT, operand(old.producer()), len(marks.weights) - 1)  # type: ignore[arg-type]
 
 
-def _fold_transpose(node: ir.Node, marks: Marks) -> None:
+def _fold_transpose(node: ir.Node, marks: Markers) -> None:
     weight = marks.weights[attribute(operand(node).producer(), "index")]  # type: ignore[arg-type]
     order = list(attribute(node, "perm", reversed(range(weight.codes.dim()))))
     turned = dataclasses.replace(
         weight, codes=weight.codes.permute(order), axis=order.index(weight.axis)
     )
-    nodes.replace(node, with_weight(node, operand(node), turned, marks))
+    graph_edits.replace(node, with_weight(node, operand(node), turned, marks))
 
 
-def _fold_norm(graph: ir.Graph, norm: ir.Node, marks: Marks) -> None:
+def _fold_norm(graph: ir.Graph, norm: ir.Node, marks: Markers) -> None:
     """The integers stay, and each channel's scale takes up the gain."""
     layer = made_by(operand(norm), "Conv", "ConvTranspose", "Gemm")
     weight = None if layer is None else weight_of(operand(layer, 1), marks)
-    if layer is None or weight is None or nodes.sole_user(operand(norm)) is not norm:
+    if layer is None or weight is None or graph_edits.sole_user(operand(norm)) is not norm:
         return
     given: list[Any] = [constant(value) for value in norm.inputs[1:]]
     bias = torch.zeros(()) if optional(layer, 2) is None else constant(layer.inputs[2])
@@ -79,11 +79,11 @@ def _fold_norm(graph: ir.Graph, norm: ir.Node, marks: Marks) -> None:
     if len(gamma) != weight.codes.shape[weight.axis]:  # the groups of a transposed convolution
         return
     gain = gamma * torch.rsqrt(variance + attribute(norm, "epsilon", 1e-5))
-    shift = nodes.stored(graph, _bias_name(weight), (bias - mean) * gain + beta)
+    shift = graph_edits.stored(graph, _bias_name(weight), (bias - mean) * gain + beta)
     layer.resize_inputs(3)
     layer.replace_input_with(1, with_weight(layer, operand(layer, 1), _scaled(weight, gain), marks))
     layer.replace_input_with(2, shift)
-    nodes.replace(norm, layer.outputs[0])
+    graph_edits.replace(norm, layer.outputs[0])
 
 
 def _bias_name(weight: Weight) -> str:
@@ -114,10 +114,14 @@ def _scaled(weight: Weight, gain: Tensor) -> Weight:
 def _round_earlier(mark: ir.Node, rounding: Rounding) -> None:
     """Bring ``mark`` up against the operation that computes its input."""
     source = operand(mark).producer()
-    if source is None or rounding.axis is not None or nodes.sole_user(operand(mark)) is not mark:
+    if (
+        source is None
+        or rounding.axis is not None
+        or graph_edits.sole_user(operand(mark)) is not mark
+    ):
         return
     if _is_implied(source, rounding):
-        nodes.replace(source, operand(source))
+        graph_edits.replace(source, operand(source))
         _round_earlier(mark, rounding)
     elif _commutes(source) and not made_by(operand(source), ACTIVATION):
         earlier = _marked(source, ACTIVATION, operand(source), attribute(mark, "index"))
@@ -126,7 +130,7 @@ def _round_earlier(mark: ir.Node, rounding: Rounding) -> None:
 
 def _commutes(node: ir.Node) -> bool:
     """Whether rounding its input changes nothing but its first output."""
-    if node.op_type not in _COMMUTING or nodes.sole_user(operand(node)) is not node:
+    if node.op_type not in _COMMUTING or graph_edits.sole_user(operand(node)) is not node:
         return False
     return not any(output.uses() for output in node.outputs[1:])
 

@@ -16,8 +16,8 @@ from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from recipemgr.errors import UserError
-from recipemgr.export import fusion, nodes, qdq
-from recipemgr.export.marks import DOMAIN, Marks
+from recipemgr.export import fusion, graph_edits, qdq
+from recipemgr.export.markers import DOMAIN, Markers
 from recipemgr.export.signature import Axes, Flat
 
 NATIVE_OPSET = 18  # the oldest that the exporter writes
@@ -76,18 +76,18 @@ def _keep_weight_names(graph: ir.Graph) -> None:
         name = str(value.name).removeprefix("model.")
         if name not in graph.initializers:
             value.name = name
-        user = nodes.sole_user(value)
-        if user is None or user.op_type != "Transpose" or nodes.rank(value) != 2:
+        user = graph_edits.sole_user(value)
+        if user is None or user.op_type != "Transpose" or graph_edits.rank(value) != 2:
             continue
-        if list(nodes.attribute(user, "perm", (1, 0))) == [1, 0] and len(value.uses()) == 1:
+        if list(graph_edits.attribute(user, "perm", (1, 0))) == [1, 0] and len(value.uses()) == 1:
             assert value.const_value is not None
             value.const_value = ir.tensor(value.const_value.numpy().T.copy(), name=value.name)
             value.shape = user.outputs[0].shape
-            nodes.replace(user, value)
+            graph_edits.replace(user, value)
 
 
 def finished(
-    model: ir.Model, marks: Marks, axes: Mapping[str, Axes], storage: qdq.Storage, opset: int
+    model: ir.Model, marks: Markers, axes: Mapping[str, Axes], storage: qdq.Storage, opset: int
 ) -> onnx.ModelProto:
     graph = model.graph
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the user's paths
@@ -111,7 +111,7 @@ def finished(
     return proto if opset >= NATIVE_OPSET else _downgraded(proto, opset)
 
 
-def _free_names(graph: ir.Graph, marks: Marks) -> None:
+def _free_names(graph: ir.Graph, marks: Markers) -> None:
     """The integers take over the names of the floats."""
     for name in {weight.name for weight in marks.weights} & graph.initializers.keys():
         graph.initializers[name].name = f"{name}_float"

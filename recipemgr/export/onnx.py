@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +11,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from recipemgr.distributed import is_sharded
-from recipemgr.errors import UserError, require
+from recipemgr.errors import UserError, require, warn
 from recipemgr.export import runtime, signature
 from recipemgr.export.check import check
-from recipemgr.export.marks import mark
+from recipemgr.export.markers import mark
 from recipemgr.export.signature import BATCH, DynamicAxes, Flat
-from recipemgr.files import StrPath, replacing
+from recipemgr.model.names import unwrap
+from recipemgr.model.ranks import is_sharded
 from recipemgr.quantization import is_quantized
-from recipemgr.targets import unwrap
+from recipemgr.utils.files import StrPath, replacing
 
 __all__ = ["Exported", "export_onnx"]
 
@@ -136,8 +135,6 @@ def _takes(flat: Flat, inputs: Mapping[str, Tensor]) -> bool:
     try:
         flat.run(inputs)
     except Exception as error:  # whatever the model makes of a shape that it does not expect
-        warnings.warn(
-            f"the batch size is fixed, as the model takes no other: {error}", stacklevel=3
-        )
+        warn(f"the batch size is fixed, as the model takes no other: {error}")
         return False
     return True

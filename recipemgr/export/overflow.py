@@ -10,15 +10,15 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from recipemgr.export.marks import ACTIVATION, Marks, Weight
-from recipemgr.export.nodes import attribute, made_by, operand
+from recipemgr.export.graph_edits import attribute, made_by, operand
+from recipemgr.export.markers import ACTIVATION, Markers, Weight
 
 Guard = Literal["none", "likely", "all"]
 
 _RARE = 0.02  # of the values being large, so that two side by side hardly ever are
 
 
-def needs_guard(user: ir.Node, weight: Weight, marks: Marks, guard: Guard) -> bool:
+def needs_guard(user: ir.Node, weight: Weight, marks: Markers, guard: Guard) -> bool:
     if guard == "none" or weight.bits < 8 or user.op_type == "Gather":
         return False
     source = made_by(operand(user), ACTIVATION)

@@ -9,12 +9,20 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from recipemgr.export import nodes
+from recipemgr.export import graph_edits
 from recipemgr.export.fusion import by_channel, weight_of, with_weight
-from recipemgr.export.marks import ACTIVATION, WEIGHT, Marks, Rounding, Weight
-from recipemgr.export.nodes import attribute, before, constant, made_by, operand, optional, stored
+from recipemgr.export.graph_edits import (
+    attribute,
+    before,
+    constant,
+    made_by,
+    operand,
+    optional,
+    stored,
+)
+from recipemgr.export.markers import ACTIVATION, WEIGHT, Markers, Rounding, Weight
 from recipemgr.export.overflow import Guard, needs_guard
-from recipemgr.export.reading import BITS
+from recipemgr.utils.onnx_metadata import BITS
 
 _LARGEST_BIAS = 2**30  # half of int32, which leaves room for the sum of the products
 
@@ -26,7 +34,7 @@ class Storage(NamedTuple):
     guard: Guard
 
 
-def lower(graph: ir.Graph, marks: Marks, storage: Storage) -> None:
+def lower(graph: ir.Graph, marks: Markers, storage: Storage) -> None:
     for node in graph:
         if node.op_type in ("Conv", "ConvTranspose", "Gemm"):
             _integer_bias(graph, node, marks)
@@ -56,10 +64,10 @@ def _activation(graph: ir.Graph, node: ir.Node, rounding: Rounding) -> None:
     if rounding.bits < 8:
         ends = torch.tensor([offset - half, offset + half - 1], dtype=dtype)
         codes = before(node, "Clip", [codes, *(stored(graph, f"{name}_end", e) for e in ends)])
-    nodes.replace(node, before(node, "DequantizeLinear", [codes, *grid], **axis))
+    graph_edits.replace(node, before(node, "DequantizeLinear", [codes, *grid], **axis))
 
 
-def _weight(graph: ir.Graph, node: ir.Node, marks: Marks, storage: Storage) -> None:
+def _weight(graph: ir.Graph, node: ir.Node, marks: Markers, storage: Storage) -> None:
     weight, users = marks.weights[attribute(node, "index")], node.outputs[0].consumers
     steps = weight.codes - by_channel(weight.zero.float(), weight)
     values = weight.codes if storage.integers else steps * by_channel(weight.scale, weight)
@@ -75,7 +83,7 @@ def _weight(graph: ir.Graph, node: ir.Node, marks: Marks, storage: Storage) -> N
         codes = before(node, "QuantizeLinear", [codes, *grid], axis=weight.axis)
     elif guarded:
         codes = _unsigned(graph, node, codes)
-    nodes.replace(node, before(node, "DequantizeLinear", [codes, *grid], axis=weight.axis))
+    graph_edits.replace(node, before(node, "DequantizeLinear", [codes, *grid], axis=weight.axis))
 
 
 def _unsigned(graph: ir.Graph, node: ir.Node, codes: ir.Value) -> ir.Value:
@@ -99,10 +107,10 @@ def _lookup(graph: ir.Graph, gather: ir.Node, codes: ir.Value, weight: Weight) -
     rows = before(gather, "Cast", [rows], to=ir.DataType.FLOAT)
     if weight.zero.any():
         rows = before(gather, "Sub", [rows, picked("zero_point", weight.zero)])
-    nodes.replace(gather, before(gather, "Mul", [rows, picked("scale", weight.scale)]))
+    graph_edits.replace(gather, before(gather, "Mul", [rows, picked("scale", weight.scale)]))
 
 
-def _integer_bias(graph: ir.Graph, layer: ir.Node, marks: Marks) -> None:
+def _integer_bias(graph: ir.Graph, layer: ir.Node, marks: Markers) -> None:
     """Integer kernels add the bias in units of the input's scale times the weight's."""
     weight, bias = weight_of(operand(layer, 1), marks), constant(optional(layer, 2))
     source = made_by(operand(layer), ACTIVATION)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from recipemgr.errors import require
-from recipemgr.files import StrPath
+from recipemgr.utils.files import StrPath
 
 
 def onnxruntime() -> ModuleType:

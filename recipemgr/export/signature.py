@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from recipemgr.errors import UserError, nearest
+from recipemgr.errors import UserError, nearest, warn
 from recipemgr.quantization.batches import arguments_for
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
@@ -67,7 +66,7 @@ class Flat(nn.Module):
         if not places:
             raise UserError("the model returns no tensor")
         if others := [_name("output", p) for p, leaf in found if not isinstance(leaf, Tensor)]:
-            warnings.warn(f"only tensors are exported, so not {', '.join(others)}", stacklevel=3)
+            warn(f"only tensors are exported, so not {', '.join(others)}")
         chosen = _named("output", places, names)
         if names is None:
             return [f"output_{name}" if name in self.example else name for name in chosen]

@@ -1,33 +1,33 @@
 """The modifiers: each tag of a recipe is a class here, with its fields as keywords."""
 
-from recipemgr.modifiers.acdc import ACDCPruningModifier
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
-from recipemgr.modifiers.constant import ConstantPruningModifier
-from recipemgr.modifiers.distillation import DistillationModifier
-from recipemgr.modifiers.distillation_layers import PerLayerDistillationModifier
-from recipemgr.modifiers.gradual import (
+from recipemgr.modifiers.distillation.logits import DistillationModifier
+from recipemgr.modifiers.distillation.per_layer import PerLayerDistillationModifier
+from recipemgr.modifiers.pruning.acdc import ACDCPruningModifier
+from recipemgr.modifiers.pruning.constant import ConstantPruningModifier
+from recipemgr.modifiers.pruning.custom_score import register_score
+from recipemgr.modifiers.pruning.gradual import (
     GlobalMagnitudePruningModifier,
     GMPruningModifier,
     MagnitudePruningModifier,
 )
-from recipemgr.modifiers.layers import LayerPruningModifier
-from recipemgr.modifiers.logging import SparsificationLoggingModifier
-from recipemgr.modifiers.movement import MovementPruningModifier
-from recipemgr.modifiers.params import GradualParamModifier, SetParamModifier
-from recipemgr.modifiers.quantization import QuantizationModifier
-from recipemgr.modifiers.rates import (
+from recipemgr.modifiers.pruning.layers import LayerPruningModifier
+from recipemgr.modifiers.pruning.movement import MovementPruningModifier
+from recipemgr.modifiers.pruning.rigl import RigLPruningModifier
+from recipemgr.modifiers.pruning.second_order import MFACPruningModifier, OBSPruningModifier
+from recipemgr.modifiers.pruning.structured import StructuredPruningModifier
+from recipemgr.modifiers.pruning.topkast import TopKASTPruningModifier
+from recipemgr.modifiers.quantization.modifier import QuantizationModifier
+from recipemgr.modifiers.training.epochs import EpochRangeModifier, TrainableParamsModifier
+from recipemgr.modifiers.training.logging import SparsificationLoggingModifier
+from recipemgr.modifiers.training.params import GradualParamModifier, SetParamModifier
+from recipemgr.modifiers.training.rates import (
     LearningRateFunctionModifier,
     LearningRateModifier,
     SetLearningRateModifier,
     SetWeightDecayModifier,
 )
-from recipemgr.modifiers.rigl import RigLPruningModifier
-from recipemgr.modifiers.scored import register_score
-from recipemgr.modifiers.second_order import MFACPruningModifier, OBSPruningModifier
-from recipemgr.modifiers.structured import StructuredPruningModifier
-from recipemgr.modifiers.topkast import TopKASTPruningModifier
-from recipemgr.modifiers.training import EpochRangeModifier, TrainableParamsModifier
 
 __all__ = [
     "ACDCPruningModifier",

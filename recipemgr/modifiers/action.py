@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from recipemgr.clock import UNSET, Clock, reached
+from recipemgr.model.names import Targets
+from recipemgr.modifiers.hyperparameters import Settings
 from recipemgr.pruning.masks import Masks
-from recipemgr.settings import Settings
-from recipemgr.targets import Targets
+from recipemgr.schedule.clock import UNSET, Clock, reached
 
 if TYPE_CHECKING:
     from recipemgr.modifiers.base import Modifier

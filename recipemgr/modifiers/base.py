@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, model_validator
 
-from recipemgr.clock import UNSET, Window
 from recipemgr.errors import RecipeError, nearest, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.fields import Epoch
+from recipemgr.schedule.clock import UNSET, Window
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from recipemgr.clock import MAX_EPOCH, UNSET
-from recipemgr.regexes import matcher
-from recipemgr.targets import REGEX
+from recipemgr.model.names import REGEX
+from recipemgr.schedule.clock import MAX_EPOCH, UNSET
+from recipemgr.utils.regexes import matcher
 
 T = TypeVar("T")
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import nn
 
-from recipemgr.clock import Clock, reached
-from recipemgr.distributed import zero_fraction
+from recipemgr.model.names import Targets
+from recipemgr.model.ranks import zero_fraction
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.holder import MaskHolder
-from recipemgr.modifiers.layers import LayerPruningModifier, resolve_layers
-from recipemgr.modifiers.pruner import Pruner
+from recipemgr.modifiers.pruning.layers import LayerPruningModifier, resolve_layers
+from recipemgr.modifiers.pruning.masking import MaskHolder
+from recipemgr.modifiers.pruning.pruner import Pruner
 from recipemgr.recipe import Recipe
 from recipemgr.report import sparsity_report
-from recipemgr.run import Run
-from recipemgr.targets import Targets
+from recipemgr.run.attachment import Run
+from recipemgr.schedule.clock import Clock, reached
 
 
 @dataclass(frozen=True)

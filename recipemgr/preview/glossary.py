@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from recipemgr.modifiers.base import REGISTRY
-from recipemgr.modifiers.pruner import PruningModifier
+from recipemgr.modifiers.pruning.pruner import PruningModifier
 
 _NO_EFFECT = "Accepted, with no effect."
 

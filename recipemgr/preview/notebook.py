@@ -10,7 +10,7 @@ from recipemgr.preview import overview
 from recipemgr.preview.plot import figure
 from recipemgr.preview.timeline import Timeline, timeline
 from recipemgr.recipe import Recipe
-from recipemgr.table import paragraph
+from recipemgr.utils.table import paragraph
 
 
 def recipe_html(recipe: Recipe) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from recipemgr.modifiers.base import Modifier
 from recipemgr.preview.timeline import UNKNOWN, Series, Timeline
-from recipemgr.table import Table, counted, few
+from recipemgr.utils.table import Table, counted, few
 
 _MOST_PLAIN_ROWS = 30
 _MOST_COLUMNS = 4  # of one kind; more are shown as a range

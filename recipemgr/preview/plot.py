@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recipemgr.errors import UserError, require
-from recipemgr.files import replacing
 from recipemgr.preview.timeline import UNKNOWN, Series, Timeline
-from recipemgr.table import few, one_line
+from recipemgr.utils.files import replacing
+from recipemgr.utils.table import few, one_line
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from recipemgr.errors import RecipeError
-from recipemgr.files import StrPath
-from recipemgr.modifiers.pruner import PruningModifier
-from recipemgr.preview.doubts import doubts, finding, named
+from recipemgr.errors import RecipeError, RecipeWarning
+from recipemgr.model.names import ALL_PRUNABLE, Targets
+from recipemgr.modifiers.pruning.pruner import PruningModifier
 from recipemgr.preview.effects import Effects, effects
+from recipemgr.preview.lints import doubts, finding, named
 from recipemgr.preview.timeline import USUAL_STEPS_PER_EPOCH, ramps_of
 from recipemgr.recipe import Recipe, salvage
-from recipemgr.recipe.faults import RecipeWarning
-from recipemgr.targets import ALL_PRUNABLE, Targets
+from recipemgr.utils.files import StrPath
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pydantic.json_schema import models_json_schema
 
 from recipemgr.modifiers.base import REGISTRY
 from recipemgr.preview.glossary import meaning
-from recipemgr.recipe.layout import GROUP
 from recipemgr.recipe.model import METADATA
+from recipemgr.recipe.parse.sections import GROUP
 
 Schema = dict[str, Any]
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from recipemgr.clock import Clock, reached
 from recipemgr.errors import UserError
+from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.gradual import GradualPruningModifier
-from recipemgr.modifiers.pruner import PruningModifier
-from recipemgr.plan import sets_optimizer, simulate
+from recipemgr.modifiers.pruning.gradual import GradualPruningModifier
+from recipemgr.modifiers.pruning.pruner import PruningModifier
+from recipemgr.preview.simulation import sets_optimizer, simulate
 from recipemgr.recipe import Recipe
-from recipemgr.targets import ALL_PRUNABLE
+from recipemgr.schedule.clock import Clock, reached
 
 USUAL_STEPS_PER_EPOCH = 100
 # In values worked out: the second is for a step size that was asked for.

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """A type in which many small values of ``dtype`` can be summed."""
-    return torch.promote_types(dtype, torch.float32)
+from recipemgr.model.dtypes import accumulation_dtype
 
 
 def is_taken(optimizer: Optimizer | None, device: torch.device) -> Tensor | bool:
@@ -24,8 +21,8 @@ def is_taken(optimizer: Optimizer | None, device: torch.device) -> Tensor | bool
 def step_gradient(param: nn.Parameter, optimizer: Optimizer | None) -> Tensor:
     """A dense copy, all zero for a frozen or unused parameter."""
     if param.grad is None or not param.requires_grad:
-        return torch.zeros_like(param, dtype=wide(param.dtype))
-    gradient = param.grad.detach().to_dense().to(wide(param.dtype), copy=True)
+        return torch.zeros_like(param, dtype=accumulation_dtype(param.dtype))
+    gradient = param.grad.detach().to_dense().to(accumulation_dtype(param.dtype), copy=True)
     # A fused optimizer is left to unscale the gradients itself.
     scale: Tensor | None = getattr(optimizer, "grad_scale", None)
     return gradient if scale is None else gradient.div_(scale.to(gradient.device))

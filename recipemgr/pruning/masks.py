@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from recipemgr.distributed import local
-from recipemgr.eager import uncompiled
+from recipemgr.model.ranks import local
+from recipemgr.model.torch_compat import uncompiled
 
 FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -16,7 +16,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from recipemgr.distributed import Shards
+from recipemgr.model.ranks import Shards
 from recipemgr.pruning.scores import Scores, array
 from recipemgr.pruning.select import prune_lowest, refuse_nan
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipemgr.distributed import Shards
 from recipemgr.errors import UserError
+from recipemgr.model.ranks import Shards
 from recipemgr.pruning.scores import Array, Scores, count, joined, kth_smallest
 
 _TOO_FEW_TO_SAMPLE = 1 << 15

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipemgr.distributed import reshard
 from recipemgr.errors import UserError
+from recipemgr.model.ranks import reshard
 from recipemgr.quantization.batches import arguments_for, on_device
-from recipemgr.quantization.switches import in_mode
+from recipemgr.quantization.control import in_mode
 
 
 @contextmanager

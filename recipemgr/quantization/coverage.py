@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from recipemgr.model.names import Targets
 from recipemgr.quantization import layers
+from recipemgr.quantization.control import has_seen_data, is_calibrated, ranges_of
 from recipemgr.quantization.forward import Quantizer, Setup
 from recipemgr.quantization.grid import Grid
 from recipemgr.quantization.install import policies, quantizers
 from recipemgr.quantization.placement import Coverage
 from recipemgr.quantization.policy import Format
-from recipemgr.quantization.switches import has_seen_data, is_calibrated, ranges_of
-from recipemgr.targets import Targets
 
 
 class Use(NamedTuple):

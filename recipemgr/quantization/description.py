@@ -11,13 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.names import named_modules
+from recipemgr.quantization.control import remove_quantizers
 from recipemgr.quantization.flow import Flow
 from recipemgr.quantization.forward import Setup
 from recipemgr.quantization.install import policies, put, quantizers
 from recipemgr.quantization.plan import Plan
 from recipemgr.quantization.policy import Policy
-from recipemgr.quantization.switches import remove_quantizers
-from recipemgr.targets import named_modules
 
 
 @dataclass

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import fx, nn
 
+from recipemgr.model.names import named_modules, unwrap
 from recipemgr.quantization.forward import quantizer_of
 from recipemgr.quantization.layers import POOLS, holder_of, is_leaf, kind_of, weight_names
 from recipemgr.quantization.operations import name_operands, operands_of, operation_of
 from recipemgr.quantization.tracing import Trace, attribute_reads, outline, trace, usual_outline
-from recipemgr.targets import named_modules, unwrap
 
 
 @dataclass(eq=False)

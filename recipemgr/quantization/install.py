@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipemgr.model.names import named_modules, unwrap
 from recipemgr.quantization import layers
 from recipemgr.quantization.flow import Flow
 from recipemgr.quantization.forward import (
@@ -24,7 +25,6 @@ from recipemgr.quantization.placement import Coverage, place
 from recipemgr.quantization.plan import Plan
 from recipemgr.quantization.policy import Policy
 from recipemgr.quantization.programs import Programs
-from recipemgr.targets import named_modules, unwrap
 
 _HOOKS = "_quantizer_load_hooks"
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from recipemgr.model.names import named_modules
 from recipemgr.quantization import layers
 from recipemgr.quantization.flow import Call, Flow
 from recipemgr.quantization.plan import Plan, Site, site_name
 from recipemgr.quantization.policy import Format, Policy, Scheme
-from recipemgr.targets import named_modules
 
 
 class Coverage:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from recipemgr.eager import uncompiled
+from recipemgr.model.torch_compat import uncompiled
 from recipemgr.quantization.operations import name_operands, operands_of
 from recipemgr.quantization.tracing import Trace, outline, trace
 

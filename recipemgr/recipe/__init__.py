@@ -2,8 +2,8 @@
 
 from recipemgr.recipe.loading import load, salvage
 from recipemgr.recipe.model import Recipe
+from recipemgr.recipe.parse.source import bundled_names, read
 from recipemgr.recipe.printing import dump
 from recipemgr.recipe.retiming import compose, rescale
-from recipemgr.recipe.source import bundled_names, read
 
 __all__ = ["Recipe", "bundled_names", "compose", "dump", "load", "read", "rescale", "salvage"]

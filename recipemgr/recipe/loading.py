@@ -6,18 +6,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from recipemgr.errors import RecipeError, nearest, raise_together
-from recipemgr.files import StrPath
 from recipemgr.modifiers.base import Modifier
-from recipemgr.recipe.faults import Faults
-from recipemgr.recipe.layout import Section, lay_out
-from recipemgr.recipe.limits import MAX_MODIFIERS
-from recipemgr.recipe.markdown import yaml_in
 from recipemgr.recipe.model import METADATA, Recipe, as_metadata, as_modifiers
-from recipemgr.recipe.nodes import BROKEN, Node, check_spaces, node_of, parse
 from recipemgr.recipe.overrides import parse_overrides, with_versions
-from recipemgr.recipe.source import read
+from recipemgr.recipe.parse.faults import Faults
+from recipemgr.recipe.parse.limits import MAX_MODIFIERS
+from recipemgr.recipe.parse.markdown import yaml_in
+from recipemgr.recipe.parse.sections import Section, lay_out
+from recipemgr.recipe.parse.source import read
+from recipemgr.recipe.parse.variables import Scope, number_in
+from recipemgr.recipe.parse.yaml_tree import BROKEN, Node, check_spaces, node_of, parse
 from recipemgr.recipe.specs import build
-from recipemgr.recipe.variables import Scope, number_in
+from recipemgr.utils.files import StrPath
 
 STEPS_PER_EPOCH = "steps_per_epoch"
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from recipemgr.clock import TOLERANCE, UNSET, reached
 from recipemgr.errors import RecipeError
 from recipemgr.modifiers.base import Kind, Modifier
 from recipemgr.recipe.overrides import plain
+from recipemgr.schedule.clock import TOLERANCE, UNSET, reached
 
 METADATA = "__metadata__"
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from recipemgr import __version__
 from recipemgr.errors import RecipeError
-from recipemgr.recipe import limits
-from recipemgr.recipe.faults import Faults
-from recipemgr.recipe.nodes import parse, scalar
-from recipemgr.recipe.variables import Scope
+from recipemgr.recipe.parse import limits
+from recipemgr.recipe.parse.faults import Faults
+from recipemgr.recipe.parse.variables import Scope
+from recipemgr.recipe.parse.yaml_tree import parse, scalar
+from recipemgr.utils.version import __version__
 
 _FIELD = "recipe_variables"
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from recipemgr.modifiers.base import Modifier
-from recipemgr.recipe.layout import GROUP
 from recipemgr.recipe.loading import STEPS_PER_EPOCH
 from recipemgr.recipe.model import METADATA, Recipe
-from recipemgr.recipe.nodes import scalar
+from recipemgr.recipe.parse.sections import GROUP
+from recipemgr.recipe.parse.yaml_tree import scalar
 
 if TYPE_CHECKING:
     _SafeDumper = yaml.SafeDumper

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from recipemgr.clock import TOLERANCE, UNSET
 from recipemgr.errors import RecipeError, raise_together
 from recipemgr.modifiers.base import REGISTRY, Modifier
 from recipemgr.recipe.model import Recipe
+from recipemgr.schedule.clock import TOLERANCE, UNSET
 
 
 def compose(base: Recipe, addition: Recipe, keep_original_epochs: bool = False) -> Recipe:

@@ -7,10 +7,10 @@ from typing import Any
 
 from recipemgr.errors import RecipeError, nearest
 from recipemgr.modifiers.base import REFUSED, REGISTRY, Modifier, Origin
-from recipemgr.recipe.faults import Faults
-from recipemgr.recipe.limits import MAX_FAULTS
-from recipemgr.recipe.nodes import BROKEN, Node, Pairs, entries
-from recipemgr.recipe.variables import Scope
+from recipemgr.recipe.parse.faults import Faults
+from recipemgr.recipe.parse.limits import MAX_FAULTS
+from recipemgr.recipe.parse.variables import Scope
+from recipemgr.recipe.parse.yaml_tree import BROKEN, Node, Pairs, entries
 
 
 def build(node: Node, scope: Scope, faults: Faults) -> Modifier | None:

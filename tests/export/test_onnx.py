@@ -7,7 +7,7 @@ from torch import nn
 
 from recipemgr import export_onnx
 from recipemgr.errors import UserError
-from recipemgr.export.reading import read_file
+from recipemgr.storage.onnx_file import read_file
 from tests.export.graphs import error, interface, operations, optimized, weights
 from tests.quantization.nets import (
     FAMILIES,

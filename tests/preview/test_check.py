@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from recipemgr import sparsity_report
 from recipemgr.preview.review import review
 from recipemgr.recipe import bundled_names
-from tests.contract.examples import EXAMPLES, example
+from tests.modifiers.contract.examples import EXAMPLES, example
 from tests.recipe.samples import CLEAN, modifier, prune, quantize, rate, span
 from tests.recipe.strategies import RECIPES
 from tests.toys import MLP, ConvNet, Training, one_shot

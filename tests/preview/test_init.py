@@ -9,12 +9,12 @@ from torch import nn
 from recipemgr import sparsity_report
 from recipemgr.adapters.torchvision import build_model, load_classifier, train
 from recipemgr.errors import UserError
-from recipemgr.preview.draft import draft
-from recipemgr.preview.layers import entries_for, sort_layers
+from recipemgr.model.names import Targets
 from recipemgr.preview.review import review
-from recipemgr.preview.sensitivity import share_out
 from recipemgr.recipe import load
-from recipemgr.targets import Targets
+from recipemgr.search.draft import draft
+from recipemgr.search.eligibility import entries_for, sort_layers
+from recipemgr.search.sensitivity import share_out
 from tests.recipe.samples import span
 from tests.toys import assert_same, one_shot, snapshot
 

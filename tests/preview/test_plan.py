@@ -14,7 +14,7 @@ from recipemgr.preview import overview
 from recipemgr.preview.plot import figure
 from recipemgr.preview.timeline import timeline
 from recipemgr.recipe import bundled_names, load, rescale
-from tests.contract.examples import EXAMPLES, example
+from tests.modifiers.contract.examples import EXAMPLES, example
 from tests.recipe.samples import CLEAN, prune, quantize, rate, span
 from tests.recipe.strategies import RECIPES
 from tests.toys import MLP, Training, sparsity

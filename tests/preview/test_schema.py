@@ -9,7 +9,7 @@ import yaml
 
 from recipemgr.preview.schema import recipe_schema, spec_schemas
 from recipemgr.recipe import bundled_names, read
-from tests.contract.examples import EXAMPLES, example
+from tests.modifiers.contract.examples import EXAMPLES, example
 from tests.recipe.samples import CLEAN, prune, rate, span, stage
 
 ROOT = Path(__file__).parents[2]

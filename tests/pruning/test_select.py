@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipemgr.distributed import Shards
+from recipemgr.model.ranks import Shards
 from recipemgr.pruning.scores import Scores
 from recipemgr.pruning.select import prune_lowest
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from recipemgr import RecipeError, ScheduledModifierManager
-from recipemgr.recipe import limits, load
-from recipemgr.regexes import matcher
+from recipemgr.recipe import load
+from recipemgr.recipe.parse import limits
+from recipemgr.utils.regexes import matcher
 from tests.recipe.hostile import HOSTILE
 from tests.recipe.samples import prune, refusal, span
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from recipemgr import RecipeError, ScheduledModifierManager
 from recipemgr.modifiers.base import REGISTRY
 from recipemgr.recipe import bundled_names, compose, dump, load, read, rescale
-from tests.contract.examples import EXAMPLES, example
+from tests.modifiers.contract.examples import EXAMPLES, example
 from tests.recipe.samples import CLEAN
 from tests.recipe.strategies import RECIPES
 from tests.toys import entry

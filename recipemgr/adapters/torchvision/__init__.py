@@ -9,11 +9,11 @@ from recipemgr.errors import require
 
 if TYPE_CHECKING:
     from recipemgr.adapters.torchvision.classifier import Classifier, load_classifier
-    from recipemgr.adapters.torchvision.datasets import load_dataset
+    from recipemgr.adapters.torchvision.data.datasets import load_dataset
+    from recipemgr.adapters.torchvision.data.images import Images, Splits
     from recipemgr.adapters.torchvision.evaluation import Scores, evaluate
-    from recipemgr.adapters.torchvision.images import Images, Splits
     from recipemgr.adapters.torchvision.models import build_model
-    from recipemgr.adapters.torchvision.training import Result, train
+    from recipemgr.adapters.torchvision.training.train import Result, train
 
 __all__ = [
     "Classifier",
@@ -31,15 +31,15 @@ __all__ = [
 # Imported on first use, so that the command line can read the flags without torch.
 _HOMES = {
     "Classifier": "classifier",
-    "Images": "images",
-    "Result": "training",
+    "Images": "data.images",
+    "Result": "training.train",
     "Scores": "evaluation",
-    "Splits": "images",
+    "Splits": "data.images",
     "build_model": "models",
     "evaluate": "evaluation",
     "load_classifier": "classifier",
-    "load_dataset": "datasets",
-    "train": "training",
+    "load_dataset": "data.datasets",
+    "train": "training.train",
 }
 
 

@@ -12,14 +12,15 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from recipemgr.adapters.torchvision import datasets, folders, models
-from recipemgr.adapters.torchvision.images import Labelled, Splits
-from recipemgr.adapters.torchvision.loading import Batcher, Loader, in_batches, shuffled
-from recipemgr.adapters.torchvision.preprocessing import Preprocessing, suited
-from recipemgr.checkpoint import Checkpoint, read_weights
+from recipemgr.adapters.torchvision import models
+from recipemgr.adapters.torchvision.data import datasets, folders
+from recipemgr.adapters.torchvision.data.batches import BatchBuilder, Loader, in_batches, shuffled
+from recipemgr.adapters.torchvision.data.images import Labelled, Splits
+from recipemgr.adapters.torchvision.preprocessing import Preprocessing, default_preprocessing
 from recipemgr.errors import UserError
-from recipemgr.export.compact import is_compact, read_compact
-from recipemgr.files import StrPath
+from recipemgr.storage.checkpoint import Checkpoint, read_weights
+from recipemgr.storage.compact import is_compact, read_compact
+from recipemgr.utils.files import StrPath
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ class Classifier:
         in_order = split == "val" and limit is None
         order = torch.arange(len(images)) if in_order else shuffled(len(images), 0)[:limit]
         device = next(self.model.parameters()).device
-        return Loader(Batcher(images, self.preprocessing), in_batches(order, batch_size), device)
+        return Loader(
+            BatchBuilder(images, self.preprocessing), in_batches(order, batch_size), device
+        )
 
     def images(self, dataset: StrPath | Splits | None, split: str = "val") -> Labelled:
         """The images of a split, with the labels that this model gives their classes."""
@@ -87,7 +90,7 @@ class Classifier:
 
 def load_classifier(path: StrPath, arch_key: str | None = None) -> Classifier:
     """The model in a file, in eval mode on the CPU. A plain state dict needs ``arch_key``."""
-    return rebuilt(read_model(path), arch_key)
+    return rebuild_classifier(read_model(path), arch_key)
 
 
 def read_model(path: StrPath) -> Checkpoint:
@@ -97,7 +100,9 @@ def read_model(path: StrPath) -> Checkpoint:
     return read_compact(path) if is_compact(Path(path).expanduser()) else read_weights(path)
 
 
-def rebuilt(checkpoint: Checkpoint, arch_key: str | None, data: Splits | None = None) -> Classifier:
+def rebuild_classifier(
+    checkpoint: Checkpoint, arch_key: str | None, data: Splits | None = None
+) -> Classifier:
     """``data`` helps to choose the preprocessing for a file that has none."""
     arch_key = _architecture(checkpoint, arch_key)
     state = models.without_extra_heads(checkpoint.state_dict)
@@ -106,7 +111,9 @@ def rebuilt(checkpoint: Checkpoint, arch_key: str | None, data: Splits | None = 
         preprocessing = Preprocessing.stored(checkpoint.preprocessing, checkpoint.path)
     else:
         stem = state.get("conv1.weight") if arch_key == "small_cnn" else None
-        preprocessing = suited(arch_key, data, channels=None if stem is None else stem.shape[1])
+        preprocessing = default_preprocessing(
+            arch_key, data, channels=None if stem is None else stem.shape[1]
+        )
     with torch.random.fork_rng(devices=[]):
         model = models.build_model(arch_key, shape=preprocessing.shape)
         scores = state.get(f"{models.head(model)[0]}.weight")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,23 +15,23 @@ from torch import Tensor, nn
 
 from recipemgr.adapters.torchvision import models
 from recipemgr.adapters.torchvision.classifier import Classifier, load_classifier
-from recipemgr.adapters.torchvision.loading import Loader
-from recipemgr.errors import UserError
-from recipemgr.export.compact import load_compact, save_compact
+from recipemgr.adapters.torchvision.data.batches import Loader
+from recipemgr.errors import UserError, warn
 from recipemgr.export.onnx import export_onnx
-from recipemgr.export.reading import ABOUT
 from recipemgr.export.runtime import Session, latency
-from recipemgr.export.shrink import shrink
 from recipemgr.manager import ScheduledModifierManager
 from recipemgr.quantization.calibration import calibrate
-from recipemgr.quantization.switches import is_calibrated
+from recipemgr.quantization.control import is_calibrated
 from recipemgr.report import SparsityReport, sparsity_report
+from recipemgr.storage.compact import load_compact, save_compact
+from recipemgr.structure.shrink import shrink
+from recipemgr.utils.onnx_metadata import ABOUT
 
 _CALIBRATION_BATCH, _CALIBRATION_BATCHES = 32, 16
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportOptions:
     """The flags of ``recipemgr export``."""
 
     checkpoint: Path
@@ -57,7 +56,7 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ExportResult:
     """``error`` is ONNX Runtime's, and ``agreement`` the share of images with the same top-1."""
 
     report: SparsityReport
@@ -68,7 +67,7 @@ class Delivery:
     agreement: float | None
 
 
-def deploy(order: Order) -> Delivery:
+def deploy(order: ExportOptions) -> ExportResult:
     manager = None
     if order.one_shot is not None:
         manager = ScheduledModifierManager.from_yaml(order.one_shot, None, order.recipe_args)
@@ -91,10 +90,10 @@ def deploy(order: Order) -> Delivery:
         deployed, error = Session(order.output, torch.get_num_threads()), done.error
     *top1, agreement = (None, None, None) if images is None else _compared(model, deployed, images)
     before, after = map(Figures, (latency(f, example) for f in (model, deployed)), top1)
-    return Delivery(sparsity_report(model), float_size, before, after, error, agreement)
+    return ExportResult(sparsity_report(model), float_size, before, after, error, agreement)
 
 
-def _loaded(order: Order) -> Classifier:
+def _loaded(order: ExportOptions) -> Classifier:
     classifier = load_classifier(order.checkpoint, order.arch_key)
     if order.output.resolve() == classifier.checkpoint.path.resolve():
         raise UserError(f"the export would replace its own source, {order.output}: give --output")
@@ -140,7 +139,7 @@ def _class_names(path: Path, count: int) -> list[str]:
 
 
 def _prepared(
-    classifier: Classifier, one_shot: ScheduledModifierManager | None, order: Order
+    classifier: Classifier, one_shot: ScheduledModifierManager | None, order: ExportOptions
 ) -> nn.Module:
     model, example = classifier.model, classifier.example_input
     tags = [] if one_shot is None else [modifier.tag for modifier in one_shot.iter_modifiers()]
@@ -152,7 +151,7 @@ def _prepared(
     if order.shrink and shrinks_last:
         model = shrink(model, example)
     if not is_calibrated(model):
-        warnings.warn("the quantizers have seen no data yet, so they are calibrated", stacklevel=2)
+        warn("the quantizers have seen no data yet, so they are calibrated")
         calibrate(model, _training_images(classifier, order.data), None, None)
     return model.eval()
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from recipemgr.adapters.torchvision import models
+from recipemgr.adapters.torchvision.data.images import Images, Splits
 from recipemgr.adapters.torchvision.flags import Augmentation, Interpolation, Policy
-from recipemgr.adapters.torchvision.images import Images, Splits
 from recipemgr.errors import UserError
-from recipemgr.files import StrPath
+from recipemgr.utils.files import StrPath
 
 _SIZES = ("val_crop_size", "train_crop_size", "val_resize_size")
 
@@ -140,7 +140,7 @@ def _constants(mean: tuple[float, ...], std: tuple[float, ...]) -> tuple[Tensor,
     return tuple(torch.tensor(v, dtype=torch.float32).view(-1, 1, 1) for v in (255, mean, std))
 
 
-def suited(
+def default_preprocessing(
     arch_key: str, data: Splits | None, pretrained: bool = False, channels: int | None = None
 ) -> Preprocessing:
     """The preprocessing for a model that brings none of its own."""

@@ -13,12 +13,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from recipemgr.adapters.torchvision.data.images import Splits
 from recipemgr.adapters.torchvision.flags import Flags, spelled
-from recipemgr.adapters.torchvision.images import Splits
-from recipemgr.adapters.torchvision.outputs import ARGS, BEST, LATEST
-from recipemgr.checkpoint import Checkpoint, read_checkpoint
+from recipemgr.adapters.torchvision.training.outputs import ARGS, BEST, LATEST
 from recipemgr.errors import UserError, nearest
 from recipemgr.manager import ScheduledModifierManager
+from recipemgr.storage.checkpoint import Checkpoint, read_checkpoint
 
 # Flags of one invocation, which a resumed run does not inherit.
 _PASSING = (
@@ -62,7 +62,7 @@ class Request:
         return args
 
 
-def requested(keywords: Mapping[str, Any]) -> Request:
+def check_request(keywords: Mapping[str, Any]) -> Request:
     given = {name: value for name, value in keywords.items() if value is not None}
     data = given.pop("dataset") if isinstance(given.get("dataset"), Splits) else None
     if data is not None and "dataset_path" in given:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 
 from recipemgr.adapters.torchvision import models
-from recipemgr.adapters.torchvision.classifier import Classifier, read_model, rebuilt
-from recipemgr.adapters.torchvision.datasets import load_dataset
+from recipemgr.adapters.torchvision.classifier import Classifier, read_model, rebuild_classifier
+from recipemgr.adapters.torchvision.data.datasets import load_dataset
+from recipemgr.adapters.torchvision.data.images import Splits
 from recipemgr.adapters.torchvision.evaluation import Scores, totals
-from recipemgr.adapters.torchvision.feed import validation
 from recipemgr.adapters.torchvision.flags import Flags, spelled
-from recipemgr.adapters.torchvision.images import Splits
-from recipemgr.adapters.torchvision.preprocessing import suited
-from recipemgr.adapters.torchvision.ranks import Ranks
+from recipemgr.adapters.torchvision.preprocessing import default_preprocessing
 from recipemgr.adapters.torchvision.request import Request
-from recipemgr.checkpoint import Checkpoint
-from recipemgr.errors import UserError
+from recipemgr.adapters.torchvision.training.data import validation
+from recipemgr.adapters.torchvision.training.launch import Ranks
+from recipemgr.errors import UserError, warn
+from recipemgr.storage.checkpoint import Checkpoint
 
 _APPLICABLE = {
     *("test_only", "checkpoint_path", "resume", "pretrained", "arch_key", "output_dir", "quiet"),
@@ -29,7 +28,7 @@ _APPLICABLE = {
 def scored(request: Request, ranks: Ranks) -> tuple[Classifier, Scores]:
     flags, data = request.flags, request.data
     if (idle := sorted(request.given - _APPLICABLE)) and ranks.leads:
-        warnings.warn(f"{', '.join(map(spelled, idle))}: no effect with --test-only", stacklevel=2)
+        warn(f"{', '.join(map(spelled, idle))}: no effect with --test-only")
     folder = flags.dataset_path if "dataset_path" in request.given else None
     if "dataset" in request.given:
         data = load_dataset(flags.dataset, folder)
@@ -44,12 +43,12 @@ def scored(request: Request, ranks: Ranks) -> tuple[Classifier, Scores]:
 
 def _classifier(flags: Flags, resumed: Checkpoint | None, data: Splits | None) -> Classifier:
     if resumed is not None:
-        return rebuilt(resumed, flags.arch_key)
+        return rebuild_classifier(resumed, flags.arch_key)
     if flags.checkpoint_path is not None:
-        return rebuilt(read_model(flags.checkpoint_path), flags.arch_key, data)
+        return rebuild_classifier(read_model(flags.checkpoint_path), flags.arch_key, data)
     if not (flags.pretrained and flags.arch_key):
         raise UserError("--test-only needs --checkpoint-path, or --arch-key with --pretrained")
     arch_key = models.known(flags.arch_key)
     model = models.build_model(arch_key, pretrained=True).eval()
-    preprocessing = suited(arch_key, data, pretrained=True)
+    preprocessing = default_preprocessing(arch_key, data, pretrained=True)
     return Classifier(model, arch_key, None, preprocessing, Checkpoint(Path(), {}))

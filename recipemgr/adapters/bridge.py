@@ -1,0 +1,181 @@
+"""What the callbacks share: a recipe's run inside a loop that someone else wrote."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from recipemgr.errors import UserError, warn
+from recipemgr.manager import ScheduledModifierManager
+from recipemgr.model.names import unwrap
+from recipemgr.model.ranks import is_sharded
+from recipemgr.quantization.install import is_quantizer_key, quantizers
+from recipemgr.report import sparsity_report
+from recipemgr.run.attachment import Run
+from recipemgr.run.optimizer_hooks import innermost
+from recipemgr.schedule.clock import reached
+from recipemgr.utils.files import StrPath
+
+_FORMAT_VERSION = 1
+
+
+class TrainerBridge:
+    """Keeps a recipe level with a trainer, whose steps may be skipped or vary in number."""
+
+    run: Run
+
+    def __init__(
+        self, recipe: ScheduledModifierManager | StrPath, options: Mapping[str, Any]
+    ) -> None:
+        if not isinstance(recipe, ScheduledModifierManager):
+            recipe = ScheduledModifierManager.from_yaml(recipe)
+        self.manager = recipe
+        self.options = dict(options)  # for modify
+        self.module: nn.Module | None = self.options.pop("module", None)
+        self.stated_steps: float | None = self.options.pop("steps_per_epoch", None)
+        self._goal = 0
+        self._lead: int | None = None  # of the clock over the trainer's own count
+        self._added: list[Tensor] = []  # to the optimizer's first group, by the recipe
+
+    @property
+    def has_begun(self) -> bool:
+        return hasattr(self, "run")
+
+    def steps_per_epoch(self, batches: float, accumulation: int, max_steps: float) -> float:
+        """With no length to go by, the recipe is spread over ``max_steps``."""
+        if self.stated_steps is not None:
+            return self.stated_steps
+        if math.isfinite(batches):
+            return math.ceil(batches / accumulation)
+        if self.manager._recipe.steps_per_epoch is not None:
+            return self.manager._recipe.steps_per_epoch
+        if 0 < max_steps < math.inf:
+            return max_steps / max(self.manager.max_epochs, 1)
+        raise UserError(
+            "the training data has no length: pass RecipeCallback(recipe, steps_per_epoch=...)"
+        )
+
+    def attach(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        steps_per_epoch: float,
+        steps_done: int,
+        saved: Mapping[str, Any] | None,
+    ) -> None:
+        """Start after ``steps_done`` steps, from ``saved`` if there is such a state."""
+        manager, inner = self.manager, innermost(optimizer)
+        model = unwrap(model if self.module is None else self.module)
+        if any(map(is_sharded, model.parameters())):
+            raise UserError(
+                "RecipeCallback does not support a sharded model: "
+                "call manager.modify in a loop of your own"
+            )
+        options = dict(self.options)
+        if saved is not None:
+            _check_version(saved)
+            manager.load_state_dict(saved["manager"])
+            options["epoch"] = manager._epoch
+        elif steps_done:
+            start = options.get("epoch") or manager._start_epoch
+            options["epoch"] = start + steps_done / manager._steps_per_epoch(steps_per_epoch)
+            warn(
+                "the checkpoint holds no state of the recipe, which therefore joins at epoch "
+                f"{options['epoch']:g} with new masks and ranges"
+            )
+        own = {param for group in inner.param_groups for param in group["params"]}
+        manager.modify(model, optimizer, steps_per_epoch, **options)
+
+        self.run, self._lead = manager._attached("RecipeCallback"), None
+        self._goal, self.run.advance = self.run.clock.step, self._advance
+        self._added = [param for param in inner.param_groups[0]["params"] if param not in own]
+        self._hook = inner.register_state_dict_post_hook(self._leave_out_added)
+        if saved is not None:
+            _load_quantizers(model, saved["quantizers"])
+            for param, moments in zip(self._added, saved["moments"], strict=False):
+                inner.state[param] = _beside(param, moments)
+
+    def warn_if_cut_short(self, steps_left: float) -> None:
+        clock = self.run.clock
+        last = (clock.step + steps_left) / clock.steps_per_epoch
+        if not reached(last, self._end):
+            warn(
+                f"the recipe runs to epoch {self._end:g}, but the trainer stops at epoch "
+                f"{last:g}: train for longer, or pass manager.rescaled({last:g})"
+            )
+
+    @property
+    def _end(self) -> float:
+        windows = [modifier.window for modifier in self.manager.iter_modifiers()]
+        return max((w.start if math.isinf(w.end) else w.end for w in windows), default=0.0)
+
+    def begin(self, before: int, after: int) -> None:
+        """The coming work takes the trainer's count, in the clock's steps, this far."""
+        if self._lead is None:
+            self._lead = self.run.clock.step - before
+        self.run.emulate_until(before + self._lead)
+        self._goal = after + self._lead
+
+    def _advance(self) -> None:
+        if self.run.clock.step < self._goal:
+            self.run.tick()
+
+    def end(self, last: bool) -> None:
+        """Make up the steps that were skipped."""
+        self.run.emulate_until(self._goal)
+        # So that the last evaluation and checkpoint see a ramp that ends with the run.
+        if last and reached(self.run.clock.epoch, self._end):
+            self.run.complete()
+
+    def sparsity(self) -> float:
+        return sparsity_report(self.run.context.model).sparsity
+
+    def finalize(self) -> None:
+        self._hook.remove()
+        self.manager.finalize()
+
+    def state_dict(self) -> dict[str, Any]:
+        context = self.run.context
+        buffers = dict(context.model.named_buffers(remove_duplicate=False))
+        assert context.optimizer is not None
+        return {
+            "format_version": _FORMAT_VERSION,
+            "manager": self.manager.state_dict(),
+            "quantizers": {k: v.clone() for k, v in buffers.items() if is_quantizer_key(k)},
+            "moments": [context.optimizer.state.get(param, {}) for param in self._added],
+        }
+
+    def _leave_out_added(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """A trainer loads this into a new optimizer, before the recipe can add to that."""
+        added, group = set(self._added), state["param_groups"][0]
+        params = optimizer.param_groups[0]["params"]
+        for place in reversed([i for i, param in enumerate(params) if param in added]):
+            state["state"].pop(group["params"].pop(place), None)
+            if "param_names" in group:
+                group["param_names"] = group["param_names"][: len(group["params"])]
+
+
+def _check_version(saved: Mapping[str, Any]) -> None:
+    if saved["format_version"] > _FORMAT_VERSION:
+        raise UserError(
+            f"the callback's state has format version {saved['format_version']}, and this "
+            f"recipemgr reads up to {_FORMAT_VERSION}: upgrade recipemgr"
+        )
+
+
+def _load_quantizers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Attaching switches on what is due, which may be a step before the saved run did."""
+    for key, buffer in model.named_buffers(remove_duplicate=False):
+        if key in saved:
+            buffer.copy_(saved[key])
+    for _, quantizer in quantizers(model):
+        quantizer.refresh(force=True)
+
+
+def _beside(param: Tensor, moments: Any) -> Any:
+    return tree_map_only(Tensor, lambda t: t.to(param.device) if t.dim() else t, moments)

@@ -1,0 +1,1 @@
+"""Datasets, folders of images, and their batches."""

@@ -1,0 +1,80 @@
+"""The batches of one run, as one rank sees them."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recipemgr.adapters.torchvision.data.batches import (
+    BatchBuilder,
+    BatchSpec,
+    Loader,
+    in_batches,
+    shuffled,
+)
+from recipemgr.adapters.torchvision.data.images import Labelled, Splits, fingerprint
+from recipemgr.adapters.torchvision.flags import Flags
+from recipemgr.adapters.torchvision.preprocessing import Preprocessing
+from recipemgr.adapters.torchvision.training.launch import Ranks
+
+_MOST_WORKERS = 8
+
+
+class TrainingData:
+    def __init__(
+        self, data: Splits, preprocessing: Preprocessing, flags: Flags, ranks: Ranks
+    ) -> None:
+        self.preprocessing, self.flags, self.ranks = preprocessing, flags, ranks
+        self.class_names, self.size = [str(name) for name in data.class_names], len(data.train)
+        self.fingerprint = fingerprint(self.class_names, data.train, data.val)
+        self._plain = BatchBuilder(data.train, preprocessing)
+        self._train = BatchBuilder(data.train, preprocessing, True, len(self.class_names))
+        self._train.prepare(flags.cache_dataset)
+        self.val = validation(data.val, preprocessing, flags, ranks)
+        self.steps_per_epoch = math.ceil(len(self._jobs(0)) / flags.gradient_accum_steps)
+
+    def train(self, epoch: int, first_step: int) -> Loader:
+        jobs = self._jobs(epoch)[first_step * self.flags.gradient_accum_steps :]
+        return _loader(self._train, jobs, self.flags, self.ranks)
+
+    def plain(self, seed: int, batch_size: int, batches: int | None = None) -> Loader:
+        """Training images without augmentation."""
+        order = shuffled(self.size, seed)[: batches and batches * batch_size]
+        return Loader(self._plain, in_batches(order, batch_size), self.ranks.device)
+
+    @property
+    def example(self) -> Tensor:
+        return next(iter(self.plain(0, batch_size=1, batches=1)))[0]
+
+    def _jobs(self, epoch: int) -> list[BatchSpec]:
+        """In the order of ``DistributedSampler(seed=seed)`` at ``epoch``, padded as it pads."""
+        flags, rank, ranks = self.flags, self.ranks.rank, self.ranks.count
+        count = self.size
+        order = shuffled(count, flags.seed + epoch)
+        if flags.ra_sampler:
+            order = order.repeat_interleave(flags.ra_reps)[:count]
+        share = order[torch.arange(rank, math.ceil(count / ranks) * ranks, ranks) % count]
+        batches = [batch for batch, _ in in_batches(share, flags.batch_size)]
+        if len(batches) > 1 and len(batches[-1]) == 1 < flags.batch_size:
+            batches[-2:] = [np.concatenate(batches[-2:])]  # batch norm cannot train on one image
+        seeds = (hash((flags.seed, epoch, rank, place)) % 2**32 for place in range(len(batches)))
+        return list(zip(batches, seeds, strict=True))
+
+
+def validation(
+    images: Labelled, preprocessing: Preprocessing, flags: Flags, ranks: Ranks
+) -> Loader:
+    """The ranks share out the batches, with no padding, so each image counts once."""
+    batcher = BatchBuilder(images, preprocessing).prepare(flags.cache_dataset)
+    jobs = in_batches(torch.arange(len(images)), flags.batch_size)
+    return _loader(batcher, jobs[ranks.rank :: ranks.count], flags, ranks)
+
+
+def _loader(batcher: BatchBuilder, jobs: list[BatchSpec], flags: Flags, ranks: Ranks) -> Loader:
+    workers = flags.workers
+    if workers is None:  # slicing a tensor is quicker than fetching the slice from a worker
+        workers = 0 if batcher.is_vectorized else min(_MOST_WORKERS, ranks.spare_cores)
+    return Loader(batcher, jobs, ranks.device, min(workers, len(jobs)))

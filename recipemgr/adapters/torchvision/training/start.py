@@ -1,0 +1,57 @@
+"""The model that a run starts with: new, pretrained, transferred or resumed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from recipemgr import quantization
+from recipemgr.adapters.torchvision import models
+from recipemgr.adapters.torchvision.classifier import rebuild_classifier
+from recipemgr.adapters.torchvision.data.images import Splits
+from recipemgr.adapters.torchvision.flags import Flags
+from recipemgr.adapters.torchvision.preprocessing import Preprocessing, default_preprocessing
+from recipemgr.errors import UserError
+from recipemgr.storage.checkpoint import Checkpoint
+from recipemgr.structure.shapes import restore_layout
+
+
+@dataclass(frozen=True)
+class Start:
+    model: nn.Module
+    arch_key: str
+    preprocessing: Preprocessing
+
+
+def fresh(flags: Flags, data: Splits) -> Start:
+    arch_key = models.known(flags.arch_key or "")
+    preprocessing = default_preprocessing(arch_key, data, flags.pretrained).overridden(vars(flags))
+    model = models.build_model(
+        arch_key, len(data.class_names), pretrained=flags.pretrained, shape=preprocessing.shape
+    )
+    return Start(model, arch_key, preprocessing)
+
+
+def transferred(source: Checkpoint, flags: Flags, data: Splits) -> Start:
+    """The weights and preprocessing of ``source``, with a new head if the classes are new."""
+    found = rebuild_classifier(source, flags.arch_key, data)
+    try:
+        found.check_classes(data.class_names)
+    except UserError:
+        models.replace_head(found.model, len(data.class_names))
+    if quantization.is_quantized(found.model):
+        quantization.adapt(found.model)
+    else:  # any that it has were waiting for a later epoch of another recipe
+        quantization.remove_quantizers(found.model)
+    return Start(found.model, found.arch_key, found.preprocessing.overridden(vars(flags)))
+
+
+def resumed(checkpoint: Checkpoint, data: Splits) -> Start:
+    """The model as it was before its recipe attached. The weights come later."""
+    preprocessing = Preprocessing.stored(checkpoint.preprocessing or {}, checkpoint.path)
+    arch_key, structure = checkpoint.arch_key or "", checkpoint.extra["run"]["structure"]
+    model = models.build_model(arch_key, len(data.class_names), shape=preprocessing.shape)
+    restore_layout(model, structure["layout"])
+    quantization.rebuild(model, structure["quantization"])
+    return Start(model, arch_key, preprocessing)

@@ -1,0 +1,120 @@
+"""Finding a model's parameters and modules by the names that recipes use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from torch import nn
+
+from recipemgr.errors import RecipeError, nearest, raise_together
+from recipemgr.utils.regexes import matcher
+
+ALL = "__ALL__"
+ALL_PRUNABLE = "__ALL_PRUNABLE__"
+REGEX = "re:"
+
+_PREFIXES = ("module.", "_orig_mod.")
+_PRUNABLE_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
+
+
+def _wrapped_child(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        child: nn.Module = module.module
+        return child
+    return module._modules.get("_orig_mod")
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any DataParallel, DDP and ``torch.compile`` wrappers."""
+    while (child := _wrapped_child(model)) is not None:
+        model = child
+    return model
+
+
+def named_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its names, as if no wrapper were there, at any depth."""
+    model = unwrap(model)
+    yield prefix, model
+    for name, child in model._modules.items():
+        if child is not None:
+            yield from named_modules(child, _join(prefix, name))
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def without_prefixes(name: str) -> str:
+    """``name`` without the leading parts that wrappers add."""
+    while name.startswith(_PREFIXES):
+        name = name.partition(".")[2]
+    return name.replace("._orig_mod.", ".")
+
+
+def is_prunable(module: nn.Module, attribute: str) -> bool:
+    if isinstance(module, nn.MultiheadAttention):
+        return attribute.endswith("_proj_weight")
+    # Conv1D is the transposed Linear of transformers, which the core must not import.
+    layer = isinstance(module, _PRUNABLE_LAYERS) or type(module).__name__ == "Conv1D"
+    return layer and attribute == "weight"
+
+
+class Targets:
+    """An index of a model's names, as they are now. A tied parameter has its first name."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules: dict[str, nn.Module] = dict(named_modules(model))
+        self.parameters: dict[str, nn.Parameter] = {}
+        self._first_names: dict[str, str] = {}
+        self._prunable: set[str] = set()
+        by_identity: dict[int, str] = {}
+        for path, module in self.modules.items():
+            for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False):
+                name = _join(path, attribute)
+                first = self._first_names[name] = by_identity.setdefault(id(param), name)
+                self.parameters[first] = param
+                if is_prunable(module, attribute):
+                    self._prunable.add(first)
+
+    @property
+    def prunable(self) -> dict[str, nn.Parameter]:
+        return self._in_model_order(self._prunable)
+
+    def select(
+        self, entries: Iterable[str], *, field: str = "params", strict: bool = True
+    ) -> dict[str, nn.Parameter]:
+        """The parameters that ``entries`` name, in the model's order."""
+        matches = {entry: self._match(entry) for entry in entries}
+        if strict:
+            raise_together(self._unmatched(e, field) for e, names in matches.items() if not names)
+        return self._in_model_order(set().union(*matches.values()))
+
+    def _match(self, entry: str) -> set[str]:
+        if entry == ALL:
+            return set(self.parameters)
+        if entry == ALL_PRUNABLE:
+            return self._prunable
+        if not entry.startswith(REGEX):
+            first = self._first_names.get(entry) or self._first_names.get(without_prefixes(entry))
+            return {first} if first else set()
+        matches = matcher(entry.removeprefix(REGEX))
+        # Prefixes are a last resort: with them, "re:m.*" would take everything.
+        spelled = [prefix for prefix in _PREFIXES if prefix[:-1] in entry]
+        for prefix in ("", *spelled, "".join(spelled), "".join(reversed(spelled))):
+            names = {first for n, first in self._first_names.items() if matches(prefix + n)}
+            if names:
+                break
+        return names
+
+    def _unmatched(self, entry: str, field: str) -> RecipeError:
+        guess = nearest(entry.removeprefix(REGEX), [*self._first_names, ALL, ALL_PRUNABLE])
+        problem = f"'{entry}' matches no parameter of the model"
+        return RecipeError(problem, field=field, suggestion=guess)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.parameters)}
+
+    def _in_model_order(self, names: set[str]) -> dict[str, nn.Parameter]:
+        return {name: self.parameters[name] for name in sorted(names, key=self._places.__getitem__)}

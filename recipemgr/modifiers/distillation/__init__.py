@@ -1,0 +1,1 @@
+"""Modifiers that distil a teacher into the model."""

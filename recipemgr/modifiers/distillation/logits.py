@@ -1,0 +1,110 @@
+"""Distillation on logits (Hinton et al., arXiv:1503.02531)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import AfterValidator
+from torch import Tensor, nn
+
+from recipemgr.errors import UserError
+from recipemgr.model.dtypes import accumulation_dtype
+from recipemgr.modifiers.action import Action, Context
+from recipemgr.modifiers.base import Kind, Modifier, register
+from recipemgr.modifiers.distillation.teacher import (
+    Distiller,
+    attach_distiller,
+    entry,
+    keys_of,
+    run_teacher,
+)
+from recipemgr.modifiers.fields import Fraction, Frequency, Many, Positive
+from recipemgr.schedule.clock import UNSET
+
+
+def _key(key: Any) -> Any:
+    if type(key) not in (str, int):
+        raise ValueError(f"must be names or indices, not {key!r:.80}")
+    return key
+
+
+Keys = Many[Annotated[Any, AfterValidator(_key)]]
+
+
+@register
+class DistillationModifier(Modifier):
+    """Blend the loss with the divergence of the student's logits from a teacher's."""
+
+    kinds: ClassVar[tuple[Kind, ...]] = ("distillation",)
+
+    hardness: Fraction = 0.5
+    temperature: Positive = 2.0
+    distill_output_keys: Keys | None = None
+    teacher_input_keys: Keys | None = None
+    update_frequency: Frequency = UNSET
+
+    def attach(self, context: Context) -> Action[Any]:
+        return attach_distiller(self, context, _OnLogits)
+
+
+class _OnLogits(Distiller[DistillationModifier]):
+    def distill(self, loss: Tensor, teacher: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
+        spec = self.spec
+        outputs = self.needed(inputs, "student_outputs")
+        batch = self.needed(inputs, "teacher_inputs", "student_inputs")
+        taught = run_teacher(teacher, batch, spec.teacher_input_keys or None)
+        divergences = [
+            _divergence(student, wanted, spec.temperature)
+            for student, wanted in _logits(outputs, taught, spec.distill_output_keys)
+        ]
+        if not divergences:
+            raise UserError("student_outputs holds no logits to distill")
+        soft_loss = spec.temperature**2 * torch.stack(divergences).mean()
+        return (1 - spec.hardness) * loss + spec.hardness * soft_loss
+
+
+def _logits(
+    student: Any, teacher: Any, keys: Sequence[str | int] | None = None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each of the student's logits that ``keys`` name, with the teacher's."""
+    if isinstance(student, Tensor) and isinstance(teacher, Tensor):
+        if student.shape != teacher.shape:
+            raise UserError(
+                f"the student's logits have shape {list(student.shape)}, "
+                f"but the teacher's have {list(teacher.shape)}"
+            )
+        yield student, teacher
+        return
+    # One side may be a bare tensor, as when the loop passes outputs.logits.
+    container = teacher if isinstance(student, Tensor) else student
+    field = "distill_output_keys"
+    chosen = keys or [k for k in keys_of(container) if _has_logits(entry(container, k, field, ""))]
+    if len(chosen) != 1 and (isinstance(student, Tensor) or isinstance(teacher, Tensor)):
+        raise UserError(f"{field} must name the one of {chosen} that matches the other's tensor")
+    for key in chosen:
+        own, taught = (
+            side if isinstance(side, Tensor) else entry(side, key, field, f"the {who}'s outputs")
+            for who, side in (("student", student), ("teacher", teacher))
+        )
+        if not (_has_logits(own) and _has_logits(taught)):
+            raise UserError(f"{field}: {key!r} holds no logits")
+        yield from _logits(own, taught)
+
+
+def _has_logits(value: Any) -> bool:
+    """Unlike a loss, a cache or a label, which outputs often hold too."""
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and value.dim() > 0
+    return any(_has_logits(entry(value, key, "", "")) for key in keys_of(value))
+
+
+def _divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """KL(teacher ‖ student), summed over the last axis and averaged over the others."""
+    dtype = accumulation_dtype(student.dtype)
+    log_q = (student.to(dtype) / temperature).log_softmax(-1)
+    log_p = (teacher.to(student.device, dtype) / temperature).log_softmax(-1)
+    # A class that the teacher masks with -inf counts for nothing, not NaN.
+    gaps = (log_p - log_q).masked_fill(log_p.isneginf(), 0.0)
+    return (log_p.exp() * gaps).sum(-1).mean()

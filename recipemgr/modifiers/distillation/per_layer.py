@@ -1,0 +1,195 @@
+"""Distillation on the outputs of inner layers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from recipemgr.errors import RecipeError, UserError
+from recipemgr.model.dtypes import accumulation_dtype
+from recipemgr.model.hooks import Hooks
+from recipemgr.model.names import named_modules, unwrap
+from recipemgr.modifiers.action import Action, Context
+from recipemgr.modifiers.base import Kind, Modifier, register
+from recipemgr.modifiers.distillation.projections import Projections, channels_of
+from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, run_teacher
+from recipemgr.modifiers.fields import Frequency, Many, Name, NonNegative
+from recipemgr.modifiers.pruning.layers import resolve_layers
+from recipemgr.schedule.clock import UNSET
+
+
+@register
+class PerLayerDistillationModifier(Modifier):
+    """Add to the loss how far the outputs of the student's layers are from a teacher's."""
+
+    kinds: ClassVar[tuple[Kind, ...]] = ("distillation",)
+
+    gain: NonNegative = 1.5
+    normalize: bool = True
+    student_layer_names: Many[Name] | None = None
+    teacher_layer_names: Many[Name] | None = None
+    project_features: bool = True
+    epsilon: NonNegative = 1e-6
+    update_frequency: Frequency = UNSET
+
+    @model_validator(mode="after")
+    def _names_pair_up(self) -> Self:
+        own, taught = self.student_layer_names, self.teacher_layer_names
+        if own and taught and len(own) != len(taught):
+            problem = f"has {len(taught)} names, but student_layer_names has {len(own)}"
+            raise RecipeError(problem, field="teacher_layer_names")
+        return self
+
+    def attach(self, context: Context) -> Action[Any]:
+        _student_layers(self, context.targets.modules)  # checked even with no teacher
+        return attach_distiller(self, context, _OnLayers)
+
+
+def _student_layers(spec: PerLayerDistillationModifier, modules: Mapping[str, Any]) -> list[str]:
+    return _layers(spec, modules, "student_layer_names", "teacher_layer_names")
+
+
+def _layers(spec: Modifier, modules: Mapping[str, nn.Module], *fields: str) -> list[str]:
+    """The layers in the first of ``fields`` that is given, else every Conv2d and Linear."""
+    for field in fields:
+        if names := getattr(spec, field):
+            return resolve_layers(modules, names, field)
+    return [name for name, layer in modules.items() if isinstance(layer, (nn.Conv2d, nn.Linear))]
+
+
+class _Recorder:
+    """The latest output of each of some layers."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[str, Tensor] = {}
+        self._hooks = Hooks()
+
+    def watch(self, modules: Mapping[str, nn.Module], names: list[str]) -> None:
+        self.stop()
+        for name in modules.keys() & names:
+            self._hooks.add(modules[name], "_forward_hooks", partial(self._record, name))
+
+    def stop(self) -> None:
+        self._hooks.remove()
+        self.outputs.clear()
+
+    def _record(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Mapping):
+            output = list(output.values())
+        if isinstance(output, (list, tuple)):
+            output = output[0]
+        if isinstance(output, Tensor):
+            self.outputs[name] = output.clone()  # an in-place ReLU may come next
+
+
+class _OnLayers(Distiller[PerLayerDistillationModifier]):
+    def __init__(self, spec: PerLayerDistillationModifier, context: Context) -> None:
+        super().__init__(spec, context)
+        student = context.targets.modules
+        teacher = student if self.given is None else dict(named_modules(self.given))
+        self._own = _student_layers(spec, student)
+        self._taught = _layers(spec, teacher, "teacher_layer_names", "student_layer_names")
+        if len(self._own) != len(self._taught) or not self._own:
+            raise RecipeError(
+                f"the student has {len(self._own)} Conv2d and Linear layers and the teacher has "
+                f"{len(self._taught)}, so name the layers to pair",
+                field="student_layer_names",
+            )
+        self._channels = [
+            (channels_of(student, own), channels_of(teacher, taught))
+            for own, taught in zip(self._own, self._taught, strict=True)
+        ]
+        shapes = [(taught.count, own.count) for own, taught in self._channels]
+        self._projections = Projections(context, shapes if spec.project_features else [])
+        self._recorder = _Recorder()
+
+    def install(self) -> None:
+        self._projections.enrol()
+        if self.context.optimizer is not None:
+            torch.compiler.reset()  # code that was compiled without the hooks would skip them
+        self._watch()
+
+    def _watch(self) -> None:
+        self._recorder.stop()
+        if not self.window.is_over(self.context.clock.epoch):
+            self._recorder.watch(self.context.targets.modules, self._own)
+
+    def distill(self, loss: Tensor, teacher: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
+        batch = self.needed(inputs, "teacher_inputs", "student_inputs")
+        recorder = _Recorder()
+        try:
+            recorder.watch(dict(named_modules(teacher)), self._taught)
+            run_teacher(unwrap(teacher), batch)  # once compiled, it would skip new hooks
+            taught = dict(recorder.outputs)
+        finally:
+            recorder.stop()
+        self._projections.follow_zero_grad()
+        own, errors = self._recorder.outputs, []
+        for place, (mine, theirs) in enumerate(zip(self._own, self._taught, strict=True)):
+            if mine in own and theirs in taught:
+                errors.append(self._error(place, own[mine], taught[theirs]))
+            elif self.spec.student_layer_names or self.spec.teacher_layer_names:
+                who, name = ("teacher", theirs) if mine in own else ("student", mine)
+                raise UserError(f"the {who}'s layer {name} {_NO_OUTPUT}")
+        if not errors:
+            raise UserError(f"every Conv2d and Linear layer {_NO_OUTPUT}")
+        return loss + self.spec.gain * torch.stack(errors).sum()
+
+    def _error(self, place: int, own: Tensor, taught: Tensor) -> Tensor:
+        dtype = accumulation_dtype(own.dtype)
+        s, t = own.to(dtype), taught.to(own.device, dtype)
+        if self.spec.project_features:
+            mine, theirs = self._channels[place]
+            s, t = mine.moved_last(s), theirs.moved_last(t)
+            if s.shape[:-1] == t.shape[:-1]:
+                weight = self._projections.of(place, (t.shape[-1], s.shape[-1]))
+                s = F.linear(s, weight.to(dtype)).to(dtype)
+        if s.shape != t.shape:
+            free = "but the channels " if self.spec.project_features else ""
+            raise UserError(
+                f"the student's {self._own[place]} gives {list(own.shape)} and the teacher's "
+                f"{self._taught[place]} gives {list(taught.shape)}: all sizes {free}must agree"
+            )
+        error = F.mse_loss(s, t)
+        return error / (t.square().mean() + self.spec.epsilon) if self.spec.normalize else error
+
+    def before_optimizer(self) -> None:
+        super().before_optimizer()
+        self._projections.stepping = True
+
+    def after_step(self) -> None:
+        super().after_step()
+        self._projections.drop_used_gradients()
+        self._recorder.outputs.clear()
+        if self.window.is_over(self.context.clock.epoch):
+            self._recorder.stop()
+
+    def withdraw(self) -> None:
+        self._recorder.stop()
+        self._projections.dismiss()
+
+    finalize = withdraw
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if self.spec.project_features:
+            state["projections"] = self._projections.state_dict()
+        return state
+
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        super().check_state(state)
+        self._projections.check_state(state.get("projections", {}))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._projections.load_state_dict(state.get("projections", {}))
+        self._watch()
+
+
+_NO_OUTPUT = "gave no tensor to distill: it must run before loss_update"

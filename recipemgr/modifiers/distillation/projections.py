@@ -1,0 +1,128 @@
+"""Linear maps from a student's channels to a teacher's, trained by the user's optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.errors import UserError
+from recipemgr.model.dtypes import accumulation_dtype
+from recipemgr.model.ranks import average_
+from recipemgr.modifiers.action import Context
+
+# The attributes in which layers state the width of their output, with the axis it lies on.
+_WIDTHS = {
+    "out_channels": 1,
+    "num_features": 1,
+    "num_channels": 1,
+    "out_features": -1,
+    "embedding_dim": -1,
+    "normalized_shape": -1,
+    "nf": -1,
+}
+
+
+class Channels(NamedTuple):
+    count: int  # type: ignore[assignment]
+    axis: int
+
+    def moved_last(self, output: Tensor) -> Tensor:
+        output = output.reshape(-1, 1) if output.dim() < 2 else output
+        # A block may permute what its last layer gives.
+        axes = [axis for axis in (self.axis, -self.axis) if output.shape[axis] == self.count]
+        return output.movedim(axes[0] if axes else self.axis, -1)
+
+
+def channels_of(modules: Mapping[str, nn.Module], name: str) -> Channels:
+    """What the last layer in ``name``, or before it, says of its output."""
+    paths = list(modules)
+    last = max(i for i, path in enumerate(paths) if f"{path}.".startswith(f"{name}."))
+    for path in reversed(paths[: last + 1]):
+        for attribute, axis in _WIDTHS.items():
+            width = getattr(modules[path], attribute, None)
+            width = width[-1] if isinstance(width, tuple) else width
+            if isinstance(width, int):
+                return Channels(width, axis)
+    return Channels(1, 1)
+
+
+class Projections:
+    """They exist from attach on, so that a fresh optimizer can load a saved one's state.
+
+    They join its first group, whose rate they follow: a new group would break a scheduler.
+    Each starts as the identity, which draws no random number and is the same on every rank.
+    """
+
+    def __init__(self, context: Context, shapes: Sequence[tuple[int, int]]) -> None:
+        self._context = context
+        like = next(context.model.parameters(), torch.empty(0))
+        dtype = accumulation_dtype(like.dtype)
+        self._weights = [
+            nn.Parameter(torch.eye(*shape, dtype=dtype, device=like.device)) for shape in shapes
+        ]
+        for weight in self._weights:
+            weight.register_post_accumulate_grad_hook(_share_gradient)
+        self.stepping = False
+
+    def of(self, place: int, shape: tuple[int, int]) -> Tensor:
+        """A projection, resized first if a block's output is not as wide as its last layer's."""
+        weight = self._weights[place]
+        if weight.shape != shape:
+            weight.data = torch.eye(*shape).to(weight)
+        return weight
+
+    def enrol(self) -> None:
+        self.dismiss()
+        for group in self._context.groups[:1]:
+            group["params"].extend(self._weights)
+            if "param_names" in group:
+                group["param_names"].extend(f"projection.{i}" for i in range(len(self._weights)))
+
+    def dismiss(self) -> None:
+        optimizer, ours = self._context.optimizer, set(self._weights)
+        if optimizer is None:
+            return
+        group = optimizer.param_groups[0]
+        theirs = [i for i, param in enumerate(group["params"]) if param not in ours]
+        for key in group.keys() & {"params", "param_names"}:
+            group[key][:] = [group[key][i] for i in theirs]
+        for weight in self._weights:
+            optimizer.state.pop(weight, None)
+
+    # A loop that calls model.zero_grad() does not reach the projections, so these two do.
+
+    def drop_used_gradients(self) -> None:
+        if self.stepping:
+            self._drop_gradients()
+        self.stepping = False
+
+    def follow_zero_grad(self) -> None:
+        if all(param.grad is None for param in self._context.model.parameters()):
+            self._drop_gradients()
+
+    def _drop_gradients(self) -> None:
+        for weight in self._weights:
+            weight.grad = None
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {str(i): weight.detach().clone() for i, weight in enumerate(self._weights)}
+
+    def check_state(self, state: Mapping[str, Tensor]) -> None:
+        if len(state) != len(self._weights):
+            raise UserError(
+                f"the state holds {len(state)} projections, but this run has "
+                f"{len(self._weights)}: resume with the same distillation_teacher"
+            )
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for i, weight in enumerate(self._weights):
+            weight.data = state[str(i)].to(weight, copy=True)
+
+
+def _share_gradient(weight: Tensor) -> None:
+    """What DDP does for the model's own parameters."""
+    if weight.grad is not None:
+        average_([weight.grad])

@@ -1,0 +1,153 @@
+"""Quantization during a run. All of its state is in the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from recipemgr.errors import RecipeError, nearest, raise_together, warn
+from recipemgr.model.names import without_prefixes
+from recipemgr.modifiers.action import Action, Context
+from recipemgr.quantization import control
+from recipemgr.quantization.calibration import calibrate
+from recipemgr.quantization.install import install, policies, remove
+from recipemgr.quantization.layers import class_names
+from recipemgr.schedule.clock import reached
+
+if TYPE_CHECKING:
+    from recipemgr.modifiers.quantization.modifier import QuantizationModifier
+    from recipemgr.quantization.forward import Quantizer
+
+_PREPARED = "_quantizer_prepared_by"
+
+
+class Quantize(Action["QuantizationModifier"]):
+    acts_at_attach = True
+    structural = True
+
+    def __init__(self, spec: QuantizationModifier, context: Context) -> None:
+        super().__init__(spec, context)
+        self._policy = spec._policy()
+        self._freezes = spec._freezes
+        self._members: list[Quantizer] = []
+        self._loader = context.options.get("calibration_dataloader")
+        raise_together([*self._unmatched_names(), *self._missing_inputs()])
+
+    def _unmatched_names(self) -> Iterator[RecipeError]:
+        spec, modules = self.spec, self.context.targets.modules
+        classes = {name for module in modules.values() for name in class_names(module)}
+        checks = [("submodules", spec.submodules or (), set(modules), "no module")]
+        if spec.strict:
+            for field in ("ignore", "scheme_overrides"):
+                checks.append(
+                    (field, getattr(spec, field) or (), {*modules, *classes}, "no module or class")
+                )
+        for field, entries, valid, nothing in checks:
+            for entry in entries:
+                if entry not in valid and without_prefixes(entry) not in valid:
+                    problem = f"'{entry}' matches {nothing} of the model"
+                    yield RecipeError(
+                        problem, field=field, suggestion=nearest(entry, sorted(valid))
+                    )
+
+    def _missing_inputs(self) -> Iterator[RecipeError]:
+        model, method = self.context.model, self.spec._fuse_method
+        if method and (method.startswith("_") or not _is_own_method(model, method)):
+            problem = f"{type(model).__name__} defines no method {method!r}"
+            guess = nearest(method, ["no_fuse", "conv_bn_relus"])
+            yield RecipeError(problem, field="model_fuse_fn_name", suggestion=guess)
+        calibrated = control.is_quantized(model) and control.is_calibrated(model)
+        needs_data = self.context.purpose != "structure" and not calibrated
+        if needs_data and self.spec.num_calibration_steps and self._loader is None:
+            problem = "calibration needs data: pass calibration_dataloader="
+            yield RecipeError(problem, field="num_calibration_steps")
+
+    def install(self) -> None:
+        model, method = self.context.model, self.spec._fuse_method
+        if method and method not in (done := vars(model).setdefault(_PREPARED, [])):
+            getattr(model, method)(**(self.spec.model_fuse_fn_kwargs or {}))
+            done.append(method)
+        self._members = install(model, self._policy)
+        plans = [s.plan for q in self._members for s in q.setups if s.policy == self._policy]
+        if not any(plan.sites or plan.weights for plan in plans):
+            warn("QuantizationModifier finds nothing to quantize")
+
+    def next_update(self) -> int | None:
+        return self.at([self.window.start, *self._freezes])
+
+    def update(self, epoch: float) -> None:
+        if self.last_update is None or self._is_off():
+            self._start()
+        self._freeze(epoch)
+        trains = self.context.optimizer is not None
+        if trains and reached(self.window.start, self._freezes[0]) and self.last_update is None:
+            self._warn_if_uncalibrated("fixes its ranges as soon as it starts")
+
+    def after_step(self) -> None:
+        if self.last_update is None:
+            return
+        if self._is_off():  # a float checkpoint has been loaded since the start
+            self._start()
+            self._freeze(self.context.clock.epoch)
+        control.agree_on_ranges(self._members)
+
+    def one_shot(self) -> None:
+        self._start()
+        self._freeze(self.context.clock.epoch_or_infinity)
+        self._warn_if_uncalibrated("was applied without data")
+
+    def _is_off(self) -> bool:
+        return bool(self._members) and self._members[0].active is None
+
+    def _start(self) -> None:
+        model = self.context.model
+        if self._policy not in policies(model):  # loading a checkpoint took the quantizers away
+            self._members = install(model, self._policy)
+        was_on = all(q.active and q.active.policy == self._policy for q in self._members)
+        control.switch_on(self._members, self._policy)
+        steps = self.spec.num_calibration_steps
+        if self._loader is None or steps == 0 or self.context.purpose == "structure":
+            return
+        ranges = filter(None, map(control.ranges_of, self._members))
+        seen = [any(map(control.has_seen_data, own)) for own in ranges]
+        # Training reaches any quantizer that has been missed; one shot has no other chance.
+        enough = any if self.context.purpose == "training" else all
+        if seen and not (was_on and enough(seen)):
+            calibrate(model, self._loader, steps, self.context.options.get("calibration_function"))
+            control.agree_on_ranges(self._members)
+
+    def _freeze(self, epoch: float) -> None:
+        ranges, statistics = (math.isfinite(e) and reached(epoch, e) for e in self._freezes)
+        # The last forward pass has moved the ranges, and fixed ones are no longer exchanged.
+        if ranges and self.context.optimizer is not None and self.last_update is not None:
+            control.agree_on_ranges(self._members)
+        ours = [q for q in self._members if q.active and q.active.policy == self._policy]
+        control.switch_on(ours, self._policy, ranges, statistics)
+
+    def _warn_if_uncalibrated(self, because: str) -> None:
+        if not control.is_calibrated(self.context.model):
+            warn(
+                f"QuantizationModifier {because}, so activations stay in float and the model "
+                "cannot be exported: pass calibration_dataloader="
+            )
+
+    def withdraw(self) -> None:
+        if not control.has_come_on(self._members, self._policy):
+            remove(self.context.model, self._members, self._policy)
+
+    def finalize(self) -> None:
+        trained = self.context.optimizer is not None
+        if trained and self._members and not control.has_come_on(self._members, self._policy):
+            warn(
+                f"QuantizationModifier was to start at epoch {self.window.start:g}, but the run "
+                f"stopped at epoch {self.context.clock.epoch:g} before a step used it, so it had "
+                "no effect"
+            )
+        self.withdraw()
+
+
+def _is_own_method(model: object, name: str) -> bool:
+    """A recipe must not reach torch's own methods, such as ``load_state_dict`` or ``to``."""
+    method = getattr(type(model), name, None)
+    return callable(method) and not getattr(method, "__module__", "").startswith("torch.")

@@ -1,0 +1,1 @@
+"""Modifiers of the training itself: its length, learning rates and parameters."""

@@ -1,0 +1,139 @@
+"""Writing given values into parameters, once or along a ramp."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+import numpy as np
+import torch
+from pydantic import BeforeValidator, model_validator
+from torch import Tensor
+
+from recipemgr.errors import RecipeError, raise_together
+from recipemgr.model.ranks import is_sharded
+from recipemgr.modifiers.action import Action, Context
+from recipemgr.modifiers.base import Modifier, register
+from recipemgr.modifiers.fields import Epoch, Frequency, Params, Ramp
+from recipemgr.schedule.clock import UNSET
+from recipemgr.schedule.curves import CURVES
+
+
+def _nested_numbers(value: Any) -> Any:
+    if isinstance(value, (Tensor, np.ndarray)):
+        value = value.tolist()
+    if isinstance(value, (list, tuple)):
+        rows = [_nested_numbers(row) for row in value]
+        if len({_shape(row) for row in rows}) > 1:
+            raise ValueError("its rows must all have one length")
+        return rows
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not math.isfinite(value):
+        raise ValueError(f"must be nested lists of finite numbers, but holds {value!r:.80}")
+    return float(value)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list):
+        return ()
+    return (len(value), *_shape(value[0])) if value else (0,)
+
+
+Values = Annotated[Any, BeforeValidator(_nested_numbers)]
+
+
+@register
+class SetParamModifier(Modifier):
+    """Copy `val`, nested lists of the parameter's shape, into parameters at `start_epoch`."""
+
+    ignores_end: ClassVar[bool] = True
+
+    params: Params
+    val: Values
+    params_strict: bool = True
+    start_epoch: Epoch = 0.0
+
+    def attach(self, context: Context) -> Action[Any]:
+        return _SetParam(self, context, field="val", last_epoch=self.window.start)
+
+
+@register
+class GradualParamModifier(Modifier):
+    """Move parameters from `init_val` to `final_val`, writing them at each update."""
+
+    params: Params
+    init_val: Values
+    final_val: Values
+    start_epoch: Epoch
+    end_epoch: Epoch
+    update_frequency: Frequency
+    inter_func: Ramp = "linear"
+    params_strict: bool = True
+
+    @model_validator(mode="after")
+    def _is_a_ramp(self) -> Self:
+        if self.end_epoch == UNSET:
+            raise RecipeError("a ramp needs an end, not -1", field="end_epoch")
+        init, final = _shape(self.init_val), _shape(self.final_val)
+        if init != final:
+            problem = f"has shape {list(final)}, but init_val has shape {list(init)}"
+            raise RecipeError(problem, field="final_val")
+        return self
+
+    def attach(self, context: Context) -> Action[Any]:
+        return _GradualParam(self, context, field="init_val", last_epoch=self.window.end)
+
+
+M = TypeVar("M", bound=SetParamModifier | GradualParamModifier)
+
+
+class _Writer(Action[M]):
+    def __init__(self, spec: M, context: Context, *, field: str, last_epoch: float) -> None:
+        super().__init__(spec, context)
+        self._params = context.targets.select(spec.params, strict=spec.params_strict)
+        shape = _shape(getattr(spec, field))
+        raise_together(
+            RecipeError(f"has shape {list(shape)}, but {name} has {list(p.shape)}", field=field)
+            for name, p in self._params.items()
+            if p.shape != shape
+        )
+        # A run that starts after the last write has weights that were trained on from it.
+        if context.clock.step > context.clock.first_step(last_epoch):
+            self.last_update = last_epoch
+
+    def _write(self, value: Tensor) -> None:
+        for param in self._params.values():
+            param.detach().copy_(_laid_out_like(param, value))
+
+
+def _laid_out_like(param: Any, value: Tensor) -> Tensor:
+    value = value.to(param.device, param.dtype)
+    if not is_sharded(param):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
+
+
+class _SetParam(_Writer[SetParamModifier]):
+    def next_update(self) -> int | None:
+        return self.at([self.window.start])
+
+    def update(self, epoch: float) -> None:
+        self._write(torch.tensor(self.spec.val, dtype=torch.float64))
+
+
+class _GradualParam(_Writer[GradualParamModifier]):
+    def next_update(self) -> int | None:
+        return self.every(self.spec.update_frequency)
+
+    def update(self, epoch: float) -> None:
+        spec = self.spec
+        init, final = torch.tensor([spec.init_val, spec.final_val], dtype=torch.float64)
+        self._write(init.lerp(final, CURVES[spec.inter_func](self.window.progress(epoch))))
+
+    def finalize(self) -> None:
+        epoch = self.context.clock.epoch
+        if self.last_update is not None and self.window.is_over(epoch):
+            if self.next_update() is not None:
+                self.update(epoch)
+            self.last_update = epoch

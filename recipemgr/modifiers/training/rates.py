@@ -1,0 +1,229 @@
+"""Learning rates and weight decay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+from pydantic import ValidationInfo, field_validator, model_validator
+
+from recipemgr.errors import RecipeError
+from recipemgr.modifiers.action import Action, Context, M
+from recipemgr.modifiers.base import Modifier, Spec, checked, moved, register
+from recipemgr.modifiers.fields import Epoch, Index, Many, NonNegative, Number, Positive
+from recipemgr.schedule.clock import UNSET, reached
+from recipemgr.schedule.curves import CURVES, blend, cycle_progress, sawtooth
+
+
+@register
+class SetLearningRateModifier(Modifier):
+    """Sets the learning rate once, at the start."""
+
+    kinds = ("learning_rate",)
+    ignores_end = True
+
+    learning_rate: NonNegative
+    param_groups: Many[Index] | None = None
+    constant_logging: bool = False
+
+    def attach(self, context: Context) -> Action[Any]:
+        return _SetOnce(self, context, "lr", self.learning_rate, self.param_groups)
+
+
+@register
+class SetWeightDecayModifier(Modifier):
+    """Sets the weight decay once, at the start."""
+
+    ignores_end = True
+
+    weight_decay: NonNegative
+    param_groups: Many[Index] | None = None
+    constant_logging: bool = False
+
+    def attach(self, context: Context) -> Action[Any]:
+        return _SetOnce(self, context, "weight_decay", self.weight_decay, self.param_groups)
+
+
+@register
+class LearningRateFunctionModifier(Modifier):
+    """Moves the learning rate from `init_lr` to `final_lr`, at every step."""
+
+    kinds = ("learning_rate",)
+
+    start_epoch: Epoch
+    end_epoch: Epoch
+    lr_func: Literal["linear", "cosine", "cyclic_linear"]
+    init_lr: NonNegative
+    final_lr: NonNegative
+    cycle_epochs: Positive = 1.0
+    param_groups: Many[Index] | None = None
+    update_frequency: Number = UNSET
+    constant_logging: bool = False
+
+    @model_validator(mode="after")
+    def _lasts(self) -> Self:
+        if self.end_epoch <= self.window.start:
+            problem = f"must be above start_epoch, {self.start_epoch:g}, not {self.end_epoch:g}"
+            raise RecipeError(problem, field="end_epoch")
+        return self
+
+    def attach(self, context: Context) -> Action[Any]:
+        return _FollowFunction(self, context, "lr", self.param_groups)
+
+
+class _StepLR(Spec):
+    step_size: Positive
+    gamma: NonNegative
+
+
+class _ExponentialLR(Spec):
+    gamma: NonNegative
+
+
+class _MultiStepLR(Spec):
+    milestones: Many[Epoch]
+    gamma: NonNegative
+
+
+class _CosineAnnealingWarmRestarts(Spec):
+    lr_min: NonNegative
+    cycle_epochs: Positive
+
+
+_LR_KWARGS: dict[str, type[Spec]] = {
+    "StepLR": _StepLR,
+    "ExponentialLR": _ExponentialLR,
+    "MultiStepLR": _MultiStepLR,
+    "CosineAnnealingWarmRestarts": _CosineAnnealingWarmRestarts,
+}
+
+
+@register
+class LearningRateModifier(Modifier):
+    """Starts at `init_lr` and follows one of torch's schedulers, measured in epochs.
+
+    `lr_kwargs` holds `step_size` and `gamma` for `StepLR`, `gamma` for `ExponentialLR`,
+    `milestones` (absolute epochs) and `gamma` for `MultiStepLR`, and `lr_min` and
+    `cycle_epochs` for `CosineAnnealingWarmRestarts`.
+    """
+
+    kinds = ("learning_rate",)
+
+    start_epoch: Epoch
+    lr_class: Literal["StepLR", "ExponentialLR", "MultiStepLR", "CosineAnnealingWarmRestarts"]
+    lr_kwargs: dict[str, Any]
+    init_lr: NonNegative
+    update_frequency: Number = UNSET
+    constant_logging: bool = False
+
+    @field_validator("lr_kwargs")
+    @classmethod
+    def _suit_the_class(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if "lr_class" not in info.data:  # that fault is reported already
+            return kwargs
+        return checked(_LR_KWARGS[info.data["lr_class"]], kwargs).model_dump(mode="json")
+
+    def attach(self, context: Context) -> Action[Any]:
+        action = _WarmRestarts if self.lr_class == "CosineAnnealingWarmRestarts" else _Decay
+        return action(self, context, "lr", None)
+
+    def retimed(self, scale: float = 1.0, shift: float = 0.0) -> Self:
+        lr_class, kwargs = self.lr_class, dict(self.lr_kwargs)
+        if lr_class == "ExponentialLR" and scale != 1:
+            lr_class, kwargs["step_size"] = "StepLR", 1.0
+        for interval in kwargs.keys() & {"step_size", "cycle_epochs"}:
+            kwargs[interval] = moved(kwargs[interval], scale)
+        if "milestones" in kwargs:
+            kwargs["milestones"] = [moved(max(m, 0), scale, shift) for m in kwargs["milestones"]]
+        return super().retimed(scale, shift).replaced(lr_class=lr_class, lr_kwargs=kwargs)
+
+
+class _Setter(Action[M]):
+    """Drives one setting of some of the optimizer's groups."""
+
+    replays = True
+
+    def __init__(self, spec: M, context: Context, key: str, groups: Sequence[int] | None) -> None:
+        super().__init__(spec, context)
+        self.key = key
+        self.groups = groups
+        context.settings.check(key, groups)
+
+    def set(self, value: float) -> None:
+        self.context.settings.set(self.key, value, self.groups)
+
+
+class _SetOnce(_Setter[Modifier]):
+    def __init__(
+        self, spec: Modifier, context: Context, key: str, value: float, groups: Sequence[int] | None
+    ) -> None:
+        super().__init__(spec, context, key, groups)
+        self.value = value
+
+    def next_update(self) -> int | None:
+        return self.at([self.window.start])
+
+    def update(self, epoch: float) -> None:
+        self.set(self.value)
+
+
+class _FollowFunction(_Setter[LearningRateFunctionModifier]):
+    def next_update(self) -> int | None:
+        return self.every()
+
+    def update(self, epoch: float) -> None:
+        spec, clock = self.spec, self.context.clock
+        if spec.lr_func == "cyclic_linear":
+            share = sawtooth(epoch, self.window, spec.cycle_epochs, clock.steps_per_epoch)
+        else:
+            share = CURVES[spec.lr_func](self.window.progress(epoch))
+        self.set(blend(spec.init_lr, spec.final_lr, share))
+
+
+class _WarmRestarts(_Setter[LearningRateModifier]):
+    def next_update(self) -> int | None:
+        due, clock = self.every(), self.context.clock
+        if due is None or not self.window.is_over(clock.epoch_of(due)):
+            return due
+        # The end step sets nothing, but a run that starts after it needs the rate before it.
+        last = clock.epoch_of(due - 1)
+        made = self.last_update is not None and reached(self.last_update, last)
+        return due - 1 if self.window.holds(last) and not made else None
+
+    def update(self, epoch: float) -> None:
+        kwargs = self.spec.lr_kwargs
+        progress = cycle_progress(epoch - self.window.start, kwargs["cycle_epochs"])
+        self.set(blend(self.spec.init_lr, kwargs["lr_min"], CURVES["cosine"](progress)))
+
+
+class _Decay(_Setter[LearningRateModifier]):
+    # Counted, since several decays can fall on one step. The first update sets init_lr.
+    updates = 0
+
+    def next_update(self) -> int | None:
+        clock, delay = self.context.clock, self._steps_after_start()
+        due = clock.first_step(self.window.start) + delay
+        return None if self.window.is_over(due / clock.steps_per_epoch) else int(due)
+
+    def _steps_after_start(self) -> float:
+        clock, kwargs, start = self.context.clock, self.spec.lr_kwargs, self.window.start
+        if "milestones" not in kwargs:
+            return self.updates * max(1, clock.whole_steps(kwargs.get("step_size", 1)))
+        marks = [start, *sorted(m for m in kwargs["milestones"] if not reached(start, m))]
+        if self.updates >= len(marks):
+            return math.inf
+        return clock.whole_steps(marks[self.updates] - start)
+
+    def update(self, epoch: float) -> None:
+        if self.updates:
+            self.context.settings.scale(self.key, self.spec.lr_kwargs["gamma"])
+        else:
+            self.set(self.spec.init_lr)
+        self.updates += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates = state["updates"]

@@ -1,0 +1,174 @@
+"""What a sound recipe says that was probably not meant."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator
+
+from recipemgr.errors import RecipeError
+from recipemgr.modifiers.base import Modifier
+from recipemgr.modifiers.pruning.gradual import GradualPruningModifier
+from recipemgr.modifiers.pruning.pruner import PruningModifier
+from recipemgr.modifiers.training.rates import LearningRateFunctionModifier, LearningRateModifier
+from recipemgr.preview.overview import other_epochs
+from recipemgr.preview.simulation import sets_optimizer
+from recipemgr.preview.timeline import groups_of, ramps_of, timeline
+from recipemgr.recipe import Recipe
+from recipemgr.schedule.clock import Window, reached
+from recipemgr.utils.table import few
+
+# The tensors that entries of ``params`` stand for. Without a model, the entries themselves.
+Resolve = Callable[[Collection[str]], Collection[str]]
+
+_Findings = Iterator[RecipeError]
+
+
+def doubts(recipe: Recipe, resolve: Resolve) -> list[RecipeError]:
+    pruners = [m for m in recipe.ordered if isinstance(m, PruningModifier)]
+    return [
+        *_pruning_after_quantization(recipe, pruners),
+        *_pruning_at_rate_zero(recipe, pruners),
+        *_hidden_settings(recipe),
+        *_hidden_pruners(pruners, resolve),
+        *_after_the_run(recipe),
+        *_odd_ramps(pruners),
+    ]
+
+
+def finding(modifier: Modifier, field: str | None, problem: str) -> RecipeError:
+    return next(modifier._origin.locate(RecipeError(problem, field=field)))
+
+
+def named(modifier: Modifier) -> str:
+    return f"the {modifier.tag} of line {modifier._origin.line}"
+
+
+def _pruning_after_quantization(recipe: Recipe, pruners: list[PruningModifier]) -> _Findings:
+    first = min(recipe.of_kind("quantization"), key=lambda m: m.window.start, default=None)
+    for pruner in pruners:
+        if first and not reached(first.window.start, pruner.window.end):
+            problem = (
+                f"pruning goes on after quantization starts, at epoch {first.window.start:g}; "
+                "end the pruning first, so that the ranges settle on the final weights"
+            )
+            yield finding(pruner, "end_epoch", problem)
+
+
+def _pruning_at_rate_zero(recipe: Recipe, pruners: list[PruningModifier]) -> _Findings:
+    if not pruners:
+        return
+    plan = timeline(recipe)
+    # A warm-up or a cycle may touch zero for one step.
+    stalls = [
+        Window(plan.clock.epoch_of(start), plan.clock.epoch_of(end))
+        for rates in plan.rates
+        for rate, (start, end) in zip(
+            rates.values, itertools.pairwise([*rates.steps, plan.last_step]), strict=True
+        )
+        if rate == 0 and end - start > 1
+    ]
+    for pruner in pruners:
+        if stall := next(filter(pruner.window.overlaps, stalls), None):
+            problem = (
+                f"the learning rate is zero from epoch {stall.start:g} to {stall.end:g}, while "
+                f"{pruner.tag} is pruning, so the weights that are left cannot recover"
+            )
+            yield finding(pruner, None, problem)
+
+
+def _sets_every_step(modifier: Modifier) -> bool:
+    if isinstance(modifier, LearningRateModifier):
+        return modifier.lr_class == "CosineAnnealingWarmRestarts"
+    return isinstance(modifier, LearningRateFunctionModifier)
+
+
+def _covers(one: Modifier, other: Modifier) -> bool:
+    """Whether ``one`` sets all that ``other`` does."""
+    wide, narrow = groups_of(one), groups_of(other)
+    same_setting = ("learning_rate" in one.kinds) == ("learning_rate" in other.kinds)
+    return same_setting and (wide is None or (narrow is not None and set(narrow) <= set(wide)))
+
+
+def _hidden_settings(recipe: Recipe) -> _Findings:
+    setters = list(enumerate(filter(sets_optimizer, recipe.ordered)))
+    functions = [(place, m, m.window) for place, m in setters if _sets_every_step(m)]
+    by_start: dict[float, list[tuple[int, Modifier]]] = {}
+    for place, setter in setters:
+        by_start.setdefault(round(setter.window.start, 9), []).append((place, setter))
+
+    def reasons(place: int, setter: Modifier) -> Iterator[str]:
+        own, steady = setter.window, _sets_every_step(setter)
+        for rank, rival, span in functions:
+            meets = span.holds(own.start) if setter.ignores_end else span.overlaps(own)
+            # Of two that act at every step, the later wins. Any other lasts a step at most.
+            if meets and (rank > place or not steady) and _covers(rival, setter):
+                start, end = max(own.start, span.start), min(own.end, span.end)
+                until = f" to {end:g}" if math.isfinite(end) else " on"
+                when = f"at every step from epoch {start:g}{until}"
+                yield f"{named(rival)}, which sets the rate {when}"
+        for rank, rival in () if steady else by_start[round(own.start, 9)]:
+            if rank > place and _covers(rival, setter):
+                yield f"{named(rival)}, which sets the same value at the same epoch, {own.start:g}"
+
+    for place, setter in setters:
+        if reason := next(reasons(place, setter), None):
+            yield finding(setter, None, f"{setter.tag} is hidden by {reason}")
+
+
+def _hidden_pruners(pruners: list[PruningModifier], resolve: Resolve) -> _Findings:
+    held: dict[str, tuple[float, Modifier]] = {}  # by tensor, the sparsest mask so far
+    for pruner in sorted(pruners, key=lambda m: (m.window.start, m.window.end)):
+        finals: dict[str, float] = {}
+        for ramp in ramps_of(pruner):
+            final = ramp.sparsity_at(math.inf) or 0.0
+            finals = dict.fromkeys(resolve(ramp.params), final) | finals
+        hidden = [
+            name
+            for name, final in finals.items()
+            if name in held
+            and held[name][0] > final
+            and not held[name][1].window.overlaps(pruner.window)
+            and getattr(held[name][1], "pattern", None) == pruner.pattern
+        ]
+        if hidden:
+            sparsity, rival = held[hidden[0]]
+            problem = (
+                f"{pruner.tag} is hidden by {named(rival)}, which holds {few(hidden)} at a "
+                f"higher sparsity, {sparsity:g}; give that one leave_enabled: False"
+            )
+            yield finding(pruner, None, problem)
+        if pruner.leave_enabled:
+            held |= {n: (s, pruner) for n, s in finals.items() if n not in held or s > held[n][0]}
+
+
+def _after_the_run(recipe: Recipe) -> _Findings:
+    length = recipe.max_epochs
+    stated = max((m.window.end for m in recipe.of_kind("epoch")), default=math.inf)
+    beyond = f"after the run: EpochRangeModifier ends at epoch {stated:g}"
+    longer = f"{beyond}, and only a loop that goes to max_epochs, {length}, gets that far"
+    for modifier in recipe.ordered:
+        window = modifier.window
+        if math.isfinite(window.end) and not reached(stated, window.end):
+            yield finding(modifier, "end_epoch", f"{modifier.tag} ends at {window.end:g}, {longer}")
+        elif not reached(stated, window.start):
+            yield finding(modifier, "start_epoch", f"{modifier.tag} starts {beyond}")
+        elif "quantization" in modifier.kinds and 0 < stated == length == window.start:
+            problem = "quantization starts as the run ends, so no step trains with it"
+            yield finding(modifier, "start_epoch", problem)
+        for field, epoch in other_epochs(modifier):
+            if math.isfinite(stated) and not reached(length, epoch):
+                yield finding(modifier, field, f"{epoch:g} is {beyond}")
+
+
+def _odd_ramps(pruners: list[PruningModifier]) -> _Findings:
+    for pruner in pruners:
+        if not isinstance(pruner, GradualPruningModifier):
+            continue
+        init, final = pruner.init_sparsity, pruner.final_sparsity
+        if math.isinf(pruner.window.end) and init != final:
+            problem = "with -1 the ramp never ends, and so never leaves init_sparsity"
+            yield finding(pruner, "end_epoch", problem)
+        elif isinstance(init, float) and isinstance(final, float) and init > final:
+            problem = f"the sparsity falls, from {init:g} to {final:g}; are the two swapped?"
+            yield finding(pruner, "final_sparsity", problem)

@@ -1,0 +1,101 @@
+"""Finding a recipe's text: given as it is, in a file, or bundled with the package."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from recipemgr.errors import RecipeError, nearest
+from recipemgr.recipe.parse.limits import MAX_BYTES
+from recipemgr.utils.files import StrPath
+
+_SUFFIXES = (".yaml", ".yml", ".md")
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Source(NamedTuple):
+    text: str
+    file: str | None
+
+
+def read(source: StrPath) -> Source:
+    """The text of a recipe, and the name of its file. A string with a line break is the text."""
+    if isinstance(source, str) and ("\n" in source or "\r" in source):
+        _check_size(len(source), None)
+        return Source(source.lstrip("\ufeff"), None)
+    if not isinstance(source, (str, os.PathLike)):
+        kind = type(source).__name__
+        raise RecipeError(f"a recipe is a path, a bundled recipe's name or YAML text, not {kind}")
+    name = os.fspath(source)
+    try:
+        with _locate(name).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise RecipeError(f"cannot be read: {error.strerror}", file=name[:4096]) from None
+    _check_size(len(data), name)
+    return Source(_decode(data).lstrip("\ufeff"), name)
+
+
+def bundled_names() -> list[str]:
+    return sorted(path.stem for path in _bundled_folder().glob("*.yaml"))
+
+
+def _bundled_folder() -> Path:
+    """Inside an installed package, and beside it in a checkout."""
+    package = Path(__file__).parents[2]
+    return package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+
+
+def _locate(name: str) -> Path:
+    if not name.strip():
+        raise RecipeError("the recipe is empty")
+    if name.startswith("zoo:"):
+        raise RecipeError("SparseZoo is gone; use a local file", file=name)
+    if name in bundled_names():
+        return _bundled_folder() / f"{name}.yaml"
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
+    if path.is_dir():
+        raise RecipeError("this is a folder, not a recipe file", file=name)
+    if not path.exists():
+        raise _missing(name, path)
+    if path.suffix.lower() not in _SUFFIXES:
+        raise RecipeError("the name of a recipe file ends in .yaml, .yml or .md", file=name)
+    return path
+
+
+def _missing(name: str, path: Path) -> RecipeError:
+    problem, bundled = "no such file", bundled_names()
+    if "://" in name:
+        problem += "; recipes are not downloaded, so save this one and give its path"
+    elif path.suffix.lower() not in _SUFFIXES:
+        problem += f", and no such bundled recipe (there are: {', '.join(bundled) or 'none'})"
+    beside = [p.name for p in path.parent.glob("*") if p.suffix.lower() in _SUFFIXES]
+    neighbour = nearest(path.name, beside)
+    guess = str(path.with_name(neighbour)) if neighbour else nearest(path.stem, bundled)
+    return RecipeError(problem, file=name, suggestion=guess)
+
+
+def _check_size(size: int, file: str | None) -> None:
+    if size > MAX_BYTES:
+        limit = f"{MAX_BYTES // 2**20} MiB"
+        raise RecipeError(f"the recipe is too large: the limit on its size is {limit}", file=file)
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return data.decode(encoding, errors="replace")
+    if data[:4].count(0) == 2:  # UTF-16 without its mark
+        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
+    # Bytes that are not UTF-8 come from a Windows editor, which may have touched only one line.
+    text = data.decode("utf-8", errors="surrogateescape")
+    as_windows = bytes(range(128, 256)).decode("cp1252", errors="replace")
+    return text if text.isascii() else text.translate(dict(enumerate(as_windows, 0xDC80)))

@@ -1,0 +1,203 @@
+"""From nodes to plain values: variables are looked up and ``eval(...)`` is worked out."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from recipemgr.errors import RecipeError, nearest
+from recipemgr.recipe.parse import limits
+from recipemgr.recipe.parse.arithmetic import Expression
+from recipemgr.recipe.parse.faults import Faults
+from recipemgr.recipe.parse.yaml_tree import BROKEN, MERGE, Node, Pairs, entries, scalar
+
+_EVAL = "eval("
+
+
+class _Variable(NamedTuple):
+    value: Any
+    size: int = 1
+    height: int = 0
+
+
+@dataclass
+class _Expansion:
+    """How much has been written out so far, in all scopes of one recipe."""
+
+    size: int = 0
+    depth: int = 0
+
+
+class Scope:
+    """The variables of the root, or of one stage, which also sees the root's."""
+
+    def __init__(self, faults: Faults, root: Scope | None = None) -> None:
+        self._faults = faults
+        self._expansion: _Expansion = root._expansion if root else _Expansion()
+        self._variables: ChainMap[str, _Variable] = (
+            root._variables.new_child() if root else ChainMap()
+        )
+        self._expressions: dict[str, Expression] = root._expressions if root else {}
+        self._results: dict[str, float] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._variables[name].value
+
+    def define(self, nodes: Mapping[str, Node]) -> None:
+        """Work out each variable after those that it uses. Chains may be of any length."""
+        self._variables.update(dict.fromkeys(nodes, _Variable(BROKEN)))
+        waiting = dict(nodes)
+        for first in nodes:
+            chain = {first: self._uses(waiting.pop(first))} if first in waiting else {}
+            while chain:
+                name, uses = chain.popitem()
+                chain[name] = uses
+                used = next(uses, None)
+                if used is None:
+                    del chain[name]
+                    self._variables[name] = self._variable(nodes[name], name)
+                elif used in chain:
+                    problem = f"the variables form a cycle: {_cycle(list(chain), used)}"
+                    self._faults.add(problem, nodes[name].line, name)
+                elif used in waiting:
+                    chain[used] = self._uses(waiting.pop(used))
+
+    def value(self, node: Node, field: str, depth: int = 0, literal: bool = False) -> Any:
+        """Plain data, or BROKEN once the fault is reported. ``literal`` leaves eval() as text."""
+        line, tag, value = node.line, node.target.tag, node.target.value
+        length = len(value) if isinstance(value, str) else 0
+        self._spend(1 + length // limits.CHARACTERS_PER_VALUE, depth, line, field)
+        if tag:
+            return self._misplaced(tag, line, field)
+        if type(value) is Pairs:
+            return self._mapping(node, field, depth + 1, literal)
+        if type(value) is list:
+            items = [self.value(item, field, depth + 1, literal) for item in value]
+            return BROKEN if any(item is BROKEN for item in items) else items
+        if literal or not (length and value.startswith(_EVAL)):
+            return "<<" if value is MERGE else value
+        try:
+            result = self._evaluated(value)
+        except RecipeError as error:
+            shown = value if length <= 80 else f"{value[:77]}..."
+            self._faults.add(f"{shown}: {error.problem}", line, field, error.suggestion)
+            return BROKEN
+        self._spend(result.size, depth + result.height, line, field)
+        return result.value
+
+    def _variable(self, node: Node, name: str) -> _Variable:
+        before, self._expansion.depth = self._expansion.size, 0
+        value = self.value(node, name)
+        size = self._expansion.size - before if isinstance(value, (str, list, dict)) else 1
+        return _Variable(value, size, self._expansion.depth)
+
+    def _spend(self, size: int, depth: int, line: int | None, field: str) -> None:
+        expansion = self._expansion
+        expansion.size += size
+        expansion.depth = max(expansion.depth, depth)
+        if expansion.size > limits.MAX_VALUES:
+            self._faults.stop(limits.TOO_MANY, line, field[:80])
+        if depth > limits.MAX_NESTING:
+            self._faults.stop(limits.TOO_DEEP, line, field[:80])
+
+    def _mapping(self, node: Node, field: str, depth: int, literal: bool) -> Any:
+        mapping: dict[Any, Any] = {}
+        broken = False
+        for name, (key_node, value_node) in entries(node, self._faults).items():
+            key = self.value(key_node, field, depth, literal)
+            value = self.value(value_node, f"{field}.{name}", depth, literal)
+            if isinstance(key, (list, dict)):
+                self._faults.add("a key must be a name or a number", key_node.line, field)
+                key = BROKEN
+            if key is BROKEN or value is BROKEN:
+                broken = True
+            elif key in mapping and mapping[key] != value:
+                problem = f"two keys come to {key!r}, and the value of the first is dropped"
+                self._faults.warn(problem, key_node.line, field)
+            mapping[key] = value
+        return BROKEN if broken else mapping
+
+    def _misplaced(self, tag: str, line: int | None, field: str) -> object:
+        if tag.startswith("!!") or not tag.startswith("!"):
+            self._faults.add(f"the tag {tag} is not allowed: a recipe is plain data", line, field)
+            return BROKEN
+        key = field.rpartition(".")[2]
+        words = re.split(r"(?<=[_ -])", key)
+        slip = nearest("modifiers", words)
+        guess = key.replace(slip.rstrip("_ -"), "modifiers") if slip else f"{key}_modifiers"
+        problem = (
+            f"{tag} is outside any group: modifiers stand under a key "
+            "that contains 'modifiers', at the root or in a stage"
+        )
+        self._faults.add(problem, line, field, None if "modifiers" in key else guess)
+        return BROKEN
+
+    def _evaluated(self, text: str) -> _Variable:
+        if not text.rstrip().endswith(")"):
+            raise RecipeError("must end with its ')'; inside [...] or {...}, put it in quotes")
+        inner = _inside(text)
+        if inner in self._variables:
+            return self._variables[inner]
+        if inner not in self._results:
+            expression = self._expression(inner)
+            numbers = {name: self._number(name) for name in expression.names}
+            if BROKEN in numbers.values():
+                return _Variable(BROKEN)
+            self._results[inner] = expression.value(numbers)
+        return _Variable(self._results[inner])
+
+    def _expression(self, text: str) -> Expression:
+        if text not in self._expressions:
+            self._expressions[text] = Expression.parse(text)
+        return self._expressions[text]
+
+    def _number(self, name: str) -> Any:
+        if name not in self._variables:
+            names = (known for scope in self._variables.maps for known in scope)
+            guess = nearest(name, islice(names, 200))
+            raise RecipeError(f"unknown variable {name!r}", suggestion=guess)
+        value = self[name]
+        return BROKEN if value is BROKEN else number_in(value, name)
+
+    def _uses(self, node: Node) -> Iterator[str]:
+        value = node.target.value
+        if isinstance(value, list):
+            for item in value:
+                for part in item if isinstance(item, tuple) else (item,):
+                    yield from self._uses(part)
+        elif isinstance(value, str) and value.startswith(_EVAL):
+            if _inside(value) in self._variables:
+                yield _inside(value)
+            else:
+                with suppress(RecipeError):  # reported when it is evaluated
+                    yield from self._expression(_inside(value)).names
+
+
+def number_in(value: Any, name: str) -> float:
+    """The number that a variable holds, even in quotes or as a list of one."""
+    number = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(number, str):
+        number = scalar(number.strip())
+    if isinstance(number, bool) or not isinstance(number, (int, float)):
+        problem = f"{name} is not a number, but {value!r:.60}"
+        if isinstance(number, str) and re.fullmatch(r"[-\d., ]++%?", number):
+            slip = "a percentage" if "%" in number else "a decimal comma"
+            problem += f"; write 0.9 and the like, not {slip}"
+        raise RecipeError(problem)
+    if not abs(number) <= 10**limits.MAX_DIGITS:
+        raise RecipeError(f"{name} must be a finite number, at most 1e{limits.MAX_DIGITS}")
+    return number
+
+
+def _inside(text: str) -> str:
+    return text.rstrip()[len(_EVAL) : -1].strip()
+
+
+def _cycle(chain: list[str], first: str) -> str:
+    names = [*chain[chain.index(first) :], first]
+    return " -> ".join(names if len(names) <= 10 else [*names[:5], "...", *names[-4:]])

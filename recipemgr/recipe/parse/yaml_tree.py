@@ -1,0 +1,223 @@
+"""YAML as a tree that remembers its lines, built within limits and without running anything."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import yaml
+
+from recipemgr.errors import nearest
+from recipemgr.recipe.parse import limits
+from recipemgr.recipe.parse.faults import Faults
+
+BROKEN = object()  # stands for a value whose fault has been reported
+MERGE = object()  # the key <<
+
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_STANDARD = "tag:yaml.org,2002:"
+_CONSTANTS = {
+    spelling: value
+    for value, words in (
+        (None, ("", "~", "null")),
+        (True, ("true", "yes", "on")),
+        (False, ("false", "no", "off")),
+        (math.inf, (".inf", "+.inf")),
+        (-math.inf, ("-.inf",)),
+        (math.nan, (".nan", ".NaN")),
+    )
+    for word in words
+    for spelling in (word, word.title(), word.upper())
+}
+_NUMBER = re.compile(r"[-+]?(?:[0-9][0-9_]*+(\.[0-9_]*+)?|(\.[0-9]++))([eE][-+]?[0-9]++)?")
+_UNPRINTABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
+_ODD_SPACE = re.compile("^[ \t-]*+(?:\\w++:)?[\xa0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
+
+
+class Pairs(list[tuple["Node", "Node"]]):
+    """A mapping as written: repeated keys and merges are still there."""
+
+
+@dataclass(slots=True)
+class Node:
+    """``value`` is a scalar, a list of nodes, ``Pairs``, or for an alias the anchored node."""
+
+    value: Any
+    line: int | None
+    tag: str | None = None
+    size: int = 1  # values, with aliases expanded
+    height: int = 0
+
+    @property
+    def target(self) -> Node:
+        return self.value if type(self.value) is Node else self
+
+
+def scalar(text: str) -> Any:
+    """What unquoted ``text`` means: 1e-3 is a number; 2:4 and dates are strings; 010 is ten."""
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
+    number = _NUMBER.fullmatch(text) if len(text) <= limits.MAX_DIGITS else None
+    if not number:
+        return text
+    value = (float if number.lastindex else int)(text.replace("_", ""))
+    return value if math.isfinite(value) else text
+
+
+def node_of(data: Any, line: int | None) -> Node:
+    """Plain data as a tree."""
+    if isinstance(data, dict):
+        return Node(Pairs((node_of(k, line), node_of(v, line)) for k, v in data.items()), line)
+    return Node([node_of(item, line) for item in data] if isinstance(data, list) else data, line)
+
+
+def entries(mapping: Node, faults: Faults) -> dict[Any, tuple[Node, Node]]:
+    """The key and value nodes by key, with merges made. Of a repeated key the last wins."""
+    merged: dict[Any, tuple[Node, Node]] = {}
+    own: dict[Any, tuple[Node, Node]] = {}
+    for key, value in mapping.target.value:
+        name = key.target.value
+        if name is MERGE:
+            sources = value.target.value if type(value.target.value) is list else [value]
+            for source in reversed(sources):
+                if type(source.target.value) is Pairs:
+                    merged.update(entries(source, faults))
+                elif source.target.value is not BROKEN:
+                    faults.add("only mappings can be merged", key.line, "<<")
+        elif isinstance(name, list) or key.target.tag:
+            faults.add("a key must be a name or a number", key.line)
+        elif name is not BROKEN:
+            if name in own and not _same(own[name][1], value):
+                problem = f"repeats the key of line {own[name][0].line}, whose value is dropped"
+                faults.warn(problem, key.line, str(name))
+            own[name] = (key, value)
+    return merged | own if merged else own
+
+
+def _same(one: Node | tuple[Node, Node], other: Node | tuple[Node, Node]) -> bool:
+    if isinstance(one, tuple) or isinstance(other, tuple):
+        return isinstance(one, tuple) and isinstance(other, tuple) and all(map(_same, one, other))
+    a, b = one.target.value, other.target.value
+    if isinstance(a, list) and isinstance(b, list):
+        return one.target.tag == other.target.tag and len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b)
+
+
+def parse(text: str, faults: Faults) -> Node:
+    """The one document of ``text``."""
+    if odd := _UNPRINTABLE.search(text):
+        line = text.count("\n", 0, odd.start()) + 1
+        faults.stop(f"the character {odd[0]!a} cannot stand in YAML", line)
+    parser = _Parser(text)
+    try:
+        return _Builder(parser, faults).document()
+    except yaml.MarkedYAMLError as error:
+        _explain(error, text, faults)
+    except UnicodeDecodeError:
+        faults.stop("not valid YAML: a tag holds a % escape that is not UTF-8")
+    finally:
+        parser.dispose()
+
+
+def check_spaces(text: str, faults: Faults) -> None:
+    """Text copied from a web page often holds spaces that YAML takes for letters."""
+    if odd := _ODD_SPACE.search(text):
+        problem = f"this line has a non-breaking space ({odd[0][-1]!a}); use ordinary spaces"
+        faults.stop(problem, text.count("\n", 0, odd.start()) + 1)
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str, faults: Faults) -> NoReturn:
+    lines = text.rstrip("\n").split("\n")
+    index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    if "\t" in lines[index].partition("#")[0].rstrip(" "):
+        faults.stop("YAML does not allow tabs here; indent with spaces", index + 1)
+    check_spaces(text, faults)
+    if lines[index].startswith(("<<<<<<<", "=======", ">>>>>>>")) or "\n<<<<<<< " in text:
+        faults.stop("a merge conflict is not resolved", index + 1)
+    if "nesting" in str(error.problem):
+        faults.stop(limits.TOO_DEEP, index + 1)
+    problem = f"not valid YAML: {error.problem}"
+    if error.context and error.context_mark:
+        problem += f", {error.context} from line {error.context_mark.line + 1}"
+    if "escape" in problem:
+        problem += "; put text with a backslash in single quotes"
+    faults.stop(problem, index + 1)
+
+
+class _Builder:
+    """Builds from the parser's events, so that a limit stops the reading where it is passed."""
+
+    def __init__(self, parser: Any, faults: Faults) -> None:
+        self.next_event = parser.get_event
+        self.faults = faults
+        self.anchors: dict[str, Node] = {}
+        self.size = 0
+
+    def document(self) -> Node:
+        root = Node(None, 1)
+        while (event := self.next_event()) is not None:
+            if isinstance(event, yaml.NodeEvent):
+                node = self._node(event, 0)
+                if root.value is None and root.tag is None:
+                    root = node
+                elif node.value is not None:
+                    problem = "a second YAML document stands below the first; a recipe is one"
+                    self.faults.stop(f"{problem} document", node.line)
+            elif isinstance(event, yaml.DocumentStartEvent):
+                self.size += 2  # for its two markers
+        return root
+
+    def _node(self, event: Any, depth: int) -> Node:
+        line, kind, before = event.start_mark.line + 1, type(event), self.size
+        if kind is yaml.ScalarEvent:
+            node = self._scalar(event, line)
+            self.size += 1 + len(event.value) // limits.CHARACTERS_PER_VALUE
+        elif kind is yaml.AliasEvent:
+            node = self._alias(event.anchor, line)
+            self.size += node.size
+        elif depth >= limits.MAX_NESTING:
+            self.faults.stop(limits.TOO_DEEP, line)
+        else:
+            node = self._collection(event, line, depth)
+        if self.size > limits.MAX_VALUES:
+            self.faults.stop(limits.TOO_MANY, line)
+        if depth + node.height > limits.MAX_NESTING:
+            self.faults.stop(limits.TOO_DEEP, line)
+        node.size = self.size - before
+        if event.anchor and kind is not yaml.AliasEvent:
+            self.anchors[event.anchor] = node
+        return node
+
+    def _scalar(self, event: Any, line: int) -> Node:
+        text, tag = event.value, event.tag
+        if tag is None and not event.style:
+            return Node(MERGE if text == "<<" else scalar(text), line)
+        if tag in (None, "!", f"{_STANDARD}str"):
+            return Node(text, line)
+        return Node(scalar(text), line, _own_tag(tag, "int", "float", "bool", "null"))
+
+    def _alias(self, name: str, line: int) -> Node:
+        if anchored := self.anchors.get(name):
+            return Node(anchored, line, size=anchored.size, height=anchored.height)
+        problem = f"the alias *{name} is undefined: no complete value above has the anchor &{name}"
+        self.faults.add(problem, line, suggestion=nearest(name, list(self.anchors)[-200:]))
+        return Node(BROKEN, line)
+
+    def _collection(self, start: Any, line: int, depth: int) -> Node:
+        self.size += 1
+        items = []
+        while not isinstance(event := self.next_event(), yaml.CollectionEndEvent):
+            items.append(self._node(event, depth + 1))
+        height = 1 + max((item.height for item in items), default=0)
+        is_mapping = type(start) is yaml.MappingStartEvent
+        value = Pairs(zip(items[::2], items[1::2], strict=True)) if is_mapping else items
+        return Node(value, line, _own_tag(start.tag, "map", "seq"), height=height)
+
+
+def _own_tag(tag: str | None, *standard: str) -> str | None:
+    """The tag as it was written, unless it is one of YAML's ``standard`` ones."""
+    if tag is None or tag.removeprefix(_STANDARD) in standard:
+        return None
+    return tag.replace(_STANDARD, "!!")

@@ -1,0 +1,1 @@
+"""One attachment of a recipe to a model and its optimizer."""

@@ -1,0 +1,1 @@
+"""The clock and the curves. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""Writing a recipe for a model and a goal."""

@@ -1,0 +1,1 @@
+"""Files that load back: checkpoints and compact files."""

@@ -1,0 +1,1 @@
+"""Changing the shapes of a model: cutting out channels and layers."""

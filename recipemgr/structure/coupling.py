@@ -1,0 +1,237 @@
+"""Which channels of a model are coupled, and which of those can be cut out exactly.
+
+torch-pruning's dependency graph proposes the groups. It takes any operation that it does
+not know for an elementwise one, so each group is then tried on a stand-in for the model.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from recipemgr.errors import UserError, require
+from recipemgr.model.ranks import is_sharded
+from recipemgr.structure.channels import Group, Port, Side, mixes_channels, sections, widths
+from recipemgr.structure.probe import Probe, tensors_in
+
+OUTPUT = "they are outputs of the network"
+SINGLE = "there is only one"
+_INEXACT = "cutting them out would break the forward pass or change its results"
+_ATTENTION = ("Softmax", "ScaledDotProduct", "Bmm")  # in the names of autograd's nodes
+
+
+@dataclass
+class Coupling:
+    groups: list[Group] = field(default_factory=list)
+    # For each side of a layer whose channels must stay, why.
+    fixed: dict[tuple[str, Side], str] = field(default_factory=dict)
+    # The layers that no output depended on, so that what they read is unknown.
+    unseen: list[str] = field(default_factory=list)
+
+
+def find_coupling(model: nn.Module, example_input: Any) -> Coupling:
+    """Trace a copy of ``model``. The model and the random generators stay as they are."""
+    torch_pruning = require("torch_pruning", "shrink")
+    if any(is_sharded(param) for param in model.parameters()):
+        raise UserError("the channels of a sharded model cannot be traced")
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        probe = Probe(model, example_input)
+        coupling = _Graph(torch_pruning, probe).coupling()
+        faulty = {id(group) for group in probe.faulty(coupling.groups)}
+    for group in coupling.groups:
+        if id(group) in faulty:
+            coupling.fixed.update({(port.layer, port.side): _INEXACT for port in group.ports})
+    coupling.groups = [group for group in coupling.groups if id(group) not in faulty]
+    return coupling
+
+
+class _Index(NamedTuple):
+    """A position, and the channel that it comes from, as the graph's mappings read them."""
+
+    idx: int
+    root_idx: int
+
+
+class _Graph:
+    def __init__(self, torch_pruning: Any, probe: Probe) -> None:
+        def forward(model: nn.Module, example: None) -> list[torch.Tensor]:
+            outputs = tensors_in(probe.run(training=probe.has_training_branches))
+            # The sum gives each output a node of its own.
+            return [output.sum() for output in outputs if output.requires_grad]
+
+        # One slope for all channels is as good as elementwise.
+        ignored = [m for m in probe.model.modules() if isinstance(m, nn.PReLU) and _is_single(m)]
+        self._graph = torch_pruning.DependencyGraph()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._graph.build_dependency(
+                    probe.model, None, forward_fn=forward, ignored_layers=ignored, verbose=False
+                )
+        except Exception as error:
+            # If it only failed to size a reshape or a split, the probe drops the groups affected.
+            if not hasattr(self._graph, "module2node"):
+                raise UserError(f"torch-pruning cannot trace this model: {error!r}") from error
+        for node in self._graph.module2node.values():
+            if node.type.name == "CONCAT":
+                _measure_cat(node)
+        self._layers = probe.layers
+        self._names: dict[Any, str] = {m: name for name, m in reversed(probe.layers.items())}
+        self._names.update({param: name for name, param in probe.model.named_parameters()})
+        self._owners = Counter(p for m in probe.model.modules() for p in m.parameters(False))
+
+    def coupling(self) -> Coupling:
+        found = Coupling(unseen=self._unseen())
+        roots = [m for m in self._names if m in self._graph.module2node and mixes_channels(m)]
+        covered: set[str] = set()
+        # The narrow go first: where a cat is added to a wider layer, they are its parts.
+        for root in sorted(roots, key=lambda layer: widths(layer)["out"]):
+            if self._names[root] in covered:
+                continue
+            if _is_single(root):
+                found.fixed[self._names[root], "out"] = SINGLE
+                continue
+            reach, why = self._reach(root)
+            group = self._group(reach, widths(root)["out"])
+            if isinstance(group, Group) and not why:
+                found.groups.append(group)
+            else:
+                found.fixed.update(dict.fromkeys(reach, why or str(group)))
+            covered.update(name for name, side in reach if side == "out")
+        return found
+
+    def _unseen(self) -> list[str]:
+        steps = (node.grad_fn for node in self._graph.module2node.values())
+        used = {getattr(f, "variable", None) for step in steps for f, _ in step.next_functions}
+        return [
+            name
+            for name, layer in self._layers.items()
+            if mixes_channels(layer) and used.isdisjoint(layer.parameters())
+        ]
+
+    def _reach(self, root: nn.Module) -> tuple[dict[tuple[str, Side], set[_Index]], str | None]:
+        """Where the channels of ``root`` go, and the first obstacle that they meet.
+
+        The graph's own walk never ends if it has misread a cat or a reshape on a cycle.
+        """
+        graph = self._graph
+        start = graph.module2node[root], graph.get_pruner_of_module(root).prune_out_channels
+        seen = {start: {_Index(i, i) for i in range(widths(root)["out"])}}
+        queue = deque([(start, list(seen[start]))])
+        reach: dict[tuple[str, Side], set[_Index]] = {}
+        why = None
+        while queue:
+            (node, handler), indices = queue.popleft()
+            layer = node.module
+            if widths(layer):
+                reads = mixes_channels(layer) and not graph.is_out_channel_pruning_fn(handler)
+                side: Side = "in" if reads else "out"
+                if widths(layer)[side] == 1 and not _is_single(root):
+                    continue  # a gate, broadcast over all channels
+                reach[self._names[layer], side] = seen[node, handler]
+                if not 0 <= min(indices).idx <= max(indices).idx < widths(layer)[side]:
+                    return reach, why or _INEXACT
+            if obstacle := self._obstacle(node):
+                why = why or obstacle
+                continue
+            for edge in node.dependencies:
+                if edge.is_triggered_by(handler):
+                    moved = indices
+                    for mapping in filter(None, edge.index_mapping):
+                        moved = mapping(moved)
+                    known = seen.setdefault((edge.target, edge.handler), set())
+                    if new := set(moved) - known:
+                        known.update(new)
+                        queue.append(((edge.target, edge.handler), list(new)))
+        return reach, why
+
+    def _obstacle(self, node: Any) -> str | None:
+        layer, name = node.module, self._names.get(node.module)
+        if node.type.name == "OUTPUT":
+            return OUTPUT
+        if name is None:
+            operation = type(node.grad_fn).__name__
+            if operation.startswith(("Softmax", "LogSoftmax")) and self._ends_at_output(node):
+                return OUTPUT
+            attends = any(word in operation for word in _ATTENTION)
+            return "they pass through attention or a softmax" if attends else None
+        if not widths(layer):
+            return f"they pass through {name}, a {type(layer).__name__}"
+        if layer.weight is not None and self._owners[layer.weight] != 1:
+            return f"the weight of {name} is tied to another, or computed"
+        return None
+
+    def _ends_at_output(self, node: Any) -> bool:
+        return any(after.type.name == "OUTPUT" for after in node.outputs)
+
+    def _group(self, reach: dict[tuple[str, Side], set[_Index]], width: int) -> Group | str:
+        """The group that ``reach`` describes, or why it is none."""
+        ports = list(_ports(reach, width))
+        if len(ports) < len(reach):
+            return _INEXACT
+        runs = 1
+        for port in ports:
+            layer = self._layers[port.layer]
+            if sections(layer) > 1:
+                if not torch.equal(
+                    port.positions.flatten(), torch.arange(widths(layer)[port.side])
+                ):
+                    return f"they are only some of those of {port.layer}, a grouped convolution"
+                runs = math.lcm(runs, sections(layer))
+        if width % runs or width == runs:
+            return "a convolution has one to each group"
+        return Group(tuple(ports), runs)
+
+
+def _is_single(layer: nn.Module) -> bool:
+    return widths(layer)["out"] == 1
+
+
+def _measure_cat(node: Any) -> None:
+    """Map a cat of channels by the sizes that autograd saw, where the graph infers them."""
+    cat = node.grad_fn
+    shape = cat._input_metadata[0].shape
+    dim = ctypes.c_int64(cat._saved_dim).value % len(shape)
+    sizes = [part and part._input_metadata[i].shape[dim] for part, i in cat.next_functions]
+    # Of three axes, either of the last two may hold the channels. The input has no history.
+    if dim != 1 or len(shape) == 3 or sizes.count(None) > 1:
+        return
+    rest = shape[dim] - sum(filter(None, sizes))
+    bounds = pairwise(accumulate((size or rest for size in sizes), initial=0))
+    spans = [span for span, size in zip(bounds, sizes, strict=True) if size is not None]
+    if len(spans) != len(node.inputs):
+        return
+    entries = {
+        part: iter([edge for edge in part.dependencies if edge.target is node])
+        for part in node.inputs
+    }
+    for part, back, (start, end) in zip(node.inputs, node.dependencies, spans, strict=False):
+        next(entries[part]).index_mapping[1] = partial(_shifted, range(end - start), start)
+        back.index_mapping[1] = partial(_shifted, range(start, end), -start)
+
+
+def _shifted(within: range, offset: int, indices: list[_Index]) -> list[_Index]:
+    return [_Index(position + offset, root) for position, root in indices if position in within]
+
+
+def _ports(reach: dict[tuple[str, Side], set[_Index]], width: int) -> Iterator[Port]:
+    """Those at which every channel has as many positions, all its own."""
+    for (name, side), indices in reach.items():
+        pairs = torch.tensor(sorted((channel, position) for position, channel in indices))
+        channels, positions = pairs.unbind(1)
+        even = torch.arange(width).repeat_interleave(len(pairs) // width)
+        if torch.equal(channels, even) and len(positions.unique()) == len(positions):
+            yield Port(name, side, positions.reshape(width, -1))

@@ -1,0 +1,218 @@
+"""A stand-in for a model, on which to try whether channels can be cut out without a trace."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.errors import UserError
+from recipemgr.model.calling import call_on, converted
+from recipemgr.model.names import named_modules
+from recipemgr.structure.channels import (
+    CONV,
+    NORM,
+    Group,
+    by_layer,
+    cut,
+    masks,
+    mixes_channels,
+    widths,
+)
+
+_TOLERANCE = 2e-4  # of float32 sums taken in another order, with room to spare
+
+
+def call(model: nn.Module, example: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
+    """Run ``model`` on a copy of ``example``: a tensor, or a sequence or mapping to spread."""
+    inputs = converted(example, convert)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # a model that samples draws the same each time
+        return call_on(model, inputs)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, f.name) for f in dataclasses.fields(value)])
+
+
+def distance(wanted: Sequence[Tensor], got: Sequence[Tensor]) -> float:
+    """The greatest difference between two lists, relative to each tensor's largest value."""
+    if [tensor.shape for tensor in wanted] != [tensor.shape for tensor in got]:
+        return float("inf")
+    worst = 0.0
+    for a, b in zip(wanted, got, strict=True):
+        if not torch.equal(a, b):
+            a, b = a.float(), b.float()
+            gaps = (a - b).abs().masked_fill(a == b, 0.0)  # equal infinities are no gap
+            gap = gaps.max() / a.nan_to_num(0.0, 0.0, 0.0).abs().max()
+            worst = max(worst, float(gap.nan_to_num(float("inf"))))
+    return worst
+
+
+def copied(model: nn.Module, replacements: Mapping[int, Any] | None = None) -> nn.Module:
+    try:
+        return copy.deepcopy(model, dict(replacements or {}))
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise UserError(f"shrinking needs a model that can be deep-copied: {error}") from error
+
+
+def _as_float(tensor: Tensor) -> Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True)
+
+
+def _without_view(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    """An in-place activation rewrites the history of a view, which hides the layer from a trace."""
+    return output.clone() if getattr(output, "_base", None) is not None else output
+
+
+class Probe:
+    """A float32 copy on the CPU, with random weights that keep every layer's signal alive.
+
+    The model's own weights would hide faults: behind zeros, or in a signal that fades.
+    """
+
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        self._random = torch.Generator().manual_seed(0)
+        self._example = example
+        stand_ins = {
+            id(param): nn.Parameter(_as_float(param), requires_grad=param.is_floating_point())
+            for param in model.parameters()
+        }
+        self.model = copied(model, stand_ins).to("cpu", torch.float32)
+        self.layers = dict(named_modules(self.model))
+        self._weighted = {
+            name: layer
+            for name, layer in self.layers.items()
+            if isinstance(layer, (CONV, nn.Linear))
+        }
+        self.has_training_branches = False
+        with torch.no_grad():
+            self._randomize()
+        for layer in filter(widths, self.model.modules()):
+            layer.register_forward_hook(_without_view)
+
+    def run(self, *, training: bool = False) -> Any:
+        """With ``training``, take the branches that only training takes, such as extra heads."""
+        for module in self.model.modules():
+            module.training = training and bool(module._modules)
+        return call(self.model, self._example, _as_float)
+
+    def _randomize(self) -> None:
+        for layer in self.layers.values():
+            if isinstance(layer, (CONV, nn.Linear, NORM)):
+                scales = ("weight", "running_var") if isinstance(layer, NORM) else ()
+                for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+                    if tensor is not None and name in scales:
+                        tensor.uniform_(0.5, 1.5, generator=self._random)
+                    elif tensor is not None and name in ("weight", "bias", "running_mean"):
+                        tensor.uniform_(-0.2, 0.2, generator=self._random)
+        ran: set[str] = set()
+
+        def to_unit_size(name: str, layer: Any, inputs: Any, output: Any) -> Any:
+            if name not in ran and isinstance(output, Tensor) and output.any():
+                size = output.square().mean().sqrt()
+                for param in layer.parameters(recurse=False):
+                    param /= size
+                output = output / size
+            ran.add(name)
+            return output
+
+        with self._hooked(to_unit_size):
+            try:
+                self.run()
+            except Exception as error:
+                raise UserError(f"the model does not run on example_input: {error}") from error
+            if (evaluated := len(ran)) < len(self._weighted):
+                try:
+                    self.run(training=True)
+                except Exception:  # such as a detector, which then wants targets
+                    return
+                self.has_training_branches = len(ran) > evaluated
+
+    @contextmanager
+    def _hooked(self, hook: Callable[..., Any]) -> Iterator[None]:
+        with ExitStack() as handles:
+            for name, layer in self._weighted.items():
+                handles.enter_context(layer.register_forward_hook(partial(hook, name)))
+            yield
+
+    def faulty(self, groups: Sequence[Group]) -> list[Group]:
+        """Those of ``groups`` whose channels cannot be cut out, found by halving."""
+        if not groups or self._can_cut(groups):
+            return []
+        if len(groups) == 1:
+            if not self._repeats:
+                raise UserError("the model's outputs must be finite, and the same on every call")
+            return list(groups)
+        half = len(groups) // 2
+        return self.faulty(groups[:half]) + self.faulty(groups[half:])
+
+    @cached_property
+    def _repeats(self) -> bool:
+        return self._can_cut([])
+
+    def _can_cut(self, groups: Sequence[Group]) -> bool:
+        """Whether cutting channels does just what zeroing the weights that read them does."""
+        choices = [
+            (g, g.lowest(torch.rand(g.width, generator=self._random), g.width // g.sections // 2))
+            for g in groups
+        ]
+        kept = by_layer(self.layers, choices)
+        with torch.no_grad(), _undone([self.layers[name] for name in kept]):
+            for name, sides in kept.items():
+                layer: Any = self.layers[name]
+                if mixes_channels(layer) and "in" in sides:
+                    layer.weight.data = layer.weight * masks(layer, {"in": sides["in"]})["weight"]
+            wanted = self._signals({n: sides["out"] for n, sides in kept.items() if "out" in sides})
+            for name, sides in kept.items():
+                cut(self.layers[name], sides)
+            try:
+                got = self._signals({})
+                if self.has_training_branches:
+                    self.run(training=True)
+            except Exception:  # any complaint about a size, torch's or the model's own
+                return False
+        return distance(wanted, got) < _TOLERANCE
+
+    def _signals(self, kept: Mapping[str, Tensor]) -> list[Tensor]:
+        """The outputs of every layer, at the channels it keeps, and then the model's."""
+        signals = []
+
+        def record(name: str, layer: Any, inputs: Any, output: Any) -> None:
+            axis = -1 - len(getattr(layer, "kernel_size", ()))
+            for tensor in tensors_in(output):
+                if name in kept and tensor.shape[axis] == len(kept[name]):
+                    signals.append(tensor.index_select(axis, kept[name].nonzero().flatten()))
+                else:
+                    signals.append(tensor.clone())
+
+        with self._hooked(record):
+            outputs = self.run()
+        return [*signals, *tensors_in(outputs)]
+
+
+@contextmanager
+def _undone(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Put back the sizes and tensors of ``layers``, which may be replaced but not written to."""
+    attributes = [(layer, dict(vars(layer))) for layer in layers]
+    tensors = [(t, t.data) for layer in layers for t in (*layer.parameters(), *layer.buffers())]
+    try:
+        yield
+    finally:
+        for layer, values in attributes:
+            vars(layer).update(values)
+        for tensor, data in tensors:
+            tensor.data = data

@@ -1,0 +1,109 @@
+"""How a smaller model differs from a freshly built one, so that its weights can load again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.errors import UserError
+from recipemgr.model.names import named_modules
+from recipemgr.structure.channels import CONV, Side, cut, sections, widths
+from recipemgr.structure.removed import RemovedLayer
+
+_VERSION = 1
+# On each layer that was resized: the sides that were cut. Plain data, so it follows any copy.
+_CUT = "_sides_cut"
+
+_Widths = dict[Side, int]
+
+
+def resize(layer: nn.Module, kept: Mapping[Side, Tensor]) -> None:
+    """Cut channels out of ``layer``, and note it for ``shrunk_layout``."""
+    setattr(layer, _CUT, sorted({*getattr(layer, _CUT, ()), *kept}))
+    cut(layer, kept)
+
+
+def shrunk_layout(model: nn.Module) -> dict[str, Any] | None:
+    """The layers that were shrunk or removed, as data fit for JSON. None if there are none."""
+    layers = dict(named_modules(model))
+    removed = [name for name, layer in layers.items() if isinstance(layer, RemovedLayer)]
+    shrunk = any(hasattr(layer, _CUT) for layer in layers.values())
+    if not shrunk and not removed:
+        return None
+    resized = {name: noted for name, layer in layers.items() if shrunk and (noted := _noted(layer))}
+    return {"version": _VERSION, "resized": resized, "removed": removed}
+
+
+def _noted(layer: nn.Module) -> _Widths:
+    """The sides that were cut, and any input: a new head is built on the narrower features."""
+    now = widths(layer)
+    if isinstance(layer, CONV):  # a depthwise one may have been built with wider groups
+        now["in"] = layer.in_channels
+    return {side: now[side] for side in sorted(now) if side in ("in", *getattr(layer, _CUT, ()))}
+
+
+def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
+    """Give ``model`` that layout, or raise and leave it alone. Its weights are then to be loaded.
+
+    Parameters keep their identity, so an optimizer that has not stepped yet stays valid.
+    """
+    if layout is None:
+        return
+    resized, removed = _parsed(layout)
+    layers = dict(named_modules(model))
+    for name in (*resized, *removed):
+        if name not in layers:
+            raise _other_architecture(f"it has no layer {name!r}")
+    for name, wanted in resized.items():
+        if not _can_narrow(layers[name], wanted):
+            raise _other_architecture(f"its {name}, {layers[name]}, cannot narrow to {wanted}")
+    for name, wanted in resized.items():
+        while kept := _leading(layers[name], wanted):
+            resize(layers[name], kept)
+    for name in removed:
+        if not isinstance(layers[name], RemovedLayer):
+            parent, _, child = name.rpartition(".")
+            layers[parent].add_module(child, RemovedLayer().train(layers[name].training))
+
+
+def _parsed(layout: Any) -> tuple[dict[str, _Widths], list[str]]:
+    try:
+        version = int(layout["version"])
+        if version <= _VERSION:
+            resized = {
+                name: {side: int(width) for side, width in wanted.items()}
+                for name, wanted in layout["resized"].items()
+            }
+            return resized, [str(name) for name in layout["removed"]]
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"the model's saved layout is damaged: {error!r}") from error
+    raise UserError(
+        f"the model's layout has format version {version}, but this recipemgr reads up to "
+        f"{_VERSION}: upgrade it"
+    )
+
+
+def _can_narrow(layer: nn.Module, wanted: _Widths) -> bool:
+    now, runs = widths(layer), sections(layer)
+    sizes = {side: wanted.get(side, width) for side, width in now.items()}
+    loses_groups = len(set(sizes.values())) == 1 and sizes["out"] < runs
+    return bool(now) and all(
+        0 < size <= now[side] and (size % runs == 0 or loses_groups) for side, size in sizes.items()
+    )
+
+
+def _leading(layer: nn.Module, wanted: _Widths) -> dict[Side, Tensor]:
+    """The first channels of each group. Groups go only once each is down to one channel."""
+    runs = sections(layer)
+    return {
+        side: (torch.arange(width // runs) < max(wanted[side] // runs, 1)).repeat(runs)
+        for side, width in widths(layer).items()
+        if wanted.get(side, width) < width
+    }
+
+
+def _other_architecture(problem: str) -> UserError:
+    return UserError(f"the saved model was shrunk from another architecture than this: {problem}")

@@ -1,0 +1,4 @@
+"""The keys of the metadata that recipemgr writes into ONNX files."""
+
+ABOUT = "recipemgr"  # of the model: the command line's JSON
+BITS = "recipemgr.bits"  # of an initializer: the width of its integers

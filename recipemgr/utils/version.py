@@ -1,0 +1,3 @@
+"""The version of recipemgr."""
+
+__version__ = "0.1.0"
