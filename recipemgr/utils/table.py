@@ -6,7 +6,9 @@ import html
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from recipemgr.errors import printable
+from recipemgr.utils.text import counted, few, one_line
+
+__all__ = ["Table", "counted", "few", "one_line", "paragraph"]
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,3 @@ class Table:
 
 def paragraph(text: str) -> str:
     return f"<p>{html.escape(one_line(text))}</p>"
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
-
-
-def few(names: Sequence[str], most: int = 3) -> str:
-    """The first of ``names``, and how many more there are."""
-    shown = ", ".join(name if len(name) <= 60 else f"{name[:57]}..." for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
