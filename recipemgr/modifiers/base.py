@@ -44,7 +44,9 @@ class Spec(BaseModel):
     """A frozen mapping of fields that refuses unknown ones."""
 
     # Validators are built on first use, which keeps the import quick.
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True
+    )
 
 
 class Modifier(Spec):
@@ -63,7 +65,9 @@ class Modifier(Spec):
     interval_fields: ClassVar[tuple[str, ...]] = ("update_frequency", "cycle_epochs")
 
     start_epoch: Epoch = UNSET
+    """When it starts. -1 is from the beginning."""
     end_epoch: Epoch = UNSET
+    """When it ends. -1 is never."""
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
