@@ -18,20 +18,25 @@ class UserError(ValueError):
     Args:
         problem: What is wrong.
         suggestion: The valid name that was most likely meant.
+        setting: The keyword at fault. The command line shows it as a flag.
 
     Example:
         >>> print(UserError("no layer is called 'fc9'", suggestion="fc"))
         no layer is called 'fc9' (did you mean 'fc'?)
     """
 
-    def __init__(self, problem: str, *, suggestion: str | None = None) -> None:
+    def __init__(
+        self, problem: str, *, suggestion: str | None = None, setting: str | None = None
+    ) -> None:
         super().__init__(problem)
         self.problem = problem
         self.suggestion = suggestion
+        self.setting = setting
 
     def __str__(self) -> str:
         guess = f" (did you mean {self.suggestion!r}?)" if self.suggestion else ""
-        return f"{self.problem}{guess}"
+        setting = f"{self.setting}: " if self.setting else ""
+        return f"{setting}{self.problem}{guess}"
 
 
 class RecipeError(UserError):
