@@ -104,6 +104,16 @@ class ScheduledModifierManager:
     # The recipe
 
     @property
+    def recipe(self) -> Recipe:
+        """The validated recipe: its modifiers by stage, and its metadata."""
+        return self._recipe
+
+    @property
+    def run(self) -> Run | None:
+        """The latest attachment to a model, which may have ended. None before the first."""
+        return self._run
+
+    @property
     def modifiers(self) -> list[Modifier] | dict[str, list[Modifier]]:
         """A list, or a dict of lists by stage."""
         if not self._recipe.staged:
@@ -359,7 +369,7 @@ class ScheduledModifierManager:
             self._to_resume = state_dict
 
     @property
-    def _epoch(self) -> float:
+    def epoch(self) -> float:
         """Where the clock stands: infinite after a whole one-shot ``apply``."""
         if self._to_resume is not None:
             return state.clock_of(self._to_resume).epoch_or_infinity

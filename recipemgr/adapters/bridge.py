@@ -80,7 +80,7 @@ class TrainerBridge:
         if saved is not None:
             _check_version(saved)
             manager.load_state_dict(saved["manager"])
-            options["epoch"] = manager._epoch
+            options["epoch"] = manager.epoch
         elif steps_done:
             start = options.get("epoch") or manager._start_epoch
             options["epoch"] = start + steps_done / manager._steps_per_epoch(steps_per_epoch)

@@ -70,11 +70,11 @@ def _lines(found: Review) -> Iterator[str]:
 
 
 def _effect_lines(effects: Effects) -> Iterator[str]:
-    for share in sorted(effects.shares, key=lambda share: share.modifier._origin.line or 0):
+    for share in sorted(effects.shares, key=lambda share: share.modifier.origin.line or 0):
         if share.tensors:
             size = f"{counted(len(share.tensors), 'tensor')} ({counted(share.values, 'value')})"
             target = "" if share.sparsity is None else f", to {share.sparsity:.1%} sparsity"
-            yield f"{share.modifier.tag}, line {share.modifier._origin.line}, takes {size}{target}:"
+            yield f"{share.modifier.tag}, line {share.modifier.origin.line}, takes {size}{target}:"
             yield _listed(share.tensors)
     if effects.unpruned:
         yield f"No modifier prunes {counted(len(effects.unpruned), 'prunable tensor')}:"
@@ -98,7 +98,7 @@ def _as_data(found: Review) -> dict[str, Any]:
         data["epochs"] = max(found.recipe.max_epochs, 0)
     if effects := found.effects:
         data["modifiers"] = [
-            {"tag": share.modifier.tag, "line": share.modifier._origin.line}
+            {"tag": share.modifier.tag, "line": share.modifier.origin.line}
             | {key: getattr(share, key) for key in ("tensors", "values", "sparsity")}
             for share in effects.shares
         ]

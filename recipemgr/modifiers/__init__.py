@@ -4,6 +4,7 @@ from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.distillation.logits import DistillationModifier
 from recipemgr.modifiers.distillation.per_layer import PerLayerDistillationModifier
+from recipemgr.modifiers.forecast import Effect, Planned
 from recipemgr.modifiers.pruning.acdc import ACDCPruningModifier
 from recipemgr.modifiers.pruning.constant import ConstantPruningModifier
 from recipemgr.modifiers.pruning.custom_score import register_score
@@ -35,6 +36,7 @@ __all__ = [
     "ConstantPruningModifier",
     "Context",
     "DistillationModifier",
+    "Effect",
     "EpochRangeModifier",
     "GMPruningModifier",
     "GlobalMagnitudePruningModifier",
@@ -48,6 +50,7 @@ __all__ = [
     "MovementPruningModifier",
     "OBSPruningModifier",
     "PerLayerDistillationModifier",
+    "Planned",
     "QuantizationModifier",
     "RigLPruningModifier",
     "SetLearningRateModifier",

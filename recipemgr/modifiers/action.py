@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recipemgr.model.names import Targets
+from recipemgr.modifiers.forecast import Effect
 from recipemgr.modifiers.hyperparameters import Settings
 from recipemgr.pruning.masks import Masks
 from recipemgr.schedule.clock import UNSET, Clock, reached
@@ -93,6 +94,14 @@ class Action(Generic[M]):
 
     def one_shot(self) -> None:
         """Reach the final effect without training."""
+
+    def effect(self) -> Effect:
+        """What the run will do to the model, for ``check``. By default, it names ``params``."""
+        entries = getattr(self.spec, "params", ())
+        return Effect(list(self.context.targets.select(entries, strict=False)))
+
+    def complete(self) -> None:
+        """Make a last update that is due at the step where training has stopped."""
 
     def finalize(self) -> None:
         """Complete the run: remove hooks, keep results, warn of a missed target."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, model_validator
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, model_
 from recipemgr.errors import RecipeError, nearest, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.fields import Epoch
+from recipemgr.modifiers.forecast import Planned
 from recipemgr.schedule.clock import UNSET, Window
 
 if TYPE_CHECKING:
@@ -60,6 +61,12 @@ class Modifier(Spec):
     ignores_end: ClassVar[bool] = False
     # Whether composing with a later recipe leaves an end_epoch of -1 open.
     outlives_stage: ClassVar[bool] = False
+    # Whether some parameters get no gradient for part of the run, which DDP must be told.
+    freezes_parameters: ClassVar[bool] = False
+    # Whether it zeroes whole channels, which ``shrink`` can then remove.
+    prunes_channels: ClassVar[bool] = False
+    # Whether it compares the model's outputs with a teacher's.
+    distills_outputs: ClassVar[bool] = False
     # The fields that name a moment, and those that measure a length of time.
     epoch_fields: ClassVar[tuple[str, ...]] = ("start_epoch", "end_epoch")
     interval_fields: ClassVar[tuple[str, ...]] = ("update_frequency", "cycle_epochs")
@@ -100,6 +107,25 @@ class Modifier(Spec):
     @property
     def window(self) -> Window:
         return Window.of(self.start_epoch, UNSET if self.ignores_end else self.end_epoch)
+
+    @property
+    def origin(self) -> Origin:
+        """The file and line at which it was written."""
+        return self._origin
+
+    @property
+    def hyperparameter(self) -> str | None:
+        """The key that it sets in the optimizer's groups: ``lr``, ``weight_decay`` or None."""
+        return "lr" if "learning_rate" in self.kinds else None
+
+    @property
+    def takes_any_keyword(self) -> bool:
+        """Whether ``attach`` is the user's own, and so may read keywords that we do not know."""
+        return not type(self).attach.__module__.startswith("recipemgr.")
+
+    def planned(self) -> Iterable[Planned]:
+        """The values that it schedules, for ``plan`` to show. ``hyperparameter`` needs none."""
+        return ()
 
     def attach(self, context: Context) -> Action[Any]:
         """Check this modifier against the model, changing nothing, and return its run state."""

@@ -58,7 +58,7 @@ def _changed(recipe: Recipe, change: Callable[[Modifier], Modifier]) -> Recipe:
         try:
             return change(modifier)
         except RecipeError as error:
-            raise_together(modifier._origin.locate(error))
+            raise_together(modifier.origin.locate(error))
             raise
 
     stages = {name: tuple(map(located, stage)) for name, stage in recipe.stages.items()}

@@ -80,7 +80,7 @@ def contents(
     }
     if manager is not None:
         saved |= {"recipe": str(manager), "manager": manager.state_dict()}
-        saved |= {"clock": {"epoch": manager._epoch}, "phase": manager.phase(manager._epoch)}
+        saved |= {"clock": {"epoch": manager.epoch}, "phase": manager.phase(manager.epoch)}
     return saved
 
 

@@ -38,6 +38,7 @@ class DistillationModifier(Modifier):
     """Blend the loss with the divergence of the student's logits from a teacher's."""
 
     kinds: ClassVar[tuple[Kind, ...]] = ("distillation",)
+    distills_outputs: ClassVar[bool] = True
 
     hardness: Fraction = 0.5
     temperature: Positive = 2.0

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 from recipemgr.errors import RecipeError, nearest, raise_together, warn
 from recipemgr.model.names import without_prefixes
 from recipemgr.modifiers.action import Action, Context
+from recipemgr.modifiers.forecast import Effect
 from recipemgr.quantization import control
 from recipemgr.quantization.calibration import calibrate
 from recipemgr.quantization.install import install, policies, remove
 from recipemgr.quantization.layers import class_names
+from recipemgr.report import sparsity_report
 from recipemgr.schedule.clock import reached
 
 if TYPE_CHECKING:
@@ -96,6 +98,13 @@ class Quantize(Action["QuantizationModifier"]):
         self._start()
         self._freeze(self.context.clock.epoch_or_infinity)
         self._warn_if_uncalibrated("was applied without data")
+
+    def effect(self) -> Effect:
+        """Only placing the quantizers tells which weights they reach, so this installs them."""
+        self.install()
+        self._start()
+        layers, known = sparsity_report(self.context.model).layers, self.context.targets.parameters
+        return Effect([layer.name for layer in layers if layer.quantized and layer.name in known])
 
     def _is_off(self) -> bool:
         return bool(self._members) and self._members[0].active is None

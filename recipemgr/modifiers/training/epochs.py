@@ -28,6 +28,8 @@ class EpochRangeModifier(Modifier):
 class TrainableParamsModifier(Modifier):
     """Freezes or thaws parameters at the start, and restores their flags at the end."""
 
+    freezes_parameters = True
+
     params: Params
     trainable: bool
     params_strict: bool = True

@@ -41,6 +41,10 @@ class SetWeightDecayModifier(Modifier):
     param_groups: Many[Index] | None = None
     constant_logging: bool = False
 
+    @property
+    def hyperparameter(self) -> str:
+        return "weight_decay"
+
     def attach(self, context: Context) -> Action[Any]:
         return _SetOnce(self, context, "weight_decay", self.weight_decay, self.param_groups)
 
