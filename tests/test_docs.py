@@ -1,6 +1,7 @@
 """The manual's snippets run, its recipes load and its links lead somewhere.
 
 A page's `python` blocks share a namespace. A `py` block is a fragment, and only has to parse.
+A `yaml` block that starts with a comment such as `# recipe.yaml:` is saved under that name.
 """
 
 import ast
@@ -17,7 +18,9 @@ from recipemgr.modifiers.base import REGISTRY
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "benchmarks/README.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 
 
 def tokens(page):
@@ -45,6 +48,8 @@ def test_snippets_run_and_recipes_load(page, tmp_path, monkeypatch, registry_res
             ast.parse(source, page)
         elif block.info == "yaml" and re.search(r"- !\w", source):
             assert list(ScheduledModifierManager.from_yaml(source).iter_modifiers())
+            if named := re.match(r"# (\w+\.yaml):", block.content):
+                Path(named[1]).write_text(block.content, encoding="utf-8")
 
 
 def anchors(page):
