@@ -68,10 +68,10 @@ def speed(model: nn.Module, images: Tensor, folder: Path) -> None:
     figure = f"{faster} times as fast as {usual * 1000:.0f} ms"
     met = None if guarded else faster.median >= 3
     report("INT8 ResNet-50 against our float export", figure, "at least 3, with VNNI", met)
-    for name, what in (("ours", "Its time"), ("unguarded", "The same with `portable=False`")):
+    for name, export in (("ours", "the default export"), ("unguarded", "`portable=False`")):
         if name in sessions:
             cost = ratio(seconds[name], seconds["peer"])
-            what = f"{what}, against `onnxruntime.quantization`"
+            what = f"Latency of INT8 ResNet-50 with {export}, against `onnxruntime.quantization`"
             report(what, cost, "at most 1.05", cost.median <= 1.05)
 
 

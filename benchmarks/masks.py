@@ -1,4 +1,4 @@
-"""Mask updates on ResNet-50, beside torch.nn.utils.prune: time, and scratch memory."""
+"""Mask updates on ResNet-50, beside torch.nn.utils.prune: time, and temporary memory."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ WEIGHTS: dict[str, Callable[[Tensor], Tensor]] = {
     "dense": lambda weight: weight,
     "85% zero already": lambda weight: weight * (torch.rand_like(weight) > 0.85),
     "95% zero already": lambda weight: weight * (torch.rand_like(weight) > 0.95),
-    "tied at 16 values": lambda weight: torch.randint_like(weight, 1, 17),
+    "16 distinct values": lambda weight: torch.randint_like(weight, 1, 17),
 }
 
 
@@ -37,7 +37,8 @@ def main() -> None:
         _compare(f"Global update, {kind}", ours, _Peer(weights, _prune_globally), 25, device)
         ours.reset()
         scratch = peak_bytes(ours.update) / 1e6
-        report(f"Its scratch memory, {kind}", f"{scratch:.1f} MB", "at most 16", scratch <= 16)
+        what = f"Temporary memory of a global update, {kind}"
+        report(what, f"{scratch:.1f} MB", "at most 16", scratch <= 16)
 
     weights = dense[1:]  # 2:4 does not fit the stem's three inputs
     peer = _Peer(weights, _prune_each)

@@ -1,4 +1,4 @@
-"""Does sharing out the sparsity by sensitivity beat giving every layer the same?
+"""Does distributing the sparsity by sensitivity beat giving every layer the same?
 
 A trained model is pruned by the recipe that `recipemgr init` writes, with the same layers left
 dense and the same number of zeros each way. Global magnitude is what it writes when it has
