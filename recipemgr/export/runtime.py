@@ -16,6 +16,8 @@ from torch import Tensor
 from recipemgr.errors import require
 from recipemgr.utils.files import StrPath
 
+__all__ = ["Session", "int8_overflows", "latency"]
+
 
 def onnxruntime() -> ModuleType:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
