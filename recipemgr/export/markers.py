@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.layers import output_axis
 from recipemgr.quantization import grid, layers
 from recipemgr.quantization.control import has_seen_data
 from recipemgr.quantization.coverage import Use
@@ -112,4 +113,4 @@ def _weight(name: str, use: Use) -> Weight:
     points = use.grid_of(use.weight)
     codes = (points.steps(use.weight.detach()) + points.zero).to(torch.int8).contiguous()
     scale, zero = points.scale.flatten(), points.zero.flatten().to(torch.int8)
-    return Weight(name, codes, scale, zero, layers.output_axis(use.holder), use.format.bits)
+    return Weight(name, codes, scale, zero, output_axis(use.holder), use.format.bits)

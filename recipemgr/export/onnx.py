@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,10 @@ from recipemgr.export import runtime, signature
 from recipemgr.export.check import check
 from recipemgr.export.markers import mark
 from recipemgr.export.signature import BATCH, DynamicAxes, Flat
+from recipemgr.model.calling import copy_model
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
+from recipemgr.model.torch_compat import drop_compiled_call
 from recipemgr.quantization import is_quantized
 from recipemgr.utils.files import StrPath, replacing
 
@@ -116,16 +117,9 @@ def _refuse_nan(outputs: Mapping[str, Tensor]) -> None:
 
 
 def _float32_copy(model: nn.Module) -> nn.Module:
-    model = unwrap(model)
-    # Results that a module keeps, as weight_norm does, cannot be copied with their history.
-    kept = (value for module in model.modules() for value in vars(module).values())
-    detached = {id(t): t.detach().clone() for t in kept if isinstance(t, Tensor) and not t.is_leaf}
-    try:
-        twin = copy.deepcopy(model, detached)
-    except (RuntimeError, TypeError) as error:
-        raise UserError(f"exporting needs a model that can be deep-copied: {error}") from error
+    twin = copy_model(unwrap(model), "exporting")
     for module in list(twin.modules()):
-        module._compiled_call_impl = None
+        drop_compiled_call(module)
         module._modules.update({name: unwrap(child) for name, child in module.named_children()})
     twin.zero_grad()
     return twin.cpu().float()

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from recipemgr.errors import UserError, nearest, warn
-from recipemgr.quantization.batches import arguments_for
+from recipemgr.model.calling import KeyPath, arguments_for, leaves_in, tensors_in, without_labels
+from recipemgr.model.torch_compat import pytree
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 Axes = dict[int, str]
-_Path = tuple[object, ...]
 
 BATCH = "batch"
 
@@ -27,7 +26,7 @@ class Flat(nn.Module):
     def __init__(self, model: nn.Module, example: Any, names: Sequence[str] | None) -> None:
         super().__init__()
         self.model = model
-        args, kwargs = arguments_for(model, example)
+        args, kwargs = arguments_for(model, without_labels(model, example))
         found, self._structure = pytree.tree_flatten_with_path((args, kwargs))
         self._leaves = [leaf for _, leaf in found]
         if not any(isinstance(leaf, Tensor) for leaf in self._leaves):
@@ -50,14 +49,16 @@ class Flat(nn.Module):
         return self.model(*args, **kwargs)
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [leaf for _, leaf in _walk(self._call(tensors)) if isinstance(leaf, Tensor)]
+        return list(tensors_in(self._call(tensors)))
 
     def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return self.forward([tensor.clone() for tensor in inputs.values()])
 
     def output_names(self, names: Sequence[str] | None) -> list[str]:
         try:
-            found = list(_walk(self._call([tensor.clone() for tensor in self.example.values()])))
+            found = list(
+                leaves_in(self._call([tensor.clone() for tensor in self.example.values()]))
+            )
         except UserError:
             raise
         except Exception as error:
@@ -79,7 +80,7 @@ def _key_of(entry: Any) -> object:
     return dataclasses.astuple(entry)[0]
 
 
-def _by_parameter(model: nn.Module, place: _Path) -> _Path:
+def _by_parameter(model: nn.Module, place: KeyPath) -> KeyPath:
     taken = inspect.signature(model.forward).parameters.values()
     names = dict(enumerate(p.name for p in taken if p.kind == p.POSITIONAL_OR_KEYWORD))
     return (names.get(place[0], place[0]), *place[1:])  # type: ignore[call-overload]
@@ -90,23 +91,11 @@ def _for_export(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _walk(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
-    if hasattr(value, "_asdict"):
-        value = value._asdict()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = vars(value)
-    if isinstance(value, (Mapping, list, tuple)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _walk(item, (*path, key))
-    elif value is not None:
-        yield path, value
-
-
-def _name(side: str, path: _Path) -> str:
+def _name(side: str, path: KeyPath) -> str:
     return "_".join(map(str, path if path and isinstance(path[0], str) else (side, *path)))
 
 
-def _named(side: str, places: Sequence[_Path], given: Sequence[str] | None) -> list[str]:
+def _named(side: str, places: Sequence[KeyPath], given: Sequence[str] | None) -> list[str]:
     usual = [_name(side, place) for place in places]
     names = usual if given is None else [given] if isinstance(given, str) else list(given)
     if len(names) != len(usual) or len(set(filter(None, names))) != len(names):
@@ -134,9 +123,10 @@ def named_axes(tensors: Mapping[str, Tensor], given: DynamicAxes) -> dict[str, A
     named: dict[str, Axes] = {name: {} for name in tensors}
     for name, axes in given.items():
         if name not in tensors:
-            guess = nearest(name, tensors)
-            hint = f"did you mean {guess!r}?" if guess else f"there are {', '.join(tensors)}"
-            raise UserError(f"dynamic_axes: no input or output is called {name!r} ({hint})")
+            raise UserError(
+                f"dynamic_axes: no input or output is called {name!r}, only {', '.join(tensors)}",
+                suggestion=nearest(name, tensors),
+            )
         rank = tensors[name].dim()
         for axis in axes:
             if not isinstance(axis, int) or not -rank <= axis < rank:

@@ -8,6 +8,7 @@ from functools import cached_property
 from torch import nn
 
 from recipemgr.errors import RecipeError, nearest, raise_together
+from recipemgr.model.layers import is_prunable
 from recipemgr.utils.regexes import matcher
 
 ALL = "__ALL__"
@@ -15,14 +16,14 @@ ALL_PRUNABLE = "__ALL_PRUNABLE__"
 REGEX = "re:"
 
 _PREFIXES = ("module.", "_orig_mod.")
-_PRUNABLE_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
 
 
 def _wrapped_child(module: nn.Module) -> nn.Module | None:
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         child: nn.Module = module.module
         return child
-    return module._modules.get("_orig_mod")
+    # A scripted module's table has no get().
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -50,14 +51,6 @@ def without_prefixes(name: str) -> str:
     while name.startswith(_PREFIXES):
         name = name.partition(".")[2]
     return name.replace("._orig_mod.", ".")
-
-
-def is_prunable(module: nn.Module, attribute: str) -> bool:
-    if isinstance(module, nn.MultiheadAttention):
-        return attribute.endswith("_proj_weight")
-    # Conv1D is the transposed Linear of transformers, which the core must not import.
-    layer = isinstance(module, _PRUNABLE_LAYERS) or type(module).__name__ == "Conv1D"
-    return layer and attribute == "weight"
 
 
 class Targets:

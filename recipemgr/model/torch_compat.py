@@ -1,6 +1,69 @@
-"""Keeping ``torch.compile`` out of code that reads the clock, or each step would recompile."""
+"""Every private API of torch that recipemgr uses.
 
+``tests/model/test_torch_compat.py`` has a test for each, which fails by name when torch changes
+it. That includes the private attributes of ``nn.Module`` and ``Tensor`` that are read in place.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch.utils import _pytree
 
-# torch.compiler.disable, without the second that it takes to import the compiler.
+# Keeps torch.compile out of code that reads the clock, or each step would recompile. It is
+# torch.compiler.disable without the second that it takes to import the compiler.
 uncompiled = _disable_dynamo
+
+# How torch.export takes inputs apart, classes that users have registered included.
+pytree = _pytree
+
+Conv = nn.modules.conv._ConvNd
+BatchNorm = nn.modules.batchnorm._BatchNorm
+RunningNorm = nn.modules.batchnorm._NormBase  # batch norms and instance norms
+
+
+def force_eager() -> AbstractContextManager[Any]:
+    """Run compiled code eagerly. If the compiler was never imported, there is none."""
+    compiled = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if compiled else nullcontext()
+
+
+def drop_compiled_call(module: nn.Module) -> None:
+    """Undo ``module.compile()``."""
+    module._compiled_call_impl = None
+
+
+def in_backward_pass() -> bool:
+    """Whether autograd is running, as it is when a checkpointed forward pass is repeated."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
+    """The hooks that ``register_post_accumulate_grad_hook`` has added."""
+    return list((param._post_accumulate_grad_hooks or {}).values())
+
+
+def is_view(value: Any) -> bool:
+    return getattr(value, "_base", None) is not None
+
+
+def output_shape(grad_fn: Any, index: int = 0) -> list[int]:
+    """The shape of an output of the operation that an autograd node differentiates."""
+    return list(grad_fn._input_metadata[index].shape)
+
+
+def cat_axis(grad_fn: Any) -> int:
+    """The axis of a ``torch.cat``, from its autograd node, which stores it unsigned."""
+    return ctypes.c_int64(grad_fn._saved_dim).value % len(output_shape(grad_fn))
+
+
+def shut_down_workers(batches: Any) -> None:
+    """End the worker processes behind the iterator of a ``DataLoader``."""
+    batches._shutdown_workers()

@@ -18,6 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from recipemgr.model.layers import BatchNorm, output_axis
+from recipemgr.model.torch_compat import in_backward_pass
 from recipemgr.quantization import grid, layers
 from recipemgr.quantization.plan import Plan, Site, site_name
 from recipemgr.quantization.policy import Policy
@@ -119,7 +121,7 @@ class Quantizer:
         quantize = functools.partial(self._quantize, setup, turn)
         changes = {path: self.weight(setup, path) for path in setup.plan.weights}
         changes = {**changes, **self._slow_path}
-        if isinstance(self.module, layers.BatchNorm) and self.statistics_fixed:
+        if isinstance(self.module, BatchNorm) and self.statistics_fixed:
             changes["training"] = False  # type: ignore[assignment]
         args, kwargs = self._quantize_inputs(quantize, args, kwargs)
         program = None
@@ -169,7 +171,7 @@ class Quantizer:
     def weight_grid(self, setup: Setup, path: str, weight: Tensor) -> grid.Grid:
         norm, holder = setup.plan.norm, layers.holder_of(self.module, path)[0]
         gain = None if norm is None else layers.gain_of(setup.links[norm])
-        form, axis = setup.plan.weights[path], layers.output_axis(holder)
+        form, axis = setup.plan.weights[path], output_axis(holder)
         return grid.weight_grid(weight.detach(), form, axis, gain)
 
     def weight(self, setup: Setup, path: str) -> Tensor:
@@ -196,7 +198,7 @@ class Quantizer:
         if is_dynamo_compiling():  # the flag in the buffer decides, so that none recompiles
             return True
         # Gradient checkpointing runs a forward again during the backward pass.
-        return not self.ranges_fixed and torch._C._current_graph_task_id() == -1
+        return not self.ranges_fixed and not in_backward_pass()
 
 
 def _thread() -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipemgr.model.layers import BatchNorm
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.quantization import layers
 from recipemgr.quantization.flow import Flow
@@ -118,7 +119,7 @@ def _arrange(quantizer: Quantizer, setups: list[Setup], device: torch.device | N
 
 
 def _needs_forward(module: nn.Module, plan: Plan) -> bool:
-    special = isinstance(module, layers.BatchNorm) or layers.slow_path(module)
+    special = isinstance(module, BatchNorm) or layers.slow_path(module)
     return bool(plan.sites or plan.weights or plan.repeats or special)
 
 

@@ -8,10 +8,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from recipemgr.model.names import is_prunable
-
-Conv = nn.modules.conv._ConvNd
-BatchNorm = nn.modules.batchnorm._BatchNorm
+from recipemgr.model.layers import (
+    EMBEDDINGS,
+    BatchNorm,
+    Conv,
+    Side,
+    Width,
+    class_names,
+    is_prunable,
+    width_of,
+)
 
 Kind = Literal["conv", "linear", "norm", "relu", "pool", "max", "softmax", "passive", "other"]
 POOLS = ("pool", "max")
@@ -20,11 +26,6 @@ POOLS = ("pool", "max")
 _PASSIVE = {"Identity", "Flatten", "Unflatten", "_DropoutNd", "_Loss"}
 _PASSIVE |= {"Permute", "StochasticDepth", "DropPath"}
 _POOLS = {"_AvgPoolNd", "_AdaptiveMaxPoolNd", "_AdaptiveAvgPoolNd"}
-
-
-def class_names(module: nn.Module) -> list[str]:
-    """Its own class first, then the bases: FSDP2, for one, gives a layer a subclass."""
-    return [cls.__name__ for cls in type(module).__mro__ if cls not in (nn.Module, object)]
 
 
 def kind_of(module: nn.Module) -> Kind:
@@ -67,26 +68,17 @@ def holder_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
     return module, name
 
 
-def output_axis(module: nn.Module) -> int:
-    """The axis of its weight that counts output channels."""
-    return int(getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D")
-
-
 def input_names(module: nn.Module) -> tuple[str, ...]:
     """The arguments that carry activations. Later ones may be masks, which must stay exact."""
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+    if isinstance(module, EMBEDDINGS):
         return ()
     count = 3 if isinstance(module, nn.MultiheadAttention) else 1
     return tuple(inspect.signature(type(module).forward).parameters)[1 : 1 + count]
 
 
-def channels_of(module: nn.Module, output: bool) -> tuple[int, int] | None:
-    """The axis and number of an activation's channels, where the layer tells them."""
-    if isinstance(module, Conv):
-        return -1 - len(module.kernel_size), module.out_channels if output else module.in_channels
-    if isinstance(module, nn.Linear):
-        return -1, module.out_features if output else module.in_features
-    return (1, module.num_features) if isinstance(module, BatchNorm) else None
+def per_channel_width(module: nn.Module, side: Side) -> Width | None:
+    """The channels of an activation, for the layers that can have a range for each."""
+    return width_of(module, side) if isinstance(module, (Conv, nn.Linear, BatchNorm)) else None
 
 
 def gain_of(norm: Any) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import fx, nn
 
-from recipemgr.quantization.layers import class_names
+from recipemgr.model.layers import class_names
 from recipemgr.quantization.tracing import in_place
 
 Operation = Literal["add", "cat", "pool", "max", "relu", "softmax", "passive", "not_data", "other"]

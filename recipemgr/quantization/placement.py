@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from recipemgr.model.layers import BatchNorm, class_names, output_axis
 from recipemgr.model.names import named_modules
 from recipemgr.quantization import layers
 from recipemgr.quantization.flow import Call, Flow
@@ -28,7 +29,7 @@ class Coverage:
         for name, module in named_modules(model):
             self.names[module].append(name)
             above = self._classes[name.rpartition(".")[0]] if name else []
-            self._classes[name] = [*layers.class_names(module), *above]
+            self._classes[name] = [*class_names(module), *above]
 
     def exclusion(self, module: nn.Module) -> str | None:
         """A module with several names is ignored under any, and is inside under any."""
@@ -40,7 +41,7 @@ class Coverage:
 
     def override(self, module: nn.Module) -> Scheme | None:
         if self.policy.listed_classes_only:
-            return self.policy.override("", layers.class_names(module))
+            return self.policy.override("", class_names(module))
         found = (self.policy.override(name, self._classes[name]) for name in self.names[module])
         return next(filter(None, found), None)
 
@@ -87,7 +88,8 @@ class _Placement:
         assert call.module is not None
         site = Site(form)
         if form.per_channel and call.is_layer:
-            site = Site(form, *(layers.channels_of(call.module, place == "output") or (None, 1)))
+            width = layers.per_channel_width(call.module, "out" if place == "output" else "in")
+            site = Site(form, *(width or (None, 1)))
         turn = call.turn if call.turn < self.flow.turns[call.module] else 0
         self.plans[call.module].sites[site_name(place, turn)] = site
 
@@ -129,7 +131,7 @@ class _Placement:
             return
         plan, fused = self.plans[module], self._next_fused(call)
         plan.weights = dict.fromkeys(names, form)
-        single = not self.flow.turns[module] and layers.output_axis(module) == 0
+        single = not self.flow.turns[module] and output_axis(module) == 0
         if fused and fused.module and fused.kind == "norm" and single and not form.per_channel:
             plan.norm = self.coverage.names[fused.module][0]
 
@@ -162,7 +164,7 @@ class _Placement:
             covered = self.coverage.scheme(module).inputs is not None
             if covered and module in self.flow.obstacles:
                 self.plans[module].obstacle = self.flow.obstacles[module]
-            if isinstance(module, layers.BatchNorm) or layers.slow_path(module):
+            if isinstance(module, BatchNorm) or layers.slow_path(module):
                 self.plans[module].bystander = self.coverage.exclusion(module) is not None
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recipemgr.model.layers import output_axis
 from recipemgr.quantization import grid
 from recipemgr.quantization.coverage import Use
-from recipemgr.quantization.layers import output_axis
 
 Parts = dict[str, Tensor]
 

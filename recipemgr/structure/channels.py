@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from recipemgr.model.dtypes import accumulation_dtype
+from recipemgr.model.layers import (
+    Conv,
+    RunningNorm,
+    Side,
+    is_depthwise,
+    output_axis,
+    width_attribute,
+)
 
-Side = Literal["in", "out"]
-
-CONV = nn.modules.conv._ConvNd
-NORM = nn.modules.batchnorm._NormBase
+CONV = Conv
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -47,25 +52,19 @@ class Group:
         return keep.scatter_(1, order[:, :count], False).flatten()
 
 
-def is_depthwise(layer: nn.Module | None) -> bool:
-    return isinstance(layer, CONV) and layer.groups == layer.in_channels == layer.out_channels > 1
-
-
 def mixes_channels(layer: nn.Module) -> bool:
     """Whether it has an "in" side. Other layers pass each channel through on its own."""
-    return isinstance(layer, (CONV, nn.Linear)) and not is_depthwise(layer)
+    return isinstance(layer, (Conv, nn.Linear)) and not is_depthwise(layer)
 
 
 def size_attributes(layer: nn.Module) -> dict[Side, str]:
     """The attribute that holds the width of each side; none if the layer cannot be resized."""
-    if isinstance(layer, CONV):
-        both: dict[Side, str] = {"in": "in_channels", "out": "out_channels"}
-        return {"out": both["out"]} if is_depthwise(layer) else both
-    if isinstance(layer, nn.Linear):
-        return {"in": "in_features", "out": "out_features"}
     if isinstance(layer, nn.PReLU):
         return {"out": "num_parameters"}
-    return {"out": "num_features"} if isinstance(layer, NORM) else {}
+    if not isinstance(layer, (Conv, nn.Linear, RunningNorm)):
+        return {}
+    sides: tuple[Side, ...] = ("in", "out") if mixes_channels(layer) else ("out",)
+    return {side: name for side in sides if (name := width_attribute(layer, side))}
 
 
 def widths(layer: nn.Module) -> dict[Side, int]:
@@ -78,7 +77,7 @@ def sections(layer: nn.Module) -> int:
 
 def _is_rows(layer: nn.Module, side: Side) -> bool:
     """Whether ``side`` is the first axis of the weight."""
-    transposed = mixes_channels(layer) and getattr(layer, "transposed", False)
+    transposed = mixes_channels(layer) and output_axis(layer) == 1
     return (side == "out") != transposed
 
 
@@ -135,7 +134,7 @@ def cut(layer: Any, kept: Mapping[Side, Tensor]) -> None:
     """Drop the positions that ``kept`` does not mark. Parameters keep their identity."""
     attributes, depthwise = size_attributes(layer), is_depthwise(layer)
     for side, keep in kept.items():
-        if isinstance(layer, (CONV, nn.Linear)):
+        if isinstance(layer, (Conv, nn.Linear)):
             weight, plane = layer.weight.detach(), _plane(layer, side, keep)
             smaller = weight[plane]
             if plane.dim() == 2:

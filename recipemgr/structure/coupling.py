@@ -6,7 +6,6 @@ not know for an elementwise one, so each group is then tried on a stand-in for t
 
 from __future__ import annotations
 
-import ctypes
 import math
 import warnings
 from collections import Counter, deque
@@ -20,9 +19,12 @@ import torch
 from torch import nn
 
 from recipemgr.errors import UserError, require
+from recipemgr.model.calling import tensors_in
+from recipemgr.model.layers import Side
 from recipemgr.model.ranks import is_sharded
-from recipemgr.structure.channels import Group, Port, Side, mixes_channels, sections, widths
-from recipemgr.structure.probe import Probe, tensors_in
+from recipemgr.model.torch_compat import cat_axis, output_shape
+from recipemgr.structure.channels import Group, Port, mixes_channels, sections, widths
+from recipemgr.structure.probe import Probe
 
 OUTPUT = "they are outputs of the network"
 SINGLE = "there is only one"
@@ -203,9 +205,8 @@ def _is_single(layer: nn.Module) -> bool:
 def _measure_cat(node: Any) -> None:
     """Map a cat of channels by the sizes that autograd saw, where the graph infers them."""
     cat = node.grad_fn
-    shape = cat._input_metadata[0].shape
-    dim = ctypes.c_int64(cat._saved_dim).value % len(shape)
-    sizes = [part and part._input_metadata[i].shape[dim] for part, i in cat.next_functions]
+    shape, dim = output_shape(cat), cat_axis(cat)
+    sizes = [part and output_shape(part, i)[dim] for part, i in cat.next_functions]
     # Of three axes, either of the last two may hold the channels. The input has no history.
     if dim != 1 or len(shape) == 3 or sizes.count(None) > 1:
         return

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -13,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.model.calling import call_on, converted
+from recipemgr.model.calling import call_model, copy_model, map_tensors, tensors_in
+from recipemgr.model.layers import Conv, RunningNorm, channel_axis
 from recipemgr.model.names import named_modules
+from recipemgr.model.torch_compat import is_view
 from recipemgr.structure.channels import (
-    CONV,
-    NORM,
     Group,
     by_layer,
     cut,
@@ -29,22 +27,14 @@ from recipemgr.structure.channels import (
 _TOLERANCE = 2e-4  # of float32 sums taken in another order, with room to spare
 
 
-def call(model: nn.Module, example: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
-    """Run ``model`` on a copy of ``example``: a tensor, or a sequence or mapping to spread."""
-    inputs = converted(example, convert)
+def call_seeded(
+    model: nn.Module, example: Any, convert: Callable[[Tensor], Tensor] = torch.clone
+) -> Any:
+    """Run ``model`` on a converted copy of ``example``, with a fixed random seed."""
+    inputs = map_tensors(example, convert)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a model that samples draws the same each time
-        return call_on(model, inputs)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, f.name) for f in dataclasses.fields(value)])
+        return call_model(model, inputs)
 
 
 def distance(wanted: Sequence[Tensor], got: Sequence[Tensor]) -> float:
@@ -61,13 +51,6 @@ def distance(wanted: Sequence[Tensor], got: Sequence[Tensor]) -> float:
     return worst
 
 
-def copied(model: nn.Module, replacements: Mapping[int, Any] | None = None) -> nn.Module:
-    try:
-        return copy.deepcopy(model, dict(replacements or {}))
-    except (RuntimeError, TypeError, AssertionError) as error:
-        raise UserError(f"shrinking needs a model that can be deep-copied: {error}") from error
-
-
 def _as_float(tensor: Tensor) -> Tensor:
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=True)
@@ -75,7 +58,7 @@ def _as_float(tensor: Tensor) -> Tensor:
 
 def _without_view(layer: nn.Module, inputs: Any, output: Any) -> Any:
     """An in-place activation rewrites the history of a view, which hides the layer from a trace."""
-    return output.clone() if getattr(output, "_base", None) is not None else output
+    return output.clone() if is_view(output) else output
 
 
 class Probe:
@@ -91,12 +74,12 @@ class Probe:
             id(param): nn.Parameter(_as_float(param), requires_grad=param.is_floating_point())
             for param in model.parameters()
         }
-        self.model = copied(model, stand_ins).to("cpu", torch.float32)
+        self.model = copy_model(model, "shrinking", stand_ins).to("cpu", torch.float32)
         self.layers = dict(named_modules(self.model))
         self._weighted = {
             name: layer
             for name, layer in self.layers.items()
-            if isinstance(layer, (CONV, nn.Linear))
+            if isinstance(layer, (Conv, nn.Linear))
         }
         self.has_training_branches = False
         with torch.no_grad():
@@ -108,12 +91,12 @@ class Probe:
         """With ``training``, take the branches that only training takes, such as extra heads."""
         for module in self.model.modules():
             module.training = training and bool(module._modules)
-        return call(self.model, self._example, _as_float)
+        return call_seeded(self.model, self._example, _as_float)
 
     def _randomize(self) -> None:
         for layer in self.layers.values():
-            if isinstance(layer, (CONV, nn.Linear, NORM)):
-                scales = ("weight", "running_var") if isinstance(layer, NORM) else ()
+            if isinstance(layer, (Conv, nn.Linear, RunningNorm)):
+                scales = ("weight", "running_var") if isinstance(layer, RunningNorm) else ()
                 for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
                     if tensor is not None and name in scales:
                         tensor.uniform_(0.5, 1.5, generator=self._random)
@@ -192,7 +175,7 @@ class Probe:
         signals = []
 
         def record(name: str, layer: Any, inputs: Any, output: Any) -> None:
-            axis = -1 - len(getattr(layer, "kernel_size", ()))
+            axis = channel_axis(layer)
             for tensor in tensors_in(output):
                 if name in kept and tensor.shape[axis] == len(kept[name]):
                     signals.append(tensor.index_select(axis, kept[name].nonzero().flatten()))

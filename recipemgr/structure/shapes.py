@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.layers import Conv, Side
 from recipemgr.model.names import named_modules
-from recipemgr.structure.channels import CONV, Side, cut, sections, widths
+from recipemgr.structure.channels import cut, sections, widths
 from recipemgr.structure.removed import RemovedLayer
 
 _VERSION = 1
@@ -40,7 +41,7 @@ def shrunk_layout(model: nn.Module) -> dict[str, Any] | None:
 def _noted(layer: nn.Module) -> _Widths:
     """The sides that were cut, and any input: a new head is built on the narrower features."""
     now = widths(layer)
-    if isinstance(layer, CONV):  # a depthwise one may have been built with wider groups
+    if isinstance(layer, Conv):  # a depthwise one may have been built with wider groups
         now["in"] = layer.in_channels
     return {side: now[side] for side in sorted(now) if side in ("in", *getattr(layer, _CUT, ()))}
 

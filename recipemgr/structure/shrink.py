@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError, warn
+from recipemgr.model.calling import Model, copy_model, evaluating, tensors_in
+from recipemgr.model.layers import channel_axis
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.quantization import is_quantized, suspended
 from recipemgr.structure.channels import Group, Port, by_layer, magnitudes, mixes_channels
 from recipemgr.structure.coupling import find_coupling
-from recipemgr.structure.probe import call, copied, distance, tensors_in
+from recipemgr.structure.probe import call_seeded, distance
 from recipemgr.structure.shapes import resize
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def shrink(model: Model, example_input: Any) -> Model:
@@ -29,12 +29,10 @@ def shrink(model: Model, example_input: Any) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise UserError(f"expected a torch.nn.Module, not a {type(model).__name__}")
-    with torch.inference_mode(False), torch.no_grad():
-        small = copied(unwrap(model))
-        modes = {module: module.training for module in small.modules()}
-        _shrink_in_place(small.eval(), example_input)
-    for module, training in modes.items():
-        module.training = training
+    with torch.inference_mode(False):
+        small = copy_model(unwrap(model), "shrinking")
+        with evaluating(small):
+            _shrink_in_place(small, example_input)
     return cast(Model, small)
 
 
@@ -76,7 +74,7 @@ def _outputs(model: nn.Module, example: Any) -> list[Tensor]:
         dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.to(like.device, dtype, copy=True)
 
-    return list(tensors_in(call(model, example, placed)))
+    return list(tensors_in(call_seeded(model, example, placed)))
 
 
 def _tolerance(model: nn.Module) -> float:
@@ -104,7 +102,7 @@ def _observe(
 
     with ExitStack() as handles:
         for layer in filter(mixes_channels, set(layers.values())):
-            hook = partial(record, -1 - len(getattr(layer, "kernel_size", ())))
+            hook = partial(record, channel_axis(layer))
             handles.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         return _outputs(model, example), signals
 

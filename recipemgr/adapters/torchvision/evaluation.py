@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipemgr.quantization.calibration import evaluating
+from recipemgr.model.calling import evaluating
 
 _MOST_HELD = 2**16  # logits
 

@@ -17,7 +17,7 @@ from recipemgr.model.hooks import Hooks
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
-from recipemgr.modifiers.distillation.projections import Projections, channels_of
+from recipemgr.modifiers.distillation.projections import Projections, channels_last, output_width
 from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, run_teacher
 from recipemgr.modifiers.fields import Frequency, Many, Name, NonNegative
 from recipemgr.modifiers.pruning.layers import resolve_layers
@@ -101,11 +101,11 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
                 f"{len(self._taught)}, so name the layers to pair",
                 field="student_layer_names",
             )
-        self._channels = [
-            (channels_of(student, own), channels_of(teacher, taught))
+        self._widths = [
+            (output_width(student, own), output_width(teacher, taught))
             for own, taught in zip(self._own, self._taught, strict=True)
         ]
-        shapes = [(taught.count, own.count) for own, taught in self._channels]
+        shapes = [(taught.channels, own.channels) for own, taught in self._widths]
         self._projections = Projections(context, shapes if spec.project_features else [])
         self._recorder = _Recorder()
 
@@ -145,8 +145,8 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
         dtype = accumulation_dtype(own.dtype)
         s, t = own.to(dtype), taught.to(own.device, dtype)
         if self.spec.project_features:
-            mine, theirs = self._channels[place]
-            s, t = mine.moved_last(s), theirs.moved_last(t)
+            mine, theirs = self._widths[place]
+            s, t = channels_last(s, mine), channels_last(t, theirs)
             if s.shape[:-1] == t.shape[:-1]:
                 weight = self._projections.of(place, (t.shape[-1], s.shape[-1]))
                 s = F.linear(s, weight.to(dtype)).to(dtype)

@@ -3,50 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
 from recipemgr.model.dtypes import accumulation_dtype
+from recipemgr.model.layers import Width, width_of
 from recipemgr.model.ranks import average_
 from recipemgr.modifiers.action import Context
 
-# The attributes in which layers state the width of their output, with the axis it lies on.
-_WIDTHS = {
-    "out_channels": 1,
-    "num_features": 1,
-    "num_channels": 1,
-    "out_features": -1,
-    "embedding_dim": -1,
-    "normalized_shape": -1,
-    "nf": -1,
-}
 
-
-class Channels(NamedTuple):
-    count: int  # type: ignore[assignment]
-    axis: int
-
-    def moved_last(self, output: Tensor) -> Tensor:
-        output = output.reshape(-1, 1) if output.dim() < 2 else output
-        # A block may permute what its last layer gives.
-        axes = [axis for axis in (self.axis, -self.axis) if output.shape[axis] == self.count]
-        return output.movedim(axes[0] if axes else self.axis, -1)
-
-
-def channels_of(modules: Mapping[str, nn.Module], name: str) -> Channels:
-    """What the last layer in ``name``, or before it, says of its output."""
+def output_width(modules: Mapping[str, nn.Module], name: str) -> Width:
+    """The output width that the last layer in the block ``name``, or before it, states."""
     paths = list(modules)
     last = max(i for i, path in enumerate(paths) if f"{path}.".startswith(f"{name}."))
-    for path in reversed(paths[: last + 1]):
-        for attribute, axis in _WIDTHS.items():
-            width = getattr(modules[path], attribute, None)
-            width = width[-1] if isinstance(width, tuple) else width
-            if isinstance(width, int):
-                return Channels(width, axis)
-    return Channels(1, 1)
+    stated = (width_of(modules[path], "out") for path in reversed(paths[: last + 1]))
+    return next(filter(None, stated), Width(1, 1))
+
+
+def channels_last(output: Tensor, width: Width) -> Tensor:
+    """``output`` with its channels on the last axis."""
+    output = output.reshape(-1, 1) if output.dim() < 2 else output
+    # A block may permute what its last layer gives, so the other axis is tried too.
+    axes = (-1, 1) if width.axis == -1 else (1, -1)
+    return output.movedim(next((a for a in axes if output.shape[a] == width.channels), axes[0]), -1)
 
 
 class Projections:

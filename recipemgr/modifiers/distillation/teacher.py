@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError, nearest, warn
-from recipemgr.model.calling import call_on, converted
+from recipemgr.model.calling import (
+    call_model,
+    children_of,
+    copy_model,
+    device_of,
+    evaluating,
+    to_device,
+)
+from recipemgr.model.layers import RunningNorm
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.model.ranks import average_, is_sharded
 from recipemgr.modifiers.action import Action, Context
@@ -150,7 +158,7 @@ class _StudentCopy:
         return {
             name: buffer
             for path, layer in layers.items()
-            if isinstance(layer, nn.modules.batchnorm._NormBase)
+            if isinstance(layer, RunningNorm)
             for name, buffer in layer.named_buffers(path, recurse=False)
             if not is_quantizer_key(name)
         }
@@ -166,12 +174,8 @@ class _StudentCopy:
         average_([b for b in self._statistics(self._copies).values() if b.is_floating_point()])
 
     def _build(self, removed: Sequence[bool]) -> nn.Module:
-        try:
-            self._copies = copy.deepcopy(self._layers)
-        except (RuntimeError, TypeError, AssertionError) as error:
-            raise UserError(
-                f'distillation_teacher="self" cannot copy this model, so pass a module: {error}'
-            ) from error
+        layers = copy_model(nn.ModuleList(self._layers.values()), 'distillation_teacher="self"')
+        self._copies = dict(zip(self._layers, layers, strict=True))
         for (name, layer), out in zip(self._copies.items(), removed, strict=True):
             parent, _, child = name.rpartition(".")
             if name:
@@ -216,18 +220,9 @@ def run_teacher(teacher: nn.Module, inputs: Any, keys: Sequence[str | int] | Non
     if keys is not None and isinstance(inputs, Mapping):
         inputs = {key: entry(inputs, key, "teacher_input_keys", "the inputs") for key in keys}
     elif keys is not None and isinstance(inputs, (list, tuple)):
-        inputs = [entry(inputs, key, "teacher_input_keys", "the inputs") for key in keys]
-    if (weight := next(teacher.parameters(), None)) is not None:
-        inputs = converted(inputs, lambda tensor: tensor.to(weight.device))
-    training = [module for module in teacher.modules() if module.training]
-    if training:
-        teacher.eval()
-    try:
-        with torch.no_grad():
-            return call_on(teacher, inputs)
-    finally:
-        for module in training:
-            module.training = True
+        inputs = tuple(entry(inputs, key, "teacher_input_keys", "the inputs") for key in keys)
+    with evaluating(teacher):
+        return call_model(teacher, to_device(inputs, device_of(teacher)))
 
 
 def entry(values: Any, key: str | int, field: str, where: str) -> Any:
@@ -237,14 +232,9 @@ def entry(values: Any, key: str | int, field: str, where: str) -> Any:
         return getattr(values, str(key)) if named else values[key]
     except (LookupError, AttributeError, TypeError):
         known = keys_of(values)
-        guess = nearest(key, map(str, known))
-        hint = f" (did you mean {guess!r}?)" if guess else ""
-        raise UserError(f"{field}: {where} have no {key!r}, only {known}{hint}") from None
+        problem = f"{field}: {where} have no {key!r}, only {known}"
+        raise UserError(problem, suggestion=nearest(key, map(str, known))) from None
 
 
 def keys_of(values: Any) -> list[Any]:
-    if isinstance(values, Mapping):
-        return list(values)
-    if isinstance(values, (list, tuple)):
-        return list(getattr(values, "_fields", range(len(values))))
-    return list(getattr(values, "__dataclass_fields__", ()))
+    return list(children_of(values) or ())

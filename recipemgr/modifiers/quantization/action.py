@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from recipemgr.errors import RecipeError, nearest, raise_together, warn
+from recipemgr.model.layers import class_names
 from recipemgr.model.names import without_prefixes
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.forecast import Effect
 from recipemgr.quantization import control
 from recipemgr.quantization.calibration import calibrate
 from recipemgr.quantization.install import install, policies, remove
-from recipemgr.quantization.layers import class_names
 from recipemgr.report import sparsity_report
 from recipemgr.schedule.clock import reached
 

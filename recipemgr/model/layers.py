@@ -1,0 +1,113 @@
+"""The kinds of layer: which parameters are weights, and where inputs and outputs lie."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from recipemgr.model.torch_compat import BatchNorm, Conv, RunningNorm
+
+__all__ = ["BatchNorm", "Conv", "RunningNorm"]
+
+Side = Literal["in", "out"]
+
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
+# The attributes that state a layer's input and output widths, and the axis of a batch of
+# activations that they count. They are looked up by name, so other libraries' layers fit too.
+_WIDTH_ATTRIBUTES = (
+    ("in_channels", "out_channels", 1),
+    ("num_features", "num_features", 1),
+    ("num_channels", "num_channels", 1),
+    ("in_features", "out_features", -1),
+    ("", "embedding_dim", -1),
+    ("normalized_shape", "normalized_shape", -1),
+    ("nx", "nf", -1),
+)
+
+
+class Width(NamedTuple):
+    """How many channels an activation has, and the axis that they lie on."""
+
+    axis: int
+    channels: int
+
+
+def class_names(layer: nn.Module) -> list[str]:
+    """Its own class first, then the bases: FSDP2, for one, gives a layer a subclass."""
+    return [cls.__name__ for cls in type(layer).__mro__ if cls not in (nn.Module, object)]
+
+
+def _is_transformers_conv1d(layer: nn.Module) -> bool:
+    """A Linear with a transposed weight. Told by name, as transformers may not be installed."""
+    return "Conv1D" in class_names(layer)
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or _is_transformers_conv1d(layer)
+
+
+def is_depthwise(layer: nn.Module | None, *, any_multiplier: bool = False) -> bool:
+    """A convolution with a group for each input: with one filter each, or ``any_multiplier``."""
+    if not isinstance(layer, Conv) or not 1 < layer.groups == layer.in_channels:
+        return False
+    return any_multiplier or layer.out_channels == layer.in_channels
+
+
+def is_prunable(layer: nn.Module, attribute: str) -> bool:
+    """Whether ``__ALL_PRUNABLE__`` takes the parameter that ``layer`` holds as ``attribute``."""
+    if isinstance(layer, nn.MultiheadAttention):
+        return attribute.endswith("_proj_weight")
+    return attribute == "weight" and (isinstance(layer, (Conv, *EMBEDDINGS)) or is_linear(layer))
+
+
+def is_weight(layer: nn.Module, attribute: str, param: Tensor) -> bool:
+    """A prunable weight, a matrix of an RNN or a Bilinear, or one that a weight is made from."""
+    holders = (nn.RNNBase, nn.RNNCellBase, nn.Bilinear, nn.utils.parametrize.ParametrizationList)
+    other = isinstance(layer, holders) or attribute.endswith(("weight_orig", "weight_v"))
+    return is_prunable(layer, attribute) or (other and param.dim() > 1)
+
+
+def output_axis(layer: nn.Module) -> int:
+    """The axis of the weight that counts outputs: 1 for ConvTranspose and Conv1D, else 0.
+
+    An embedding's rows count as outputs, as they do in a head that is tied to it.
+    """
+    return int(getattr(layer, "transposed", False) is True or _is_transformers_conv1d(layer))
+
+
+def input_axis(layer: nn.Module) -> int:
+    """The axis of the weight that counts inputs."""
+    return 1 - output_axis(layer)
+
+
+def width_attribute(layer: nn.Module, side: Side) -> str | None:
+    """The name of the attribute in which ``layer`` states the width of ``side``."""
+    names = (row[1] if side == "out" else row[0] for row in _WIDTH_ATTRIBUTES)
+    return next((name for name in names if _stated(layer, name) is not None), None)
+
+
+def width_of(layer: nn.Module, side: Side) -> Width | None:
+    """The channels of the layer's input or output. None if the layer does not state them."""
+    if isinstance(layer, nn.MultiheadAttention):
+        return Width(-1, layer.embed_dim)
+    if isinstance(layer, (nn.RNNBase, nn.RNNCellBase)):
+        directions = 2 if getattr(layer, "bidirectional", False) else 1
+        outputs = directions * (getattr(layer, "proj_size", 0) or layer.hidden_size)
+        return Width(-1, outputs if side == "out" else layer.input_size)
+    for inputs, outputs, axis in _WIDTH_ATTRIBUTES:
+        if (channels := _stated(layer, outputs if side == "out" else inputs)) is not None:
+            return Width(channel_axis(layer) if isinstance(layer, Conv) else axis, channels)
+    return None
+
+
+def channel_axis(layer: nn.Module) -> int:
+    """For a convolution or a Linear, counted from the end, since the batch axis may be absent."""
+    return -1 - len(getattr(layer, "kernel_size", ()))
+
+
+def _stated(layer: nn.Module, attribute: str) -> int | None:
+    width = getattr(layer, attribute, None)
+    width = width[-1] if isinstance(width, tuple) and width else width
+    return width if isinstance(width, int) else None
