@@ -44,6 +44,17 @@ class RecipeError(UserError):
 
     When several faults are found at once, the attributes describe the first, and
     ``faults`` and the message hold them all.
+
+    Args:
+        problem: What is wrong.
+        file: The recipe's file, if it came from one.
+        line: The line in that file or text, counted from 1.
+        field: The field or variable at fault.
+        suggestion: The valid name that was most likely meant.
+
+    Example:
+        >>> print(RecipeError("unknown field", file="a.yaml", line=4, field="parms"))
+        a.yaml:4: parms: unknown field
     """
 
     def __init__(
@@ -116,14 +127,14 @@ def raise_together(errors: Iterable[RecipeError]) -> None:
 
 
 def nearest(name: object, valid: Iterable[str]) -> str | None:
-    """The valid name that ``name`` is most likely a slip for."""
+    """The valid name that ``name`` is most likely a misspelling of."""
     by_folded = {candidate.casefold(): candidate for candidate in valid}
     close = difflib.get_close_matches(str(name)[:200].casefold(), by_folded, n=1, cutoff=0.5)
     return by_folded[close[0]] if close else None
 
 
 def printable(text: str) -> str:
-    """``text`` with control characters spelled out, so that it cannot steer a terminal."""
+    """``text`` with control characters escaped, so that it is safe to print to a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 

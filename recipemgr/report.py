@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from recipemgr.model.names import Targets
 from recipemgr.model.ranks import count_zeros
 from recipemgr.quantization.coverage import float_operations, weight_states
-from recipemgr.utils.table import Table, one_line, paragraph
+from recipemgr.utils.table import Table, paragraph
+from recipemgr.utils.text import one_line
 
 __all__ = ["LayerReport", "SparsityReport", "sparsity_report"]
 
@@ -22,7 +23,20 @@ _HEADINGS = ("weight", "shape", *_COUNTS, "stored as", "note")
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One weight. ``bits`` is None if it is in float, and ``note`` then says why."""
+    """One weight's row in a ``SparsityReport``.
+
+    Attributes:
+        name: The parameter's name.
+        shape: Its shape.
+        total: The number of its values.
+        zeros: How many of them are zero.
+        bits: The width that it is quantized to, or None if it is in float.
+        note: In a quantized model, why it is in float or only partly quantized.
+
+    Example:
+        >>> LayerReport("fc.weight", (2, 4), total=8, zeros=6).sparsity
+        0.75
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -33,39 +47,60 @@ class LayerReport:
 
     @property
     def sparsity(self) -> float:
+        """The fraction of the values that are zero."""
         return self.zeros / self.total if self.total else 0.0
 
     @property
     def quantized(self) -> bool:
+        """Whether the weight is quantized."""
         return self.bits is not None
 
 
 @dataclass(frozen=True, repr=False)
 class SparsityReport:
-    """Totals are over the weights listed: those of Linear, Conv, Embedding and attention."""
+    """A model's sparsity and quantization. It prints as a table, in a notebook too.
+
+    The totals are over the weights listed, so biases and normalization layers do not count.
+
+    Attributes:
+        layers: A ``LayerReport`` for each weight, in the model's order. A tied one counts once.
+        notes: Operations of a quantized model that stay in float, and why.
+
+    Example:
+        >>> SparsityReport([LayerReport("fc.weight", (2, 4), total=8, zeros=6)]).sparsity
+        0.75
+    """
 
     layers: Sequence[LayerReport]
     notes: Sequence[str] = ()
 
     @property
     def total(self) -> int:
+        """The number of values in all weights."""
         return sum(layer.total for layer in self.layers)
 
     @property
     def zeros(self) -> int:
+        """The number of zeros in all weights."""
         return sum(layer.zeros for layer in self.layers)
 
     @property
     def sparsity(self) -> float:
+        """The fraction of the values that are zero."""
         return self.zeros / self.total if self.total else 0.0
 
     @property
     def quantized(self) -> bool:
-        """Whether any weight is."""
+        """Whether any weight is quantized."""
         return any(layer.quantized for layer in self.layers)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, ready for JSON."""
+        """Convert the report to plain data, ready for JSON.
+
+        Returns:
+            ``total``, ``zeros``, ``sparsity``, ``quantized``, ``notes``, and ``layers`` with a
+            dict for each weight.
+        """
 
         def figures(of: LayerReport | SparsityReport) -> dict[str, Any]:
             return {key: getattr(of, key) for key in ("total", "zeros", "sparsity", "quantized")}
@@ -101,23 +136,35 @@ class SparsityReport:
 def sparsity_report(model: nn.Module) -> SparsityReport:
     """Count the zeros of each weight, and say which are quantized and why any is not.
 
-    If the model is sharded, every rank must call.
+    Args:
+        model: Any model. If it is sharded, every rank must make the call.
+
+    Returns:
+        A row for each weight of a linear, convolutional, embedding, attention or recurrent
+        layer, and the totals over them.
+
+    Example:
+        >>> layer = nn.Linear(4, 4)
+        >>> _ = nn.init.eye_(layer.weight)
+        >>> sparsity_report(layer).sparsity
+        0.75
     """
     states = weight_states(model)
     layers = [
         LayerReport(name, tuple(w.shape), w.numel(), count_zeros(w), *states.get(name, (None, "")))
-        for name, w in _weights(model)
+        for name, w in reported_weights(model).items()
     ]
     return SparsityReport(tuple(layers), tuple(float_operations(model)))
 
 
-def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def reported_weights(model: nn.Module) -> dict[str, Tensor]:
     """The prunable weights, and the other matrices that layers hold, as an LSTM does."""
     targets = Targets(model)
-    prunable = targets.prunable
+    prunable, weights = targets.prunable, dict[str, Tensor]()
     for name, param in targets.parameters.items():
         holder = targets.modules[name.rpartition(".")[0]]
         computed = ".parametrizations." in f".{name}" or name.endswith(("weight_orig", "weight_v"))
         own = isinstance(holder, (nn.RNNBase, nn.RNNCellBase, nn.Bilinear))
         if name in prunable or ((own or computed) and param.dim() > 1):
-            yield name, param
+            weights[name] = param
+    return weights

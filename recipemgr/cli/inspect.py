@@ -11,7 +11,7 @@ import typer
 
 from recipemgr.cli._options import AsJson, print_json
 from recipemgr.errors import printable
-from recipemgr.utils.table import one_line
+from recipemgr.utils.text import one_line
 
 
 def inspect(
@@ -19,9 +19,9 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show a saved model's sparsity, bits, phase, recipe and size."""
-    from recipemgr.storage.reading import read_saved
+    from recipemgr.storage.reading import read
 
-    saved = read_saved(file.expanduser())
+    saved = read(file)
     size, report = saved.path.stat().st_size, saved.report
     # After a one-shot recipe the epoch is infinite.
     epoch = (

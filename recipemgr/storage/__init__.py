@@ -1,1 +1,1 @@
-"""Files that load back: checkpoints and compact files."""
+"""Files that load back. ``reading.read`` opens any of them as a ``SavedModel``."""

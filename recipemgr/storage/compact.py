@@ -1,16 +1,7 @@
-"""A safetensors file that stores no zeros, and integers where the model is quantized.
-
-A plain tensor is stored under its key, and the parts of a packed one under ``KEY:PART``.
-The metadata holds the shapes, the model's structure and a checksum.
-"""
+"""Saving a model for deployment in a small safetensors file, and loading it back."""
 
 from __future__ import annotations
 
-import json
-import zlib
-from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import safetensors.torch
@@ -22,45 +13,76 @@ from recipemgr.errors import UserError
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
 from recipemgr.quantization.coverage import always_rounded
-from recipemgr.storage.checkpoint import Checkpoint, plain_key
-from recipemgr.storage.packing import Parts, pack, unpack
-from recipemgr.structure.shapes import shrunk_layout
+from recipemgr.storage import weights
+from recipemgr.storage.packing import Parts, metadata_for, pack
+from recipemgr.storage.reading import read
+from recipemgr.storage.saved import SavedModel
+from recipemgr.storage.structure import Structure
 from recipemgr.utils.files import StrPath, replacing
 
 __all__ = ["load_compact", "save_compact"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FORMAT, _VERSION = "recipemgr.compact", 1
-_OWN_KEYS = ("shapes", "bits", "aliases", "channels_last", "layout", "quantization")
+_OWN_KEYS = ("shapes", "bits", "aliases", "channels_last", *Structure._fields, weights.NAMES)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def save_compact(model: nn.Module, path: StrPath, **extra: Any) -> None:
-    """Write the weights and structure of ``model``. ``extra`` is any JSON to keep beside them."""
+    """Save a model in a safetensors file that stores no zeros, and quantized weights as integers.
+
+    The file holds weights and structure, but no run to resume: ``save_checkpoint`` saves that.
+
+    Args:
+        model: The model, which may be pruned, quantized or shrunk.
+        path: The file to write, atomically. Missing folders are created.
+        **extra: More to store, as anything that JSON can hold.
+
+    Raises:
+        UserError: If the model is sharded or on the meta device, or an extra is not JSON or
+            takes a name that the file uses itself.
+
+    Example:
+        >>> save_compact(model, "model.safetensors", arch_key="resnet18")  # doctest: +SKIP
+    """
     if not isinstance(model, nn.Module):
         raise UserError(f"save_compact takes the model, then a path, not a {type(model).__name__}")
     if taken := sorted(extra.keys() & _OWN_KEYS):
         raise UserError(f"a compact file has its own {taken[0]!r}: give that value another name")
     tensors, about = _packed(unwrap(model))
     try:
-        text = json.dumps(about | extra, separators=(",", ":"))
+        metadata = metadata_for(tensors, about | extra)
     except (TypeError, ValueError) as error:
         raise UserError(f"{path} was not written: its extras must be JSON: {error}") from error
-    metadata = {_FORMAT: str(_VERSION), "model": text, "checksum": _checksum(tensors, text)}
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
 def load_compact(model: Model, path: StrPath) -> Model:
-    """Make a freshly built ``model`` the saved one, and return it. A misfit changes nothing."""
+    """Load a file from ``save_compact`` into a freshly built model.
+
+    Args:
+        model: A model of the saved architecture. It is shrunk and quantized as the saved one was.
+        path: The compact file.
+
+    Returns:
+        ``model``, which now gives the saved model's outputs.
+
+    Raises:
+        UserError: If the file is damaged, of a newer format, or of another architecture.
+            The model is then unchanged.
+        OSError: If the file cannot be opened.
+
+    Example:
+        >>> model = load_compact(resnet18(), "model.safetensors").eval()  # doctest: +SKIP
+    """
     if not isinstance(model, nn.Module):
         raise UserError(f"load_compact takes the model, then a path, not a {type(model).__name__}")
-    saved = read_compact(path)
+    saved = read(path, "compact")
     saved.restore(model)
     # Convolutions sum in an order that depends on the layout of their weights.
     for name, param in unwrap(model).named_parameters():
-        if plain_key(name) in saved.saved["channels_last"]:
+        if weights.plain_key(name) in saved.saved["channels_last"]:
             param.data = param.data.contiguous(memory_format=_CHANNELS_LAST[param.dim()])
     return model
 
@@ -70,8 +92,7 @@ def _packed(model: nn.Module) -> tuple[Parts, dict[str, Any]]:
     tensors: Parts = {}
     shapes, bits, aliases, channels_last = {}, {}, {}, []
     first_keys: dict[int, str] = {}
-    state = {plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
-    for key, tensor in state.items():
+    for key, tensor in weights.state_of(model, keep_vars=True).items():
         if not isinstance(tensor, Tensor) or is_sharded(tensor) or tensor.is_meta:
             raise UserError(f"a compact file holds whole tensors, and {key} is not one")
         if quantization.is_quantizer_key(key) and not quantized:
@@ -89,60 +110,16 @@ def _packed(model: nn.Module) -> tuple[Parts, dict[str, Any]]:
             bits[key] = uses[tensor][0].format.bits
         if tensor.dim() in _CHANNELS_LAST and tensor.stride(1) == 1 < tensor.stride(-1):
             channels_last.append(key)
-    described = quantization.describe(model) if quantized else None
-    values = (shapes, bits, aliases, channels_last, shrunk_layout(model), described)
+    structure = Structure.of(model)
+    if not quantized:  # quantizers that never came on are left out
+        structure = structure._replace(quantization=None)
+    values = (shapes, bits, aliases, channels_last, *structure, weights.weight_keys(model))
     return tensors, dict(zip(_OWN_KEYS, values, strict=True))
 
 
-def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
-    total = zlib.crc32(text.encode())
-    for key in sorted(tensors):
-        total = zlib.crc32(key.encode(), total)
-        total = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, total)
-    return f"{total:08x}"
-
-
 def is_compact(path: StrPath) -> bool:
-    """Whether the file's header says so. The rest may be damaged."""
-    if not Path(path).is_file():
-        return False
-    with Path(path).open("rb") as file:
-        size, first = int.from_bytes(file.read(8), "little"), file.read(1)
-        return first == b"{" and f'"{_FORMAT}":'.encode() in file.read(min(size, 2**27))
+    return read(path).kind == "compact"
 
 
-def read_compact(path: StrPath) -> Checkpoint:
-    """The file as a checkpoint of weights and structure, with the extras that it was given."""
-    path = Path(path).expanduser()
-    tensors, metadata = _opened(path)
-    if _FORMAT not in metadata:
-        raise UserError(f"{path} is a safetensors file, but save_compact did not write it")
-    if metadata[_FORMAT] != str(_VERSION):
-        raise UserError(
-            f"{path} has compact format version {metadata[_FORMAT]}, but this recipemgr reads "
-            f"up to {_VERSION}: upgrade it"
-        )
-    if metadata.get("checksum") != _checksum(tensors, metadata.get("model", "")):
-        raise UserError(f"{path} is damaged: its checksum is wrong")
-    about = json.loads(metadata["model"])
-    parts: dict[str, Parts] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        key, _, part = name.rpartition(":")
-        key, part = (key, part) if key in about["shapes"] else (name, "values")
-        parts[key][part] = tensor
-    state = {key: unpack(own, about["shapes"].get(key, ())) for key, own in parts.items()}
-    return Checkpoint(path, state | {k: state[v] for k, v in about["aliases"].items()}, about)
-
-
-def _opened(path: Path) -> tuple[Parts, dict[str, str]]:
-    with path.open("rb") as file:
-        start = file.read(9)
-    if len(start) == 9 and start[8:] != b"{":
-        raise UserError(f"{path} is not a compact file: save_compact writes safetensors")
-    try:
-        with safetensors.safe_open(path, "pt") as opened:
-            return {
-                key: opened.get_tensor(key) for key in opened.offset_keys()
-            }, opened.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is truncated or damaged: {error}") from error
+def read_compact(path: StrPath) -> SavedModel:
+    return read(path, "compact")

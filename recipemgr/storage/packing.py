@@ -1,24 +1,64 @@
-"""One tensor as the parts that a compact file stores, and back."""
+"""The compact format: tensors without their zeros, and as integers where they are quantized.
+
+A plain tensor is stored under its key, and the parts of a packed one under ``KEY:PART``.
+The metadata holds the shapes, the model's structure and a checksum.
+"""
 
 from __future__ import annotations
 
+import json
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from recipemgr.errors import UserError
 from recipemgr.model.layers import output_axis
 from recipemgr.quantization import grid
 from recipemgr.quantization.coverage import Use
+from recipemgr.utils.version import check_version
 
 Parts = dict[str, Tensor]
 
+FORMAT, _VERSION = "recipemgr.compact", 1
+
+
+def metadata_for(tensors: Parts, about: Mapping[str, Any]) -> dict[str, str]:
+    text = json.dumps(about, separators=(",", ":"))
+    return {FORMAT: str(_VERSION), "model": text, "checksum": _checksum(tensors, text)}
+
+
+def decode(tensors: Parts, metadata: Mapping[str, str], path: Path) -> tuple[Parts, dict[str, Any]]:
+    """The state dict that a compact file's tensors stand for, and what its metadata says."""
+    check_version(path, metadata[FORMAT], _VERSION)
+    if metadata.get("checksum") != _checksum(tensors, metadata.get("model", "")):
+        raise UserError(f"{path} is damaged: its checksum is wrong")
+    about = json.loads(metadata["model"])
+    parts: dict[str, Parts] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        key, _, part = name.rpartition(":")
+        key, part = (key, part) if key in about["shapes"] else (name, "values")
+        parts[key][part] = tensor
+    state = {key: unpack(own, about["shapes"].get(key, ())) for key, own in parts.items()}
+    return state | {alias: state[key] for alias, key in about["aliases"].items()}, about
+
+
+def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
+    total = zlib.crc32(text.encode())
+    for key in sorted(tensors):
+        total = zlib.crc32(key.encode(), total)
+        total = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
+
 
 def pack(tensor: Tensor, uses: Sequence[Use] = ()) -> Parts:
-    """``uses`` are all the ways in which the model reads it, if it always rounds it first."""
+    """The parts to store. ``uses`` are the tensor's quantizers, if it is never read in float."""
     parts = (_as_integers(tensor, uses) if uses else None) or {"values": tensor.detach()}
     parts = {name: part.cpu().contiguous() for name, part in parts.items()}
     values = parts["values"]
@@ -47,11 +87,11 @@ def unpack(parts: Mapping[str, Tensor], shape: Sequence[int]) -> Tensor:
 
 
 def _as_integers(weight: Tensor, uses: Sequence[Use]) -> Parts | None:
-    """None unless the unpacked weight rounds to the same bits, in every use."""
+    """The weight as integers and a scale, or None if quantizing it again would change it."""
     weight = weight.detach()
     points = uses[0].grid_of(weight)
     steps = points.steps(weight.float())
-    # Steps, unlike codes, are zero where the weight is. An asymmetric grid's may need 9 bits.
+    # Without the zero point, zeros stay zero, but asymmetric values may then need 9 bits.
     fits = steps.min() >= -128 and steps.max() <= 127
     parts = {"values": steps.to(torch.int8 if fits else torch.int16), "scale": points.scale}
 
@@ -69,7 +109,7 @@ def _as_integers(weight: Tensor, uses: Sequence[Use]) -> Parts | None:
 
 
 def _ends(weight: Tensor, axis: int) -> Parts:
-    """Each channel's least and greatest weight, exactly: a grid is computed from them."""
+    """Each channel's exact minimum and maximum, from which its scale is computed again."""
     places = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
     rows, places = (t.movedim(axis, 0).flatten(1) for t in (weight, places))
     picked = torch.stack((rows.argmin(1), rows.argmax(1)), 1)

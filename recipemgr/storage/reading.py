@@ -1,67 +1,87 @@
-"""What a saved model holds, read without building the model."""
+"""The one reader of stored models: it tells the kinds of file apart, and never runs code."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+import pickle
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import safetensors
 import torch
 
 from recipemgr.errors import UserError
-from recipemgr.quantization import is_quantizer_key
-from recipemgr.quantization.forward import PREFIX
-from recipemgr.quantization.policy import Format
-from recipemgr.report import LayerReport, SparsityReport
-from recipemgr.storage.checkpoint import Checkpoint, read_weights
-from recipemgr.storage.onnx_file import read_file
+from recipemgr.storage import onnx_file, packing, torch_file
+from recipemgr.storage.saved import CHECKPOINT_VERSION, Kind, SavedModel
+from recipemgr.storage.weights import plain_key
+from recipemgr.utils.files import StrPath
+from recipemgr.utils.version import check_version
+
+_DESCRIPTIONS: dict[Kind, str] = {
+    "checkpoint": "a checkpoint of recipemgr",
+    "compact": "a compact file",
+    "weights": "a plain state dict",
+    "onnx": "an ONNX file",
+}
 
 
-@dataclass(frozen=True)
-class SavedModel:
-    path: Path
-    kind: str
-    report: SparsityReport
-    recipe: str | None
-    phase: str | None
-    epoch: float | None
-    arch_key: str | None
-
-
-def read_saved(path: Path) -> SavedModel:
-    """An ONNX or compact file, a checkpoint or its folder, or a plain state dict."""
-    if exported := read_file(path):
-        return SavedModel(path, **vars(exported))
-    saved = read_weights(path)
+def read(path: StrPath, *kinds: Kind) -> SavedModel:
+    """Read a file, or a folder's ``checkpoint.pth``. If ``kinds`` are given, refuse any other."""
+    path = Path(path).expanduser()
+    if (path / "checkpoint.pth").is_file():
+        path /= "checkpoint.pth"
+    with path.open("rb") as file:
+        start = file.read(9)
+    expected = " or ".join(_DESCRIPTIONS[kind] for kind in kinds) or "a saved model"
     try:
-        report = SparsityReport(tuple(_layers(saved)))
-        about = saved.recipe, saved.phase, saved.epoch, saved.arch_key
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{saved.path} is damaged, or is no checkpoint of recipemgr") from error
-    return SavedModel(saved.path, "checkpoint" if saved.saved else "weights", report, *about)
+        saved = _parse(path, start)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # a parser fed with damaged bytes may raise anything
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        if found and isinstance(error, pickle.UnpicklingError):
+            raise UserError(
+                f"{path} holds a Python object, {found[1]}, and loading it could run code: "
+                "save only the model's state_dict()"
+            ) from error
+        raise UserError(f"{path} is damaged, truncated, or not {expected}") from error
+    if kinds and saved.kind not in kinds:
+        raise UserError(f"{path} is {_DESCRIPTIONS[saved.kind]}, not {expected}")
+    return saved
 
 
-def _layers(saved: Checkpoint) -> Iterator[LayerReport]:
-    bits, seen = _bits(saved), set()
-    for key, tensor in saved.state_dict.items():
-        if "weight" not in key.rpartition(".")[2] or is_quantizer_key(key):
-            continue
-        if torch.is_tensor(tensor) and tensor.dim() > 1:
-            place = tensor.data_ptr(), tensor.shape  # which tied weights share
-            if place not in seen:
-                seen.add(place)
-                zeros = int((tensor == 0).sum())
-                yield LayerReport(key, tuple(tensor.shape), tensor.numel(), zeros, bits.get(key))
+def _parse(path: Path, start: bytes) -> SavedModel:
+    if start[8:] == b"{":  # safetensors: the length of a JSON header, then the header
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+            metadata = file.metadata() or {}
+        if packing.FORMAT in metadata:
+            return SavedModel(path, *packing.decode(tensors, metadata, path), "compact")
+        return _plain_weights(path, dict(sorted(tensors.items())))
+    if start[:1] == b"\x08" or path.suffix.lower() == ".onnx":  # 8 opens ONNX's IR version
+        about, layers = onnx_file.read(path)
+        return SavedModel(path, {}, about, "onnx", layers)
+
+    saved = torch_file.read(path)
+    if not isinstance(saved, Mapping):
+        raise UserError(f"{path} holds a {type(saved).__name__}, not a checkpoint")
+    if "format_version" not in saved:
+        return _plain_weights(path, saved)
+    check_version(path, saved["format_version"], CHECKPOINT_VERSION)
+    if not isinstance(saved.get("state_dict"), Mapping):
+        raise UserError(f"{path} is damaged: it has no state_dict")
+    return SavedModel(path, saved["state_dict"], saved, "checkpoint")
 
 
-def _bits(saved: Checkpoint) -> dict[str, int]:
-    """Of the weights whose quantizers are on. A module has a buffer of flags for each plan."""
-    bits, plans_so_far = {}, Counter[str]()
-    for module, _, plan in (saved.saved.get("quantization") or {}).get("plans", ()):
-        prefix = f"{module}." if module else ""
-        if saved.state_dict[f"{prefix}{PREFIX}flags{plans_so_far[module] or ''}"][0]:
-            for name, integers in plan.get("weights", {}).items():
-                bits[prefix + name] = Format(**integers).bits
-        plans_so_far[module] += 1
-    return bits
+def _plain_weights(path: Path, saved: Mapping[str, Any]) -> SavedModel:
+    """A state dict that another program saved, perhaps under one of the usual keys."""
+    nests = [saved.get(key) for key in ("state_dict", "model_state_dict", "model")]
+    state = next((nest for nest in nests if isinstance(nest, Mapping)), saved)
+    if not state or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in state.items()):
+        raise UserError(f"{path} holds neither a checkpoint nor a state dict")
+    state = {plain_key(key): value for key, value in state.items()}
+    for prefix in ("module.", "model."):  # of DDP, and of a LightningModule
+        if all(key.startswith(prefix) for key in state):
+            state = {key.removeprefix(prefix): value for key, value in state.items()}
+    return SavedModel(path, state)

@@ -1,15 +1,12 @@
-"""Reading and writing torch's files with care: whole or not at all, and never running code."""
+"""torch's own file format, written atomically and read without running code."""
 
 from __future__ import annotations
 
-import pickle
-import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from recipemgr.errors import UserError
@@ -35,36 +32,18 @@ def write(path: StrPath, contents: Mapping[str, Any]) -> None:
 
 
 def unwritten(path: StrPath, cause: OSError) -> OSError:
+    """The error for a failed save, which says whether an earlier file is still there."""
     kept = "; the earlier file is intact" if Path(path).is_file() else ""
     return OSError(cause.errno, f"not saved: {cause.strerror}{kept}", str(path))
 
 
 def read(path: Path) -> Any:
-    """What a torch or safetensors file holds, on the CPU."""
+    """What the file holds, on the CPU, once its checksums are verified."""
     with path.open("rb") as file:
-        start = file.read(16)
-    try:
-        if start[8:9] == b"{":
-            with safetensors.safe_open(path, "pt") as tensors:
-                return {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
-        if start.startswith(b"PK"):
-            _verify_checksums(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
-    except Exception as error:  # a parser fed with damaged bytes may raise anything
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        if found and isinstance(error, pickle.UnpicklingError):
-            raise UserError(
-                f"{path} holds a Python object, {found[1]}, and loading it could run code: "
-                "save only the model's state_dict()"
-            ) from error
-        raise UserError(f"{path} is damaged, cut short, or not a checkpoint") from error
-
-
-def _verify_checksums(path: Path) -> None:
-    """torch writes them and never looks at them, so a flipped bit would load as a weight."""
-    with zipfile.ZipFile(path) as archive:
-        computed = any(entry.CRC for entry in archive.infolist())
-        if computed and (damaged := archive.testzip()):
-            raise zipfile.BadZipFile(f"wrong checksum of {damaged}")
+        if file.read(2) == b"PK":  # torch writes a zip archive's checksums but never checks them
+            with zipfile.ZipFile(file) as archive:
+                computed = any(entry.CRC for entry in archive.infolist())
+                if computed and (damaged := archive.testzip()):
+                    raise zipfile.BadZipFile(f"wrong checksum of {damaged}")
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=True)

@@ -9,7 +9,7 @@ import torch
 from recipemgr import save_checkpoint
 from recipemgr.adapters.torchvision import load_classifier, train
 from recipemgr.cli import main
-from recipemgr.storage.onnx_file import read_file
+from recipemgr.storage.reading import read
 from tests.export.graphs import interface
 from tests.quantization.nets import qat
 from tests.toys import entry, one_shot, pruning
@@ -53,7 +53,7 @@ def test_it_prints_size_latency_and_top1_and_keeps_the_recipe(export, kind, file
     assert printed.count(" ms") == 2
     ours, theirs = top1(printed)
     assert ours > 90 and abs(ours - theirs) < 0.3
-    contents = read_file(file)
+    contents = read(file)
     assert (contents.kind, contents.phase) == (kind, "pruned_quantized")
     assert "!QuantizationModifier" in contents.recipe
     assert contents.report.sparsity == pytest.approx(0.9, abs=0.002)
@@ -61,7 +61,7 @@ def test_it_prints_size_latency_and_top1_and_keeps_the_recipe(export, kind, file
 
 def test_one_shot_calibrates_on_the_checkpoints_own_data(export):
     assert "top-1" not in export("dense --one-shot one-shot --recipe-args sparsity=0.3 -o a.onnx")
-    contents = read_file("a.onnx")
+    contents = read("a.onnx")
     assert contents.report.quantized and "!QuantizationModifier" in contents.recipe
     assert contents.report.sparsity == pytest.approx(0.3, abs=0.01)
 
@@ -72,7 +72,7 @@ def test_shrink_after_structured_pruning(export, tmp_path, file):
     (tmp_path / "r.yaml").write_text(pruning("StructuredPruningModifier", **fields) + qat(2))
     ours, theirs = top1(export(f"dense --one-shot r.yaml --shrink --dataset digits -o {file}"))
     assert abs(ours - theirs) < 1
-    assert read_file(file).report.layers[0].shape == (10, 1, 3, 3)
+    assert read(file).report.layers[0].shape == (10, 1, 3, 3)
 
 
 def test_a_checkpoint_from_the_very_step_where_quantization_starts(export, tmp_path):
@@ -121,8 +121,8 @@ def test_mistakes(export, tmp_path, arguments, message):
     assert not list(tmp_path.rglob("*.onnx"))
 
 
-def test_a_cut_onnx_file_is_named_and_a_checkpoint_is_left_to_others(trained, tmp_path):
-    assert read_file(trained / "dense/checkpoint.pth") is None
+def test_a_cut_onnx_file_is_named_and_a_checkpoint_is_told_apart(trained, tmp_path):
+    assert read(trained / "dense/checkpoint.pth").kind == "checkpoint"
     (tmp_path / "cut.onnx").write_bytes(b"\x08\x0a\x12\x07pyt")
-    with pytest.raises(ValueError, match="damaged, cut short"):
-        read_file(tmp_path / "cut.onnx")
+    with pytest.raises(ValueError, match="damaged, truncated"):
+        read(tmp_path / "cut.onnx")

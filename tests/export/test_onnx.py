@@ -7,7 +7,7 @@ from torch import nn
 
 from recipemgr import export_onnx
 from recipemgr.errors import UserError
-from recipemgr.storage.onnx_file import read_file
+from recipemgr.storage.reading import read
 from tests.export.graphs import error, interface, operations, optimized, weights
 from tests.quantization.nets import (
     FAMILIES,
@@ -55,7 +55,7 @@ def test_norms_are_folded_zeros_stay_and_the_model_is_untouched(dtype, path):
     for name, stored in weights(path).items():
         assert stored.dtype == dtype
         assert_same(stored == 0, before[name] == 0)
-    report = read_file(path).report
+    report = read(path).report
     assert (report.sparsity, report.quantized) == (0.75, done.quantized)
     assert b"nets.py" not in path.read_bytes()
 
@@ -86,7 +86,7 @@ def test_every_format_exports_with_pruned_channels_and_dead_gains(fields, path):
         model.norm.weight[4] = 1e-9
     done = export_onnx(quantized(model, x, **fields), x, path)
     assert error(model, path, Block.input(32)) < done.tolerance / 2
-    assert read_file(path).report.sparsity > 0.74
+    assert read(path).report.sparsity > 0.74
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -95,7 +95,7 @@ def test_torchvision_exports(family, path):
     model = quantized(settled(torchvision_model(family), x), x)
     done = export_onnx(model, x[:1], path)
     assert error(model, path, x[:3]) < done.tolerance
-    assert all(layer.bits == 8 for layer in read_file(path).report.layers)
+    assert all(layer.bits == 8 for layer in read(path).report.layers)
     if family in ("resnet", "mobilenet_v2"):
         kernels = optimized(path)
         assert not FLOAT_KERNELS & kernels.keys()
@@ -134,7 +134,7 @@ def test_bert_with_any_length_of_sentence(path):
     assert interface(path)["attention_mask"] == ["batch", "tokens"]
     assert interface(path)["logits"] == ["batch", 2]
     assert error(model, path, sentences(5, 11)) < done.tolerance
-    assert len([layer for layer in read_file(path).report.layers if layer.bits == 8]) == 11
+    assert len([layer for layer in read(path).report.layers if layer.bits == 8]) == 11
 
 
 def test_names_axes_an_old_opset_and_float_storage(path):

@@ -37,6 +37,21 @@ def test_a_checkpoint(cli, tmp_path, step, phase, bits):
     assert data["size"] == (tmp_path / "checkpoint.pth").stat().st_size
 
 
+@pytest.mark.parametrize("kind", ["checkpoint", "compact"])
+def test_only_the_weights_of_layers_count(cli, kind):
+    layers = nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm((8, 4), bias=False), nn.GRU(4, 2)
+    model = nn.Sequential(*layers)
+    model[1].weight = nn.init.eye_(model[0].weight)
+    model.register_buffer("class_weights", torch.ones(3, 3))
+    if kind == "compact":
+        save_compact(model, "model")
+    else:
+        save_checkpoint("model", model, None)
+    found = by_layer(cli("inspect", "model", "--json").data)
+    assert found == by_layer(sparsity_report(model).to_dict())
+    assert [name for name, *_ in found] == ["0.weight", "3.weight_ih_l0", "3.weight_hh_l0"]
+
+
 def test_the_text(cli):
     run = Training(RECIPE).until(16)
     save_checkpoint("model.pth", run.model, run.manager, arch_key="\x1b[2J")
@@ -59,7 +74,7 @@ def test_an_exported_file(cli, kind):
 
 
 def test_plain_weights_count_a_tied_one_once(cli):
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm(4))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm((2, 4)))
     model[1].weight = model[0].weight
     torch.save(model.state_dict(), "weights.pt")
     data = cli("inspect", "weights.pt", "--json").data

@@ -170,7 +170,7 @@ def test_a_damaged_file_is_named(damage, path):
     [
         ({"format_version": 2}, "format version 2.*upgrade"),
         (network(), "holds a Python object"),
-        (network().state_dict(), "holds weights, but is no checkpoint"),
+        (network().state_dict(), "state dict, not a checkpoint"),
         ([1, 2], "holds a list"),
     ],
 )
@@ -202,3 +202,46 @@ def test_a_tilde_is_the_home_folder_when_saving_too(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Run().save("~/run.pth")
     assert (tmp_path / "home" / "run.pth").is_file()
+
+
+OTHER_OPTIMIZERS = [
+    ("SGD", "RMSprop"),
+    ("Adagrad", "SGD"),
+    ("Adagrad", "Adam"),
+    ("Adam", "AdamW"),
+    ("Adam", "NAdam"),
+    ("Adamax", "Adam"),
+    ("Rprop", "ASGD"),
+]
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["named", "older file"])
+@pytest.mark.parametrize(("saved", "given"), OTHER_OPTIMIZERS)
+def test_another_optimizer_is_refused_before_anything_changes(saved, given, named, path):
+    def run_with(name, seed):
+        run = Run(seed, attach=False)
+        run.optimizer = getattr(torch.optim, name)(run.model.parameters(), lr=0.01)
+        run.attach()
+        return run
+
+    contents = torch.load(run_with(saved, 0).train(2).save(path))
+    if not named:
+        del contents["recipemgr.optimizer"]
+        torch.save(contents, path)
+    other = run_with(given, 1)
+    with pytest.raises(UserError, match=f"another optimizer than {given}"):
+        other.load(path)
+    assert_same(other.train(3).model, run_with(given, 1).train(3).model)
+    same = run_with(saved, 1)
+    same.load(path)
+    assert_same(same.train(3).model, run_with(saved, 0).train(3).model)
+
+
+def test_a_subclass_takes_the_state_of_its_torch_optimizer(path):
+    class Logged(torch.optim.SGD):
+        pass
+
+    model = network()
+    optimizer = Logged(model.parameters(), lr=1.0)
+    load_checkpoint(Run().train(2).save(path), model, None, optimizer)
+    assert optimizer.param_groups[0]["momentum"] == 0.9

@@ -7,7 +7,7 @@ from torch import nn
 
 from recipemgr import load_compact, save_compact, sparsity_report
 from recipemgr.errors import UserError
-from recipemgr.storage.onnx_file import read_file
+from recipemgr.storage.reading import read
 from tests.quantization.nets import (
     HAND_WRITTEN,
     Block,
@@ -58,7 +58,7 @@ def test_a_fresh_model_gives_the_same_bits(net, fields, path):
         packed = [tensor for key, tensor in stored.items() if key.endswith("weight:values")]
         assert packed
         assert not any(tensor.is_floating_point() for tensor in packed)
-    report = read_file(path).report
+    report = read(path).report
     assert report.to_dict()["zeros"] == sparsity_report(fresh).zeros
     assert report.quantized == (fields is not None)
 
@@ -83,7 +83,7 @@ def test_tied_weights_are_stored_once_and_exactly_if_one_use_is_in_float(ignore,
 
     x = torch.arange(20)
     assert_round_trip(quantized(tied(), x, ignore=ignore), tied(), x, path)
-    assert [layer.bits for layer in read_file(path).report.layers] == [None if ignore else 8]
+    assert [layer.bits for layer in read(path).report.layers] == [None if ignore else 8]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -126,7 +126,7 @@ def rewritten(path, **metadata):
         (lambda path: path.read_bytes()[:-1], "truncated"),
         (lambda path: path.read_bytes()[:-1] + b"\xa5", "checksum"),
         (lambda path: b"some text, not tensors", "not a compact file"),
-        (lambda path: safetensors.torch.save(MLP().state_dict()), "save_compact did not write"),
+        (lambda path: safetensors.torch.save(MLP().state_dict()), "state dict, not a compact file"),
         (lambda path: rewritten(path, **{"recipemgr.compact": "2"}), "version 2.*upgrade"),
     ],
 )
@@ -151,7 +151,7 @@ def test_another_architecture_is_refused_and_left_alone(prepare, other, path):
 def test_version_1_opens():
     path = Path(__file__).with_name("version-1.safetensors")
     model = load_compact(ConvNet(), path)
-    assert read_file(path).phase == "pruned_quantized"
+    assert read(path).phase == "pruned_quantized"
     assert [layer.bits for layer in sparsity_report(model).layers] == [8, 4, None]
     outputs = predict(model, torch.linspace(-2, 2, 144).view(1, 4, 6, 6))
     assert outputs[0].tolist() == pytest.approx([0.3065, -0.2645, 0.1041, 0.2562], abs=2e-3)

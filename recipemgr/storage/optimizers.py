@@ -1,0 +1,50 @@
+"""An optimizer's state in a checkpoint, and whether it fits another optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from recipemgr.errors import UserError
+
+NAME = "recipemgr.optimizer"  # a checkpoint's key for the name of the algorithm
+# Settings that tell torch's optimizers apart, and that no scheduler or trainer adds to a group.
+_TELLING = {"betas", "momentum", "alpha", "history_size", "amsgrad", "momentum_decay", "lr_decay"}
+_TELLING |= {"rho", "etas", "lambd", "d"}
+
+
+def inner(optimizer: Optimizer) -> Optimizer:
+    """The optimizer itself, where ``modify`` returned a wrapper around a GradScaler."""
+    return optimizer if isinstance(optimizer, Optimizer) else optimizer.wrapped_optimizer
+
+
+def algorithm(optimizer: Optimizer) -> str:
+    """The name of the optimizer's class, or of the one of torch's that it extends."""
+    optimizer = inner(optimizer)
+    classes = type(getattr(optimizer, "optimizer", optimizer)).__mro__  # Accelerate wraps it
+    known = (c for c in classes if c.__module__.startswith("torch.optim") and c is not Optimizer)
+    return next(known, classes[0]).__name__
+
+
+def check_fit(optimizer: Optimizer, saved: Mapping[str, Any], path: Path) -> None:
+    if not saved.get("optimizer"):
+        raise UserError(f"{path} was saved without an optimizer")
+    theirs, ours = saved["optimizer"]["param_groups"], inner(optimizer).param_groups
+    name = algorithm(optimizer)
+    if saved.get(NAME, name) != name:
+        raise UserError(f"{path} is of another optimizer than {name}: it is of {saved[NAME]}")
+    if NAME not in saved and _settings(theirs[0]) != _settings(ours[0]):  # an older file
+        raise UserError(f"{path} is of another optimizer than {name}")
+    saved_sizes, sizes = ([len(group["params"]) for group in groups] for groups in (theirs, ours))
+    if saved_sizes != sizes:
+        raise UserError(
+            f"{path} is of an optimizer with groups of {saved_sizes} parameters, "
+            f"but this one has {sizes}"
+        )
+
+
+def _settings(group: Mapping[str, Any]) -> tuple[set[str], bool]:
+    return group.keys() & _TELLING, bool(group.get("decoupled_weight_decay"))

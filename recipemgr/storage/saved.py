@@ -1,0 +1,145 @@
+"""What a stored file holds, whatever its kind."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from recipemgr.errors import UserError
+from recipemgr.manager import ScheduledModifierManager
+from recipemgr.model.names import unwrap
+from recipemgr.quantization import is_quantizer_key
+from recipemgr.quantization.forward import PREFIX
+from recipemgr.quantization.policy import Format
+from recipemgr.report import LayerReport, SparsityReport
+from recipemgr.storage import optimizers, weights
+from recipemgr.storage.structure import Structure
+
+Kind = Literal["checkpoint", "compact", "weights", "onnx"]
+
+CHECKPOINT_VERSION = 1
+# A checkpoint's other keys are the user's extras.
+CHECKPOINT_KEYS = (
+    *("format_version", "state_dict", *Structure._fields, weights.NAMES),
+    *("recipe", "clock", "phase", "manager", "optimizer", optimizers.NAME),
+)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A file's tensors, and in ``saved`` all that it says about them."""
+
+    path: Path
+    state_dict: Mapping[str, Tensor]
+    saved: Mapping[str, Any] = field(default_factory=dict)
+    kind: Kind = "weights"
+    onnx_layers: Sequence[LayerReport] = ()  # an ONNX file has these in place of a state dict
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        return {key: value for key, value in self.saved.items() if key not in CHECKPOINT_KEYS}
+
+    @property
+    def recipe(self) -> str | None:
+        return self.saved.get("recipe")
+
+    @property
+    def epoch(self) -> float | None:
+        about = self.saved.get("clock") if self.kind == "checkpoint" else self.saved
+        return about.get("epoch") if isinstance(about, Mapping) else None
+
+    @property
+    def phase(self) -> str | None:
+        return self.saved.get("phase")
+
+    @property
+    def arch_key(self) -> str | None:
+        return self.saved.get("arch_key")
+
+    @property
+    def class_names(self) -> Sequence[str] | None:
+        return self.saved.get("class_names")
+
+    @property
+    def preprocessing(self) -> Mapping[str, Any] | None:
+        return self.saved.get("preprocessing")
+
+    @property
+    def structure(self) -> Structure:
+        return Structure.from_dict(self.saved)
+
+    @property
+    def report(self) -> SparsityReport:
+        """What ``sparsity_report`` says of the loaded model, without building it."""
+        try:
+            return SparsityReport(tuple(self.onnx_layers or self._layers()))
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"{self.path} is damaged, or was not written by recipemgr") from error
+
+    def restore(
+        self,
+        model: nn.Module,
+        manager: ScheduledModifierManager | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        """Load the file into each object given. If any does not fit, none is changed."""
+        model = unwrap(model)
+        try:
+            weights.check_fit(model, self.state_dict, self.structure, resuming=manager is not None)
+        except UserError as error:
+            problem = f"{self.path} does not fit this model, as it is of another architecture"
+            raise UserError(f"{problem}: {error}") from error
+        if optimizer is not None:
+            optimizers.check_fit(optimizer, self.saved, self.path)
+        if manager is not None:
+            if not self.saved.get("manager"):
+                raise UserError(f"{self.path} was saved without a manager, so it holds no run")
+            manager.load_state_dict(self.saved["manager"])
+
+        self.structure.apply(model)
+        weights.load(model, self.state_dict)
+        if optimizer is not None:
+            optimizers.inner(optimizer).load_state_dict(self.saved["optimizer"])
+
+    def _layers(self) -> Iterator[LayerReport]:
+        state, names = self.state_dict, self.saved.get(weights.NAMES)
+        bits = {_identity(state[key]): width for key, width in self._quantized_weights()}
+        seen = set()
+        for key in _likely_weights(state) if names is None else names:
+            tensor = state[key]
+            if (identity := _identity(tensor)) not in seen:
+                seen.add(identity)
+                shape, zeros = tuple(tensor.shape), int((tensor == 0).sum())
+                yield LayerReport(key, shape, tensor.numel(), zeros, bits.get(identity))
+
+    def _quantized_weights(self) -> Iterator[tuple[str, int]]:
+        """The key and bits of each weight whose quantizer is on."""
+        plans_so_far = Counter[str]()  # a module has one buffer of flags for each of its plans
+        for module, _, plan in (self.structure.quantization or {}).get("plans", ()):
+            prefix = f"{module}." if module else ""
+            if self.state_dict[f"{prefix}{PREFIX}flags{plans_so_far[module] or ''}"][0]:
+                for name, integers in plan.get("weights", {}).items():
+                    yield prefix + name, Format(**integers).bits
+            plans_so_far[module] += 1
+
+
+def _identity(tensor: Tensor) -> tuple[int, torch.Size]:
+    """Equal for tied weights, which share their memory."""
+    return tensor.data_ptr(), tensor.shape
+
+
+def _likely_weights(state: Mapping[str, Any]) -> Iterator[str]:
+    """Guess from the keys, for a file that does not list its weights."""
+    for key, tensor in state.items():
+        is_matrix = torch.is_tensor(tensor) and tensor.dim() > 1
+        if is_matrix and "weight" in key.rpartition(".")[2] and not is_quantizer_key(key):
+            bias = state.get(key.removesuffix("weight") + "bias")
+            if bias is None or bias.shape != tensor.shape:  # equal shapes mean a LayerNorm
+                yield key
