@@ -83,7 +83,9 @@ def test_tied_weights_are_stored_once_and_exactly_if_one_use_is_in_float(ignore,
 
     x = torch.arange(20)
     assert_round_trip(quantized(tied(), x, ignore=ignore), tied(), x, path)
-    assert [layer.bits for layer in read(path).report.layers] == [None if ignore else 8]
+    assert read(path).saved["bits"] == ({} if ignore else {"0.weight": 8})
+    loaded = sparsity_report(load_compact(tied(), path)).layers
+    assert [row.bits for row in read(path).report.layers] == [row.bits for row in loaded] == [8]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
