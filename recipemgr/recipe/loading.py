@@ -12,7 +12,7 @@ from recipemgr.recipe.overrides import parse_overrides, with_versions
 from recipemgr.recipe.parse.faults import Faults
 from recipemgr.recipe.parse.limits import MAX_MODIFIERS
 from recipemgr.recipe.parse.markdown import yaml_in
-from recipemgr.recipe.parse.sections import Section, lay_out
+from recipemgr.recipe.parse.sections import Section, split_sections
 from recipemgr.recipe.parse.source import read
 from recipemgr.recipe.parse.variables import Scope, number_in
 from recipemgr.recipe.parse.yaml_tree import BROKEN, Node, check_spaces, node_of, parse
@@ -45,7 +45,7 @@ def load(
 def salvage(
     source: StrPath, variables: Variables = None
 ) -> tuple[Recipe | None, list[RecipeError]]:
-    """The modifiers that are sound, if there are any, and the faults of the rest."""
+    """Load what can be loaded: the valid modifiers, if any, and the faults of the rest."""
     try:
         recipe, faults = _read(source, variables, ())
     except RecipeError as error:
@@ -60,7 +60,7 @@ def _read(
     faults = Faults(file)
     text = yaml_in(text, faults)
     tree = parse(text, faults)
-    root = _overridden(tree, parse_overrides(variables), faults)
+    root = _apply_overrides(tree, parse_overrides(variables), faults)
     count = sum(len(section.modifiers) for section in (root, *root.stages.values()))
     if count > MAX_MODIFIERS:
         faults.stop(f"the recipe has {count:,} modifiers; the limit is {MAX_MODIFIERS:,}")
@@ -90,10 +90,10 @@ def _read(
     return Recipe(stages, metadata, steps), faults.found
 
 
-def _overridden(tree: Node, overrides: dict[str, Any], faults: Faults) -> Section:
-    """Change the variables' own nodes, so that their aliases follow."""
+def _apply_overrides(tree: Node, overrides: dict[str, Any], faults: Faults) -> Section:
+    """Apply overrides to the variables' own nodes, so that their aliases get them too."""
     if overrides:
-        root = lay_out(tree, Faults(faults.file, quiet=True))
+        root = split_sections(tree, Faults(faults.file, quiet=True))
         sections = (root, *root.stages.values())
         for name, value in overrides.items():
             nodes = [section.variables[name] for section in sections if name in section.variables]
@@ -103,7 +103,7 @@ def _overridden(tree: Node, overrides: dict[str, Any], faults: Faults) -> Sectio
                 guess = nearest(name, (known for s in sections for known in s.variables))
                 problem = f"the recipe defines no variable {name!r}"
                 faults.add(problem, field="recipe_variables", suggestion=guess)
-    return lay_out(tree, faults)
+    return split_sections(tree, faults)
 
 
 def _modifiers(section: Section, scope: Scope, faults: Faults) -> tuple[Modifier, ...]:

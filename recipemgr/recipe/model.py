@@ -20,7 +20,7 @@ METADATA = "__metadata__"
 class Recipe:
     """``stages`` is in file order; its only key is None when the recipe has no stages.
 
-    The metadata of a stage stands in ``metadata`` under the stage's name.
+    The metadata of a stage is kept in ``metadata`` under the stage's name.
     """
 
     stages: Mapping[str | None, tuple[Modifier, ...]]
@@ -68,7 +68,7 @@ class Recipe:
         return UNSET if last == UNSET else math.ceil(last - TOLERANCE)
 
     def phase(self, epoch: float) -> str | None:
-        """What the model is at ``epoch``, or None while pruning or quantization changes it."""
+        """The phase at ``epoch``, such as ``pruned``, or None while the model is changing."""
         pruners = self.of_kind("pruning")
         pruned_at = max((m.end_epoch for m in pruners), default=math.inf)
         quantizing = [m.start_epoch for m in self.of_kind("quantization")]

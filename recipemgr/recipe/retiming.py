@@ -18,8 +18,8 @@ def compose(base: Recipe, addition: Recipe, keep_original_epochs: bool = False) 
     """A staged recipe in which ``addition`` starts where ``base`` ends."""
     if not keep_original_epochs:
         boundary = max(0, base.max_epochs)
-        base = _changed(base, lambda modifier: _closed(modifier, boundary))
-        addition = _changed(addition, lambda modifier: _delayed(modifier, boundary))
+        base = _map_modifiers(base, lambda modifier: _end_at(modifier, boundary))
+        addition = _map_modifiers(addition, lambda modifier: _delay(modifier, boundary))
     base_name = f"pre_{next(iter(addition.stages))}" if addition.staged else "stage_0"
     addition_name = f"stage_{len(base.stages) + 1}" if base.staged else "stage_1"
     stages: dict[str, tuple[Modifier, ...]] = {}
@@ -44,7 +44,7 @@ def rescale(recipe: Recipe, epochs: float) -> Recipe:
     if recipe.max_epochs <= 0:
         raise RecipeError("the recipe has no length to rescale; add an EpochRangeModifier")
     scale = float(epochs) / recipe.max_epochs
-    scaled = _changed(recipe, lambda modifier: modifier.retimed(scale=scale))
+    scaled = _map_modifiers(recipe, lambda modifier: modifier.retimed(scale=scale))
     if scaled.max_epochs >= epochs - TOLERANCE:
         return scaled
     # The recipe ended inside its last epoch, and the rest of that epoch has grown past one.
@@ -53,7 +53,7 @@ def rescale(recipe: Recipe, epochs: float) -> Recipe:
     return replace(scaled, stages={**scaled.stages, last: (*scaled.stages[last], span)})
 
 
-def _changed(recipe: Recipe, change: Callable[[Modifier], Modifier]) -> Recipe:
+def _map_modifiers(recipe: Recipe, change: Callable[[Modifier], Modifier]) -> Recipe:
     def located(modifier: Modifier) -> Modifier:
         try:
             return change(modifier)
@@ -65,12 +65,12 @@ def _changed(recipe: Recipe, change: Callable[[Modifier], Modifier]) -> Recipe:
     return replace(recipe, stages=stages)
 
 
-def _closed(modifier: Modifier, boundary: int) -> Modifier:
+def _end_at(modifier: Modifier, boundary: int) -> Modifier:
     if modifier.end_epoch != UNSET or modifier.ignores_end or modifier.outlives_stage:
         return modifier
     return modifier.replaced(end_epoch=boundary)
 
 
-def _delayed(modifier: Modifier, boundary: int) -> Modifier:
+def _delay(modifier: Modifier, boundary: int) -> Modifier:
     moved = modifier.retimed(shift=boundary)
     return moved.replaced(start_epoch=boundary) if moved.start_epoch == UNSET else moved

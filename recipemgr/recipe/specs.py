@@ -7,14 +7,13 @@ from typing import Any
 
 from recipemgr.errors import RecipeError, nearest
 from recipemgr.modifiers.base import REFUSED, REGISTRY, Modifier, Origin
-from recipemgr.recipe.parse.faults import Faults
-from recipemgr.recipe.parse.limits import MAX_FAULTS
+from recipemgr.recipe.parse.faults import MAX_FAULTS, Faults
 from recipemgr.recipe.parse.variables import Scope
 from recipemgr.recipe.parse.yaml_tree import BROKEN, Node, Pairs, entries
 
 
 def build(node: Node, scope: Scope, faults: Faults) -> Modifier | None:
-    """The modifier, or None once its faults are reported."""
+    """Build the modifier, or add its faults to ``faults`` and return None."""
     spec = _spec(node, faults)
     value = node.target.value
     if type(value) is not Pairs and value is not None:
@@ -38,7 +37,7 @@ def build(node: Node, scope: Scope, faults: Faults) -> Modifier | None:
     try:
         modifier = spec(**fields)
     except RecipeError as error:
-        for found in _worth_telling(error, spec, fields):
+        for found in _root_causes(error, spec, fields):
             for fault in origin.locate(found):
                 faults.add(fault.problem, fault.line, fault.field, fault.suggestion)
         return None
@@ -68,10 +67,10 @@ def _lines(path: str, key: Node, item: Node) -> Iterator[tuple[str, int]]:
                 yield from _lines(f"{path}.{inner.value}", inner, value)
 
 
-def _worth_telling(
+def _root_causes(
     error: RecipeError, spec: type[Modifier], fields: dict[str, Any]
 ) -> list[RecipeError]:
-    """The faults, without those that only follow from another, and with any that they hid."""
+    """Drop faults that only follow from another, and add any fault of the epochs."""
     faults = error.faults
     misspelt = {fault.suggestion for fault in faults} - set(fields) - {None}
     faults = [

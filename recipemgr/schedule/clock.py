@@ -22,7 +22,7 @@ class Clock:
 
     @classmethod
     def standing_at(cls, epoch: float) -> Clock:
-        """For an attach that takes no steps, and so has no ``steps_per_epoch``."""
+        """A clock fixed at ``epoch``, for use without training and ``steps_per_epoch``."""
         return cls(_FINE_STEPS, round(min(epoch, 2 * MAX_EPOCH) * _FINE_STEPS))
 
     @property
@@ -85,7 +85,7 @@ class Window:
         """The step of the update after the one made at epoch ``last``, if one is left.
 
         Updates fall on the start step, the end step, and every ``frequency`` epochs
-        between. Those that the clock has jumped over are made up by one, at the
+        between. If the clock has jumped over some, a single update replaces them, at the
         present step or the end step.
         """
         if last is None:
@@ -111,13 +111,13 @@ class Position:
     length: int | None
 
     def step(self, steps_per_epoch: float) -> int:
-        """Where the clock belongs: at the epoch's first step, if its length is unknown."""
+        """The step that this position means; the epoch's first if its length is unknown."""
         batches, length = (self.batches, self.length) if self.length else (0, 1)
         steps, epochs = _exact(steps_per_epoch)
         return (self.epoch * length + batches) * steps // (length * epochs)
 
     def explains(self, clock: Clock) -> bool:
-        """Whether nothing but these batches has moved the clock."""
+        """Whether the clock is at the step that these batches alone would have led to."""
         first = self.step(clock.steps_per_epoch)
         last = first if self.length else self.next_epoch().step(clock.steps_per_epoch)
         return first <= clock.step <= last

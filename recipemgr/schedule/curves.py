@@ -1,4 +1,4 @@
-"""Ramps and rate curves, as pure functions."""
+"""Sparsity ramps and learning rate curves, as pure functions."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def blend(init: float, final: float, share: float) -> float:
 
 
 def sawtooth(epoch: float, window: Window, cycle: float, steps_per_epoch: float) -> float:
-    """A share that climbs from 0 to 1 over the steps of each cycle, a short last one too."""
+    """Rises from 0 at each cycle's first step to 1 at its last, even if it is cut short."""
     if window.is_over(epoch):
         return 1.0
     cycle_start = window.start + whole_periods(epoch - window.start, cycle) * cycle

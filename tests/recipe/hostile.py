@@ -41,7 +41,7 @@ HOSTILE = {
         lambda: prune(0, 1, **{f"field{n}": 1 for n in range(50_000)}),
         "500 faults",
     ),
-    "backtracking": (lambda: prune(0, 1, params="'re:(?!x)(.*)*y'"), "too long to match"),
+    "cycles": (lambda: "".join(f"a{n}: eval(a{n})\n" for n in range(999)) + VALID, "20 cycles"),
     "unrolling": (lambda: prune(0, 1, params="'re:((.*){999}){999}y'"), "too long to match"),
     "open comments": (lambda: "<!--" * 500_000 + "\n", "not a recipe"),
 }

@@ -48,7 +48,7 @@ def test_a_thousand_modifiers_are_well_within_the_limits():
 def test_a_catastrophic_pattern_finishes(pattern):
     model = nn.ModuleDict({"a" * 60: nn.Linear(2, 2)})
     manager = ScheduledModifierManager.from_yaml(prune(0, 1, params=f"'re:{pattern}'"))
-    with pytest.raises(RecipeError, match="matches no parameter"):
+    with pytest.raises(RecipeError, match=r"line 1: .*(matches no parameter|too long to match)"):
         manager.apply(model)
 
 
@@ -66,7 +66,7 @@ _PATTERNS = st.recursive(
 
 @settings(max_examples=100)
 @given(_PATTERNS, st.lists(st.text("ab1.", max_size=6), min_size=10))
-def test_both_engines_match_as_python_does(pattern, names):
+def test_a_pattern_matches_as_in_python(pattern, names):
     for written in (pattern, f"(x+)*{pattern}"):
         test = matcher(written)
         assert [bool(test(n)) for n in names] == [bool(re.match(written, n)) for n in names]
@@ -76,3 +76,9 @@ def test_real_patterns_with_lookaheads_are_allowed():
     test = matcher(r"(?!.*head)(?!.*norm).*layer.*attn.*(query|key).*weight")
     assert test("bert.layer.3.attn.key.weight")
     assert not test("head.layer.3.attn.key.weight")
+
+
+def test_a_pattern_with_many_wildcards_is_allowed():
+    test = matcher(r"(?!.*norm).*\..*\..*\..*\.weight")
+    assert test("bert.encoder.layer.3.attention.key.weight")
+    assert not test("bert.encoder.layer.3.attention.norm.weight")

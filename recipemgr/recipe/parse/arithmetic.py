@@ -15,7 +15,7 @@ from simpleeval import SimpleEval
 from recipemgr.errors import RecipeError, nearest
 from recipemgr.recipe.parse.limits import MAX_DIGITS, MAX_EXPRESSION_LENGTH, MAX_OPERATIONS
 
-_ENORMOUS = f"the result is too large: the limit is 1e{MAX_DIGITS}"
+_TOO_LARGE = f"the result is too large: the limit is 1e{MAX_DIGITS}"
 
 
 def _bounded(operation: Callable[..., Any]) -> Callable[..., float]:
@@ -87,7 +87,7 @@ class Expression:
         except ZeroDivisionError:
             raise RecipeError("division by zero") from None
         except OverflowError:
-            raise RecipeError(_ENORMOUS) from None
+            raise RecipeError(_TOO_LARGE) from None
         except TypeError:
             raise RecipeError("a function got the wrong number or kind of arguments") from None
 
@@ -101,7 +101,7 @@ def _names_in(tree: ast.expr) -> list[str]:
                 names.append(name)
             case ast.Constant(value=int(number) | float(number)) if not isinstance(number, bool):
                 if number > 10**MAX_DIGITS:
-                    raise RecipeError(_ENORMOUS)
+                    raise RecipeError(_TOO_LARGE)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 pending += [right, left]
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
@@ -112,7 +112,7 @@ def _names_in(tree: ast.expr) -> list[str]:
                     raise RecipeError(problem, suggestion=nearest(name, _FUNCTIONS))
                 pending += arguments
             case ast.Tuple():
-                raise RecipeError("a comma cannot stand here; decimals take a point, as in 0.9")
+                raise RecipeError("a comma is not allowed here; decimals take a point, as in 0.9")
             case _:
                 raise RecipeError(_ALLOWED)
         operations += not isinstance(node, (ast.Name, ast.Constant))

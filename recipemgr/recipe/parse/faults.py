@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from recipemgr.errors import RecipeError, raise_together, warn
-from recipemgr.recipe.parse.limits import MAX_FAULTS
+
+MAX_FAULTS = 500
 
 
 @dataclass
 class Faults:
+    """The faults found so far in one recipe."""
+
     file: str | None
     found: list[RecipeError] = field(default_factory=list)
     quiet: bool = False  # gives no warnings
@@ -28,7 +31,7 @@ class Faults:
         self.found.append(fault)
 
     def stop(self, problem: str, line: int | None = None, field: str | None = None) -> NoReturn:
-        """Raise a fault that reading cannot go on from, with those found so far."""
+        """Raise a fatal fault, together with those found so far."""
         last = RecipeError(problem, file=self.file, line=line, field=field)
         raise_together([*self.found, last])
         raise last

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from itertools import accumulate, chain
 from typing import NamedTuple
 
+from markdown_it import MarkdownIt
+
 from recipemgr.recipe.parse.faults import Faults
+from recipemgr.recipe.parse.yaml_tree import SECOND_DOCUMENT
 
 _PREAMBLE = re.compile(r"(?:\s*+<!--.*?-->)*+(?:[ \t]*+\n)*+", re.DOTALL)
 _OPENING = re.compile(r"([ \t]*+)(?:---|\+\+\+)[ \t]*+\n")
-_FENCE = re.compile(r"^[ \t]*+(`{3,}+|~{3,}+)([^`\n]*+)$", re.MULTILINE)
 _MODIFIER = re.compile(
     r"^[ \t]*+(?:-[ \t]++|\w++:[ \t]*+\[?[ \t]*+)?(?:&\S++[ \t]++)?![A-Z]\w*+(?!\S)", re.MULTILINE
 )
@@ -34,7 +38,7 @@ class _Span(NamedTuple):
 
 
 def yaml_in(text: str, faults: Faults) -> str:
-    """The YAML of ``text``, on the lines where it stands there."""
+    """The YAML in ``text``, padded with empty lines so that its line numbers stay the same."""
     text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     text = _TABBED_BLANK.sub("", text) if "\t" in text else text
     preamble = _PREAMBLE.match(text)
@@ -58,8 +62,7 @@ def _recipe_span(text: str, start: int, faults: Faults) -> _Span:
             problem = "modifiers are left below the front matter; move its closing line under them"
             faults.stop(problem, _line(text, loose))
         if not is_page and (key := _KEY.search(text, body)) and not _PROSE.search(text, body):
-            problem = "a second YAML document stands below the first; a recipe is one document"
-            faults.stop(problem, _line(text, key.start()))
+            faults.stop(SECOND_DOCUMENT, _line(text, key.start()))
         if not blocks or _MODIFIER.search(text, *front):
             return front
     elif not is_page and (loose is not None or not blocks):
@@ -68,7 +71,7 @@ def _recipe_span(text: str, start: int, faults: Faults) -> _Span:
         problem = (
             "the front matter is never closed by a second --- line"
             if _OPENING.match(text, start)
-            else "a Markdown recipe stands in the front matter, between two --- lines at the top "
+            else "a Markdown recipe belongs in the front matter, between two --- lines at the top "
             "of the page, or in one fenced block"
         )
         faults.stop(problem, _line(text, start if loose is None else loose))
@@ -79,7 +82,7 @@ def _recipe_span(text: str, start: int, faults: Faults) -> _Span:
 
 
 def _front_matter(text: str, start: int, alone: bool = False) -> _Span | None:
-    """With ``alone``, only if no modifier follows it."""
+    """The front matter at ``start``, if any. With ``alone``, None if a modifier follows it."""
     opening = _OPENING.match(text, start)
     if not opening or _OPENING.match(text, opening.end()):  # an empty one is only a YAML marker
         return None
@@ -92,19 +95,23 @@ def _front_matter(text: str, start: int, alone: bool = False) -> _Span | None:
 
 def _modifiers_in(text: str, start: int) -> tuple[list[_Span], int | None]:
     """The fenced blocks that hold modifiers, and the first modifier outside any block."""
-    inside: list[_Span] = []
-    outside: list[_Span] = []
-    fence = None
-    for mark in _FENCE.finditer(text, start):
-        if fence is None:
-            outside.append(_Span(start, mark.start()))
-            fence, start = mark[1], mark.end() + 1
-        elif mark[1].startswith(fence) and not mark[2].strip():
-            inside.append(_Span(start, mark.start()))
-            fence, start = None, mark.end()
-    (inside if fence else outside).append(_Span(start, len(text)))
+    blocks = list(_fenced_blocks(text, start))
+    edges = [start, *chain.from_iterable(blocks), len(text)]
+    outside = zip(edges[::2], edges[1::2], strict=True)
     loose = (found.start() for span in outside if (found := _MODIFIER.search(text, *span)))
-    return [span for span in inside if _MODIFIER.search(text, *span)], next(loose, None)
+    return [span for span in blocks if _MODIFIER.search(text, *span)], next(loose, None)
+
+
+def _fenced_blocks(text: str, start: int) -> Iterator[_Span]:
+    if "```" not in text and "~~~" not in text:  # spares plain YAML a second parse
+        return
+    lines = text[start:].split("\n")
+    offsets = list(accumulate((len(line) + 1 for line in lines), initial=start))
+    unindented = "".join(f"{line.lstrip()}\n" for line in lines)  # a fence counts at any depth
+    for token in MarkdownIt("zero").enable("fence").parse(unindented):
+        if token.type == "fence" and token.map:
+            first = token.map[0] + 1
+            yield _Span(offsets[first], offsets[first + token.content.count("\n")])
 
 
 def _without_examples(text: str, start: int) -> str:

@@ -23,7 +23,8 @@ class Section:
     stages: dict[str, Section] = field(default_factory=dict)
 
 
-def lay_out(root: Node, faults: Faults) -> Section:
+def split_sections(root: Node, faults: Faults) -> Section:
+    """Sort a recipe's tree into its modifiers, variables, metadata and stages."""
     if root.tag or type(root.value) is list:
         return Section(_group(root, GROUP, faults))
     if root.value is None:

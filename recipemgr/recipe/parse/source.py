@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +12,8 @@ from recipemgr.recipe.parse.limits import MAX_BYTES
 from recipemgr.utils.files import StrPath
 
 _SUFFIXES = (".yaml", ".yml", ".md")
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# What each byte that is not UTF-8 means in Windows-1252, by the surrogate that stands for it.
+_WINDOWS_1252 = dict(enumerate(bytes(range(128, 256)).decode("cp1252", "replace"), 0xDC80))
 
 
 class Source(NamedTuple):
@@ -90,12 +85,8 @@ def _check_size(size: int, file: str | None) -> None:
 
 
 def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    if data[:4].count(0) == 2:  # UTF-16 without its mark
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
-    # Bytes that are not UTF-8 come from a Windows editor, which may have touched only one line.
-    text = data.decode("utf-8", errors="surrogateescape")
-    as_windows = bytes(range(128, 256)).decode("cp1252", errors="replace")
-    return text if text.isascii() else text.translate(dict(enumerate(as_windows, 0xDC80)))
+    # JSON's rule is YAML's too: UTF-8, -16 or -32, told by a byte order mark or by zero bytes.
+    encoding = json.detect_encoding(data)
+    # A Windows editor may have touched only one line, so the rest must still read as UTF-8.
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    return data.decode(encoding, errors).translate(_WINDOWS_1252)

@@ -1,4 +1,4 @@
-"""From nodes to plain values: variables are looked up and ``eval(...)`` is worked out."""
+"""From nodes to plain values: variables are looked up and ``eval(...)`` is evaluated."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -25,20 +25,12 @@ class _Variable(NamedTuple):
     height: int = 0
 
 
-@dataclass
-class _Expansion:
-    """How much has been written out so far, in all scopes of one recipe."""
-
-    size: int = 0
-    depth: int = 0
-
-
 class Scope:
     """The variables of the root, or of one stage, which also sees the root's."""
 
     def __init__(self, faults: Faults, root: Scope | None = None) -> None:
         self._faults = faults
-        self._expansion: _Expansion = root._expansion if root else _Expansion()
+        self._budget: limits.Budget = root._budget if root else limits.Budget(faults)
         self._variables: ChainMap[str, _Variable] = (
             root._variables.new_child() if root else ChainMap()
         )
@@ -49,29 +41,31 @@ class Scope:
         return self._variables[name].value
 
     def define(self, nodes: Mapping[str, Node]) -> None:
-        """Work out each variable after those that it uses. Chains may be of any length."""
+        """Evaluate each variable after those that it uses."""
         self._variables.update(dict.fromkeys(nodes, _Variable(BROKEN)))
-        waiting = dict(nodes)
-        for first in nodes:
-            chain = {first: self._uses(waiting.pop(first))} if first in waiting else {}
-            while chain:
-                name, uses = chain.popitem()
-                chain[name] = uses
-                used = next(uses, None)
-                if used is None:
-                    del chain[name]
-                    self._variables[name] = self._variable(nodes[name], name)
-                elif used in chain:
-                    problem = f"the variables form a cycle: {_cycle(list(chain), used)}"
-                    self._faults.add(problem, nodes[name].line, name)
-                elif used in waiting:
-                    chain[used] = self._uses(waiting.pop(used))
+        for name in self._in_dependency_order(nodes):
+            self._variables[name] = self._variable(nodes[name], name)
+
+    def _in_dependency_order(self, nodes: Mapping[str, Node]) -> list[str]:
+        """Each cycle is reported and then cut, so that the other variables are still checked."""
+        uses = {name: dict.fromkeys(self._uses(node)) for name, node in nodes.items()}
+        cycles = 0
+        while True:
+            try:
+                return [name for name in TopologicalSorter(uses).static_order() if name in nodes]
+            except CycleError as error:
+                cycle, cycles = error.args[1][::-1], cycles + 1
+            if cycles > limits.MAX_CYCLES:  # each costs another sort
+                self._faults.stop(f"stopped reading after {limits.MAX_CYCLES} cycles of variables")
+            name = cycle[-2]
+            del uses[name][cycle[-1]]
+            shown = " -> ".join(cycle if len(cycle) <= 10 else [*cycle[:5], "...", *cycle[-4:]])
+            self._faults.add(f"the variables form a cycle: {shown}", nodes[name].line, name)
 
     def value(self, node: Node, field: str, depth: int = 0, literal: bool = False) -> Any:
         """Plain data, or BROKEN once the fault is reported. ``literal`` leaves eval() as text."""
         line, tag, value = node.line, node.target.tag, node.target.value
-        length = len(value) if isinstance(value, str) else 0
-        self._spend(1 + length // limits.CHARACTERS_PER_VALUE, depth, line, field)
+        self._budget.spend(limits.size_of(value), depth, line, field)
         if tag:
             return self._misplaced(tag, line, field)
         if type(value) is Pairs:
@@ -79,31 +73,22 @@ class Scope:
         if type(value) is list:
             items = [self.value(item, field, depth + 1, literal) for item in value]
             return BROKEN if any(item is BROKEN for item in items) else items
-        if literal or not (length and value.startswith(_EVAL)):
+        if literal or not (isinstance(value, str) and value.startswith(_EVAL)):
             return "<<" if value is MERGE else value
         try:
             result = self._evaluated(value)
         except RecipeError as error:
-            shown = value if length <= 80 else f"{value[:77]}..."
+            shown = value if len(value) <= 80 else f"{value[:77]}..."
             self._faults.add(f"{shown}: {error.problem}", line, field, error.suggestion)
             return BROKEN
-        self._spend(result.size, depth + result.height, line, field)
+        self._budget.spend(result.size, depth + result.height, line, field)
         return result.value
 
     def _variable(self, node: Node, name: str) -> _Variable:
-        before, self._expansion.depth = self._expansion.size, 0
+        before, self._budget.depth = self._budget.size, 0
         value = self.value(node, name)
-        size = self._expansion.size - before if isinstance(value, (str, list, dict)) else 1
-        return _Variable(value, size, self._expansion.depth)
-
-    def _spend(self, size: int, depth: int, line: int | None, field: str) -> None:
-        expansion = self._expansion
-        expansion.size += size
-        expansion.depth = max(expansion.depth, depth)
-        if expansion.size > limits.MAX_VALUES:
-            self._faults.stop(limits.TOO_MANY, line, field[:80])
-        if depth > limits.MAX_NESTING:
-            self._faults.stop(limits.TOO_DEEP, line, field[:80])
+        size = self._budget.size - before if isinstance(value, (str, list, dict)) else 1
+        return _Variable(value, size, self._budget.depth)
 
     def _mapping(self, node: Node, field: str, depth: int, literal: bool) -> Any:
         mapping: dict[Any, Any] = {}
@@ -131,7 +116,7 @@ class Scope:
         slip = nearest("modifiers", words)
         guess = key.replace(slip.rstrip("_ -"), "modifiers") if slip else f"{key}_modifiers"
         problem = (
-            f"{tag} is outside any group: modifiers stand under a key "
+            f"{tag} is outside any group: modifiers belong under a key "
             "that contains 'modifiers', at the root or in a stage"
         )
         self._faults.add(problem, line, field, None if "modifiers" in key else guess)
@@ -196,8 +181,3 @@ def number_in(value: Any, name: str) -> float:
 
 def _inside(text: str) -> str:
     return text.rstrip()[len(_EVAL) : -1].strip()
-
-
-def _cycle(chain: list[str], first: str) -> str:
-    names = [*chain[chain.index(first) :], first]
-    return " -> ".join(names if len(names) <= 10 else [*names[:5], "...", *names[-4:]])

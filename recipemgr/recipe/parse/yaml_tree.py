@@ -13,8 +13,9 @@ from recipemgr.errors import nearest
 from recipemgr.recipe.parse import limits
 from recipemgr.recipe.parse.faults import Faults
 
-BROKEN = object()  # stands for a value whose fault has been reported
+BROKEN = object()  # replaces a value whose fault has been reported
 MERGE = object()  # the key <<
+SECOND_DOCUMENT = "a second YAML document follows the first; a recipe is one document"
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
@@ -106,10 +107,10 @@ def _same(one: Node | tuple[Node, Node], other: Node | tuple[Node, Node]) -> boo
 
 
 def parse(text: str, faults: Faults) -> Node:
-    """The one document of ``text``."""
+    """Parse ``text``, which must hold one YAML document."""
     if odd := _UNPRINTABLE.search(text):
         line = text.count("\n", 0, odd.start()) + 1
-        faults.stop(f"the character {odd[0]!a} cannot stand in YAML", line)
+        faults.stop(f"the character {odd[0]!a} is not allowed in YAML", line)
     parser = _Parser(text)
     try:
         return _Builder(parser, faults).document()
@@ -153,7 +154,7 @@ class _Builder:
         self.next_event = parser.get_event
         self.faults = faults
         self.anchors: dict[str, Node] = {}
-        self.size = 0
+        self.budget = limits.Budget(faults)
 
     def document(self) -> Node:
         root = Node(None, 1)
@@ -163,29 +164,23 @@ class _Builder:
                 if root.value is None and root.tag is None:
                     root = node
                 elif node.value is not None:
-                    problem = "a second YAML document stands below the first; a recipe is one"
-                    self.faults.stop(f"{problem} document", node.line)
+                    self.faults.stop(SECOND_DOCUMENT, node.line)
             elif isinstance(event, yaml.DocumentStartEvent):
-                self.size += 2  # for its two markers
+                self.budget.size += 2  # for its two markers
         return root
 
     def _node(self, event: Any, depth: int) -> Node:
-        line, kind, before = event.start_mark.line + 1, type(event), self.size
+        line, kind, before = event.start_mark.line + 1, type(event), self.budget.size
         if kind is yaml.ScalarEvent:
             node = self._scalar(event, line)
-            self.size += 1 + len(event.value) // limits.CHARACTERS_PER_VALUE
+            self.budget.spend(limits.size_of(event.value), depth, line)
         elif kind is yaml.AliasEvent:
             node = self._alias(event.anchor, line)
-            self.size += node.size
-        elif depth >= limits.MAX_NESTING:
-            self.faults.stop(limits.TOO_DEEP, line)
+            self.budget.spend(node.size, depth + node.height, line)
         else:
+            self.budget.spend(1, depth + 1, line)
             node = self._collection(event, line, depth)
-        if self.size > limits.MAX_VALUES:
-            self.faults.stop(limits.TOO_MANY, line)
-        if depth + node.height > limits.MAX_NESTING:
-            self.faults.stop(limits.TOO_DEEP, line)
-        node.size = self.size - before
+        node.size = self.budget.size - before
         if event.anchor and kind is not yaml.AliasEvent:
             self.anchors[event.anchor] = node
         return node
@@ -206,7 +201,6 @@ class _Builder:
         return Node(BROKEN, line)
 
     def _collection(self, start: Any, line: int, depth: int) -> Node:
-        self.size += 1
         items = []
         while not isinstance(event := self.next_event(), yaml.CollectionEndEvent):
             items.append(self._node(event, depth + 1))
