@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from recipemgr.model.layers import is_weight
 from recipemgr.model.names import Targets
 from recipemgr.model.ranks import count_zeros
 from recipemgr.quantization.coverage import float_operations, weight_states
@@ -160,11 +161,10 @@ def sparsity_report(model: nn.Module) -> SparsityReport:
 def reported_weights(model: nn.Module) -> dict[str, Tensor]:
     """The prunable weights, and the other matrices that layers hold, as an LSTM does."""
     targets = Targets(model)
-    prunable, weights = targets.prunable, dict[str, Tensor]()
-    for name, param in targets.parameters.items():
-        holder = targets.modules[name.rpartition(".")[0]]
-        computed = ".parametrizations." in f".{name}" or name.endswith(("weight_orig", "weight_v"))
-        own = isinstance(holder, (nn.RNNBase, nn.RNNCellBase, nn.Bilinear))
-        if name in prunable or ((own or computed) and param.dim() > 1):
-            weights[name] = param
-    return weights
+    prunable = targets.prunable  # a tied weight may be prunable only under its second name
+    return {
+        name: param
+        for name, param in targets.parameters.items()
+        for path, _, attribute in [name.rpartition(".")]
+        if name in prunable or is_weight(targets.modules[path], attribute, param)
+    }
