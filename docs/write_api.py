@@ -99,6 +99,7 @@ def call(entry):
 
 def example(text):
     language = "pycon" if ">>>" in text else "yaml" if re.search(r"- !\w", text) else "text"
+    text = re.sub(r" +# doctest:.*", "", text)
     return f"```{language}\n{textwrap.dedent(text).strip()}\n```"
 
 
