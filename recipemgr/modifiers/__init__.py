@@ -16,6 +16,7 @@ from recipemgr.modifiers.pruning.gradual import (
 from recipemgr.modifiers.pruning.layers import LayerPruningModifier
 from recipemgr.modifiers.pruning.movement import MovementPruningModifier
 from recipemgr.modifiers.pruning.rigl import RigLPruningModifier
+from recipemgr.modifiers.pruning.scorer import Scorer
 from recipemgr.modifiers.pruning.second_order import MFACPruningModifier, OBSPruningModifier
 from recipemgr.modifiers.pruning.structured import StructuredPruningModifier
 from recipemgr.modifiers.pruning.topkast import TopKASTPruningModifier
@@ -53,6 +54,7 @@ __all__ = [
     "Planned",
     "QuantizationModifier",
     "RigLPruningModifier",
+    "Scorer",
     "SetLearningRateModifier",
     "SetParamModifier",
     "SetWeightDecayModifier",

@@ -1,15 +1,36 @@
-"""Sharing an overall density among tensors, so that the small ones stay denser."""
+"""How an overall sparsity is distributed over tensors: uniformly, globally, or by shape."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 Strategy = Literal["uniform", "erdos_renyi", "erdos_renyi_kernel"]
 
 # A tensor's density is proportional to the sum of these axes over their product.
 _AXES = {"erdos_renyi": slice(2), "erdos_renyi_kernel": slice(None)}
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Each of ``groups`` is ranked together. Any other tensor is ranked alone."""
+
+    shapes: Mapping[str, Sequence[int]]
+    strategy: Strategy = "uniform"
+    groups: Sequence[Sequence[str]] = ()
+
+    def rankings(self) -> list[Sequence[str]]:
+        """The sets of tensors whose units compete with each other."""
+        grouped = {name for group in self.groups for name in group}
+        return [*self.groups, *([name] for name in self.shapes if name not in grouped)]
+
+    def sparsities(self, overall: float) -> dict[str, float]:
+        """A sparsity for each tensor, such that their weights together have ``overall``."""
+        if self.strategy == "uniform":
+            return dict.fromkeys(self.shapes, overall)
+        return {n: 1 - d for n, d in densities(self.shapes, 1 - overall, self.strategy).items()}
 
 
 def densities(

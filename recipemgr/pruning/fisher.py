@@ -22,8 +22,8 @@ _DEVICE_PIECE = 1 << 24
 
 
 @dataclass(frozen=True)
-class Layout:
-    """``size`` weights in blocks of ``block``, seen through ``samples`` gradients."""
+class FisherBlocks:
+    """A Fisher matrix's sizes: ``size`` weights, blocks of ``block``, ``samples`` gradients."""
 
     size: int
     block: int
@@ -63,9 +63,9 @@ class Layout:
 
 
 class InverseFisher:
-    """Takes ``layout.samples`` gradients through ``add``, then answers for H."""
+    """Takes ``layout.samples`` gradients through ``add``, then gives H's diagonals and products."""
 
-    def __init__(self, layout: Layout, damp: float, device: torch.device) -> None:
+    def __init__(self, layout: FisherBlocks, damp: float, device: torch.device) -> None:
         self._layout, self._damp = layout, damp
         self._rows = torch.empty(
             layout.blocks, layout.rows, layout.block, dtype=torch.float32, device=device
@@ -121,7 +121,7 @@ class InverseFisher:
         return product.flatten()[: self._layout.size]
 
     def _factor(self, piece: slice) -> Tensor:
-        """Cholesky's, of F, or for a low-rank block of samples * damp * I + G G^T."""
+        """The Cholesky factor of F, or for a low-rank block that of samples * damp * I + G G^T."""
         layout = self._layout
         if layout.low_rank:
             rows = self._rows[piece].double()

@@ -1,4 +1,4 @@
-"""The gradients of training steps, as the loss gave them. Nothing here waits for a device."""
+"""The unscaled gradients of training steps. Nothing here synchronizes with a GPU."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from recipemgr.model.dtypes import accumulation_dtype
 
 
-def is_taken(optimizer: Optimizer | None, device: torch.device) -> Tensor | bool:
+def step_is_taken(optimizer: Optimizer | None, device: torch.device) -> Tensor | bool:
     """False in a step that a fused optimizer is about to skip for its ``GradScaler``."""
     overflows: Tensor | None = getattr(optimizer, "found_inf", None)
     return True if overflows is None else overflows.to(device) == 0
@@ -38,7 +38,7 @@ class RecentGradients:
         self.clear()
 
     def clear(self) -> None:
-        """Give the memory back. The state keeps its shape."""
+        """Free the buffers' memory. ``state_dict`` keeps its shapes."""
         nothing = torch.zeros((), dtype=torch.float32)
         self._rings = {n: nothing.expand(self._slots, *p.shape) for n, p in self._params.items()}
         self._count.zero_()
@@ -52,7 +52,7 @@ class RecentGradients:
     def record(self, optimizer: Optimizer | None) -> None:
         self.allocate()  # follows a model that has moved
         count = self._count.to(next(iter(self._params.values())).device)
-        counts = torch.ones_like(count, dtype=torch.bool) & is_taken(optimizer, count.device)
+        counts = torch.ones_like(count, dtype=torch.bool) & step_is_taken(optimizer, count.device)
         for name, ring in self._rings.items():
             gradient = step_gradient(self._params[name], optimizer).float()
             ring.index_copy_(0, count.to(ring.device) % self._slots, gradient.unsqueeze(0))

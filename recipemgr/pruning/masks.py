@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from recipemgr.model.ranks import local
-from recipemgr.model.torch_compat import uncompiled
+from recipemgr.model.torch_compat import gradient_hooks, uncompiled
 
 FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -42,7 +42,7 @@ def zero_pruned(tensor: Tensor, keep: Tensor) -> None:
 def zero_moments(
     optimizer: Optimizer | None, param: Tensor, keep: Tensor, keys: Sequence[str] = FIRST_MOMENTS
 ) -> None:
-    """Left alone, a pruned weight's momentum decays into denormals, which are slow."""
+    """Zero the momentum of pruned weights, which would decay into slow denormal numbers."""
     state = {} if optimizer is None else optimizer.state.get(param, {})
     for key in keys:
         moment = state.get(key)
@@ -58,8 +58,8 @@ class _Held:
     gradients: Callable[[], bool] | None
     hook: RemovableHandle | None = None
 
-    def follow(self) -> Tensor:
-        """The mask, on the device that the model has by now."""
+    def on_device(self) -> Tensor:
+        """The mask, moved to the parameter's device if the model has moved."""
         if self.keep.device != self.param.device:
             self.keep = self.keep.to(self.param.device)
         return self.keep
@@ -67,13 +67,12 @@ class _Held:
     @uncompiled  # a compiled function may call backward
     def mask_gradient(self, param: Tensor) -> None:
         if param.grad is not None and self.gradients is not None and self.gradients():
-            zero_pruned(param.grad, self.follow())
+            zero_pruned(param.grad, self.on_device())
 
 
 def gradient_maskers(param: Tensor) -> list[Hashable]:
     """The owners, in any run, of the masks that are hooked to ``param``'s gradient."""
-    hooks = (param._post_accumulate_grad_hooks or {}).values()
-    bound = (getattr(hook, "__self__", None) for hook in hooks)
+    bound = (getattr(hook, "__self__", None) for hook in gradient_hooks(param))
     return [held.owner for held in bound if isinstance(held, _Held)]
 
 
@@ -94,7 +93,7 @@ class Masks:
         """Apply ``keep`` after each step, and to each gradient while ``gradients()`` says so."""
         self.release(owner, name)
         held = self._held.setdefault(name, {})[owner] = _Held(owner, param, keep, gradients)
-        if gradients is not None:
+        if gradients is not None and param.is_floating_point():  # an integer has no gradient
             # A frozen parameter refuses a new hook, but keeps one for when it thaws.
             trainable = param.requires_grad
             param.requires_grad_(True)
@@ -110,7 +109,7 @@ class Masks:
             self._held.pop(name, None)
 
     def unhook(self) -> None:
-        """Leave the model alone from now on. The masks can still be read."""
+        """Remove the gradient hooks. The masks can still be read."""
         for owners in self._held.values():
             for held in owners.values():
                 if held.hook is not None:
@@ -118,10 +117,10 @@ class Masks:
 
     def get(self, owner: Hashable, name: str) -> Tensor | None:
         held = self._held.get(name, {}).get(owner)
-        return None if held is None else held.follow()
+        return None if held is None else held.on_device()
 
     def of(self, name: str) -> list[Tensor]:
-        return [held.follow() for held in self._held.get(name, {}).values()]
+        return [held.on_device() for held in self._held.get(name, {}).values()]
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, keep) for name in self._held for keep in self.of(name))
@@ -129,4 +128,4 @@ class Masks:
     def apply(self) -> None:
         for owners in self._held.values():
             for held in owners.values():
-                zero_pruned(held.param, held.follow())
+                zero_pruned(held.param, held.on_device())

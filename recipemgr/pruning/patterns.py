@@ -1,7 +1,7 @@
 """The shapes in which weights are pruned.
 
-A weight is [outputs, inputs, kernel...]. Blocks and groups lie in the plane of the first
-two axes, separately at each kernel position.
+A pattern gets each weight as [outputs, inputs, kernel...], however its layer stores it. Blocks and
+groups lie in the plane of the first two axes, separately at each kernel position.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -17,37 +18,84 @@ import torch
 from torch import Tensor
 
 from recipemgr.model.ranks import Shards
-from recipemgr.pruning.scores import Scores, array
+from recipemgr.pruning.scores import Saliency, array
 from recipemgr.pruning.select import prune_lowest, refuse_nan
 
 Shape = Sequence[int]
 # Scores beside the mask to rewrite, for each tensor that is ranked with the others.
-Ranked = Sequence[tuple[Scores, Tensor]]
+Ranked = Sequence[tuple[Saliency, Tensor]]
 
 NAMES = ("unstructured", "block4", "block", "filter", "channel", "tensorrt")
-_NEEDS_A_PLANE = "it has no input axis"
+_NO_INPUT_AXIS = "it has no input axis"
 
 
-@dataclass(frozen=True)
-class Unstructured:
-    """Each weight is a unit."""
+class Pattern:
+    """The unit in which weights are pruned. Unless a subclass says otherwise, it is one weight."""
 
-    within_rows = True  # so that ranks which each hold some rows can apply it
+    has_axes = True  # it tells a layer's inputs from its outputs
+    scored_by_norm = False  # a unit's score ignores the signs of its weights' scores
+    ranks_globally = True  # the units of different tensors can compete
+
+    @property
+    def within_rows(self) -> bool:
+        """Whether each unit lies in one row, so that a tensor sharded by rows can be pruned."""
+        return True
+
+    @property
+    def fixed_sparsity(self) -> float | None:
+        """The only sparsity above 0 that it can give, or None if it can give any."""
+        return None
+
+    def gives(self, sparsity: float) -> bool:
+        fixed = self.fixed_sparsity
+        return fixed is None or not sparsity or abs(sparsity - fixed) <= 0.01 + 1e-9
 
     def misfit(self, shape: Shape) -> str | None:
-        """Why a tensor of this shape cannot take the pattern."""
-        return None
+        """Why a tensor of this shape cannot take the pattern, or None if it can."""
+        return _NO_INPUT_AXIS if self.has_axes and len(shape) < 2 else None
 
     def units(self, shape: Shape) -> int:
         return math.prod(shape)
+
+    def units_to_prune(self, targets: Sequence[tuple[Shape, float]]) -> int:
+        """How many units go, given the shape and sparsity of each tensor in one ranking."""
+        units: Counter[float] = Counter()  # by sparsity, so that each is multiplied only once
+        for shape, sparsity in targets:
+            units[sparsity] += self.units(shape)
+        return round(sum(sparsity * size for sparsity, size in units.items()))
 
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         """Rewrite the masks so that ``number`` units are pruned."""
         prune_lowest(ranked, number, shards)
 
 
+class Unstructured(Pattern):
+    """Each weight is a unit."""
+
+    has_axes = False
+
+
+class PerRow(Pattern):
+    """Single weights, ranked within each output's row, as Wanda does (arXiv:2306.11695).
+
+    A unit is one weight of every row, so all rows end with the same sparsity.
+    """
+
+    ranks_globally = False
+
+    def units(self, shape: Shape) -> int:
+        return math.prod(shape[1:])
+
+    def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
+        _refuse_nan_scores(ranked, shards)
+        for scores, keep in ranked:
+            rows = keep.new_ones(keep.flatten(1).shape)
+            lowest = scores.whole().flatten(1).argsort(dim=1, stable=True)[:, :number]
+            keep.copy_(rows.scatter_(1, lowest, 0).view(keep.shape))
+
+
 @dataclass(frozen=True)
-class Tiles:
+class Tiles(Pattern):
     """Tiles of ``rows`` outputs by ``columns`` inputs, scored by their mean. -1 is a whole axis."""
 
     rows: int
@@ -60,7 +108,7 @@ class Tiles:
 
     def misfit(self, shape: Shape) -> str | None:
         if len(shape) < 2:
-            return _NEEDS_A_PLANE
+            return _NO_INPUT_AXIS
         rows, columns = self._size(shape)
         if shape[0] % rows:
             return f"{rows} does not divide its {shape[0]} outputs"
@@ -73,7 +121,7 @@ class Tiles:
         return shape[0] // rows * math.ceil(shape[1] / columns) * math.prod(shape[2:])
 
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
-        tiles = [(Scores(s.name, self._means(s.whole())), self._any(keep)) for s, keep in ranked]
+        tiles = [(Saliency(s.name, self._means(s.whole())), self._any(keep)) for s, keep in ranked]
         prune_lowest(tiles, number, shards)
         for (_, keep), (_, kept) in zip(ranked, tiles, strict=True):
             for lane in self._lanes(keep):
@@ -110,19 +158,22 @@ class Tiles:
 
 
 @dataclass(frozen=True)
-class Channels:
+class WholeChannels(Pattern):
     """Whole output channels (axis 0) or input channels (axis 1), scored by their L2 norm."""
 
     axis: Literal[0, 1]
     within_rows = False
-
-    def misfit(self, shape: Shape) -> str | None:
-        return _NEEDS_A_PLANE if len(shape) < 2 else None
+    scored_by_norm = True
+    ranks_globally = False
 
     def units(self, shape: Shape) -> int:
         return shape[self.axis]
 
-    def norms(self, scores: Scores) -> Tensor:
+    def units_to_prune(self, targets: Sequence[tuple[Shape, float]]) -> int:
+        """Of the narrowest tensor, at the lowest of the sparsities."""
+        return round(min(s for _, s in targets) * min(self.units(shape) for shape, _ in targets))
+
+    def norms(self, scores: Saliency) -> Tensor:
         rows = scores.whole().movedim(self.axis, 0).unsqueeze(-1).flatten(1)
         norms: Tensor = rows.norm(dim=1)
         return norms
@@ -130,46 +181,38 @@ class Channels:
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         """The tensors all lose the same ``number`` channels, ranked by their summed norms.
 
-        One with k times as many channels as the narrowest counts each k in a row as one.
+        In a tensor k times as wide as the narrowest, k consecutive channels form one unit.
         """
         width = min(keep.shape[self.axis] for _, keep in ranked)
         norms = [self.norms(scores).view(width, -1).mean(1) for scores, _ in ranked]
         refuse_nan([s.name for (s, _), n in zip(ranked, norms, strict=True) if n.isnan().any()])
         runs = [keep.movedim(self.axis, 0).unflatten(0, (width, -1)) for _, keep in ranked]
         kept = torch.stack([run.flatten(1).amax(1) for run in runs]).amax(0)
-        total = Scores(ranked[0][0].name, torch.stack(norms).sum(0))
+        total = Saliency(ranked[0][0].name, torch.stack(norms).sum(0))
         prune_lowest([(total, kept)], number if width > 1 else 0, shards)
         for run in runs:
             run.copy_(kept.view(width, *[1] * (run.dim() - 1)))
 
 
 @dataclass(frozen=True)
-class NOutOfM:
+class NOutOfM(Pattern):
     """Of each ``m`` consecutive inputs, the ``n`` with the highest scores are kept."""
 
     n: int
     m: int
-    within_rows = True
 
     def misfit(self, shape: Shape) -> str | None:
         if len(shape) < 2:
-            return _NEEDS_A_PLANE
+            return _NO_INPUT_AXIS
         return f"{self.m} does not divide its {shape[1]} inputs" if shape[1] % self.m else None
 
-    def units(self, shape: Shape) -> int:
-        return math.prod(shape)
-
     @property
-    def sparsity(self) -> float:
+    def fixed_sparsity(self) -> float:
         return 1 - self.n / self.m
-
-    def gives(self, sparsity: float) -> bool:
-        return abs(sparsity - self.sparsity) <= 0.01 + 1e-9
 
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         """Any ``number`` but 0 applies the pattern."""
-        invalid = [s.name for s, keep in ranked if keep.numel() and s.values.max().isnan()]
-        refuse_nan([name for names in shards.gather(invalid) for name in names])
+        _refuse_nan_scores(ranked, shards)
         for scores, keep in ranked:
             if number:
                 self._keep_best(scores.whole(), keep)
@@ -189,7 +232,18 @@ class NOutOfM:
             array(keep)[:, i :: self.m] = beaten[i] < self.n
 
 
-Pattern = Unstructured | Tiles | Channels | NOutOfM
+def swap_axes(weight: Tensor, groups: int) -> Tensor:
+    """[inputs, outputs / groups, ...] as [outputs, inputs / groups, ...], and the reverse.
+
+    With one group the result is a view.
+    """
+    swapped: Tensor = weight.unflatten(0, (groups, -1)).transpose(1, 2)
+    return swapped.flatten(0, 1)
+
+
+def _refuse_nan_scores(ranked: Ranked, shards: Shards) -> None:
+    invalid = [s.name for s, keep in ranked if keep.numel() and s.values.max().isnan()]
+    refuse_nan([name for names in shards.gather(invalid) for name in names])
 
 
 def parse(mask_type: str | Sequence[int]) -> Pattern | None:
@@ -203,5 +257,5 @@ def parse(mask_type: str | Sequence[int]) -> Pattern | None:
         return NOutOfM(int(group[1]), int(group[2])) if int(group[1]) <= int(group[2]) else None
     block4 = Tiles(1, 4, ragged=True)
     patterns: list[Pattern] = [Unstructured(), block4, block4]
-    patterns += [Channels(0), Channels(1), NOutOfM(2, 4)]
+    patterns += [WholeChannels(0), WholeChannels(1), NOutOfM(2, 4)]
     return dict(zip(NAMES, patterns, strict=True)).get(mask_type)

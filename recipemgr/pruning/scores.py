@@ -1,4 +1,4 @@
-"""Scores, and reading them in pieces small enough to stay in a processor's cache."""
+"""Saliency scores, and reading them in pieces small enough to stay in a processor's cache."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DEVICE_PIECE = 1 << 24
 
 
 def array(tensor: Tensor) -> Array:
-    """Shares memory with ``tensor``."""
+    """A numpy view of a CPU tensor. A tensor on another device is returned as it is."""
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
@@ -27,7 +27,7 @@ def count(flags: Array) -> int:
     return int(flags.sum() if isinstance(flags, Tensor) else np.count_nonzero(flags))
 
 
-def joined(arrays: list[Array]) -> Array:
+def concatenate(arrays: list[Array]) -> Array:
     if all(isinstance(part, np.ndarray) for part in arrays):
         return np.concatenate(arrays)
     device = next(part.device for part in arrays if isinstance(part, Tensor))
@@ -35,17 +35,17 @@ def joined(arrays: list[Array]) -> Array:
 
 
 def kth_smallest(values: Array, k: int) -> float:
-    """Counted from 1."""
+    """The ``k``-th smallest value, where the smallest is the first."""
     if isinstance(values, Tensor):
         return float(values.kthvalue(k).values)
     return float(np.partition(values, k - 1)[k - 1])
 
 
 @dataclass(frozen=True)
-class Scores:
-    """What a parameter's weights or units are worth. The lowest are pruned.
+class Saliency:
+    """The scores of one parameter's weights or units. The lowest are pruned.
 
-    With ``absolute`` they are ``abs(values)``, which then never has to exist as a whole.
+    With ``absolute`` they are ``abs(values)``, computed piece by piece to save memory.
     """
 
     name: str

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from recipemgr.errors import UserError
 from recipemgr.model.ranks import Shards
-from recipemgr.pruning.scores import Array, Scores, count, joined, kth_smallest
+from recipemgr.pruning.scores import Array, Saliency, concatenate, count, kth_smallest
 
 _TOO_FEW_TO_SAMPLE = 1 << 15
 # Half the bracket, in standard deviations of the sample's quantile. The last cannot miss.
 _MARGINS = (4.0, 16.0, math.inf)
 
 
-def prune_lowest(ranked: Sequence[tuple[Scores, Tensor]], number: int, shards: Shards) -> None:
+def prune_lowest(ranked: Sequence[tuple[Saliency, Tensor]], number: int, shards: Shards) -> None:
     """Rewrite the masks so that exactly ``number`` units of them all are pruned.
 
     Among equal scores, those that their mask already prunes go first, then the earliest.
@@ -61,7 +61,7 @@ def refuse_nan(names: Sequence[str]) -> None:
 class _Pool:
     """This rank's part of everything that is ranked together."""
 
-    ranked: Sequence[tuple[Scores, Tensor]]
+    ranked: Sequence[tuple[Saliency, Tensor]]
     shards: Shards
     dtype: torch.dtype
 
@@ -70,7 +70,7 @@ class _Pool:
             yield from scores.pieces(keep, self.dtype)
 
     def survey(self) -> Iterator[tuple[int, Array, Array]]:
-        """The pieces, each after its tensor's place. At the end, a NaN among them raises."""
+        """Each piece with its tensor's index. Raises at the end if any score was NaN."""
         invalid = []
         for index, (source, mask) in enumerate(self.ranked):
             for scores, keep in source.pieces(mask, self.dtype):
@@ -81,7 +81,7 @@ class _Pool:
 
     def collect(self, parts: list[Array]) -> Array:
         """The ``parts`` of all ranks, end to end."""
-        return joined(self.shards.gather(joined(parts or [np.empty(0, np.float32)])))
+        return concatenate(self.shards.gather(concatenate(parts or [np.empty(0, np.float32)])))
 
 
 def _bracket(pool: _Pool, share: float, total: int, margin: float) -> tuple[float, float]:
@@ -144,7 +144,7 @@ def _cut_through_ties(pool: _Pool, threshold: float, number: int) -> bool:
 
 
 def _spare_after(quota: int, tied: Array, stays: Array) -> int:
-    """Add all but the first ``quota`` of ``tied`` to ``stays``. Return what is left of it."""
+    """Prune the first ``quota`` ties and mark the rest in ``stays``. Return the unused quota."""
     present = count(tied)
     if quota <= 0:
         stays |= tied

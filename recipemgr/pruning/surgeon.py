@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from recipemgr.pruning.fisher import InverseFisher, Layout
+from recipemgr.pruning.fisher import FisherBlocks, InverseFisher
 
 # Bytes for each weight: the vectors that last through an update, and those of one solve.
 _HELD, _SCRATCH = 24, 160
@@ -23,19 +23,19 @@ _HELD, _SCRATCH = 24, 160
 
 @dataclass(frozen=True)
 class Approximation:
-    """How the Fisher matrix is cut down, and what a unit is."""
+    """How the Fisher matrix is approximated, and how many weights are pruned as one unit."""
 
     block: int | None  # None is one block
     damp: float
-    joined: bool = False  # one matrix for the unpruned weights of all tensors, end to end
-    run: int = 1  # a unit is this many consecutive inputs
+    across_tensors: bool = False  # one matrix for the unpruned weights of all tensors
+    unit: int = 1  # a unit is this many consecutive inputs
 
-    def layout(self, size: int, samples: int) -> Layout:
-        return Layout(size, max(1, min(self.block or size, size)), samples)
+    def layout(self, size: int, samples: int) -> FisherBlocks:
+        return FisherBlocks(size, max(1, min(self.block or size, size)), samples)
 
     def groups(self, names: Iterable[str]) -> list[list[str]]:
         """The tensors that share a matrix."""
-        return [list(names)] if self.joined else [[name] for name in names]
+        return [list(names)] if self.across_tensors else [[name] for name in names]
 
     def peak_bytes(self, sizes: Mapping[str, int], samples: int) -> int:
         """What an update of dense tensors needs."""
@@ -50,13 +50,17 @@ class Surgeon:
     A weight that is zero counts as pruned: it takes no part, and no correction revives it.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], how: Approximation, samples: int) -> None:
-        self._weights, self._how = weights, how
+    def __init__(
+        self, weights: Mapping[str, Tensor], approximation: Approximation, samples: int
+    ) -> None:
+        self._weights, self._approximation = weights, approximation
         self._device = next(iter(weights.values())).device
         self._alive = self._end_to_end(weights) != 0
-        self._places = self._alive.nonzero().flatten() if how.joined else None
+        self._places = self._alive.nonzero().flatten() if approximation.across_tensors else None
         size = len(self._alive if self._places is None else self._places)
-        self._fisher = InverseFisher(how.layout(size, samples), how.damp, self._device)
+        self._fisher = InverseFisher(
+            approximation.layout(size, samples), approximation.damp, self._device
+        )
 
     def add(self, gradients: Mapping[str, Tensor]) -> None:
         self._fisher.add(self._gathered(gradients))
@@ -64,11 +68,13 @@ class Surgeon:
     def scores(self) -> dict[str, Tensor]:
         """For each weight, the cost of removing its unit."""
         weights = self._gathered(self._weights).double()
-        if self._how.run == 1:
+        if self._approximation.unit == 1:
             self._shifts = weights / self._fisher.diagonals([0])[0]
             return self._scattered(weights * self._shifts / 2)
         (tensor,) = self._weights.values()
-        costs, self._shifts = _of_runs(self._fisher, weights, tensor.shape, self._how.run)
+        costs, self._shifts = _unit_costs(
+            self._fisher, weights, tensor.shape, self._approximation.unit
+        )
         return self._scattered(costs)
 
     def correct(self, masks: Mapping[str, Tensor]) -> None:
@@ -96,27 +102,27 @@ class Surgeon:
         }
 
 
-def _of_runs(
-    fisher: InverseFisher, weights: Tensor, shape: Sequence[int], run: int
+def _unit_costs(
+    fisher: InverseFisher, weights: Tensor, shape: Sequence[int], unit: int
 ) -> tuple[Tensor, Tensor]:
-    """The costs and shifts of units of ``run`` inputs, for each of the flat ``weights``."""
+    """The costs and shifts of units of ``unit`` inputs, for each of the flat ``weights``."""
     outputs, inputs, kernel = shape[0], shape[1], math.prod(shape[2:])
 
     def in_units(vector: Tensor) -> Tensor:
-        rows = pad(vector.view(outputs, inputs, kernel).mT, (0, -inputs % run))
-        return rows.reshape(-1, run)
+        rows = pad(vector.view(outputs, inputs, kernel).mT, (0, -inputs % unit))
+        return rows.reshape(-1, unit)
 
     def flat(units: Tensor) -> Tensor:
         return units.reshape(outputs, kernel, -1)[..., :inputs].mT.flatten()
 
     # Neighbouring inputs lie a kernel apart, so all of H_QQ is on a few diagonals of H.
-    bands = [in_units(band) for band in fisher.diagonals([k * kernel for k in range(run)])]
+    bands = [in_units(band) for band in fisher.diagonals([k * kernel for k in range(unit)])]
     real = in_units(torch.ones_like(weights, dtype=torch.bool))  # a row's last unit may be short
-    corner = weights.new_empty(len(real), run, run)
-    for a, b in itertools.combinations_with_replacement(range(run), 2):
+    corner = weights.new_empty(len(real), unit, unit)
+    for a, b in itertools.combinations_with_replacement(range(unit), 2):
         entries = torch.where(real[:, b], bands[b - a][:, a], float(a == b))
         corner[:, a, b] = corner[:, b, a] = entries
     units = in_units(weights)
     shifts = torch.linalg.solve(corner, units.unsqueeze(-1)).squeeze(-1)
     costs = (units * shifts).sum(1, keepdim=True) / 2
-    return flat(costs.expand(-1, run)), flat(shifts)
+    return flat(costs.expand(-1, unit)), flat(shifts)

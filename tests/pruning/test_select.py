@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipemgr.model.ranks import Shards
-from recipemgr.pruning.scores import Scores
+from recipemgr.pruning.scores import Saliency
 from recipemgr.pruning.select import prune_lowest
 
 DISTRIBUTIONS = {
@@ -30,7 +30,7 @@ def by_sorting(scores, masks, number):
 
 def assert_selects_as_a_sort(values, masks, number, absolute=True):
     expected = by_sorting([v.abs() if absolute else v for v in values], masks, number)
-    ranked = [(Scores("w", v, absolute), keep) for v, keep in zip(values, masks, strict=True)]
+    ranked = [(Saliency("w", v, absolute), keep) for v, keep in zip(values, masks, strict=True)]
     prune_lowest(ranked, number, Shards(values[0]))
     assert torch.equal(torch.cat([keep.flatten() for keep in masks]), expected)
 
@@ -69,7 +69,7 @@ def test_nan_is_an_error_that_names_the_tensor(size, make):
     good, bad = make(2, size)
     bad[3] = torch.nan
     masks = torch.ones(2, size, dtype=torch.uint8)
-    ranked = [(Scores("good", good), masks[0]), (Scores("bad", bad), masks[1])]
+    ranked = [(Saliency("good", good), masks[0]), (Saliency("bad", bad), masks[1])]
     with pytest.raises(ValueError, match="bad: it has NaN"):
         prune_lowest(ranked, size, Shards(good))
     assert masks.all()

@@ -11,6 +11,7 @@ from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Fraction, Positive
 from recipemgr.modifiers.pruning.pruner import Pruner, PruningModifier
+from recipemgr.pruning.masks import FIRST_MOMENTS
 from recipemgr.schedule.clock import Clock, reached, whole_periods
 
 
@@ -18,13 +19,26 @@ from recipemgr.schedule.clock import Clock, reached, whole_periods
 class ACDCPruningModifier(PruningModifier):
     """Dense and sparse phases of `update_frequency` epochs each, ending sparse.
 
-    Peste et al., arXiv:2106.12379.
+    A sparse phase prunes by magnitude. AC/DC: Peste et al., arXiv:2106.12379.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
+    Example:
+        >>> modifier = ACDCPruningModifier(
+        ...     params=[], start_epoch=0, end_epoch=10, update_frequency=1,
+        ...     compression_sparsity=0.9,
+        ... )
     """
 
     compression_sparsity: Fraction
+    """The fraction pruned in the sparse phases."""
     update_frequency: Positive
+    """The length of a phase, in epochs."""
     global_sparsity: bool = True
+    """Whether all tensors are ranked together, or each alone."""
     momentum_buffer_reset: bool = True
+    """Whether momentum (SGD's, or Adam's first moment) is zeroed as a dense phase begins."""
 
     def is_dense(self, epoch: float) -> bool:
         window, length = self.window, self.update_frequency
@@ -48,11 +62,10 @@ class ACDCPruningModifier(PruningModifier):
         return self.window.capped(clock, following)
 
     def attach(self, context: Context) -> Action[Any]:
-        return _Alternate(self, context)
+        return _Alternate(self, context, self.checked(context, self.select(context)))
 
 
 class _Alternate(Pruner[ACDCPruningModifier]):
-    works_sharded = True
     pruned_at = 0.0  # the epoch of the masks that are held
 
     def release_step(self) -> float:
@@ -79,5 +92,6 @@ class _Alternate(Pruner[ACDCPruningModifier]):
     def _reset_momentum(self) -> None:
         optimizer = self.context.optimizer
         for state in optimizer.state.values() if optimizer else ():
-            if isinstance(buffer := state.get("momentum_buffer"), Tensor):
-                buffer.zero_()
+            for moment in map(state.get, FIRST_MOMENTS):
+                if isinstance(moment, Tensor):
+                    moment.zero_()

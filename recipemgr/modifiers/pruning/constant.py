@@ -9,6 +9,7 @@ from recipemgr.model.ranks import local
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Number, Params
+from recipemgr.modifiers.forecast import Effect
 from recipemgr.modifiers.pruning.masking import MaskHolder
 from recipemgr.pruning.masks import keep_all
 from recipemgr.schedule.clock import UNSET
@@ -16,22 +17,30 @@ from recipemgr.schedule.clock import UNSET
 
 @register
 class ConstantPruningModifier(Modifier):
-    """Holds at zero the weights that are zero at the start, until the end."""
+    """Keeps the weights that are zero at `start_epoch` at zero, until `end_epoch`.
+
+    Use it to fine-tune a sparse model on new data without losing its sparsity.
+
+    Raises:
+        RecipeError: If a field is missing or unknown.
+
+    Example:
+        >>> modifier = ConstantPruningModifier(params="__ALL_PRUNABLE__")
+    """
 
     kinds = ("pruning",)
 
     params: Params
+    """Names, `re:PATTERN`, `__ALL__` or `__ALL_PRUNABLE__`. `[]` is every prunable weight."""
     update_frequency: Number = UNSET
+    """Accepted, with no effect."""
 
     def attach(self, context: Context) -> Action[Any]:
-        return _KeepZeros(self, context)
+        params = context.targets.select(self.params or [ALL_PRUNABLE])
+        return _KeepZeros(self, context, params)
 
 
 class _KeepZeros(MaskHolder[ConstantPruningModifier]):
-    def __init__(self, spec: ConstantPruningModifier, context: Context) -> None:
-        super().__init__(spec, context)
-        self.params = context.targets.select(spec.params or [ALL_PRUNABLE])
-
     def next_update(self) -> int | None:
         return self.at([self.window.start, self.window.end])
 
@@ -40,6 +49,9 @@ class _KeepZeros(MaskHolder[ConstantPruningModifier]):
             self.release()
         else:
             self.one_shot()
+
+    def effect(self) -> Effect:
+        return Effect(list(self.params), keeps_zeros=True, masks_until=self.window.end)
 
     def one_shot(self) -> None:
         for name, param in self.params.items():

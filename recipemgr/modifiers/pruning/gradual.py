@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Tag, model_validator
 from torch import nn
 
 from recipemgr.errors import RecipeError, raise_together
 from recipemgr.model.ranks import zero_fraction
-from recipemgr.modifiers.action import Action, Context
+from recipemgr.modifiers.action import Context
 from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Fraction, Params, Ramp
-from recipemgr.modifiers.pruning.pruner import Pruner, PruningModifier
-from recipemgr.pruning.patterns import NOutOfM
+from recipemgr.modifiers.forecast import Planned
+from recipemgr.modifiers.pruning.pruner import PruningModifier, Schedule
+from recipemgr.pruning.distributions import Distribution
+from recipemgr.schedule.clock import Clock
 from recipemgr.schedule.curves import CURVES, blend
 
 FROM_PARAM = "__FROM_PARAM__"
@@ -37,8 +39,11 @@ class GradualPruningModifier(PruningModifier):
     """The fields of a pruner whose sparsity follows a ramp."""
 
     init_sparsity: _InitSparsity
+    """The fraction pruned at the start. `__FROM_PARAM__` is each tensor's own."""
     final_sparsity: _FinalSparsity
+    """The fraction pruned at the end, or a map from fractions to lists of parameters."""
     inter_func: Ramp = "cubic"
+    """The shape of the ramp from `init_sparsity` to `final_sparsity`."""
 
     @model_validator(mode="after")
     def _map_stands_alone(self) -> Self:
@@ -49,6 +54,9 @@ class GradualPruningModifier(PruningModifier):
                 raise RecipeError("must be [] when final_sparsity is a map", field="params")
             if self.ranks_globally:
                 raise RecipeError("a map cannot be ranked globally", field="final_sparsity")
+            if self.sparsity_strategy != "uniform":
+                problem = "must be uniform when final_sparsity is a map"
+                raise RecipeError(problem, field="sparsity_strategy")
         return self
 
     def stated_sparsities(self) -> Iterable[tuple[str, float]]:
@@ -66,96 +74,133 @@ class GradualPruningModifier(PruningModifier):
             return self.final_sparsity if self.window.is_over(epoch) else None
         return self.ramp(self.init_sparsity, self.final_sparsity, epoch)
 
-    def attach(self, context: Context) -> Action[Any]:
-        return _MagnitudePruner(self, context)
+    def planned(self) -> Iterable[Planned]:
+        if not isinstance(self.final_sparsity, dict):
+            yield from super().planned()
+            return
+        taken: set[str] = set()
+        for sparsity, listed in sorted(self.final_sparsity.items()):  # the lowest wins
+            if entries := tuple(entry for entry in listed if entry not in taken):
+                taken.update(entries)
+                ramp = self.model_copy(update={"final_sparsity": sparsity, "params": entries})
+                yield from ramp.planned()
 
+    def select(self, context: Context) -> dict[str, nn.Parameter]:
+        if not isinstance(self.final_sparsity, dict):
+            return super().select(context)
+        entries = [entry for listed in self.final_sparsity.values() for entry in listed]
+        return context.targets.select(entries, field="final_sparsity")
 
-G = TypeVar("G", bound=GradualPruningModifier)
-
-
-class GradualPruner(Pruner[G]):
-    """A pruner with a ramp for each parameter."""
-
-    def __init__(self, spec: G, context: Context) -> None:
-        self.finals: dict[str, float] = {}
-        super().__init__(spec, context)
-        init, final = spec.init_sparsity, spec.final_sparsity
+    def schedule(self, context: Context, distribution: Distribution) -> Ramps:
+        init, final, targets = self.init_sparsity, self.final_sparsity, context.targets
+        if isinstance(init, float):
+            inits = distribution.sparsities(init)
+        else:
+            inits = {name: zero_fraction(targets.parameters[name]) for name in distribution.shapes}
         if isinstance(final, float):
-            self.finals = dict.fromkeys(self.params, final)
-        self.inits = {
-            name: init if isinstance(init, float) else zero_fraction(param)
-            for name, param in self.params.items()
-        }
-        if isinstance(self.pattern, NOutOfM) and context.purpose != "one_shot":
-            raise_together(self._off_pattern(self.pattern))
-
-    def choose_params(self) -> dict[str, nn.Parameter]:
-        final, targets = self.spec.final_sparsity, self.context.targets
-        if not isinstance(final, dict):
-            return super().choose_params()
-        params = targets.select(
-            [e for some in final.values() for e in some], field="final_sparsity"
-        )
-        for sparsity in sorted(final, reverse=True):  # the lowest wins
-            self.finals.update(dict.fromkeys(targets.select(final[sparsity]), sparsity))
-        return params
-
-    def sparsities(self, epoch: float) -> dict[str, float]:
-        ramps = {n: self.spec.ramp(self.inits[n], self.finals[n], epoch) for n in self.params}
-        if isinstance(self.pattern, NOutOfM):  # a late start may fall between two updates
-            return {n: s if self.pattern.gives(s) else 0.0 for n, s in ramps.items()}
+            finals = distribution.sparsities(final)
+        else:  # the lowest wins
+            finals = {n: s for s in sorted(final, reverse=True) for n in targets.select(final[s])}
+        ramps = Ramps(self, distribution, inits, finals)
+        if context.purpose != "one_shot":
+            raise_together(ramps.off_pattern(context.clock))
         return ramps
 
-    def _off_pattern(self, pattern: NOutOfM) -> Iterable[RecipeError]:
-        """Faults for ramps that stop at a sparsity which the pattern cannot give."""
-        ramps = {(self.inits[name], self.finals[name]): name for name in self.params}
+
+@dataclass
+class Ramps(Schedule):
+    """A ramp for each parameter. One that ``finals`` does not name ends dense."""
+
+    spec: GradualPruningModifier
+    inits: dict[str, float]
+    finals: dict[str, float]
+
+    def at(self, epoch: float) -> dict[str, float]:
+        spec, pattern = self.spec, self.spec.pattern
+        ramps = {n: spec.ramp(s, self.finals.get(n, 0.0), epoch) for n, s in self.inits.items()}
+        # A run that starts late may fall between two updates, where N:M has no mask to give.
+        return {name: s if pattern.gives(s) else 0.0 for name, s in ramps.items()}
+
+    def off_pattern(self, clock: Clock) -> Iterable[RecipeError]:
+        """A fault for each ramp with an update at a sparsity that the pattern cannot give."""
+        spec, pattern, clock = self.spec, self.spec.pattern, replace(clock, step=0)
+        ramps = {(init, self.finals.get(name, 0.0)): name for name, init in self.inits.items()}
         for (init, final), name in ramps.items():
-            if init == final == 0 or (pattern.gives(init) and pattern.gives(final)):
+            if pattern.gives(init) and pattern.gives(final) and pattern.gives((init + final) / 2):
                 continue
-            clock, epoch = dataclasses.replace(self.context.clock, step=0), None
-            while (due := self.spec.next_update(clock, epoch)) is not None:
+            epoch = None
+            while (due := spec.next_update(clock, epoch)) is not None:
                 epoch = clock.epoch_of(due)
-                sparsity = self.spec.ramp(init, final, epoch)
-                if sparsity and not pattern.gives(sparsity):
+                if not pattern.gives(sparsity := spec.ramp(init, final, epoch)):
                     yield RecipeError(
-                        f"mask_type {self.spec.mask_type} needs 0 or {pattern.sparsity:g}, but the "
-                        f"ramp takes {name} to {sparsity:.3g} at epoch {epoch:.3g}; start it at "
-                        f"{pattern.sparsity:g}",
+                        f"{spec.pattern_rule}, but the ramp takes {name} to {sparsity:.3g} at "
+                        f"epoch {epoch:.3g}; start it at {pattern.fixed_sparsity:g}",
                         field="init_sparsity",
                     )
                     break
-                if math.isinf(self.window.end):
+                if math.isinf(spec.window.end):
                     break
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "init_sparsities": list(self.inits.values())}
+        return {"init_sparsities": list(self.inits.values())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.inits = dict(zip(self.params, state["init_sparsities"], strict=True))
-
-
-class _MagnitudePruner(GradualPruner[GradualPruningModifier]):
-    works_sharded = True
+        self.inits = dict(zip(self.inits, state["init_sparsities"], strict=True))
 
 
 @register
 class GMPruningModifier(GradualPruningModifier):
-    """Gradual magnitude pruning (Zhu and Gupta, arXiv:1710.01878)."""
+    """Gradual magnitude pruning: each update prunes the weights of smallest absolute value.
+
+    At progress t from 0 to 1, the default cubic ramp gives the sparsity
+    final + (init - final) * (1 - t)^3. Zhu and Gupta, arXiv:1710.01878.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
+    Example:
+        >>> modifier = GMPruningModifier(
+        ...     params=[], start_epoch=0, end_epoch=10, update_frequency=1,
+        ...     init_sparsity=0.05, final_sparsity=0.9,
+        ... )
+    """
 
     global_sparsity: bool = False
+    """Whether all tensors are ranked together, or each alone."""
     phased: Literal[False] = False
+    """Must be false. To alternate dense and sparse phases, use `ACDCPruningModifier`."""
     score_type: Literal["magnitude"] = "magnitude"
+    """Must be `magnitude`. Each other score has its own tag."""
 
 
 @register
 class MagnitudePruningModifier(GradualPruningModifier):
-    """Gradual magnitude pruning, each tensor ranked alone."""
+    """Gradual magnitude pruning, as in `GMPruningModifier`, with each tensor ranked alone.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
+    Example:
+        >>> modifier = MagnitudePruningModifier(
+        ...     params=[], start_epoch=0, end_epoch=10, update_frequency=1,
+        ...     init_sparsity=0.05, final_sparsity=0.9,
+        ... )
+    """
 
 
 @register
 class GlobalMagnitudePruningModifier(GradualPruningModifier):
-    """Gradual magnitude pruning, all tensors ranked together."""
+    """Gradual magnitude pruning, as in `GMPruningModifier`, with all tensors ranked together.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
+    Example:
+        >>> modifier = GlobalMagnitudePruningModifier(
+        ...     params=[], start_epoch=0, end_epoch=10, update_frequency=1,
+        ...     init_sparsity=0.05, final_sparsity=0.9,
+        ... )
+    """
 
     @property
     def ranks_globally(self) -> bool:

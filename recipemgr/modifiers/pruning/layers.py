@@ -15,6 +15,7 @@ from recipemgr.model.names import without_prefixes
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.fields import Frequency, Many, Name
+from recipemgr.modifiers.forecast import Effect
 from recipemgr.quantization.install import quantizers
 from recipemgr.schedule.clock import UNSET
 from recipemgr.structure.removed import RemovedLayer
@@ -41,13 +42,23 @@ def check_fit(saved: Mapping[str, Tensor], params: Mapping[str, Tensor], what: s
 
 @register
 class LayerPruningModifier(Modifier):
-    """Replace each of `layers` by one that returns its first input, until `end_epoch`."""
+    """Replaces each of `layers` by one that returns its first input, until `end_epoch`.
+
+    Raises:
+        RecipeError: If a field is missing or unknown, or `layers` is empty.
+
+    Example:
+        >>> modifier = LayerPruningModifier(layers=["layer1.1"], start_epoch=2)
+    """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("pruning", "structured")
     outlives_stage: ClassVar[bool] = True
+    freezes_parameters: ClassVar[bool] = True
 
     layers: Annotated[Many[Name], Field(min_length=1)]
+    """The names of the modules to remove."""
     update_frequency: Frequency = UNSET
+    """Accepted, with no effect."""
 
     def attach(self, context: Context) -> Action[Any]:
         return _LayerRemoval(self, context)
@@ -85,6 +96,11 @@ class _LayerRemoval(Action[LayerPruningModifier]):
                 "To resume a run, give modify its epoch or load the manager's state"
             )
         self._not_loaded = []
+
+    def effect(self) -> Effect:
+        layers = tuple(f"{name}." for name in self._layers)
+        tensors = [name for name in self.context.targets.parameters if name.startswith(layers)]
+        return Effect(tensors, removes=self.spec.end_epoch == UNSET)
 
     def one_shot(self) -> None:
         self._set_removed(True)

@@ -9,21 +9,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.modifiers.action import Action, M
+from recipemgr.modifiers.action import Action, Context, M
 from recipemgr.pruning.masks import keep_all, zero_moments, zero_pruned
 
 
 class MaskHolder(Action[M]):
     """An action that holds a mask for each of its ``params``, some of the time."""
 
-    params: dict[str, nn.Parameter]
+    def __init__(self, spec: M, context: Context, params: dict[str, nn.Parameter]) -> None:
+        super().__init__(spec, context)
+        self.params = params
 
     @property
     def masks_gradients(self) -> bool:
         return True
 
     def release_step(self) -> float:
-        """The step at which the masks that are held now will be let go."""
+        """The step at which the masks that are held now will be released."""
         end = self.window.end
         return end if math.isinf(end) else self.context.clock.first_step(end)
 
@@ -33,7 +35,7 @@ class MaskHolder(Action[M]):
     def hold(self, name: str, keep: Tensor) -> None:
         """Keep ``keep`` applied from this step's optimizer call on."""
         clock, last = self.context.clock, self.release_step()
-        # The gradient of the step that lets go arrives before it, and must arrive whole.
+        # The releasing step's gradient arrives before the release, and must not be masked.
         gradients = (lambda: clock.step < last) if self.masks_gradients else None
         self.context.masks.hold(self, name, self.params[name], keep, gradients)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,9 @@ from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Count, Fraction
 from recipemgr.modifiers.pruning.pruner import Pruner, PruningModifier
 from recipemgr.modifiers.pruning.sampling import Sampler
-from recipemgr.pruning.distributions import Strategy, densities
+from recipemgr.pruning.distributions import Strategy
 from recipemgr.pruning.masks import FIRST_MOMENTS, zero_moments, zero_pruned
-from recipemgr.pruning.scores import Scores
+from recipemgr.pruning.scores import Saliency
 
 _MOMENTS = (
     *FIRST_MOMENTS,
@@ -28,17 +28,37 @@ _MOMENTS = (
 class RigLPruningModifier(PruningModifier):
     """Holds `final_sparsity` throughout, dropping by magnitude and regrowing by gradient.
 
-    Evci et al., arXiv:1911.11134. It needs a `grad_sampler`.
+    At progress t from 0 to 1, a tensor swaps `init_update_fraction` * (1 + cos(pi t)) / 2 of
+    its weights. RigL: Evci et al., arXiv:1911.11134. It needs a `grad_sampler`.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
+    Example:
+        >>> modifier = RigLPruningModifier(
+        ...     params=[], start_epoch=0, end_epoch=10, update_frequency=1,
+        ...     final_sparsity=0.9,
+        ... )
     """
 
     final_sparsity: Fraction
+    """The fraction pruned, from the start on."""
     num_grads: Count = 1
+    """The number of sampled gradients whose sum picks the weights to regrow."""
     momentum_buffer_reset: bool = True
+    """Whether the optimizer's moments are zeroed where weights are dropped."""
     mask_type: Literal["unstructured"] = "unstructured"
+    """Must be `unstructured`."""
     sparsity_strategy: Strategy = "erdos_renyi_kernel"
+    """How sparsity is distributed over tensors. Erdős-Rényi keeps small ones denser."""
     init_update_fraction: Fraction = 0.3
+    """The fraction of its weights that a tensor swaps at the first update."""
     grad_sampler_kwargs: dict[str, Any] | None = {}  # noqa: RUF012
+    """The keywords that the sampler's `data_loader_builder` receives."""
     global_sparsity: bool = True
+    """Accepted, with no effect."""
+
+    works_sharded: ClassVar[bool] = False
 
     @property
     def ranks_globally(self) -> bool:
@@ -53,14 +73,9 @@ class RigLPruningModifier(PruningModifier):
 
 class _Rewire(Pruner[RigLPruningModifier]):
     def __init__(self, spec: RigLPruningModifier, context: Context) -> None:
-        super().__init__(spec, context)
+        super().__init__(spec, context, spec.checked(context, spec.select(context)))
         settings = spec.grad_sampler_kwargs
         self.sampler = Sampler(spec.tag, context, self.params, settings, spread=True)
-        shapes = {name: param.shape for name, param in self.params.items()}
-        self.densities = densities(shapes, 1 - spec.final_sparsity, spec.sparsity_strategy)
-
-    def sparsities(self, epoch: float) -> dict[str, float]:
-        return {name: 1 - density for name, density in self.densities.items()}
 
     def units_to_prune(self, names: Sequence[str], sparsities: Mapping[str, float]) -> int:
         size = self.params[names[0]].numel()
@@ -68,28 +83,28 @@ class _Rewire(Pruner[RigLPruningModifier]):
 
     def prune(self, sparsities: Mapping[str, float]) -> None:
         progress = self.window.progress(self.context.clock.epoch)
-        traded = self.spec.init_update_fraction * (1 + math.cos(math.pi * progress)) / 2
-        if not traded or self.context.purpose == "one_shot":
+        swapped = self.spec.init_update_fraction * (1 + math.cos(math.pi * progress)) / 2
+        if not swapped or self.context.purpose == "one_shot":
             super().prune(sparsities)
             return
         gradients = self.sampler.total(self.spec.num_grads)
         masks = self.present_masks()
-        dropped = {name: 1 - (1 - traded) * (1 - s) for name, s in sparsities.items()}
-        self.rank(masks, dropped, self.magnitudes)
+        dropped = {name: 1 - (1 - swapped) * (1 - s) for name, s in sparsities.items()}
+        self.rank(masks, dropped, self.scorer.magnitudes)
         for name, survivors in masks.items():
             zero_pruned(self.params[name], survivors)  # so that what regrows starts at 0
             self.reset_moments(self.params[name], survivors)
-        self.rank(masks, sparsities, lambda name: self._promise(name, gradients[name], masks[name]))
+        self.rank(masks, sparsities, lambda n: self._growth_scores(n, gradients[n], masks[n]))
         for name, keep in masks.items():
             self.enforce(name, keep)
 
-    def _promise(self, name: str, gradient: Tensor, survivors: Tensor) -> Scores:
-        """Survivors first, then by gradient, and last what another mask would not let grow."""
+    def _growth_scores(self, name: str, gradient: Tensor, survivors: Tensor) -> Saliency:
+        """Gradient magnitudes. Kept weights rank highest, and those that others mask lowest."""
         scores = gradient.abs_().masked_fill_(survivors != 0, torch.finfo(gradient.dtype).max)
         for other in self.context.masks.of(name):
             if other is not survivors:
                 scores.masked_fill_(other == 0, -1)
-        return Scores(name, scores)
+        return Saliency(name, scores)
 
     def reset_moments(self, param: nn.Parameter, keep: Tensor) -> None:
         if self.spec.momentum_buffer_reset:

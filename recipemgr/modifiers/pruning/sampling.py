@@ -1,11 +1,10 @@
-"""Gradients drawn from the user's ``grad_sampler``, with no trace on the training run."""
+"""Gradients drawn from the user's ``grad_sampler``, without affecting the training run."""
 
 from __future__ import annotations
 
 import copy
 import random
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError
+from recipemgr.model.calling import batches_from, device_of, evaluating, to_device
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.ranks import average_, world_size
+from recipemgr.model.torch_compat import force_eager
 from recipemgr.modifiers.action import Context
-from recipemgr.quantization.batches import on_device
-from recipemgr.quantization.calibration import evaluating
 
 Gradients = dict[str, Tensor]
 
@@ -28,9 +27,10 @@ _FORM = 'grad_sampler={"data_loader_builder": ..., "loss_function": ...}'
 
 
 @contextmanager
-def own_randomness(device: torch.device, *seed: int) -> Iterator[None]:
-    """Inside, random draws depend on ``seed`` and the rank. Outside, none was made."""
-    number = hash((*seed, dist.get_rank() if world_size() > 1 else 0)) % 2**32
+def own_randomness(context: Context, *seed: int) -> Iterator[None]:
+    """Seed the global generators from the step, ``seed`` and the rank, then restore them."""
+    device = device_of(context.model) or torch.device("cpu")
+    number = hash((context.clock.step, *seed, dist.get_rank() if world_size() > 1 else 0)) % 2**32
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -69,23 +69,22 @@ class Sampler:
                 kind = type(self._given[key]).__name__
                 raise RecipeError(f"grad_sampler: {key} must be a function, not a {kind}")
 
-    @property
-    def _device(self) -> torch.device:
-        return next(self._context.model.parameters()).device
+    def _build_loader(self) -> Any:
+        build, settings = self._given["data_loader_builder"], copy.deepcopy(self._settings)
+        return build(**(settings or {})) if self._spread else build(settings)
 
     def draw(self, count: int, take: Callable[[Gradients], object], turn: int = 0) -> None:
         """Give ``take`` each of ``count`` samples. ``turn`` tells the draws of a step apart."""
         with ExitStack() as stack:
-            stack.enter_context(own_randomness(self._device, self._context.clock.step, turn))
+            stack.enter_context(own_randomness(self._context, turn))
             stack.enter_context(evaluating(self._context.model))
-            if "torch._dynamo" in sys.modules:  # eval mode would recompile a compiled part
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(force_eager())  # eval mode would recompile a compiled part
             for param in self._params.values():
                 stack.callback(param.requires_grad_, param.requires_grad)
                 param.requires_grad_(True)
             # Autocast keeps its copies of the weights, which an update then changes.
             stack.callback(torch.clear_autocast_cache)
-            batches = self._batches()
+            batches = batches_from(self._build_loader, "the loader from data_loader_builder")
             for _ in range(count):
                 with torch.inference_mode(False), torch.enable_grad():
                     sample = self._sample(next(batches))
@@ -100,24 +99,8 @@ class Sampler:
         self.draw(count, lambda sample: [sums[name].add_(sample[name]) for name in sums])
         return sums
 
-    def _batches(self) -> Iterator[Any]:
-        """Without end: a loader that runs out is built again."""
-        build = self._given["data_loader_builder"]
-        while True:
-            settings = copy.deepcopy(self._settings)
-            loader = build(**(settings or {})) if self._spread else build(settings)
-            if not isinstance(loader, Iterable):
-                kind = type(loader).__name__
-                raise UserError(f"data_loader_builder must return an iterable, not a {kind}")
-            empty = True
-            for batch in loader:
-                empty = False
-                yield batch
-            if empty:
-                raise UserError("the loader from data_loader_builder gave no batch")
-
     def _sample(self, batch: Any) -> Gradients:
-        match on_device(batch, self._device):
+        match to_device(batch, device_of(self._context.model)):
             case [list() | tuple() as args, Mapping() as kwargs, target]:
                 loss = self._given["loss_function"](self._context.model(*args, **kwargs), target)
             case _:

@@ -1,9 +1,9 @@
-"""Top-KAST: a sparse forward pass, while a larger set of weights goes on learning unseen."""
+"""Top-KAST: a sparse forward pass, while a larger set of weights is still trained."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import model_validator
@@ -15,21 +15,36 @@ from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Fraction, NonNegative
 from recipemgr.modifiers.pruning.masking import MaskHolder
 from recipemgr.modifiers.pruning.pruner import Pruner, PruningModifier
-from recipemgr.pruning.gradients import is_taken
+from recipemgr.pruning.gradients import step_is_taken
 from recipemgr.pruning.masks import zero_pruned
 
 
 @register
 class TopKASTPruningModifier(PruningModifier):
-    """The forward pass sees the largest weights, and gradients reach some more.
+    """The forward pass uses the largest weights, while a larger set of weights is trained.
 
-    Jayakumar et al., arXiv:2106.03517.
+    Top-KAST: Jayakumar et al., arXiv:2106.03517.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
+    Example:
+        >>> modifier = TopKASTPruningModifier(
+        ...     params=[], start_epoch=0, end_epoch=10, update_frequency=1,
+        ...     forward_sparsity=0.9, backward_sparsity=0.5,
+        ... )
     """
 
+    works_sharded: ClassVar[bool] = False
+
     forward_sparsity: Fraction
+    """The fraction of weights that are zero in the forward pass. Below 1."""
     backward_sparsity: Fraction
+    """The fraction of weights that get no gradient. At most `forward_sparsity`."""
     global_sparsity: bool = True
+    """Whether all tensors are ranked together, or each alone."""
     active_weight_decay: NonNegative = 0.0001
+    """The weight decay of the weights that get a gradient."""
 
     @model_validator(mode="after")
     def _trains_what_it_uses(self) -> Self:
@@ -51,11 +66,10 @@ class _TopKAST(Pruner[TopKASTPruningModifier]):
     """The parameters hold their dense values only during the optimizer's call."""
 
     def __init__(self, spec: TopKASTPruningModifier, context: Context) -> None:
-        super().__init__(spec, context)
+        super().__init__(spec, context, spec.checked(context, spec.select(context)))
         if isinstance(context.optimizer, torch.optim.LBFGS):
             raise RecipeError(f"{spec.tag} cannot hide weights from the evaluations of LBFGS")
-        self.backward = MaskHolder(spec, context)
-        self.backward.params = self.params
+        self.backward = MaskHolder(spec, context, self.params)
         self.dense: dict[str, Tensor] = {}  # empty outside the window
         self.lifted: dict[str, Tensor] = {}  # the forward masks, while they are not held
 
@@ -76,17 +90,18 @@ class _TopKAST(Pruner[TopKASTPruningModifier]):
             super().prune(sparsities)
             return
         forwards = self.present_masks()
-        self.rank(forwards, sparsities, self.magnitudes)
+        self.rank(forwards, sparsities, self.scorer.magnitudes)
         # Starting from the forward masks, so that a tie never leaves a visible weight out.
         backwards = {name: keep.clone() for name, keep in forwards.items()}
-        self.rank(backwards, dict.fromkeys(backwards, self.spec.backward_sparsity), self.magnitudes)
+        untrained = self.distribution.sparsities(self.spec.backward_sparsity)
+        self.rank(backwards, untrained, self.scorer.magnitudes)
         self.dense = {name: param.detach().clone() for name, param in self.params.items()}
         for name in self.params:
             self.backward.enforce(name, backwards[name])
             self.enforce(name, forwards[name])
 
     def _reveal(self, name: str, decay: float | Tensor = 0.0) -> None:
-        """Put back the unseen weights, which decay faster than the others."""
+        """Restore the weights outside the forward mask, which decay faster than the others."""
         param, forward = self.params[name].detach(), self.mask(name)
         assert forward is not None
         unseen = self.dense[name].to(param) * (1 - decay / (1 - self.spec.forward_sparsity))
@@ -98,7 +113,7 @@ class _TopKAST(Pruner[TopKASTPruningModifier]):
             param, forward = self.params[name], self.mask(name)
             assert forward is not None
             decay = self.spec.active_weight_decay * self.context.groups[0]["lr"]
-            trains = param.requires_grad and is_taken(self.context.optimizer, param.device)
+            trains = param.requires_grad and step_is_taken(self.context.optimizer, param.device)
             self._reveal(name, decay * trains)
             self.lifted[name] = forward
         if self.lifted:

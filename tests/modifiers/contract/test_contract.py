@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +13,11 @@ import torch
 from recipemgr import ScheduledModifierManager
 from recipemgr.modifiers.base import REGISTRY
 from tests.modifiers.contract.examples import LAST_STEP, example, fresh_model, supplies, training
-from tests.toys import STEPS, assert_same, backward, predict, sgd, snapshot
+from tests.toys import STEPS, assert_same, backward, entry, predict, sgd, snapshot
 
 TAGS = sorted(tag for tag, spec in REGISTRY.items() if spec.__module__.startswith("recipemgr."))
 STOPS = {"attach": 0, "before": 2, "start": 4, "during": 7, "phase": 8, "end": 12, "after": 14}
+IDLE = entry("EpochRangeModifier", start_epoch=0, end_epoch=1)
 each_tag = pytest.mark.parametrize("tag", TAGS)
 
 
@@ -27,6 +29,24 @@ def unbroken(tag):
 def assert_ends_as_unbroken(run, tag, since=0):
     assert run.until(LAST_STEP).losses == unbroken(tag).losses[since:]
     assert_same(run.model.state_dict(), unbroken(tag).model.state_dict())
+
+
+@each_tag
+def test_a_run_differs_from_one_without_it(tag, caplog):
+    """In its losses, its length or its log: the other tests only compare a run with itself."""
+
+    def observed(recipe):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, logger="recipemgr.sparsity"):
+            losses = training(recipe).until(LAST_STEP).losses
+        return losses, caplog.messages
+
+    if tag == "EpochRangeModifier":  # its only effect is on the length of training
+        assert ScheduledModifierManager.from_yaml(example(tag) + IDLE).max_epochs == 3
+        assert ScheduledModifierManager.from_yaml(IDLE).max_epochs == 1
+    else:
+        assert observed(IDLE) == observed(IDLE)
+        assert observed(example(tag) + IDLE) != observed(IDLE)
 
 
 @each_tag

@@ -135,7 +135,7 @@ def test_one_shot_mfac_needs_a_sampler():
     [
         ({"data_loader": []}, r"not \['data_loader'\]"),
         (built_by([]), "data_loader_builder must be a function, not a list"),
-        (built_by(lambda _: None), "must return an iterable"),
+        (built_by(lambda _: None), "must be an iterable"),
         (built_by(lambda _: []), "gave no batch"),
         (built_by(lambda _: [batch(TEMPLATE, 0)]), r"must give \(args, kwargs, target\)"),
         (sampler(TEMPLATE, loss=lambda out, _: out), "must return one number"),

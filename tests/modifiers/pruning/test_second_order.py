@@ -8,7 +8,7 @@ from torch import nn
 
 from recipemgr import RecipeError, ScheduledModifierManager
 from recipemgr.errors import UserError
-from recipemgr.pruning.fisher import InverseFisher, Layout
+from recipemgr.pruning.fisher import FisherBlocks, InverseFisher
 from tests.modifiers.pruning.common import gradients, masks, method, sampler, saved, still
 from tests.toys import MLP, Training, assert_same, one_shot, pruning, snapshot, sparsity
 
@@ -79,7 +79,7 @@ def applied(name, model, **changes):
 def test_the_inverse_is_exact_at_the_usual_damping(block, count):
     samples, vector = torch.randn(count, 50), torch.randn(50, dtype=torch.float64)
     samples[:, 1::2] = samples[:, ::2]  # singular but for the damping
-    fisher = InverseFisher(Layout(50, block, count), 1e-7, torch.device("cpu"))
+    fisher = InverseFisher(FisherBlocks(50, block, count), 1e-7, torch.device("cpu"))
     for sample in samples:
         fisher.add(sample)
     h = inverse(samples, block, 1e-7)
@@ -207,7 +207,7 @@ def test_what_cannot_fit_is_refused_at_attach_with_both_sizes(name):
 
 
 def test_damping_that_float64_cannot_hold_is_named():
-    fisher = InverseFisher(Layout(2, 2, 2), 1e-30, torch.device("cpu"))
+    fisher = InverseFisher(FisherBlocks(2, 2, 2), 1e-30, torch.device("cpu"))
     for _ in range(2):
         fisher.add(torch.ones(2))
     with pytest.raises(UserError, match="damp 1e-30 is too small"):
