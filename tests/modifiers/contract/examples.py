@@ -45,8 +45,8 @@ EXAMPLES = {
 LAST_STEP = 18
 
 
-def example(tag):
-    return entry(tag, **EXAMPLES[tag])
+def example(tag, **changes):
+    return entry(tag, **EXAMPLES[tag] | changes)
 
 
 def supplies(model):

@@ -45,8 +45,10 @@ def test_a_run_differs_from_one_without_it(tag, caplog):
         assert ScheduledModifierManager.from_yaml(example(tag) + IDLE).max_epochs == 3
         assert ScheduledModifierManager.from_yaml(IDLE).max_epochs == 1
     else:
+        # The model's zeros grow back at once, so a constant mask must be there from the start.
+        early = {"start_epoch": 0} if tag == "ConstantPruningModifier" else {}
         assert observed(IDLE) == observed(IDLE)
-        assert observed(example(tag) + IDLE) != observed(IDLE)
+        assert observed(example(tag, **early) + IDLE) != observed(IDLE)
 
 
 @each_tag

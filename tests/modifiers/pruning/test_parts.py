@@ -144,15 +144,15 @@ def test_acdc_resets_the_momentum_of_adam(reset):
     optimizer = torch.optim.Adam(model.parameters())
     fields = SPAN | {"end_epoch": 4, "update_frequency": 1, "momentum_buffer_reset": reset}
     recipe = entry("ACDCPruningModifier", **fields, compression_sparsity=0.5)
-    Training(recipe, model, optimizer).until(9)  # the first step of the second dense phase
+    Training(recipe, model, lambda _: optimizer).until(9)  # the first step of the second dense phase
     assert all(bool(s["exp_avg"].any()) != reset for s in optimizer.state.values())
     assert all(state["exp_avg_sq"].any() for state in optimizer.state.values())
 
 
 def test_a_constant_mask_takes_an_integer_parameter():
     model = MLP()
-    model.counts = nn.Parameter(torch.tensor([0, 1, 2]), requires_grad=False)
+    model.fc2.counts = nn.Parameter(torch.tensor([0, 1, 2]), requires_grad=False)
     model.fc1.weight.detach()[0] = 0
     Training(entry("ConstantPruningModifier", params="__ALL__"), model).until(3)
-    assert model.counts.tolist() == [0, 1, 2]
+    assert model.fc2.counts.tolist() == [0, 1, 2]
     assert not model.fc1.weight[0].any()
