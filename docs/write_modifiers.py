@@ -1,6 +1,7 @@
 """Write modifiers.md from the specs. Run `python docs/write_modifiers.py` after changing one."""
 
 import json
+import re
 from pathlib import Path
 
 from recipemgr.modifiers.base import REFUSED, REGISTRY
@@ -49,7 +50,8 @@ def as_code(value):
 def section(name, schema):
     required = schema.get("required", ())
     fields = sorted(schema["properties"].items(), key=lambda field: field[0] not in required)
-    yield f"### {name}\n\n{schema['description'].replace('``', '`')}\n"
+    description = re.split(r"\n\n(?:Args|Raises|Example):", schema["description"])[0]
+    yield f"### {name}\n\n{description.replace('``', '`')}\n"
     yield "| Field | Type | Default | Meaning |\n|---|---|---|---|"
     for field, rule in fields:
         default = as_code(rule["default"]) if "default" in rule else ""

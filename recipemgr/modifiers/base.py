@@ -53,8 +53,22 @@ class Spec(BaseModel):
 class Modifier(Spec):
     """One entry of a recipe. Its class name is its tag.
 
-    A validator reports a fault by raising ``RecipeError(problem, field=...)``, and so
-    does ``attach``; file and line are filled in for them.
+    A subclass declares its fields as a pydantic model does, each with a docstring under it, and
+    returns an ``Action`` from ``attach``. It is frozen: whatever changes in a run belongs to the
+    action. A validator or ``attach`` reports a fault with ``RecipeError(problem, field=...)``,
+    and the file and line are filled in.
+
+    Args:
+        **fields: The fields, as a recipe would give them.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or invalid.
+
+    Example:
+        >>> class ClipWeightsModifier(Modifier):
+        ...     limit: float = 1.0
+        >>> ClipWeightsModifier(start_epoch=2, limit=0.5).tag
+        'ClipWeightsModifier'
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ()
@@ -88,7 +102,7 @@ class Modifier(Spec):
 
     @classmethod
     def _unboxed(cls, name: str, value: Any) -> Any:
-        """A list of one stands for its item, where the field takes no list."""
+        """Unwrap a list of one item, if the field takes no list."""
         field = cls.model_fields.get(name)
         lone = isinstance(value, list) and len(value) == 1
         return value[0] if lone and field and not _takes_list(field.annotation) else value
@@ -102,10 +116,12 @@ class Modifier(Spec):
 
     @property
     def tag(self) -> str:
+        """Its name in a recipe, after the ``!``."""
         return type(self).__name__
 
     @property
     def window(self) -> Window:
+        """The epochs from its start to its end, which is infinite if left open."""
         return Window.of(self.start_epoch, UNSET if self.ignores_end else self.end_epoch)
 
     @property
@@ -124,25 +140,48 @@ class Modifier(Spec):
         return not type(self).attach.__module__.startswith("recipemgr.")
 
     def planned(self) -> Iterable[Planned]:
-        """The values that it schedules, for ``plan`` to show. ``hyperparameter`` needs none."""
+        """The values that it schedules, for ``plan`` to show. ``hyperparameter`` needs none.
+
+        Returns:
+            One entry for each curve to draw. None by default.
+        """
         return ()
 
     def attach(self, context: Context) -> Action[Any]:
-        """Check this modifier against the model, changing nothing, and return its run state."""
+        """Check this modifier against the model, changing nothing, and return its run state.
+
+        Args:
+            context: The run's model, optimizer, clock and keywords.
+
+        Returns:
+            The action that carries the modifier out in this run.
+
+        Raises:
+            RecipeError: If the modifier does not fit the model.
+        """
         return Action(self, context)
 
     def written(self) -> dict[str, Any]:
-        """The fields as a recipe would hold them: plain data that builds an equal modifier."""
+        """The fields as a recipe would hold them: plain data that builds an equal modifier.
+
+        :meta private:
+        """
         return self.model_dump(exclude_defaults=True)
 
     def replaced(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
+        """A validated copy with some fields changed.
+
+        :meta private:
+        """
         copy = type(self)(**{**self.written(), **changes})
         copy._origin = self._origin
         return copy
 
     def retimed(self, scale: float = 1.0, shift: float = 0.0) -> Self:
-        """A copy whose epochs e are ``e * scale + shift``; those left open stay open."""
+        """A copy whose epochs e are ``e * scale + shift``; those left open stay open.
+
+        :meta private:
+        """
         changes = {}
         for names, offset in ((self.epoch_fields, shift), (self.interval_fields, 0.0)):
             for name in names:
@@ -158,7 +197,7 @@ S = TypeVar("S", bound=Spec)
 
 
 def checked(spec: type[S], fields: Mapping[str, Any]) -> S:
-    """For a validator whose field takes one of several specs: faults are ``RecipeError``s."""
+    """Validate ``fields`` as ``spec``, raising ``RecipeError`` in place of pydantic's error."""
     try:
         return spec.model_validate(fields)
     except ValidationError as error:
@@ -167,7 +206,7 @@ def checked(spec: type[S], fields: Mapping[str, Any]) -> S:
 
 
 def moved(epoch: float, scale: float, shift: float = 0.0) -> float:
-    """``epoch * scale + shift``, without the float dust that would show when printed."""
+    """``epoch * scale + shift``, rounded so that no floating-point error is printed."""
     return round(epoch * scale + shift, 12)
 
 
@@ -186,7 +225,7 @@ def _specs_in(annotation: Any) -> list[type[Spec]]:
 
 
 def _faults(spec: type[Spec], entry: ErrorDetails) -> Iterator[RecipeError]:
-    """One of pydantic's findings, in the words of a recipe."""
+    """One of pydantic's validation errors, reworded for a recipe's author."""
     path = [part for part in entry["loc"] if isinstance(part, str) and not part.startswith("[")]
     field, given = ".".join(path) or None, entry["input"]
     title = spec.__name__.lstrip("_")
@@ -230,7 +269,22 @@ REFUSED = {
 
 
 def register(modifier: M) -> M:
-    """Class decorator: recipes may now use the class's name as a tag."""
+    """Class decorator: let recipes use the class's name as a tag.
+
+    Args:
+        modifier: A subclass of ``Modifier``.
+
+    Returns:
+        The same class.
+
+    Raises:
+        ValueError: If another module has registered the name.
+
+    Example:
+        >>> @register
+        ... class ClipWeightsModifier(Modifier):
+        ...     limit: float = 1.0
+    """
     tag = modifier.__name__
     # A notebook cell that runs again defines its class again, in the same module.
     if tag in REGISTRY and REGISTRY[tag].__module__ != modifier.__module__:

@@ -1,11 +1,11 @@
-"""The types of recipe fields, with the forgiveness that hand-written YAML needs."""
+"""The types of recipe fields, with their bounds and the lenient forms of hand-written YAML."""
 
 from __future__ import annotations
 
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from recipemgr.model.names import REGEX
 from recipemgr.schedule.clock import MAX_EPOCH, UNSET
@@ -61,7 +61,11 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
-Fraction = Annotated[Number, AfterValidator(_fraction)]
+Fraction = Annotated[
+    Number,
+    AfterValidator(_fraction),
+    WithJsonSchema({"type": "number", "minimum": 0, "maximum": 1}),
+]
 Epoch = Annotated[
     float,
     Field(le=MAX_EPOCH, allow_inf_nan=False),

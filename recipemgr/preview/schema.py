@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
@@ -14,7 +13,6 @@ from recipemgr.recipe.parse.sections import GROUP
 
 Schema = dict[str, Any]
 
-_FRACTION = re.compile("(_sparsity|_fraction|hardness)$")
 _NOTES = ("description", "default")
 
 
@@ -71,8 +69,6 @@ def recipe_schema() -> Schema:
 
 def _as_written(spec: Schema) -> Schema:
     fields = {name: _field(rule) for name, rule in spec["properties"].items()}
-    for name in filter(_FRACTION.search, fields):  # their validators leave no trace in a schema
-        fields[name] |= {"minimum": 0, "maximum": 1}
     return {**spec, "properties": fields}
 
 

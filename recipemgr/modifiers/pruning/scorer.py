@@ -31,7 +31,7 @@ class Scorer:
 
     Example:
         >>> @register_score
-        ... class LargestLastModifier(Scorer):
+        ... class SquaredPruningModifier(Scorer):
         ...     def scores(self, name):
         ...         return self.params[name].square()
     """
@@ -44,7 +44,14 @@ class Scorer:
         self.spec, self.context, self.params = spec, context, params
 
     def scores(self, name: str) -> Tensor:
-        """A score for each weight of the parameter ``name``. The lowest are pruned."""
+        """A score for each weight of the parameter ``name``. The lowest are pruned.
+
+        Args:
+            name: A key of ``params``.
+
+        Returns:
+            A tensor of the parameter's shape.
+        """
         raise NotImplementedError
 
     def install(self) -> None:
@@ -57,34 +64,60 @@ class Scorer:
         """Do the work that all parameters of one update share, such as sampling gradients."""
 
     def correct(self, masks: Mapping[str, Tensor]) -> None:
-        """Adjust the weights that stay, just before those where ``masks`` are 0 are zeroed."""
+        """Adjust the weights that stay, just before those where ``masks`` are 0 are zeroed.
+
+        Args:
+            masks: The new masks, by parameter name.
+        """
 
     def close(self) -> None:
         """Free memory: the last update has been made."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs, by copy, with the same keys and shapes at every step."""
+        """What a resumed run needs, by copy, with the same keys and shapes at every step.
+
+        Returns:
+            Tensors and plain data, under keys other than ``held``, ``masks`` and
+            ``init_sparsities``.
+        """
         return {}
 
     def check_state(self, state: Mapping[str, Any]) -> None:
-        """Raise a ``UserError`` if a saved state cannot be loaded."""
+        """Raise a ``UserError`` if a saved state cannot be loaded.
+
+        Args:
+            state: The pruner's saved state.
+        """
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what ``state_dict`` returned. ``state`` also holds the pruner's own keys."""
+        """Restore what ``state_dict`` returned. ``state`` also holds the pruner's own keys.
+
+        Args:
+            state: The pruner's saved state.
+        """
 
     def rounds(self, target: Sparsities, previous: Sparsities | None) -> Iterator[Sparsities]:
-        """The sparsities through which one update goes from ``previous`` to ``target``."""
+        """The sparsities through which one update goes from ``previous`` to ``target``.
+
+        :meta private:
+        """
         yield target
 
     def choose(self, rank: Rank) -> dict[str, Tensor]:
-        """The masks of one round."""
+        """The masks of one round.
+
+        :meta private:
+        """
         self.prepare()
         masks = rank(self.saliency)
         self.correct(masks)
         return masks
 
     def saliency(self, name: str) -> Saliency:
-        """``scores``, checked and in the form that a pattern ranks."""
+        """``scores``, checked and in the form that a pattern ranks.
+
+        :meta private:
+        """
         scores, shape = self.scores(name), local(self.params[name]).shape
         if not isinstance(scores, Tensor) or scores.shape != shape:
             got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
@@ -93,7 +126,10 @@ class Scorer:
         return Saliency(name, scores.detach().to(self.params[name].device), self.absolute)
 
     def magnitudes(self, name: str) -> Saliency:
-        """The weights' magnitudes, for a score that falls back on them."""
+        """The weights' magnitudes, for a score that falls back on them.
+
+        :meta private:
+        """
         return Saliency(name, local(self.params[name]), absolute=True)
 
 
