@@ -21,6 +21,7 @@ from recipemgr.quantization.policy import Format
 from recipemgr.report import LayerReport, SparsityReport
 from recipemgr.storage import optimizers, weights
 from recipemgr.storage.structure import Structure
+from recipemgr.utils.text import abridged
 
 Kind = Literal["checkpoint", "compact", "weights", "onnx"]
 
@@ -91,11 +92,10 @@ class SavedModel:
     ) -> None:
         """Load the file into each object given. If any does not fit, none is changed."""
         model = unwrap(model)
-        try:
-            weights.check_fit(model, self.state_dict, self.structure, resuming=manager is not None)
-        except UserError as error:
+        faults = weights.misfits(model, self.state_dict, self.structure, manager is not None)
+        if faults:
             problem = f"{self.path} does not fit this model, as it is of another architecture"
-            raise UserError(f"{problem}: {error}") from error
+            raise UserError(f"{problem}: {abridged(faults, separator='; ')}")
         if optimizer is not None:
             optimizers.check_fit(optimizer, self.saved, self.path)
         if manager is not None:
@@ -109,25 +109,28 @@ class SavedModel:
             optimizers.inner(optimizer).load_state_dict(self.saved["optimizer"])
 
     def _layers(self) -> Iterator[LayerReport]:
-        state, names = self.state_dict, self.saved.get(weights.NAMES)
-        bits = {_identity(state[key]): width for key, width in self._quantized_weights()}
-        seen = set()
-        for key in _likely_weights(state) if names is None else names:
+        state = {weights.plain_key(key): value for key, value in self.state_dict.items()}
+        quantized = _quantized_weights(state, self.structure)
+        bits = {_identity(state[key]): width for key, width in quantized if key in state}
+        names, seen = self.saved.get(weights.NAMES), set()
+        for key in _likely_weights(state) if names is None else filter(state.__contains__, names):
             tensor = state[key]
             if (identity := _identity(tensor)) not in seen:
                 seen.add(identity)
                 shape, zeros = tuple(tensor.shape), int((tensor == 0).sum())
                 yield LayerReport(key, shape, tensor.numel(), zeros, bits.get(identity))
 
-    def _quantized_weights(self) -> Iterator[tuple[str, int]]:
-        """The key and bits of each weight whose quantizer is on."""
-        plans_so_far = Counter[str]()  # a module has one buffer of flags for each of its plans
-        for module, _, plan in (self.structure.quantization or {}).get("plans", ()):
-            prefix = f"{module}." if module else ""
-            if self.state_dict[f"{prefix}{PREFIX}flags{plans_so_far[module] or ''}"][0]:
-                for name, integers in plan.get("weights", {}).items():
-                    yield prefix + name, Format(**integers).bits
-            plans_so_far[module] += 1
+
+def _quantized_weights(state: Mapping[str, Any], structure: Structure) -> Iterator[tuple[str, int]]:
+    """The key and bits of each weight whose quantizer is on."""
+    plans_so_far = Counter[str]()  # a module has one buffer of flags for each of its plans
+    for module, _, plan in (structure.quantization or {}).get("plans", ()):
+        prefix = f"{module}." if module else ""
+        flags = state.get(f"{prefix}{PREFIX}flags{plans_so_far[module] or ''}")
+        if flags is not None and flags[0]:
+            for name, integers in plan.get("weights", {}).items():
+                yield prefix + name, Format(**integers).bits
+        plans_so_far[module] += 1
 
 
 def _identity(tensor: Tensor) -> tuple[int, torch.Size]:

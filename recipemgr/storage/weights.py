@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.calling import copy_model
 from recipemgr.quantization import is_quantizer_key
 from recipemgr.report import reported_weights
 from recipemgr.storage.structure import Structure
-from recipemgr.utils.text import abridged
 
 NAMES = "recipemgr.weights"  # a file's key for the list that ``weight_keys`` gives
 
@@ -43,15 +42,18 @@ def load(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     model.load_state_dict(found, strict=False)
 
 
-def check_fit(
+def misfits(
     model: nn.Module, state: Mapping[str, Tensor], structure: Structure, resuming: bool
-) -> None:
-    """Raise unless ``state`` would load once the model has ``structure``. Changes nothing."""
+) -> list[str]:
+    """Why ``state`` would not load once the model has ``structure``. Changes nothing."""
     present = Structure.of(model)
     if any(part not in (None, own) for part, own in zip(structure, present, strict=True)):
         shared = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
-        model = copy.deepcopy(model, shared)
-        structure.apply(model)
+        model = copy_model(model, "loading a shrunk or quantized model", shared)
+        try:
+            structure.apply(model)
+        except UserError as error:
+            return [str(error)]
     wanted = state_of(model)
     # Layers that the recipe has removed for now may come back with the manager's state.
     removed = tuple(f"{name}." for name in (present.layout or {}).get("removed", ()) if resuming)
@@ -68,5 +70,4 @@ def check_fit(
             shape = tuple(state[key].shape)
             if shape != value.shape:
                 faults.append(f"its {key} is {shape}, the model's {tuple(value.shape)}")
-    if faults:
-        raise UserError(abridged(faults, separator="; "))
+    return faults
