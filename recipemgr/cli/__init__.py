@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from recipemgr.cli import check, export, init, inspect, plan, schema, train
+from recipemgr.cli._options import flag_name, spell_flags
 from recipemgr.errors import UserError, printable
 from recipemgr.utils.version import __version__
 
@@ -55,7 +56,8 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         _app(args, prog_name="recipemgr")
     except UserError as error:
-        _fail(str(error))
+        error.setting = error.setting and flag_name(error.setting)
+        _fail(spell_flags(str(error)))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     finally:
@@ -63,7 +65,7 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _short_warning(message: Warning | str, *place: object, **more: object) -> str:
-    return f"warning: {printable(str(message))}\n"
+    return f"warning: {printable(spell_flags(str(message)))}\n"
 
 
 def _fail(message: str) -> NoReturn:

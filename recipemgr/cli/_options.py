@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import re
+import shlex
 import sys
 from operator import attrgetter
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from recipemgr.adapters.torchvision.flags import RULES
 from recipemgr.errors import UserError
 
 if TYPE_CHECKING:
@@ -35,11 +38,25 @@ NumClasses = Annotated[int | None, typer.Option(min=1, help="The classes of --ar
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def spell_flags(message: str) -> str:
+    """Show the keywords in a message, `seed` or `seed=1`, as flags."""
+
+    def spell(keyword: re.Match[str]) -> str:
+        value = [shlex.quote(keyword[2].strip("'"))] if keyword[2] else []
+        return " ".join([flag_name(keyword[1]), *value])
+
+    return re.sub(rf"`({'|'.join(RULES)})(?:=([^`]+))?`", spell, message)
+
+
 def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 
 
-def named_model(
+def build_named_model(
     arch_key: str | None, factory: str | None, num_classes: int | None
 ) -> nn.Module | None:
     if arch_key is not None and factory is not None:
@@ -47,13 +64,13 @@ def named_model(
     if arch_key is None and num_classes is not None:
         raise UserError("--num-classes needs --arch-key")
     if arch_key is None:
-        return None if factory is None else _built(factory)
+        return None if factory is None else _build_from_factory(factory)
     from recipemgr.adapters.torchvision import build_model
 
     return build_model(arch_key, num_classes)
 
 
-def _built(factory: str) -> nn.Module:
+def _build_from_factory(factory: str) -> nn.Module:
     from torch import nn
 
     source, _, name = factory.rpartition(":")

@@ -16,11 +16,11 @@ from recipemgr.cli._options import (
     NumClasses,
     RecipeArgs,
     RecipeName,
-    named_model,
+    build_named_model,
     print_json,
 )
 from recipemgr.errors import RecipeError
-from recipemgr.utils.table import counted, few, one_line
+from recipemgr.utils.text import counted, few, one_line
 
 if TYPE_CHECKING:
     from recipemgr.preview.effects import Effects
@@ -41,7 +41,7 @@ def check(
     """
     from recipemgr.preview.review import review
 
-    found = review(recipe, recipe_args, named_model(arch_key, model, num_classes))
+    found = review(recipe, recipe_args, build_named_model(arch_key, model, num_classes))
     if as_json:
         print_json(_as_data(found))
     else:
@@ -56,17 +56,17 @@ def _lines(found: Review) -> Iterator[str]:
     if found.effects:
         yield from _effect_lines(found.effects)
     alike: dict[str, list[RecipeError]] = {}
-    for doubt in found.warnings:
-        alike.setdefault(f"{doubt.field}: {doubt.problem}", []).append(doubt)
+    for warning in found.warnings:
+        alike.setdefault(f"{warning.field}: {warning.problem}", []).append(warning)
     for first, *others in alike.values():
         also = f" (also line {few([str(other.line) for other in others])})" if others else ""
         yield f"warning: {first}{also}"
-    doubts = f", {counted(len(found.warnings), 'warning')}" if found.warnings else ""
+    warnings = f", {counted(len(found.warnings), 'warning')}" if found.warnings else ""
     if found.faults or not found.recipe:
-        yield f"{counted(len(found.faults), 'fault')}{doubts}"
+        yield f"{counted(len(found.faults), 'fault')}{warnings}"
     else:
         modifiers = counted(len(found.recipe.ordered), "modifier")
-        yield f"OK: {modifiers}, {counted(max(found.recipe.max_epochs, 0), 'epoch')}{doubts}"
+        yield f"OK: {modifiers}, {counted(max(found.recipe.max_epochs, 0), 'epoch')}{warnings}"
 
 
 def _effect_lines(effects: Effects) -> Iterator[str]:
@@ -75,15 +75,15 @@ def _effect_lines(effects: Effects) -> Iterator[str]:
             size = f"{counted(len(share.tensors), 'tensor')} ({counted(share.values, 'value')})"
             target = "" if share.sparsity is None else f", to {share.sparsity:.1%} sparsity"
             yield f"{share.modifier.tag}, line {share.modifier.origin.line}, takes {size}{target}:"
-            yield _listed(share.tensors)
+            yield _wrap_names(share.tensors)
     if effects.unpruned:
         yield f"No modifier prunes {counted(len(effects.unpruned), 'prunable tensor')}:"
-        yield _listed(effects.unpruned)
+        yield _wrap_names(effects.unpruned)
     weights = counted(effects.weights, "prunable weight")
     yield f"Final sparsity: {effects.final_sparsity:.2%} of {weights}\n"
 
 
-def _listed(names: list[str]) -> str:
+def _wrap_names(names: list[str]) -> str:
     lines = textwrap.wrap(one_line(", ".join(names)), 96, break_long_words=False)
     return "".join(f"  {line}\n" for line in lines)
 
@@ -92,7 +92,7 @@ def _as_data(found: Review) -> dict[str, Any]:
     data: dict[str, Any] = {
         "ok": not found.faults,
         "faults": [_finding(fault) for fault in found.faults],
-        "warnings": [_finding(doubt) for doubt in found.warnings],
+        "warnings": [_finding(warning) for warning in found.warnings],
     }
     if found.recipe and not found.faults:
         data["epochs"] = max(found.recipe.max_epochs, 0)

@@ -80,7 +80,7 @@ def export(
     from recipemgr.adapters.torchvision.deploy import ExportOptions, deploy
 
     sizes = {"val_resize_size": img_resize_size, "val_crop_size": img_crop_size}
-    order = ExportOptions(
+    options = ExportOptions(
         checkpoint=source,
         output=output,
         compact=format is Format.COMPACT,
@@ -93,7 +93,13 @@ def export(
         shrink=shrink,
         onnx_options=onnx_options,
     )
-    print(printable("\n".join(_summary(order, deploy(order)))))
+    try:
+        result = deploy(options)
+    except UserError as error:
+        if error.setting == "val_resize_size":  # this command has SparseML's other name for it
+            error.setting = "img_resize_size"
+        raise
+    print(printable("\n".join(_summary(options, result))))
 
 
 def _destination(
@@ -111,18 +117,18 @@ def _destination(
     return format, (output or folder / f"model{_SUFFIXES[format]}").expanduser()
 
 
-def _summary(order: ExportOptions, done: ExportResult) -> list[str]:
-    size, report = order.output.stat().st_size, done.report
+def _summary(options: ExportOptions, done: ExportResult) -> list[str]:
+    size, report = options.output.stat().st_size, done.report
     widths = sorted({layer.bits for layer in report.layers if layer.bits})
     stored = ", ".join(f"INT{bits}" for bits in widths) or "float"
     lines = [
-        f"Wrote {order.output}: {report.sparsity:.1%} sparsity, {stored}",
+        f"Wrote {options.output}: {report.sparsity:.1%} sparsity, {stored}",
         f"size: {_bytes(size)}, {size / done.float_size:.1%} of the dense float weights",
     ]
-    runner = "compact file" if order.compact else "ONNX Runtime"
-    for name, figures in (("PyTorch", done.before), (runner, done.after)):
-        top1 = "" if figures.top1 is None else f", top-1 {figures.top1:.2f}%"
-        lines.append(f"{name + ':':<13} latency {figures.seconds * 1000:.3f} ms an image{top1}")
+    runner = "compact file" if options.compact else "ONNX Runtime"
+    for name, measured in (("PyTorch", done.before), (runner, done.after)):
+        top1 = "" if measured.top1 is None else f", top-1 {measured.top1:.2f}%"
+        lines.append(f"{name + ':':<13} latency {measured.seconds * 1000:.3f} ms an image{top1}")
     if done.agreement is not None:
         lines.append(f"They agree on {done.agreement:.2f}% of the images.")
     if done.error is not None:

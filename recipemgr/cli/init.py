@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from recipemgr.cli._options import ArchKey, AsJson, Factory, NumClasses, named_model, print_json
+from recipemgr.cli._options import (
+    ArchKey,
+    AsJson,
+    Factory,
+    NumClasses,
+    build_named_model,
+    print_json,
+)
 from recipemgr.errors import UserError, printable
 from recipemgr.utils.files import replacing
 
@@ -70,13 +77,15 @@ def init(
     from recipemgr.search.eligibility import sort_layers
 
     classifier = _classifier(checkpoint_path, arch_key) if checkpoint_path else None
-    network = classifier.model if classifier else named_model(arch_key, model, num_classes)
+    network = classifier.model if classifier else build_named_model(arch_key, model, num_classes)
     if network is None:
         raise UserError("name the model: give --arch-key, --model or --checkpoint-path")
     targets = Targets(network)
     layers, shares = sort_layers(targets, sparsity), None
     if classifier and measures:
-        shares = _measured(classifier, layers, sparsity, dataset, dataset_path, num_samples)
+        shares = _measure_sensitivity(
+            classifier, layers, sparsity, dataset, dataset_path, num_samples
+        )
     trained = classifier is not None
     text = draft(
         targets, layers, sparsity, epochs, quantize=quantize, trained=trained, shares=shares
@@ -98,7 +107,7 @@ def _classifier(path: Path, arch_key: str | None) -> Classifier:
     return load_classifier(path, arch_key)
 
 
-def _measured(
+def _measure_sensitivity(
     classifier: Classifier,
     layers: Layers,
     sparsity: float,

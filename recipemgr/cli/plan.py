@@ -29,7 +29,7 @@ def plan(
     from recipemgr.preview.plot import save_plot
     from recipemgr.preview.timeline import timeline
     from recipemgr.recipe import load, rescale
-    from recipemgr.utils.table import one_line
+    from recipemgr.utils.text import one_line
 
     loaded = load(recipe, recipe_args)
     if rescale_epochs is not None:

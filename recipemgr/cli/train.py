@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import types
-import typing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 from typer.core import TyperCommand
 
 from recipemgr.adapters import torchvision
-from recipemgr.adapters.torchvision.flags import Flags, spelled
+from recipemgr.adapters.torchvision.flags import TYPES, Flags, choices
+from recipemgr.cli._options import flag_name
 
 # Each is a switch here, and takes a value in SparseML.
-_EITHER_WAY = ("--pretrained", "--resume")
+_OPTIONAL_VALUE = ("--pretrained", "--resume")
 
 
 class Command(TyperCommand):
+    """Lets the flags of ``_OPTIONAL_VALUE`` stand without a value, which typer cannot."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         filled = [
-            f"{arg}=true" if arg in _EITHER_WAY and following.startswith("-") else arg
+            f"{arg}=true" if arg in _OPTIONAL_VALUE and following.startswith("-") else arg
             for arg, following in zip(args, [*args[1:], "-"], strict=False)
         ]
         return super().parse_args(ctx, filled)
@@ -45,19 +46,17 @@ def train(**flags: Any) -> None:
     torchvision.train(**flags)
 
 
-def _parameter(field: dataclasses.Field[Any], kind: Any) -> inspect.Parameter:
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     """Every default is None, so that ``train`` can tell which flags were given."""
-    flag, text = spelled(field.name), field.metadata["description"]
-    if typing.get_origin(kind) in (typing.Union, types.UnionType):
-        kind = typing.get_args(kind)[0]
-    metavar = None
-    if flag in _EITHER_WAY:
+    flag, text = flag_name(field.name), field.metadata["description"]
+    kind, metavar = get_args(TYPES[field.name])[0], None
+    if flag in _OPTIONAL_VALUE:
         kind, metavar = str, "[PATH]" if flag == "--resume" else ""
-    elif choices := typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else None:
-        kind, metavar, text = str, "NAME", f"{text} One of {', '.join(choices)}."
+    elif allowed := choices(field.name):
+        kind, metavar, text = str, "NAME", f"{text} One of {', '.join(allowed)}."
     if field.default is not None and field.default is not False:
         text += f" [default: {field.default}]"
-    names = filter(None, (flag, field.metadata["short"]))
+    names = filter(None, (flag, field.metadata.get("short")))
     option = typer.Option(*names, help=text, metavar=metavar, hidden=not text)
     return inspect.Parameter(
         field.name,
@@ -67,7 +66,6 @@ def _parameter(field: dataclasses.Field[Any], kind: Any) -> inspect.Parameter:
     )
 
 
-_KINDS = typing.get_type_hints(Flags)
-_PARAMETERS = [_parameter(field, _KINDS[field.name]) for field in dataclasses.fields(Flags)]
+_PARAMETERS = [_parameter(field) for field in dataclasses.fields(Flags)]
 vars(train)["__signature__"] = inspect.Signature(_PARAMETERS)
 train.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}

@@ -113,6 +113,7 @@ def test_sparsemls_flags_on_a_plain_state_dict(export, tmp_path):
         ("dense --onnx-opset 9", "opset must be"),
         ("dense -o dense/checkpoint.pth", "its own source"),
         ("dense --img-crop-size 1", "cannot take images"),
+        ("dense --img-resize-size 6 --img-crop-size 8", "--img-resize-size: 6 is less"),
         ("dense --labels-to-class-mapping dense/report.json", "--labels-to-class-mapping"),
     ],
 )

@@ -28,23 +28,13 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that the command line can read the flags without torch.
-_HOMES = {
-    "Classifier": "classifier",
-    "Images": "data.images",
-    "Result": "training.train",
-    "Scores": "evaluation",
-    "Splits": "data.images",
-    "build_model": "models",
-    "evaluate": "evaluation",
-    "load_classifier": "classifier",
-    "load_dataset": "data.datasets",
-    "train": "training.train",
-}
+_MODULES = ("models", "evaluation", "data.images", "data.datasets", "classifier", "training.train")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import on first use, so that the command line can read the flags without torch."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require("torchvision", "vision")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    modules = (importlib.import_module(f"{__name__}.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -1,4 +1,4 @@
-"""A model with all that it takes to feed it, rebuilt from a file."""
+"""A model with its class names and preprocessing, rebuilt from a file."""
 
 from __future__ import annotations
 
@@ -25,14 +25,30 @@ from recipemgr.utils.files import StrPath
 
 @dataclass(frozen=True)
 class Classifier:
+    """What ``load_classifier`` returns: a model, and how to prepare images for it.
+
+    Attributes:
+        model: The model, in eval mode.
+        arch_key: The name of its architecture.
+        class_names: In the order of its outputs. None for a plain state dict.
+        preprocessing: The image sizes, normalization and augmentation that it was trained with.
+        checkpoint: The contents of its file.
+
+    Example:
+        >>> classifier = load_classifier("run/checkpoint.pth")  # doctest: +SKIP
+        >>> classifier.model(classifier.example_input).shape  # doctest: +SKIP
+        torch.Size([1, 10])
+    """
+
     model: nn.Module
     arch_key: str
-    class_names: Sequence[str] | None  # a plain state dict has none
+    class_names: Sequence[str] | None
     preprocessing: Preprocessing
     checkpoint: Checkpoint
 
     @property
     def example_input(self) -> Tensor:
+        """A batch of one random image, always the same, for tracing and export."""
         generator = torch.Generator().manual_seed(0)
         return torch.randn(1, *self.preprocessing.shape, generator=generator)
 
@@ -43,10 +59,19 @@ class Classifier:
         batch_size: int = 64,
         limit: int | None = None,
     ) -> Loader:
-        """Preprocessed batches, never augmented, and at most ``limit`` images.
+        """Preprocessed batches of (images, labels) on the model's device, never augmented.
 
-        ``dataset`` is a name, a folder, or else the one that the model was trained on.
-        Training images, and those picked by ``limit``, come in a fixed shuffled order.
+        Args:
+            dataset: A dataset's name, a folder or ``Splits``. By default the one it was trained on.
+            split: Which images. Training images come in a fixed shuffled order.
+            batch_size: Images in a batch.
+            limit: At most so many images, picked at random but the same each time.
+
+        Returns:
+            An iterable with a length, which can be read again and again.
+
+        Raises:
+            UserError: The dataset cannot be found, or has other classes than the model.
         """
         images = self.images(dataset, split)
         in_order = split == "val" and limit is None
@@ -78,18 +103,34 @@ class Classifier:
         return data.train if split == "train" else data.val
 
     def check_classes(self, names: Sequence[str]) -> None:
+        """Raise a ``UserError`` unless these are the model's classes."""
         count = models.class_count(self.model)
         if self.class_names is None and count != len(names):
             raise UserError(f"the model has {count} classes, and the data {len(names)}")
         if self.class_names is not None and list(self.class_names) != list(names):
             raise UserError(
-                f"the model tells {folders.some(self.class_names)} apart, "
-                f"but the data has {folders.some(names)}"
+                f"the model has the classes {folders.quote_names(self.class_names)}, "
+                f"but the data has {folders.quote_names(names)}"
             )
 
 
 def load_classifier(path: StrPath, arch_key: str | None = None) -> Classifier:
-    """The model in a file, in eval mode on the CPU. A plain state dict needs ``arch_key``."""
+    """Rebuild the classifier in a file, with its pruning, quantization and shrunk layers.
+
+    Args:
+        path: A checkpoint, a run's folder, a compact file or a plain state dict.
+        arch_key: The architecture, for a file that does not name it.
+
+    Returns:
+        The model, in eval mode on the CPU, with its class names and preprocessing.
+
+    Raises:
+        UserError: The file cannot be read, or its architecture is unknown or not ``arch_key``.
+
+    Example:
+        >>> classifier = load_classifier("run/checkpoint.pth")  # doctest: +SKIP
+        >>> evaluate(classifier.model, classifier.loader("digits")).top1  # doctest: +SKIP
+    """
     return rebuild_classifier(read_model(path), arch_key)
 
 
@@ -126,7 +167,7 @@ def rebuild_classifier(
 def _architecture(checkpoint: Checkpoint, given: str | None) -> str:
     stored = checkpoint.arch_key
     if given is None and stored is None:
-        raise UserError(f"{checkpoint.path} does not name its architecture: give --arch-key")
+        raise UserError(f"needed, as {checkpoint.path} names no architecture", setting="arch_key")
     if given is not None and stored is not None and models.known(given) != stored:
         raise UserError(f"{checkpoint.path} holds a {stored}, not a {given}")
     return models.known(stored or given or "")

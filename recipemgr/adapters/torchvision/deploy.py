@@ -1,11 +1,12 @@
-"""From a checkpoint to the file that is deployed, with the figures that prove it."""
+"""From a checkpoint to the file that is deployed, with its size, latency and accuracy."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 
 from recipemgr.adapters.torchvision import models
 from recipemgr.adapters.torchvision.classifier import Classifier, load_classifier
-from recipemgr.adapters.torchvision.data.batches import Loader
+from recipemgr.adapters.torchvision.data.batches import BatchBuilder, Loader, sample_batches
+from recipemgr.adapters.torchvision.flags import Flags
+from recipemgr.adapters.torchvision.modifier_inputs import modifier_inputs
 from recipemgr.errors import UserError, warn
 from recipemgr.export.onnx import export_onnx
 from recipemgr.export.runtime import Session, latency
@@ -27,7 +30,8 @@ from recipemgr.storage.compact import load_compact, save_compact
 from recipemgr.structure.shrink import shrink
 from recipemgr.utils.onnx_metadata import ABOUT
 
-_CALIBRATION_BATCH, _CALIBRATION_BATCHES = 32, 16
+_SAMPLING = Flags(seed=0, batch_size=32)
+_CALIBRATION_BATCHES = 16
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ class ExportOptions:
 
 
 @dataclass(frozen=True)
-class Figures:
-    """Of one way to run the model. ``top1`` is a percentage."""
+class Measurement:
+    """The latency of one image, and top-1 accuracy in percent if there is a dataset."""
 
     seconds: float
     top1: float | None
@@ -61,52 +65,52 @@ class ExportResult:
 
     report: SparsityReport
     float_size: int
-    before: Figures
-    after: Figures
+    before: Measurement
+    after: Measurement
     error: float | None
     agreement: float | None
 
 
-def deploy(order: ExportOptions) -> ExportResult:
+def deploy(options: ExportOptions) -> ExportResult:
     manager = None
-    if order.one_shot is not None:
-        manager = ScheduledModifierManager.from_yaml(order.one_shot, None, order.recipe_args)
-    classifier = _loaded(order)
-    images = None if order.data is None else classifier.loader(order.data)
+    if options.one_shot is not None:
+        manager = ScheduledModifierManager.from_yaml(options.one_shot, None, options.recipe_args)
+    classifier = _load(options)
+    images = None if options.data is None else classifier.loader(options.data)
     float_size = sum(param.numel() * 4 for param in classifier.model.parameters())
-    about = _about(classifier, manager, order.class_mapping)
-    model, example = _prepared(classifier, manager, order), classifier.example_input
+    about = _metadata(classifier, manager, options.class_mapping)
+    model, example = _compress(classifier, manager, options), classifier.example_input
 
     deployed: Callable[[Tensor], Tensor]
-    if order.compact:
-        save_compact(model, order.output, **about)
+    if options.compact:
+        save_compact(model, options.output, **about)
         fresh = models.build_model(
             classifier.arch_key, models.class_count(model), shape=classifier.preprocessing.shape
         )
-        deployed, error = load_compact(fresh, order.output).eval(), None
+        deployed, error = load_compact(fresh, options.output).eval(), None
     else:
         metadata = {ABOUT: json.dumps(about)}
-        done = export_onnx(model, example, order.output, metadata=metadata, **order.onnx_options)
-        deployed, error = Session(order.output, torch.get_num_threads()), done.error
-    *top1, agreement = (None, None, None) if images is None else _compared(model, deployed, images)
-    before, after = map(Figures, (latency(f, example) for f in (model, deployed)), top1)
+        done = export_onnx(
+            model, example, options.output, metadata=metadata, **options.onnx_options
+        )
+        deployed, error = Session(options.output, torch.get_num_threads()), done.error
+    ours, theirs, agreement = _compare(model, deployed, images) if images else (None, None, None)
+    before = Measurement(latency(model, example), ours)
+    after = Measurement(latency(deployed, example), theirs)
     return ExportResult(sparsity_report(model), float_size, before, after, error, agreement)
 
 
-def _loaded(order: ExportOptions) -> Classifier:
-    classifier = load_classifier(order.checkpoint, order.arch_key)
-    if order.output.resolve() == classifier.checkpoint.path.resolve():
-        raise UserError(f"the export would replace its own source, {order.output}: give --output")
-    try:
-        preprocessing = classifier.preprocessing.overridden(order.preprocessing)
-    except UserError as error:
-        raise UserError(str(error).replace("--val-", "--img-")) from error
+def _load(options: ExportOptions) -> Classifier:
+    classifier = load_classifier(options.checkpoint, options.arch_key)
+    if options.output.resolve() == classifier.checkpoint.path.resolve():
+        raise UserError(f"the export would replace its own source, {options.output}: give --output")
+    preprocessing = classifier.preprocessing.overridden(options.preprocessing)
     classifier = dataclasses.replace(classifier, preprocessing=preprocessing)
     models.check_input(classifier.model, classifier.example_input, classifier.arch_key)
     return classifier
 
 
-def _about(
+def _metadata(
     classifier: Classifier, one_shot: ScheduledModifierManager | None, mapping: Path | None
 ) -> dict[str, Any]:
     saved = classifier.checkpoint
@@ -117,7 +121,9 @@ def _about(
     count = models.class_count(classifier.model)
     return {
         "arch_key": classifier.arch_key,
-        "class_names": classifier.class_names if mapping is None else _class_names(mapping, count),
+        "class_names": classifier.class_names
+        if mapping is None
+        else _read_class_names(mapping, count),
         "preprocessing": dataclasses.asdict(classifier.preprocessing),
         "recipe": recipe,
         "phase": phase,
@@ -125,68 +131,51 @@ def _about(
     }
 
 
-def _class_names(path: Path, count: int) -> list[str]:
+def _read_class_names(path: Path, count: int) -> list[str]:
     try:
         given = json.loads(path.read_bytes())
         names = [given[str(i) if isinstance(given, dict) else i] for i in range(len(given))]
     except (ValueError, LookupError, TypeError) as error:
-        raise UserError(
-            f'--labels-to-class-mapping: {path} must hold JSON such as {{"0": "cat", "1": "dog"}}'
-        ) from error
+        problem = f'{path} must hold JSON such as {{"0": "cat", "1": "dog"}}'
+        raise UserError(problem, setting="labels_to_class_mapping") from error
     if len(names) != count:
-        raise UserError(f"--labels-to-class-mapping: {len(names)} names for {count} classes")
+        raise UserError(
+            f"{len(names)} names for {count} classes", setting="labels_to_class_mapping"
+        )
     return [str(name) for name in names]
 
 
-def _prepared(
-    classifier: Classifier, one_shot: ScheduledModifierManager | None, order: ExportOptions
+def _compress(
+    classifier: Classifier, one_shot: ScheduledModifierManager | None, options: ExportOptions
 ) -> nn.Module:
     model, example = classifier.model, classifier.example_input
+    builder = functools.cache(  # the data is loaded only if something needs it
+        lambda: BatchBuilder(classifier.images(options.data, "train"), classifier.preprocessing)
+    )
+
+    def sample(seed: int, batch_size: int, batches: int | None) -> Loader:
+        return sample_batches(builder(), example.device, seed, batch_size, batches)
+
     tags = [] if one_shot is None else [modifier.tag for modifier in one_shot.iter_modifiers()]
     shrinks_last = "StructuredPruningModifier" in tags
-    if order.shrink and not shrinks_last:
+    if options.shrink and not shrinks_last:
         model = shrink(model, example)
     if one_shot is not None:
-        one_shot.apply(model, **_supplies(classifier, one_shot, order.data))
-    if order.shrink and shrinks_last:
+        inputs = modifier_inputs(one_shot, sample, example, _SAMPLING, _CALIBRATION_BATCHES)
+        one_shot.apply(model, **inputs)
+    if options.shrink and shrinks_last:
         model = shrink(model, example)
     if not is_calibrated(model):
         warn("the quantizers have seen no data yet, so they are calibrated")
-        calibrate(model, _training_images(classifier, order.data), None, None)
+        calibrate(model, sample(0, _SAMPLING.batch_size, _CALIBRATION_BATCHES), None, None)
     return model.eval()
 
 
-def _training_images(
-    classifier: Classifier, data: str | Path | None, batches: int = _CALIBRATION_BATCHES
-) -> Loader:
-    return classifier.loader(data, "train", _CALIBRATION_BATCH, batches * _CALIBRATION_BATCH)
-
-
-def _supplies(
-    classifier: Classifier, manager: ScheduledModifierManager, data: str | Path | None
-) -> dict[str, Any]:
-    def samples(settings: Mapping[str, Any] | None = None, /, **spread: Any) -> Iterator[Any]:
-        batch_size = (settings or spread).get("batch_size", _CALIBRATION_BATCH)
-        return (([x], {}, y) for x, y in classifier.loader(data, "train", batch_size))
-
-    options: dict[str, Any] = {
-        "example_input": classifier.example_input,
-        "grad_sampler": {
-            "data_loader_builder": samples,
-            "loss_function": nn.functional.cross_entropy,
-        },
-    }
-    if counts := [getattr(m, "num_calibration_steps", 0) for m in manager.quantization_modifiers]:
-        batches = max(count or _CALIBRATION_BATCHES for count in counts)
-        options["calibration_dataloader"] = _training_images(classifier, data, batches)
-    return options
-
-
 @torch.no_grad()
-def _compared(
+def _compare(
     model: nn.Module, deployed: Callable[[Tensor], Tensor], images: Loader
 ) -> tuple[float, ...]:
-    """The percentages on which each is right, and on which they agree."""
+    """The top-1 accuracy of each, and how often they agree, in percent."""
     rows = [torch.stack((model(x).argmax(1), deployed(x).argmax(1), y)) for x, y in images]
     ours, theirs, labels = torch.cat(rows, 1)
     hits = (ours == labels, theirs == labels, ours == theirs)

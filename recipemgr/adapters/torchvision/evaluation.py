@@ -11,13 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.model.calling import evaluating
+from recipemgr.errors import UserError
 
-_MOST_HELD = 2**16  # logits
+_MOST_HELD = 2**16  # logits that may wait to be scored together
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Accuracies are percentages, of ``count`` images."""
+    """What ``evaluate`` returns.
+
+    Attributes:
+        loss: The mean cross-entropy.
+        top1: The percentage of images whose class gets the highest score.
+        top5: The percentage whose class is among the five highest.
+        count: The number of images.
+
+    Example:
+        >>> Scores(loss=0.1, top1=97.5, top5=100.0, count=40).top1
+        97.5
+    """
 
     loss: float
     top1: float
@@ -27,11 +39,30 @@ class Scores:
     @classmethod
     def of(cls, totals: Tensor) -> Scores:
         loss, top1, top5, count = totals.tolist()
+        if not count:
+            raise UserError("there are no images to evaluate on")
         return cls(loss / count, 100 * top1 / count, 100 * top5 / count, int(count))
 
 
 def evaluate(model: Callable[[Tensor], Any], loader: Iterable[tuple[Tensor, Tensor]]) -> Scores:
-    """Score a module, in eval mode, or any function from images to class scores."""
+    """Measure the loss and accuracy of a classifier.
+
+    Args:
+        model: A module, or any function from images to logits, such as an ONNX ``Session``.
+            A module runs in eval mode, and then gets its mode back.
+        loader: Batches of (images, labels), on the model's device.
+
+    Returns:
+        The mean loss, and top-1 and top-5 accuracy in percent.
+
+    Raises:
+        UserError: The loader gives no images.
+
+    Example:
+        >>> logits, labels = torch.eye(4), torch.tensor([0, 1, 2, 0])
+        >>> evaluate(nn.Identity(), [(logits, labels)]).top1
+        75.0
+    """
     return Scores.of(totals(model, loader))
 
 

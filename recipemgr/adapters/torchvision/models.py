@@ -61,16 +61,17 @@ def known(arch_key: str) -> str:
     """``arch_key`` as it is registered, or an error with the nearest one."""
     valid = [*SMALL, *_zoo.list_models(_zoo)]
     if arch_key.lower() not in valid:
-        guess = nearest(arch_key, valid)
-        hint = f"did you mean {guess!r}?" if guess else "try resnet18, or small_cnn"
-        raise UserError(f"--arch-key: no classifier is called {arch_key!r} ({hint})")
+        problem = f"no classifier is called {arch_key!r}"
+        raise UserError(
+            problem, suggestion=nearest(arch_key, valid) or "resnet18", setting="arch_key"
+        )
     return arch_key.lower()
 
 
 def default_weights(arch_key: str) -> Any:
     """torchvision's record of the best weights. Nothing is downloaded."""
     if arch_key in SMALL:
-        raise UserError(f"--pretrained: {arch_key} has no pretrained weights")
+        raise UserError(f"{arch_key} has no pretrained weights", setting="pretrained")
     return _zoo.get_model_weights(arch_key).DEFAULT
 
 
@@ -95,7 +96,26 @@ def build_model(
     pretrained: bool = False,
     shape: tuple[int, int, int] | None = None,
 ) -> nn.Module:
-    """A classifier for images of ``shape``, which only small_cnn and ViT have to know."""
+    """Build a classifier by name.
+
+    Args:
+        arch_key: A torchvision classifier, ``small_cnn`` or ``lenet_300_100``.
+        num_classes: By default 1000 for torchvision's models, and 10 for the two small ones.
+        pretrained: Download torchvision's default weights. For another number of classes the
+            last layer is replaced.
+        shape: Channels, height and width of an image. Only small_cnn and ViT depend on it.
+
+    Returns:
+        The model, on the CPU.
+
+    Raises:
+        UserError: The name is unknown, the weights cannot be had, or ViT's patch size does not
+            divide the image.
+
+    Example:
+        >>> build_model("resnet18", num_classes=5).fc.out_features
+        5
+    """
     arch_key = known(arch_key)
     if pretrained:
         size = default_weights(arch_key).transforms().crop_size[0]
@@ -126,8 +146,8 @@ def pretrained_state(arch_key: str) -> dict[str, Tensor]:
         return without_extra_heads(_zoo.get_model(arch_key, weights=weights).state_dict())
     except OSError as error:
         raise UserError(
-            f"--pretrained: cannot download {weights.url} ({error}); "
-            "give a file of weights as --checkpoint-path"
+            f"cannot download {weights.url} ({error}); give a file of weights as `checkpoint_path`",
+            setting="pretrained",
         ) from error
 
 
@@ -154,7 +174,7 @@ def replace_head(model: nn.Module, num_classes: int) -> None:
 
 
 def check_input(model: nn.Module, images: Tensor, who: str) -> None:
-    """Leaves ``model`` in eval mode."""
+    """Refuse images that ``model`` cannot take. It is left in eval mode."""
     try:
         with torch.no_grad():
             model.eval()(images)
@@ -164,8 +184,11 @@ def check_input(model: nn.Module, images: Tensor, who: str) -> None:
 
 
 def check_trains_alone(model: nn.Module, image: Tensor) -> None:
+    """Refuse a batch of one image where batch norm would see a single value per channel."""
     try:
         with torch.no_grad():
             copy.deepcopy(model).train()(image)
     except ValueError as error:
-        raise UserError("--batch-size: batch norm needs more than one image this small") from error
+        raise UserError(
+            "must be above 1 for batch norm at this size", setting="batch_size"
+        ) from error

@@ -61,7 +61,7 @@ class Preprocessing:
         return v2.functional.center_crop(resized, [size])  # type: ignore[no-any-return]
 
     def augmenter(self) -> Callable[[Tensor], Tensor]:
-        """What stands in for ``fit`` in training, an image at a time."""
+        """The random transform that replaces ``fit`` in training. It takes one image."""
         size = self.train_crop_size
         steps: list[Any] = [lambda image: self.fit(image, training=True)]
         if self.augment == "shift":
@@ -74,7 +74,7 @@ class Preprocessing:
         return v2.Compose(steps)  # type: ignore[no-any-return]
 
     def normalize(self, images: Tensor) -> Tensor:
-        if images.is_floating_point():  # the user's own dataset has done it
+        if images.is_floating_point():  # float images are normalized already
             return images.float()
         white, mean, std = _constants(tuple(self.rgb_mean), tuple(self.rgb_std))
         floats = images.to(torch.float32, memory_format=torch.contiguous_format)
@@ -101,18 +101,14 @@ class Preprocessing:
         for name in ("rgb_mean", "rgb_std"):
             if name in changes and self.shape[0] == 1:
                 if len(set(changes[name])) > 1:
-                    raise UserError(
-                        f"--{name.replace('_', '-')}: for grey images give one value thrice"
-                    )
+                    raise UserError("for grey images the three values must be equal", setting=name)
                 changes[name] = changes[name][:1]
         result = dataclasses.replace(self, **changes)
         if min(result.rgb_std) <= 0:
-            raise UserError("--rgb-std must be above 0")
+            raise UserError("must be above 0", setting="rgb_std")
         if result.val_resize_size < result.val_crop_size:
-            raise UserError(
-                f"--val-resize-size, {result.val_resize_size}, "
-                f"is less than --val-crop-size, {result.val_crop_size}"
-            )
+            problem = f"{result.val_resize_size} is less than the crop size, {result.val_crop_size}"
+            raise UserError(problem, setting="val_resize_size")
         return result
 
     @property
@@ -130,7 +126,7 @@ class Preprocessing:
 
     @property
     def _warp_mode(self) -> Any:
-        """Tensors are rotated and sheared by these two only."""
+        """torchvision rotates and shears tensors only with nearest or bilinear interpolation."""
         return v2.InterpolationMode("nearest" if "nearest" in self.interpolation else "bilinear")
 
 
@@ -170,17 +166,17 @@ def default_preprocessing(
     usual = dataclasses.replace(usual, rgb_mean=mean, rgb_std=std)
 
     if arch_key == "lenet_300_100":
-        return _sized(usual, 28, "none")
+        return _with_size(usual, 28, "none")
     # Small photographs are enlarged for pretrained weights. Grey sets always keep their size.
     if native and (ready or native[0] == 1 or not pretrained):
         size = max(min(native[1:]), models.least_size(arch_key))
-        return _sized(usual, size, "shift" if native[0] == 3 and not ready else "none")
-    return _sized(usual, size, "none") if small else usual
+        return _with_size(usual, size, "shift" if native[0] == 3 and not ready else "none")
+    return _with_size(usual, size, "none") if small else usual
 
 
 def _in_memory(data: Splits | None) -> bool:
     return data is not None and isinstance(data.train, Images)
 
 
-def _sized(usual: Preprocessing, size: int, augment: Augmentation) -> Preprocessing:
+def _with_size(usual: Preprocessing, size: int, augment: Augmentation) -> Preprocessing:
     return dataclasses.replace(usual, augment=augment, **dict.fromkeys(_SIZES, size))  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 import os
@@ -14,37 +13,20 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from recipemgr.adapters.torchvision.data.images import Splits
-from recipemgr.adapters.torchvision.flags import Flags, spelled
+from recipemgr.adapters.torchvision.flags import FREE, ONCE, RULES, Flags, choices, flags_with
 from recipemgr.adapters.torchvision.training.outputs import ARGS, BEST, LATEST
 from recipemgr.errors import UserError, nearest
 from recipemgr.manager import ScheduledModifierManager
 from recipemgr.storage.checkpoint import Checkpoint, read_checkpoint
 
-# Flags of one invocation, which a resumed run does not inherit.
-_PASSING = (
-    "resume",
-    "output_dir",
-    "overwrite",
-    "test_only",
-    "quiet",
-    "device",
-    "workers",
-    "world_size",
-)
-# The recipe is compared as a whole, and the data by its fingerprint.
-_MAY_CHANGE = {
-    *_PASSING,
-    *("recipe", "dataset_path", "distill_teacher", "epochs", "cache_dataset", "sync_bn"),
-    *("batch_size", "gradient_accum_steps", "amp", "use_deterministic_algorithms"),
-    *("logging_steps", "eval_steps", "save_best_after"),
-}
-
 
 @dataclass(frozen=True)
 class Request:
+    """What a call of ``train`` asks for."""
+
     flags: Flags
-    given: frozenset[str]  # the flags that were spelled out this time
-    data: Splits | None  # the caller's own
+    given: frozenset[str]  # the flags that were given in this call
+    data: Splits | None  # a dataset that was given as an object
     resumed: Checkpoint | None
 
     def continues_in(self, folder: Path) -> bool:
@@ -55,7 +37,7 @@ class Request:
     @property
     def args(self) -> dict[str, Any]:
         """The flags as plain data, with paths that hold from any folder."""
-        args = _plain(self.flags)
+        args = _as_data(self.flags)
         for name in ("recipe", "distill_teacher"):
             if args[name] and os.path.isfile(args[name]):  # noqa: PTH113 (it may be any text)
                 args[name] = str(Path(args[name]).absolute())
@@ -63,16 +45,14 @@ class Request:
 
 
 def check_request(keywords: Mapping[str, Any]) -> Request:
+    """Check the keywords of ``train``. One that is None counts as not given."""
     given = {name: value for name, value in keywords.items() if value is not None}
     data = given.pop("dataset") if isinstance(given.get("dataset"), Splits) else None
     if data is not None and "dataset_path" in given:
-        raise UserError("give either your own dataset or dataset_path, not both")
+        raise UserError("give either your own `dataset` or `dataset_path`, not both")
     for name in ("recipe", "distill_teacher"):
         if isinstance(given.get(name), (os.PathLike, ScheduledModifierManager)):
             given[name] = str(given[name])
-    for name in ("opt", "lr_scheduler", "lr_warmup_method", "interpolation", "auto_augment"):
-        if isinstance(given.get(name), str):
-            given[name] = given[name].lower()
     if isinstance(given.get("recipe_args"), Mapping):
         given["recipe_args"] = json.dumps(dict(given["recipe_args"]))
     if given.get("resume") is False:
@@ -80,98 +60,96 @@ def check_request(keywords: Mapping[str, Any]) -> Request:
     elif given.get("resume") is True:
         given["resume"] = given.get("output_dir", ".")
 
-    flags = _validated(given)
-    _refuse_senseless(flags)
+    flags = _validate(given)
+    _check_combination(flags)
     if flags.resume is None:
         return Request(flags, frozenset(given), data, None)
-    return _resuming(flags.resume, flags, given, data)
+    return _resume(flags.resume, flags, given, data)
 
 
-def _validated(given: Mapping[str, Any]) -> Flags:
-    valid = [field.name for field in dataclasses.fields(Flags)]
-    for name in given.keys() - valid:
-        guess = nearest(name, valid)
-        raise UserError(
-            f"train has no setting {name!r}" + f" (did you mean {guess!r}?)" * bool(guess)
-        )
+def _validate(given: Mapping[str, Any]) -> Flags:
+    values = dict(given)
     for name, value in given.items():
+        if name not in RULES:
+            raise UserError(f"train has no setting {name!r}", suggestion=nearest(name, RULES))
         if isinstance(value, float) and not math.isfinite(value):
-            raise UserError(f"{spelled(name)}: must be a finite number, not {value}")
+            raise UserError(f"must be a finite number, not {value}", setting=name)
+        if isinstance(value, str) and choices(name):
+            values[name] = value.lower()
     try:
-        return TypeAdapter(Flags).validate_python(given)
+        return TypeAdapter(Flags).validate_python(values)
     except ValidationError as error:
-        raise UserError(
-            "\n".join(
-                f"{spelled(str(fault['loc'][0]))}: "
-                f"{fault['msg'].replace('Input should', 'must')}, not {fault['input']!r:.80}"
-                for fault in error.errors()
+        (name, problem), *others = (
+            (
+                str(e["loc"][0]),
+                f"{e['msg'].replace('Input should', 'must')}, not {e['input']!r:.80}",
             )
-        ) from None
+            for e in error.errors()
+        )
+        more = "".join(f"\n`{other}`: {text}" for other, text in others)
+        raise UserError(problem + more, setting=name) from None
 
 
-def _refuse_senseless(flags: Flags) -> None:
-    for one, other, advice in (
-        ("resume", "checkpoint_path", "a run continues from its own checkpoint"),
-        ("pretrained", "checkpoint_path", "each names the weights to start from"),
-        ("test_only", "overwrite", "an evaluation replaces no run"),
-    ):
-        if getattr(flags, one) and getattr(flags, other):
-            raise UserError(f"give either {spelled(one)} or {spelled(other)}: {advice}")
+def _check_combination(flags: Flags) -> None:
+    for name, rules in RULES.items():
+        if "excludes" in rules and getattr(flags, name) and getattr(flags, rules["excludes"]):
+            raise UserError(f"give either `{name}` or `{rules['excludes']}`, not both")
     if flags.track_flops:
-        raise UserError("--track-flops is not supported: `recipemgr export` measures latency")
+        raise UserError("`track_flops` is not supported: `recipemgr export` measures latency")
     launch = "start the processes with `torchrun --nproc-per-node N -m recipemgr train ...`"
     if flags.dist_url not in (None, "env://"):
-        raise UserError(f"--dist-url is not supported: {launch}")
+        raise UserError(f"`dist_url` is not supported: {launch}")
     if flags.world_size not in (None, int(os.environ.get("WORLD_SIZE", 1))):
-        raise UserError(f"--world-size is not the number of processes: {launch}")
+        raise UserError(f"`world_size` is not the number of processes: {launch}")
 
 
-def _resuming(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | None) -> Request:
+def _resume(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | None) -> Request:
+    """The flags of the run that is resumed, with the changes that are allowed."""
     is_folder = place.is_dir() or place == flags.output_dir
     path = place.expanduser() / LATEST if is_folder else place.expanduser()
     folder = flags.output_dir or path.parent
     in_place = path.parent.resolve() == folder.expanduser().resolve()
     if flags.overwrite and in_place:
-        raise UserError(f"give either --resume or --overwrite for the run in {folder}")
+        raise UserError(f"give either `resume` or `overwrite` for the run in {folder}")
 
     # A run that was killed before its first checkpoint starts again.
     checkpoint, stored = None, {}
     if path.exists() or not (in_place and path.name == LATEST):
-        checkpoint = _run_in(path)
+        checkpoint = _read_run(path)
         stored = checkpoint.extra["args"]
     elif (path.parent / ARGS).exists():
         stored = json.loads((path.parent / ARGS).read_text(encoding="utf-8"))
     elif not (data or flags.dataset or flags.dataset_path):
-        raise UserError(f"--resume: there is no {path}")
+        raise UserError(f"there is no {path}", setting="resume")
 
-    kept = {name: value for name, value in stored.items() if name not in _PASSING}
-    before, now = _plain(_validated(kept)), _plain(flags)
+    kept = {name: stored[name] for name in stored.keys() - flags_with(ONCE)}
+    before, now = _as_data(_validate(kept)), _as_data(flags)
     if checkpoint is not None:  # what it stores may have been a default
         before |= {"arch_key": checkpoint.arch_key}
-    for name in sorted(given.keys() - _MAY_CHANGE - {"recipe_args"}):
+    for name in sorted(given.keys() - flags_with(FREE, ONCE)):
         if stored and before[name] != now[name] and not flags.test_only:
             raise UserError(
-                f"{spelled(name)} is {now[name]}, but the run in {path.parent} has {before[name]}: "
-                "leave it out to resume, or start a new run with --checkpoint-path"
+                f"`{name}` is {now[name]}, but the run in {path.parent} has {before[name]}: "
+                "leave it out to resume, or start a new run with `checkpoint_path`"
             )
-    flags = _validated({**kept, **given, "resume": path, "output_dir": folder})
+    flags = _validate({**kept, **given, "resume": path, "output_dir": folder})
     return Request(flags, frozenset(given), data, checkpoint)
 
 
-def _run_in(path: Path) -> Checkpoint:
+def _read_run(path: Path) -> Checkpoint:
     try:
         checkpoint = read_checkpoint(path)
     except UserError as error:
         best = path.with_name(BEST)
         if path.name == LATEST and best.exists():
-            raise UserError(f"{error}; to go on from another, give --resume {best}") from error
+            raise UserError(f"{error}; to go on from another, give `resume={best}`") from error
         raise
     if "run" not in checkpoint.extra:
-        raise UserError(f"{path} holds no run to resume: start from it with --checkpoint-path")
+        raise UserError(f"{path} holds no run to resume: start from it with `checkpoint_path`")
     return checkpoint
 
 
-def _plain(flags: Flags) -> dict[str, Any]:
+def _as_data(flags: Flags) -> dict[str, Any]:
     return {
         name: str(value.expanduser().absolute()) if isinstance(value, Path) else value
         for name, value in vars(flags).items()

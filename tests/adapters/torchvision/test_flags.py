@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 from functools import cache
@@ -9,6 +10,8 @@ from torch.optim import lr_scheduler
 
 from recipemgr import sparsity_report
 from recipemgr.adapters.torchvision import build_model, load_classifier, train
+from recipemgr.adapters.torchvision.flags import RULES, choices
+from recipemgr.cli._options import spell_flags
 from recipemgr.errors import UserError
 from tests.adapters.torchvision.runs import (
     DIGITS,
@@ -187,13 +190,13 @@ def test_the_average_is_scored_and_saved_with_the_same_zeros(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"epochs": 3}, "--epochs: .*recipe wins and runs for 1 epoch;.*--rescale-epochs 3"),
-        ({"lr": 0.5}, "--lr: .*recipe wins.*--recipe-args init_lr=0.5"),
-        ({"lr_gamma": 0.5}, "--lr-gamma: .*recipe wins"),
-        ({"opt": "adam", "momentum": 0.5}, "--momentum: no effect"),
-        ({"model_ema_decay": 0.9}, "--model-ema-decay: no effect"),
-        ({"print_freq": 5}, "--print-freq: no effect"),
-        ({"pretrained_dataset": "imagenet"}, "--pretrained-dataset: no effect"),
+        ({"epochs": 3}, "`epochs`: .*recipe wins and runs for 1 epoch;.*`rescale_epochs=3`"),
+        ({"lr": 0.5}, "`lr`: .*recipe wins.*`recipe_args='init_lr=0.5'`"),
+        ({"lr_gamma": 0.5}, "`lr_gamma`: .*recipe wins"),
+        ({"opt": "adam", "momentum": 0.5}, "`momentum`: no effect unless `opt` is sgd or"),
+        ({"model_ema_decay": 0.9}, "`model_ema_decay`: no effect without `model_ema`"),
+        ({"print_freq": 5}, "`print_freq`: no effect"),
+        ({"pretrained_dataset": "imagenet"}, "`pretrained_dataset`: no effect"),
     ],
 )
 def test_a_flag_that_loses_says_so(settings, message):
@@ -211,7 +214,9 @@ def test_a_flag_that_loses_says_so(settings, message):
         (("--sync-bn",), "--sync-bn needs several GPUs"),
         (("--device", "tpu"), "--device: there is no 'tpu'"),
         (("-b", 0), "--batch-size: must be greater than or equal to 1"),
-        (("-b", 1, "--arch-key", "resnet18"), "--batch-size: batch norm needs more"),
+        (("-b", 1, "--arch-key", "resnet18"), "--batch-size: must be above 1 for batch norm"),
+        (("-b", 0, "--epochs", 0), "not 0\n--epochs: must be"),
+        (("--resume", "--checkpoint-path", "a.pth"), "either --resume or --checkpoint-path"),
         (("--lr", "nan"), "--lr: must be"),
         (("--lr", "inf"), "--lr: must be"),
         (("--opt", "lion"), "--opt: must be 'sgd'"),
@@ -237,6 +242,28 @@ def test_a_mistake_is_named_before_anything_is_written(flags, message, tmp_path)
     assert done.status == 2
     assert message in done.err
     assert not (tmp_path / "run").exists()
+
+
+def test_python_names_a_keyword_where_the_command_names_a_flag():
+    with pytest.raises(UserError, match=r"^batch_size: must be greater") as refused:
+        train(batch_size=0)
+    assert refused.value.setting == "batch_size"
+    message = "`lr`: use `recipe_args='init_lr=0.5'` or `resume=my run`, not `params`"
+    assert spell_flags(message) == (
+        "--lr: use --recipe-args init_lr=0.5 or --resume 'my run', not `params`"
+    )
+
+
+def test_the_signature_shows_the_keywords():
+    keywords = inspect.signature(train).parameters
+    assert (keywords["batch_size"].default, keywords["opt"].default) == (32, "sgd")
+
+
+def test_rules_name_flags_and_values_that_exist():
+    for rules in RULES.values():
+        for rule in rules.keys() & {"needs", "excludes", "only_if"}:
+            other, _, values = rules[rule].partition("=")
+            assert set(filter(None, values.split("|"))) <= set(choices(other))
 
 
 def test_a_misspelt_keyword_is_named():

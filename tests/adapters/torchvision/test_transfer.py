@@ -63,7 +63,7 @@ def test_the_head_stays_for_the_same_classes(finished):
 
 
 def test_losing_the_zeros_gets_a_warning(finished):
-    with pytest.warns(UserWarning, match="90% sparse.*--recipe transfer"):
+    with pytest.warns(UserWarning, match="90% sparse.*`recipe='transfer'`"):
         short(checkpoint_path=finished)
 
 
@@ -89,7 +89,7 @@ def test_plain_weights_are_a_starting_point(save, tmp_path):
     result = short(checkpoint_path=path, lr=0)
     assert torch.equal(result.model.conv2.weight, model.conv2.weight)
     assert result.model.fc.out_features == 10
-    with pytest.raises(UserError, match="give --arch-key"):
+    with pytest.raises(UserError, match="arch_key: needed"):
         short(checkpoint_path=path, arch_key=None)
     with pytest.raises(UserError, match="does not fit this model"):
         short(checkpoint_path=path, arch_key="lenet_300_100")

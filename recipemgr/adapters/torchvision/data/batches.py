@@ -24,84 +24,91 @@ from recipemgr.adapters.torchvision.preprocessing import Preprocessing
 from recipemgr.errors import UserError
 
 Batch = tuple[Tensor, Tensor]
-BatchSpec = tuple[
-    NDArray[np.int64], int
-]  # the images of a batch, and the seed of their augmentation
+# The indices of the images of a batch, and the seed of their augmentation.
+BatchSpec = tuple[NDArray[np.int64], int]
 
 _PREPARED_BYTES = 2**27
 
 
 class BatchBuilder:
-    """Makes the batch that a job names."""
+    """Loads and preprocesses the batch that a ``BatchSpec`` describes."""
 
     def __init__(
-        self, images: Labelled, steps: Preprocessing, training: bool = False, classes: int = 0
+        self,
+        images: Labelled,
+        preprocessing: Preprocessing,
+        training: bool = False,
+        classes: int = 0,
     ) -> None:
         self.images = images
-        self._steps = steps
+        self._preprocessing = preprocessing
         self._training = training
-        self._mixer = steps.mixer(classes) if training else None
+        self._mixer = preprocessing.mixer(classes) if training else None
         self._prepared: Tensor | None = None
 
     @property
     def is_vectorized(self) -> bool:
-        return isinstance(self.images, Images) and not self._steps.is_random(self._training)
+        return isinstance(self.images, Images) and not self._preprocessing.is_random(self._training)
 
     def prepare(self, cache: bool = False) -> BatchBuilder:
-        """Do once what is the same in each epoch: for files only with ``cache``."""
+        """Resize images ahead of time if no epoch augments them. ``cache`` loads files first."""
         if cache and not isinstance(self.images, Images):
             self._cache()
-        size = max(self._steps.train_crop_size, self._steps.val_crop_size)
+        size = max(self._preprocessing.train_crop_size, self._preprocessing.val_crop_size)
         if self.is_vectorized:
             pixels = cast(Images, self.images).pixels
-            fitted_bytes = len(pixels) * self._steps.shape[0] * size**2 * pixels.element_size()
+            fitted_bytes = (
+                len(pixels) * self._preprocessing.shape[0] * size**2 * pixels.element_size()
+            )
             if fitted_bytes <= _PREPARED_BYTES:
-                self._prepared = self._fitted(pixels).contiguous()
+                self._prepared = self._fit(pixels).contiguous()
         return self
 
-    def __getitem__(self, job: BatchSpec) -> Batch | UserError:
-        indices, seed = torch.from_numpy(job[0]), job[1]
+    def __getitem__(self, spec: BatchSpec) -> Batch | UserError:
+        indices, seed = torch.from_numpy(spec[0]), spec[1]
         if self.is_vectorized and self._mixer is None:
-            return self._plain(indices)
+            return self._slice(indices)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             try:
-                batch = self._plain(indices) if self.is_vectorized else self._one_by_one(indices)
+                batch = self._slice(indices) if self.is_vectorized else self._load_each(indices)
             except UserError as error:
                 return error  # raised in a worker, it would arrive wrapped in a traceback
             return batch if self._mixer is None else self._mixer(*batch)
 
-    def _plain(self, indices: Tensor) -> Batch:
+    def _slice(self, indices: Tensor) -> Batch:
         images = cast(Images, self.images)
         if self._prepared is None:
-            fitted = self._fitted(images.pixels[indices])
+            fitted = self._fit(images.pixels[indices])
         else:
             fitted = self._prepared.index_select(0, indices)
-        return self._steps.normalize(fitted), images.labels.index_select(0, indices).long()
+        return self._preprocessing.normalize(fitted), images.labels.index_select(0, indices).long()
 
-    def _fitted(self, pixels: Tensor) -> Tensor:
-        return self._steps.fit(self._steps.with_channels(pixels), self._training)
+    def _fit(self, pixels: Tensor) -> Tensor:
+        return self._preprocessing.fit(self._preprocessing.with_channels(pixels), self._training)
 
-    def _one_by_one(self, indices: Tensor) -> Batch:
-        steps = self._steps
-        transform = steps.augmenter() if self._training else steps.fit
+    def _load_each(self, indices: Tensor) -> Batch:
+        preprocessing = self._preprocessing
+        transform = preprocessing.augmenter() if self._training else preprocessing.fit
         samples = [self._sample(index, transform) for index in indices.tolist()]
-        images = steps.normalize(torch.stack([pixels for pixels, _ in samples]))
-        if self._training and steps.random_erase:
-            erase = v2.RandomErasing(steps.random_erase)
+        images = preprocessing.normalize(torch.stack([pixels for pixels, _ in samples]))
+        if self._training and preprocessing.random_erase:
+            erase = v2.RandomErasing(preprocessing.random_erase)
             images = torch.stack([erase(image) for image in images])
         return images, torch.tensor([label for _, label in samples])
 
     def _sample(self, index: int, transform: Callable[[Tensor], Tensor]) -> tuple[Tensor, int]:
         image, label = self.images[index]
-        return transform(self._steps.with_channels(_as_pixels(image))), int(label)
+        return transform(self._preprocessing.with_channels(_as_pixels(image))), int(label)
 
     def _cache(self) -> None:
         """Random crops need whole images. Otherwise they are kept at their final size."""
-        whole = self._steps.is_random(self._training)
+        whole = self._preprocessing.is_random(self._training)
 
         def load(index: int) -> tuple[Tensor, int]:
-            return self._sample(index, lambda x: x if whole else self._steps.fit(x, self._training))
+            return self._sample(
+                index, lambda x: x if whole else self._preprocessing.fit(x, self._training)
+            )
 
         count = len(self.images)
         sizes = [load(index)[0].nbytes for index in range(0, count, max(1, count // 20))]
@@ -110,7 +117,7 @@ class BatchBuilder:
             memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
             if needed > memory / 2:
                 raise UserError(
-                    f"--cache-dataset needs about {needed / 2**30:.1f} GiB, "
+                    f"`cache_dataset` needs about {needed / 2**30:.1f} GiB, "
                     f"over half of this machine's {memory / 2**30:.1f} GiB"
                 )
         with ThreadPoolExecutor() as threads:
@@ -118,7 +125,9 @@ class BatchBuilder:
         if not whole:
             pixels, labels = zip(*samples, strict=True)
             self.images = Images(torch.stack(pixels), torch.tensor(labels))
-            self._steps = replace(self._steps, val_resize_size=self._steps.val_crop_size)
+            self._preprocessing = replace(
+                self._preprocessing, val_resize_size=self._preprocessing.val_crop_size
+            )
 
 
 def _as_pixels(image: Any) -> Tensor:
@@ -134,22 +143,22 @@ def _as_pixels(image: Any) -> Tensor:
 class Loader:
     """Batches of (images, labels) on ``device``. It can be read again and again."""
 
-    batcher: BatchBuilder
-    jobs: Sequence[BatchSpec]
+    builder: BatchBuilder
+    specs: Sequence[BatchSpec]
     device: torch.device
     workers: int = 0
 
     def __len__(self) -> int:
-        return len(self.jobs)
+        return len(self.specs)
 
     def __iter__(self) -> Generator[Batch]:
-        batches: Iterator[Batch | UserError] = map(self.batcher.__getitem__, self.jobs)
+        batches: Iterator[Batch | UserError] = map(self.builder.__getitem__, self.specs)
         if self.workers:
             batches = iter(
                 DataLoader(
-                    self.batcher,  # type: ignore[arg-type]
+                    self.builder,  # type: ignore[arg-type]
                     batch_size=None,
-                    sampler=self.jobs,
+                    sampler=self.specs,
                     num_workers=self.workers,
                     pin_memory=self.device.type == "cuda",
                     worker_init_fn=_ignore_stop_signals,
@@ -183,3 +192,11 @@ def shuffled(count: int, seed: int) -> Tensor:
 def in_batches(indices: Tensor, size: int) -> list[BatchSpec]:
     order = indices.numpy()
     return [(order[first : first + size], 0) for first in range(0, len(order), size)]
+
+
+def sample_batches(
+    builder: BatchBuilder, device: torch.device, seed: int, batch_size: int, batches: int | None
+) -> Loader:
+    """So many batches of shuffled images, or all for None."""
+    order = shuffled(len(builder.images), seed)[: batches and batches * batch_size]
+    return Loader(builder, in_batches(order, batch_size), device)

@@ -34,28 +34,42 @@ def load_dataset(
     val_fraction: float | None = None,
     seed: int = 0,
 ) -> Splits:
-    """A named dataset, whose files are kept in ``path``, or the class folders in ``path``.
+    """Load a dataset by its name, or from folders of images.
 
-    With ``val_fraction``, validation uses that part of the training images, picked by
-    ``seed``, in place of the test set.
+    Args:
+        name: ``digits``, ``fashion-mnist``, ``mnist`` or ``cifar10``. All but the first may
+            have to be downloaded.
+        path: With ``name``, where its files are kept. Otherwise a folder with one folder for
+            each class, or with ``train/`` and ``val/`` that hold those.
+        val_fraction: Validate on this part of the training images, in place of the test set.
+        seed: Picks the images that are held out.
+
+    Returns:
+        The training and validation images, and the class names.
+
+    Raises:
+        UserError: The name is unknown, the download fails, or the folders hold no usable classes.
+
+    Example:
+        >>> digits = load_dataset("digits")
+        >>> len(digits.train) + len(digits.val), len(digits.class_names)
+        (1797, 10)
     """
     if name is None:
         if path is None:
-            raise UserError(f"give --dataset ({', '.join(NAMES)}) or --dataset-path")
+            raise UserError(f"give `dataset` ({', '.join(NAMES)}) or `dataset_path`")
         return read_folders(Path(path).expanduser(), seed, val_fraction)
     name = name.lower().replace("_", "-")
     if name not in NAMES:
-        guess = nearest(name, NAMES)
-        hint = f"did you mean {guess!r}?" if guess else f"there are {', '.join(NAMES)}"
-        hint = "a folder goes in --dataset-path" if Path(name).is_dir() else hint
-        raise UserError(f"--dataset: no dataset is called {name!r} ({hint})")
+        problem = f"no dataset is called {name!r}; give {', '.join(NAMES)}, or `dataset_path`"
+        raise UserError(problem, suggestion=nearest(name, NAMES), setting="dataset")
     if name == "digits" and path is not None:
-        raise UserError("--dataset-path: the digits come with scikit-learn, and have no folder")
-    splits = _digits() if name == "digits" else _downloaded(name, path)
+        raise UserError("the digits come with scikit-learn, not a folder", setting="dataset_path")
+    splits = _load_digits() if name == "digits" else _download(name, path)
     return splits.holding_out(val_fraction, seed) if val_fraction else splits
 
 
-def _digits() -> Splits:
+def _load_digits() -> Splits:
     """scikit-learn's 1,797 digits. The held-out fifth is the same in every run."""
     digits = require("sklearn.datasets", "vision").load_digits()
     pixels = torch.from_numpy(digits.images * 255 / 16).round().to(torch.uint8).unsqueeze(1)
@@ -63,17 +77,21 @@ def _digits() -> Splits:
     return Splits(train, val, [str(digit) for digit in range(10)], (0.3053,), (0.3760,))
 
 
-def _downloaded(name: str, path: StrPath | None) -> Splits:
+def _download(name: str, path: StrPath | None) -> Splits:
     source, mean, std = _DOWNLOADED[name]
     if name == "fashion-mnist" and _has_archives(folder := Path(path or _DEBIAN_FASHION)):
         return Splits(
-            _archived(folder, "train"), _archived(folder, "t10k"), source.classes, mean, std
+            _read_archives(folder, "train"),
+            _read_archives(folder, "t10k"),
+            source.classes,
+            mean,
+            std,
         )
     root = Path(path or Path(torch.hub.get_dir()).parent / "datasets").expanduser()
     try:
         train, val = (source(root, train=flag, download=True) for flag in (True, False))
     except (OSError, RuntimeError) as error:
-        raise UserError(f"--dataset: cannot get {name} into {root}: {error}") from error
+        raise UserError(f"cannot get {name} into {root}: {error}", setting="dataset") from error
     class_names = [text.partition(" - ")[0] for text in train.classes]  # MNIST has "0 - zero"
     return Splits(_in_memory(train), _in_memory(val), class_names, mean, std)
 
@@ -88,14 +106,14 @@ def _has_archives(folder: Path) -> bool:
     return (folder / "train-images-idx3-ubyte.gz").is_file()
 
 
-def _archived(folder: Path, part: str) -> Images:
+def _read_archives(folder: Path, part: str) -> Images:
     """torchvision reads these files only after unpacking them, in a folder of its own."""
-    pixels = _unpacked(folder / f"{part}-images-idx3-ubyte.gz", header=16)
-    labels = _unpacked(folder / f"{part}-labels-idx1-ubyte.gz", header=8)
+    pixels = _unpack(folder / f"{part}-images-idx3-ubyte.gz", header=16)
+    labels = _unpack(folder / f"{part}-labels-idx1-ubyte.gz", header=8)
     return Images(pixels.view(-1, 1, 28, 28), labels.long())
 
 
-def _unpacked(path: Path, header: int) -> Tensor:
+def _unpack(path: Path, header: int) -> Tensor:
     return torch.from_numpy(
         np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8)[header:].copy()
     )

@@ -19,10 +19,11 @@ from torch import Tensor
 from recipemgr.adapters.torchvision.data.images import Labelled, Splits, fingerprint, hold_out
 from recipemgr.adapters.torchvision.training.launch import Ranks
 from recipemgr.errors import UserError, warn
+from recipemgr.utils.text import abridged
 
 _JPEG = (".jfif", ".jpeg", ".jpg")
 _SUFFIXES = (*_JPEG, ".avif", ".bmp", ".gif", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-_LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "desktop.ini", "thumbs.db"})
+_SYSTEM_FILES = frozenset({"__macosx", "__pycache__", "@eadir", "desktop.ini", "thumbs.db"})
 _VAL_NAMES = ("val", "valid", "validation", "test")
 _VAL_FRACTION = 0.2
 
@@ -76,10 +77,10 @@ def read_folders(root: Path, seed: int, val_fraction: float | None) -> Splits:
     if len(names) < 2:
         raise UserError(
             f"{train_root} needs a folder of images for each class, and at least two; "
-            f"it has {some(names) or 'none'}"
+            f"it has {quote_names(names) or 'none'}"
         )
     if empty := [name for name, paths in classes.items() if not paths]:
-        raise UserError(f"{train_root} has no images of the class {some(empty)}")
+        raise UserError(f"{train_root} has no images of the class {quote_names(empty)}")
     train = _files(classes, names, train_root, str(train_root))
     if val_root is None or val_fraction:
         return Splits(*hold_out(train, val_fraction or _VAL_FRACTION, seed), names)
@@ -111,7 +112,7 @@ def read_for_model(
 
 def _split_roots(root: Path) -> tuple[Path, Path | None]:
     if not root.is_dir():
-        raise UserError(f"--dataset-path: {root} is not a folder")
+        raise UserError(f"{root} is not a folder", setting="dataset_path")
     folders = {entry.name.lower(): Path(entry) for entry in _visible(root) if entry.is_dir()}
     val = next((folders[name] for name in _VAL_NAMES if name in folders), None)
     train = folders.get("train")
@@ -122,13 +123,15 @@ def _split_roots(root: Path) -> tuple[Path, Path | None]:
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    """In an order that is the same on every file system."""
+    """The entries that are neither hidden nor system files, in one order on any file system."""
     with os.scandir(folder) as entries:
-        shown = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _LITTER]
-    return sorted(shown, key=lambda entry: _composed(entry.name))
+        shown = [
+            e for e in entries if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_FILES
+        ]
+    return sorted(shown, key=lambda entry: _normalize(entry.name))
 
 
-def _composed(name: str) -> str:
+def _normalize(name: str) -> str:
     """macOS writes an accent as a character of its own, and other systems do not."""
     return unicodedata.normalize("NFC", name)
 
@@ -137,11 +140,11 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
     return not entry.is_dir() and Path(entry.name).suffix.lower() in _SUFFIXES
 
 
-def _below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[os.DirEntry[str]]:
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[os.DirEntry[str]]:
     real = folder.resolve()
     if real not in above:  # a link may lead back up
         for entry in _visible(folder):
-            yield from _below(Path(entry), above | {real}) if entry.is_dir() else [entry]
+            yield from _walk(Path(entry), above | {real}) if entry.is_dir() else [entry]
 
 
 def _classes(root: Path) -> dict[str, list[str]]:
@@ -149,13 +152,13 @@ def _classes(root: Path) -> dict[str, list[str]]:
     left_out: list[str] = []
     for entry in _visible(root):
         if entry.is_dir():
-            paths = classes.setdefault(_composed(entry.name), [])
-            for file in _below(Path(entry)):
+            paths = classes.setdefault(_normalize(entry.name), [])
+            for file in _walk(Path(entry)):
                 (paths if _is_image(file) else left_out).append(file.path)
         elif _is_image(entry):
             left_out.append(entry.path)
     if left_out and classes:
-        warn(f"left out, as not an image in a class: {some(left_out)}")
+        warn(f"left out, as not an image in a class: {quote_names(left_out)}")
     return classes
 
 
@@ -166,8 +169,8 @@ def _files(
     known_to: str = "the model",
 ) -> Files:
     label_of = {name: label for label, name in enumerate(class_names)}
-    if strangers := [name for name, paths in classes.items() if paths and name not in label_of]:
-        raise UserError(f"{root} has a class that {known_to} lacks: {some(strangers)}")
+    if unknown := [name for name, paths in classes.items() if paths and name not in label_of]:
+        raise UserError(f"{root} has a class that {known_to} lacks: {quote_names(unknown)}")
     paths = [path for members in classes.values() for path in members]
     if not paths:
         raise UserError(f"{root} has no class folder with images")
@@ -183,8 +186,7 @@ def check_readable(parts: Sequence[Labelled], ranks: Ranks) -> None:
         found = threads.map(_faults, (own[i : i + 64] for i in range(0, len(own), 64)))
         faults = list(chain.from_iterable(ranks.gather(list(chain.from_iterable(found)))))
     if faults:
-        more = [f"and {len(faults) - 20} more"] if len(faults) > 20 else []
-        raise UserError("\n".join(faults[:20] + more))
+        raise UserError(abridged(faults, 20, "\n"))
 
 
 def _faults(paths: list[str]) -> list[str]:
@@ -197,6 +199,5 @@ def _faults(paths: list[str]) -> list[str]:
     return faults
 
 
-def some(names: Sequence[str]) -> str:
-    listed = ", ".join(f"'{name}'" for name in names[:5])
-    return listed if len(names) <= 5 else f"{listed} and {len(names) - 5} more"
+def quote_names(names: Sequence[str]) -> str:
+    return abridged([f"'{name}'" for name in names], 5)

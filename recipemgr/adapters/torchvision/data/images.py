@@ -29,7 +29,16 @@ class Labelled(Protocol):
 class Images:
     """Images of one size, as one CPU tensor of N x C x H x W, which loads a batch at a time.
 
-    uint8 pixels are preprocessed. Floats are taken to be normalized already.
+    Args:
+        pixels: uint8 pixels are preprocessed. Floats are taken to be normalized already.
+        labels: The class of each image, counted from 0.
+
+    Raises:
+        UserError: The pixels do not have 1 or 3 channels, or there is not one label an image.
+
+    Example:
+        >>> len(Images(torch.zeros(6, 3, 8, 8, dtype=torch.uint8), torch.arange(6) % 2))
+        6
     """
 
     pixels: Tensor
@@ -54,12 +63,27 @@ class Images:
 
 @dataclass(frozen=True)
 class Splits:
-    """A dataset. Labels count from 0, in the order of ``class_names``."""
+    """A dataset of your own, for ``train(dataset=...)``.
+
+    Args:
+        train: ``Images``, or any torch dataset of (image, label).
+        val: The validation images, likewise.
+        class_names: Labels count from 0, in this order.
+        mean: The mean of each channel, for pixels from 0 to 1. By default ImageNet's.
+        std: The standard deviation, likewise.
+
+    Raises:
+        UserError: A split is empty, or has a label without a class name.
+
+    Example:
+        >>> images = Images(torch.zeros(6, 3, 8, 8, dtype=torch.uint8), torch.arange(6) % 2)
+        >>> Splits(images, images, ["cat", "dog"]).class_names
+        ['cat', 'dog']
+    """
 
     train: Labelled
     val: Labelled
     class_names: Sequence[str]
-    # By channel, of pixels from 0 to 1. ImageNet's if left out.
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
 
@@ -98,7 +122,7 @@ def _known_labels(images: Labelled) -> Tensor | None:
 
 
 def hold_out(images: Any, fraction: float, seed: int) -> tuple[Labelled, Labelled]:
-    """Split each class by ``seed``. One of two images or more is in both parts."""
+    """Split each class at random. A class of two images or more has some in both parts."""
     labels = _known_labels(images)
     if labels is None:
         labels = torch.zeros(len(images))

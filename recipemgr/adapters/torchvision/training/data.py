@@ -13,6 +13,7 @@ from recipemgr.adapters.torchvision.data.batches import (
     BatchSpec,
     Loader,
     in_batches,
+    sample_batches,
     shuffled,
 )
 from recipemgr.adapters.torchvision.data.images import Labelled, Splits, fingerprint
@@ -33,23 +34,22 @@ class TrainingData:
         self._plain = BatchBuilder(data.train, preprocessing)
         self._train = BatchBuilder(data.train, preprocessing, True, len(self.class_names))
         self._train.prepare(flags.cache_dataset)
-        self.val = validation(data.val, preprocessing, flags, ranks)
-        self.steps_per_epoch = math.ceil(len(self._jobs(0)) / flags.gradient_accum_steps)
+        self.val = validation_loader(data.val, preprocessing, flags, ranks)
+        self.steps_per_epoch = math.ceil(len(self._specs(0)) / flags.gradient_accum_steps)
 
     def train(self, epoch: int, first_step: int) -> Loader:
-        jobs = self._jobs(epoch)[first_step * self.flags.gradient_accum_steps :]
-        return _loader(self._train, jobs, self.flags, self.ranks)
+        specs = self._specs(epoch)[first_step * self.flags.gradient_accum_steps :]
+        return _make_loader(self._train, specs, self.flags, self.ranks)
 
-    def plain(self, seed: int, batch_size: int, batches: int | None = None) -> Loader:
-        """Training images without augmentation."""
-        order = shuffled(self.size, seed)[: batches and batches * batch_size]
-        return Loader(self._plain, in_batches(order, batch_size), self.ranks.device)
+    def sample(self, seed: int, batch_size: int, batches: int | None) -> Loader:
+        """Training images without augmentation, in the order that ``seed`` gives."""
+        return sample_batches(self._plain, self.ranks.device, seed, batch_size, batches)
 
     @property
     def example(self) -> Tensor:
-        return next(iter(self.plain(0, batch_size=1, batches=1)))[0]
+        return next(iter(self.sample(0, batch_size=1, batches=1)))[0]
 
-    def _jobs(self, epoch: int) -> list[BatchSpec]:
+    def _specs(self, epoch: int) -> list[BatchSpec]:
         """In the order of ``DistributedSampler(seed=seed)`` at ``epoch``, padded as it pads."""
         flags, rank, ranks = self.flags, self.ranks.rank, self.ranks.count
         count = self.size
@@ -64,17 +64,19 @@ class TrainingData:
         return list(zip(batches, seeds, strict=True))
 
 
-def validation(
+def validation_loader(
     images: Labelled, preprocessing: Preprocessing, flags: Flags, ranks: Ranks
 ) -> Loader:
     """The ranks share out the batches, with no padding, so each image counts once."""
-    batcher = BatchBuilder(images, preprocessing).prepare(flags.cache_dataset)
-    jobs = in_batches(torch.arange(len(images)), flags.batch_size)
-    return _loader(batcher, jobs[ranks.rank :: ranks.count], flags, ranks)
+    builder = BatchBuilder(images, preprocessing).prepare(flags.cache_dataset)
+    specs = in_batches(torch.arange(len(images)), flags.batch_size)
+    return _make_loader(builder, specs[ranks.rank :: ranks.count], flags, ranks)
 
 
-def _loader(batcher: BatchBuilder, jobs: list[BatchSpec], flags: Flags, ranks: Ranks) -> Loader:
+def _make_loader(
+    builder: BatchBuilder, specs: list[BatchSpec], flags: Flags, ranks: Ranks
+) -> Loader:
     workers = flags.workers
     if workers is None:  # slicing a tensor is quicker than fetching the slice from a worker
-        workers = 0 if batcher.is_vectorized else min(_MOST_WORKERS, ranks.spare_cores)
-    return Loader(batcher, jobs, ranks.device, min(workers, len(jobs)))
+        workers = 0 if builder.is_vectorized else min(_MOST_WORKERS, ranks.spare_cores)
+    return Loader(builder, specs, ranks.device, min(workers, len(specs)))

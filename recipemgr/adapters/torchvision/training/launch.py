@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from recipemgr.errors import UserError
+from recipemgr.errors import UserError, warn
 from recipemgr.model.ranks import world_size
 
 T = TypeVar("T")
@@ -20,15 +20,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process among those of a run."""
+
     device: torch.device
     rank: int = 0
     count: int = 1
-    cpu_group: Any = None  # for bookkeeping, which so never waits for a GPU
+    cpu_group: Any = None  # a gloo group, so that bookkeeping never waits for a GPU
 
     @property
     def leads(self) -> bool:
         """Only the first rank prints and writes."""
         return self.rank == 0
+
+    def warn(self, text: str) -> None:
+        if self.leads:
+            warn(text)
 
     def total(self, values: Tensor) -> Tensor:
         if self.count > 1:
@@ -54,8 +60,8 @@ class Ranks:
         frozen = [param for param in model.parameters() if not param.requires_grad]
         for param in frozen:
             param.requires_grad_(True)
-        # Searching also stops DDP from reordering its buckets after the first step, which
-        # changes the order of a sum over three ranks or more, and so the bits of a resumed run.
+        # find_unused_parameters also stops DDP from reordering its buckets after the first step.
+        # With three ranks or more that reorders sums, and a resumed run would not be bit-exact.
         search = some_unused or self.count > 2
         wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=search)
         for param in frozen:
@@ -80,9 +86,9 @@ class Ranks:
 
 
 @contextmanager
-def joined(device_name: str | None) -> Iterator[Ranks]:
+def join_ranks(device_name: str | None) -> Iterator[Ranks]:
     """Join the processes that torchrun started, if it did."""
-    device = _device(device_name)
+    device = _choose_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     starts = world_size() == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1
@@ -98,15 +104,15 @@ def joined(device_name: str | None) -> Iterator[Ranks]:
             dist.destroy_process_group()
 
 
-def _device(name: str | None) -> torch.device:
+def _choose_device(name: str | None) -> torch.device:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     present = [kind for kind, count in counts.items() if count] + ["cpu"]
     kind, _, index = (name or present[0]).lower().partition(":")
     if kind not in present or not (index or "0").isdecimal():
-        raise UserError(f"--device: there is no {name!r} here, only {' and '.join(present)}")
+        raise UserError(f"there is no {name!r}, only {' and '.join(present)}", setting="device")
     if kind != "cuda":
         return torch.device(kind)
     number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= counts[kind]:
-        raise UserError(f"--device: there is no cuda:{number}, as this machine has {counts[kind]}")
+        raise UserError(f"there is no cuda:{number} among {counts[kind]} GPUs", setting="device")
     return torch.device(kind, number)

@@ -14,140 +14,152 @@ from recipemgr.adapters.torchvision.training import saving
 from recipemgr.adapters.torchvision.training.metrics import MetricsLog
 from recipemgr.adapters.torchvision.training.optimizers import rate_at
 from recipemgr.adapters.torchvision.training.outputs import Outputs
-from recipemgr.adapters.torchvision.training.session import Session
 from recipemgr.adapters.torchvision.training.stopping import Stop
+from recipemgr.adapters.torchvision.training.trainer import Trainer
 from recipemgr.report import sparsity_report
 
 
 class Loop:
+    """Trains, validates, logs and saves, epoch by epoch."""
+
     def __init__(
-        self, run: Session, outputs: Outputs | None, journal: MetricsLog, stop: Stop
+        self, trainer: Trainer, outputs: Outputs | None, metrics: MetricsLog, stop: Stop
     ) -> None:
-        self.run, self.outputs, self.journal, self.stop = run, outputs, journal, stop
+        self.trainer, self.outputs, self.metrics, self.stop = trainer, outputs, metrics, stop
         self.losses: list[float] = []
-        # Loss, guesses and labels of each batch. They stay on the device until they are logged.
+        # Loss, predictions and labels of each batch, kept on the device until they are logged.
         self._unlogged: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._distills = bool(run.manager.distillation_modifiers)
-        self._sparsity = sparsity_report(run.model).sparsity
+        self._distills = bool(trainer.manager.distillation_modifiers)
+        self._sparsity = sparsity_report(trainer.model).sparsity
 
     def fit(self) -> None:
-        run, progress = self.run, self.run.progress
-        while progress.epoch < run.epochs:
+        trainer, progress = self.trainer, self.trainer.progress
+        while progress.epoch < trainer.epochs:
             started = time.perf_counter()
             self._train_epoch(progress.epoch)
             progress.epoch += 1
-            if progress.epoch == run.epochs:
-                run.manager.finalize(run.model)
+            if progress.epoch == trainer.epochs:
+                trainer.manager.finalize(trainer.model)
                 progress.finalized = True
             row = self._epoch_row() | {"seconds": time.perf_counter() - started}
             progress.history.append({k: v for k, v in row.items() if k != "layers"})
-            self.journal.log(row)
+            self.metrics.log(row)
             self._save(row)
-            self.journal.show_epoch(row, run.epochs)
+            self.metrics.show_epoch(row, trainer.epochs)
             if not progress.finalized and self.stop.is_wanted():
                 self._leave()
 
     def _train_epoch(self, epoch: int) -> None:
-        run, flags = self.run, self.run.flags
-        if not run.manager.learning_rate_modifiers:
-            for group in run.optimizer.param_groups:
-                group["lr"] = rate_at(epoch, run.epochs, flags)
+        trainer, flags = self.trainer, self.trainer.flags
+        if not trainer.manager.learning_rate_modifiers:
+            for group in trainer.optimizer.param_groups:
+                group["lr"] = rate_at(epoch, trainer.epochs, flags)
 
-        loader = run.feed.train(epoch, first_step=run.step - epoch * run.feed.steps_per_epoch)
+        loader = trainer.data.train(
+            epoch, first_step=trainer.step - epoch * trainer.data.steps_per_epoch
+        )
         accumulated, count = flags.gradient_accum_steps, len(loader)
         with closing(iter(loader)) as batches:
             for place, (images, labels) in enumerate(batches):
-                share = min(accumulated, count - place + place % accumulated)  # fewer at the end
-                steps_now = place % accumulated == share - 1
-                with nullcontext() if steps_now or run.ranks.count == 1 else run.network.no_sync():
-                    self._backward(images, labels, share)
-                if steps_now:
+                # Gradients accumulate over a group of batches. The last group may be smaller.
+                group_size = min(accumulated, count - place + place % accumulated)
+                ends_group = place % accumulated == group_size - 1
+                syncs = ends_group or trainer.ranks.count == 1
+                with nullcontext() if syncs else trainer.network.no_sync():
+                    self._backward(images, labels, group_size)
+                if ends_group:
                     self._step()
                     self._between_steps()
 
-    def _backward(self, images: Tensor, labels: Tensor, share: int) -> None:
-        run = self.run
-        with run.autocast() if run.flags.amp else nullcontext():
-            logits = run.network(images)
-            smoothing = run.flags.label_smoothing
+    def _backward(self, images: Tensor, labels: Tensor, group_size: int) -> None:
+        trainer = self.trainer
+        with trainer.autocast() if trainer.flags.amp else nullcontext():
+            logits = trainer.network(images)
+            smoothing = trainer.flags.label_smoothing
             loss = nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)
             if self._distills:
-                loss = run.stepper.loss_update(loss, student_outputs=logits, student_inputs=images)
-        part = loss if share == 1 else loss / share
-        (part if run.scaler is None else run.scaler.scale(part)).backward()
-        wanted = labels if labels.dim() == 1 else labels.argmax(1)  # of a mix, the greater part
-        self._unlogged.append((loss.detach(), logits.argmax(1), wanted))
+                loss = trainer.stepper.loss_update(
+                    loss, student_outputs=logits, student_inputs=images
+                )
+        part = loss if group_size == 1 else loss / group_size
+        (part if trainer.scaler is None else trainer.scaler.scale(part)).backward()
+        targets = labels if labels.dim() == 1 else labels.argmax(1)  # of mixed labels, the main one
+        self._unlogged.append((loss.detach(), logits.argmax(1), targets))
 
     def _step(self) -> None:
-        run, flags = self.run, self.run.flags
+        trainer, flags = self.trainer, self.trainer.flags
         if flags.clip_grad_norm:
-            if run.scaler is not None:
-                run.scaler.unscale_(run.optimizer)
-            nn.utils.clip_grad_norm_(run.model.parameters(), flags.clip_grad_norm)
-        if run.scaler is None:
-            run.optimizer.step()
+            if trainer.scaler is not None:
+                trainer.scaler.unscale_(trainer.optimizer)
+            nn.utils.clip_grad_norm_(trainer.model.parameters(), flags.clip_grad_norm)
+        if trainer.scaler is None:
+            trainer.optimizer.step()
         else:
-            run.stepper.step(run.optimizer)
-            run.scaler.update()
-        run.optimizer.zero_grad()
-        if run.average is not None and run.step % flags.model_ema_steps == 0:
-            run.average.update(run.model)
+            trainer.stepper.step(trainer.optimizer)
+            trainer.scaler.update()
+        trainer.optimizer.zero_grad()
+        if trainer.average is not None and trainer.step % flags.model_ema_steps == 0:
+            trainer.average.update(trainer.model)
 
     def _between_steps(self) -> None:
-        run, flags, step = self.run, self.run.flags, self.run.step
-        if self.journal.wants_refresh():
-            loss, guesses, labels = self._unlogged[-1]
-            top1 = (guesses == labels).float().mean()
-            self.journal.refresh(self._now(), run.epochs, loss, top1, self._sparsity)
+        trainer, flags, step = self.trainer, self.trainer.flags, self.trainer.step
+        if self.metrics.wants_refresh():
+            loss, predictions, labels = self._unlogged[-1]
+            top1 = (predictions == labels).float().mean()
+            self.metrics.refresh(self._now(), trainer.epochs, loss, top1, self._sparsity)
         if step % flags.logging_steps == 0:
             loss_sum, hit_count, count = self._tally()
-            self._sparsity = sparsity_report(run.model).sparsity
+            self._sparsity = sparsity_report(trainer.model).sparsity
             row = {"loss": loss_sum / count, "top1": 100 * hit_count / count}
-            self.journal.log({"kind": "train", **self._now(), **row, "sparsity": self._sparsity})
+            self.metrics.log({"kind": "train", **self._now(), **row, "sparsity": self._sparsity})
         if flags.eval_steps and step % flags.eval_steps == 0:
-            self.journal.log({"kind": "val", **self._now(), **vars(self._validate())})
+            self.metrics.log({"kind": "val", **self._now(), **vars(self._validate())})
         if self.stop.is_wanted():
             self._tally()
             self._save()
             self._leave()
 
     def _now(self) -> dict[str, Any]:
-        run = self.run
-        rate = float(run.optimizer.param_groups[0]["lr"])
-        return {"step": run.step, "epoch": run.step / run.feed.steps_per_epoch, "lr": rate}
+        trainer = self.trainer
+        rate = float(trainer.optimizer.param_groups[0]["lr"])
+        return {
+            "step": trainer.step,
+            "epoch": trainer.step / trainer.data.steps_per_epoch,
+            "lr": rate,
+        }
 
     def _tally(self) -> list[float]:
-        """Loss, hits and images since the last call, of all ranks. They join the epoch's sums."""
+        """Loss, hits and images since the last call, of all ranks. Also added to the epoch's."""
         sums = torch.zeros(3, dtype=torch.float64)
         if self._unlogged:
-            losses, guesses, labels = zip(*self._unlogged, strict=True)
-            hits, sizes = torch.cat(guesses) == torch.cat(labels), [t.numel() for t in labels]
+            losses, predictions, labels = zip(*self._unlogged, strict=True)
+            hits, sizes = torch.cat(predictions) == torch.cat(labels), [t.numel() for t in labels]
             values = torch.stack(losses).tolist()
             self.losses += values
             self._unlogged.clear()
             weighted = sum(loss * size for loss, size in zip(values, sizes, strict=True))
             sums += sums.new_tensor([weighted, int(hits.sum()), sum(sizes)])
-        new: list[float] = self.run.ranks.total(sums).tolist()
-        progress = self.run.progress
+        new: list[float] = self.trainer.ranks.total(sums).tolist()
+        progress = self.trainer.progress
         progress.sums = [old + more for old, more in zip(progress.sums, new, strict=True)]
         return new
 
     def _validate(self) -> Scores:
-        run = self.run
-        run.ranks.share_buffers(run.model)
-        return Scores.of(run.ranks.total(totals(run.model, run.feed.val)))
+        trainer = self.trainer
+        trainer.ranks.share_buffers(trainer.model)
+        return Scores.of(trainer.ranks.total(totals(trainer.model, trainer.data.val)))
 
     def _epoch_row(self) -> dict[str, Any]:
-        run, progress = self.run, self.run.progress
+        trainer, progress = self.trainer, self.trainer.progress
         self._tally()
         (loss_sum, hits, count), progress.sums = progress.sums, [0.0] * 3
-        scores, report = self._validate(), sparsity_report(run.model)
+        scores, report = self._validate(), sparsity_report(trainer.model)
         self._sparsity = report.sparsity
         row = {
             "kind": "epoch",
             **self._now(),
             "epoch": progress.epoch,
-            "phase": saving.phase(run),
+            "phase": saving.phase(trainer),
             "loss": loss_sum / max(count, 1),
             "train_top1": 100 * hits / max(count, 1),
             "val_loss": scores.loss,
@@ -158,19 +170,19 @@ class Loop:
             "quantized": report.quantized,
             "layers": {layer.name: layer.sparsity for layer in report.layers},
         }
-        if run.average is not None:
-            with run.average.applied(run.model):
+        if trainer.average is not None:
+            with trainer.average.applied(trainer.model):
                 row["ema_top1"] = self._validate().top1
         return row
 
     def _save(self, row: dict[str, Any] | None = None) -> None:
-        self.run.progress.logged_bytes = self.journal.size
-        saving.save(self.run, self.outputs, row)
+        self.trainer.progress.logged_bytes = self.metrics.size
+        saving.save(self.trainer, self.outputs, row)
 
     def _leave(self) -> None:
-        self.run.ranks.gather(None)  # a launcher kills the first rank as soon as another ends
+        self.trainer.ranks.gather(None)  # a launcher kills the first rank as soon as another ends
         if self.outputs is not None:
-            self.journal.say(
+            self.metrics.say(
                 f"stopped and saved at epoch {self._now()['epoch']:.4g}; to continue: "
                 f"recipemgr train --resume {self.outputs.folder}"
             )

@@ -1,4 +1,4 @@
-"""Telling how a run goes: on the screen, in metrics.jsonl and to TensorBoard."""
+"""The metrics of a run: on the screen, in metrics.jsonl and in TensorBoard."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class MetricsLog:
 
     @contextmanager
     def opened(self, size: int, step: int) -> Iterator[None]:
-        """Carry on from a checkpoint, and forget what was logged after it."""
+        """Open the logs, cut back to the ``size`` and ``step`` of the checkpoint that is resumed."""
         with ExitStack() as stack:
             if self._folder and self._writer:
                 with (self._folder / METRICS).open("ab") as file:
@@ -54,7 +54,7 @@ class MetricsLog:
                 self._bar = stack.enter_context(bar)
                 bar.add_task("")
             if not self._quiet:
-                stack.enter_context(_shown(logging.getLogger("recipemgr.sparsity")))
+                stack.enter_context(_show_log(logging.getLogger("recipemgr.sparsity")))
             yield
 
     def say(self, text: str) -> None:
@@ -99,7 +99,7 @@ class MetricsLog:
 
 
 @contextmanager
-def _shown(logger: logging.Logger) -> Iterator[None]:
+def _show_log(logger: logging.Logger) -> Iterator[None]:
     """Python hides what SparsificationLoggingModifier says, unless logging has been set up."""
     if logger.isEnabledFor(logging.INFO):
         yield

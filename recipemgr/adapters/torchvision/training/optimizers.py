@@ -1,4 +1,4 @@
-"""The optimizer that the flags describe, and its rate where no recipe sets one."""
+"""The optimizer that the flags describe, and its learning rate where no recipe sets one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _EMBEDDINGS = ("class_token", "pos_embedding", "relative_position_bias_table")
 
 
 def build_optimizer(model: nn.Module, flags: Flags) -> Optimizer:
-    """One parameter group for each weight decay, with --weight-decay's first."""
+    """One parameter group for each weight decay, with that of ``weight_decay`` first."""
     by_decay: dict[float, list[nn.Parameter]] = {flags.weight_decay: []}
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False):
@@ -29,7 +29,7 @@ def build_optimizer(model: nn.Module, flags: Flags) -> Optimizer:
         return (torch.optim.Adam if flags.opt == "adam" else torch.optim.AdamW)(groups, rate)
     nesterov = flags.opt == "sgd_nesterov"
     if nesterov and not flags.momentum:
-        raise UserError("--opt sgd_nesterov needs a --momentum above 0")
+        raise UserError("must be above 0 for sgd_nesterov", setting="momentum")
     return torch.optim.SGD(groups, rate, flags.momentum, nesterov=nesterov)
 
 

@@ -36,8 +36,8 @@ class Outputs:
         for name in _CHECKPOINTS:
             if (self.folder / name).exists():
                 raise UserError(
-                    f"{self.folder / name} exists: give --resume to continue that run, "
-                    "--overwrite to replace it, or another --output-dir"
+                    f"{self.folder / name} exists: give `resume` to continue that run, "
+                    "`overwrite` to replace it, or another `output_dir`"
                 )
 
     def clear(self, spare: Sequence[str]) -> None:
@@ -51,7 +51,7 @@ class Outputs:
                 path.unlink(missing_ok=True)
 
     def sweep(self) -> None:
-        """A killed run leaves the file that it was writing."""
+        """Remove the half-written checkpoint that a killed run leaves behind."""
         for partial in self.folder.glob(".checkpoint*.partial"):
             partial.unlink()
 
@@ -68,7 +68,7 @@ class Outputs:
     def write_checkpoint(
         self, names: Sequence[str], contents: Mapping[str, Any], row: Mapping[str, Any] | None
     ) -> None:
-        """Under each name in turn, with the scores of ``row`` in a text file beside it."""
+        """Write it under each name in turn, with the scores of ``row`` in a text file beside it."""
         first, *others = (self.folder / name for name in names)
         torch_file.write(first, contents)
         for path in others:

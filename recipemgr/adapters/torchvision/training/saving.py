@@ -16,76 +16,78 @@ from recipemgr.adapters.torchvision.training.outputs import (
     ORIGINAL_RECIPE,
     Outputs,
 )
-from recipemgr.adapters.torchvision.training.session import Session
+from recipemgr.adapters.torchvision.training.trainer import Trainer
 from recipemgr.errors import UserError
 from recipemgr.storage import checkpoint
 
 
-def begin(run: Session, outputs: Outputs) -> None:
-    flags, resumed = run.flags, run.request.resumed
+def prepare_folder(trainer: Trainer, outputs: Outputs) -> None:
+    flags, resumed = trainer.flags, trainer.request.resumed
     outputs.folder.mkdir(parents=True, exist_ok=True)
     outputs.sweep()
-    if resumed is None or not run.request.continues_in(outputs.folder):
+    if resumed is None or not trainer.request.continues_in(outputs.folder):
         sources = (flags.checkpoint_path, flags.distill_teacher, flags.recipe, flags.resume)
         outputs.clear(spare=[str(source) for source in sources if source])
-    outputs.write_json(ARGS, run.request.args)
-    if run.schedule.original is not None:
-        outputs.write_text(ORIGINAL_RECIPE, run.schedule.original)
-        outputs.write_text(FINAL_RECIPE, run.schedule.printed)
+    outputs.write_json(ARGS, trainer.request.args)
+    if trainer.schedule.original is not None:
+        outputs.write_text(ORIGINAL_RECIPE, trainer.schedule.original)
+        outputs.write_text(FINAL_RECIPE, trainer.schedule.printed)
 
 
-def phase(run: Session) -> str | None:
+def phase(trainer: Trainer) -> str | None:
     """The phase in which the last step ran, or at the end the one that was reached."""
-    epoch = run.step / run.feed.steps_per_epoch
-    name = run.manager.phase(epoch - 1e-6)
-    if name is None and run.progress.finalized:
-        name = run.manager.phase(math.inf)
-    quantized = quantization.is_quantized(run.model)  # perhaps by an earlier recipe
+    epoch = trainer.step / trainer.data.steps_per_epoch
+    name = trainer.manager.phase(epoch - 1e-6)
+    if name is None and trainer.progress.finalized:
+        name = trainer.manager.phase(math.inf)
+    quantized = quantization.is_quantized(trainer.model)  # perhaps by an earlier recipe
     if name is None or quantized == ("quantized" in name):
         return name
     return ("pruned" if "pruned" in name else "dense") + "_quantized" * quantized
 
 
-def save(run: Session, outputs: Outputs | None, row: Mapping[str, Any] | None = None) -> None:
+def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | None = None) -> None:
     """Save the run as it stands: after an epoch with its scores in ``row``, or in mid-epoch."""
-    if not all(param.isfinite().all() for param in run.model.parameters()):
+    if not all(param.isfinite().all() for param in trainer.model.parameters()):
         raise UserError(
-            f"the weights are no longer finite at step {run.step}, and were not saved: "
-            "lower the learning rate, or give --clip-grad-norm"
+            f"the weights are no longer finite at step {trainer.step}, and were not saved: "
+            "lower the learning rate, or give `clip_grad_norm`"
         )
-    best = _as_best(run, row) if row else []
-    random = run.ranks.gather(run.ranks.random_state())
+    best = _best_names(trainer, row) if row else []
+    random = trainer.ranks.gather(trainer.ranks.random_state())
     if outputs is None:
         return
-    contents = checkpoint.contents(run.model, run.manager, run.optimizer) | _about(run, row)
-    if run.average is not None:
-        with run.average.applied(run.model):
-            averaged = {key: value.clone() for key, value in run.model.state_dict().items()}
+    contents = checkpoint.contents(trainer.model, trainer.manager, trainer.optimizer) | _metadata(
+        trainer, row
+    )
+    if trainer.average is not None:
+        with trainer.average.applied(trainer.model):
+            averaged = {key: value.clone() for key, value in trainer.model.state_dict().items()}
         contents["model_ema"] = averaged
     contents["run"] = {
-        "schedule": vars(run.schedule),
-        "structure": run.structure,
-        "progress": vars(run.progress),
+        "schedule": vars(trainer.schedule),
+        "structure": trainer.structure,
+        "progress": vars(trainer.progress),
         "random": random,
-        "average": run.average and vars(run.average),
+        "average": trainer.average and vars(trainer.average),
     }
-    if run.average is not None and row:
-        alone = {
+    if trainer.average is not None and row:
+        weights_only = {
             "state_dict": averaged,
             "top1": row["ema_top1"],
             "optimizer": None,
             "manager": None,
         }
         ema = {key: value for key, value in contents.items() if key not in ("run", "model_ema")}
-        outputs.write_checkpoint(["checkpoint-ema.pth"], ema | alone, None)
+        outputs.write_checkpoint(["checkpoint-ema.pth"], ema | weights_only, None)
     # The latest comes last: a kill before that repeats the epoch, and so all of these.
     outputs.write_checkpoint([*best, LATEST], contents, row)
 
 
-def _as_best(run: Session, row: Mapping[str, Any]) -> list[str]:
+def _best_names(trainer: Trainer, row: Mapping[str, Any]) -> list[str]:
     """checkpoint-best.pth is always of the present phase. Between phases it is the latest."""
-    name, best = row["phase"], run.progress.best
-    if row["epoch"] < run.flags.save_best_after:
+    name, best = row["phase"], trainer.progress.best
+    if row["epoch"] < trainer.flags.save_best_after:
         return []
     if name is None:
         return [BEST]
@@ -95,18 +97,22 @@ def _as_best(run: Session, row: Mapping[str, Any]) -> list[str]:
     return [f"checkpoint-best-{name}.pth", BEST]
 
 
-def _about(run: Session, row: Mapping[str, Any] | None) -> dict[str, Any]:
-    progress = run.progress
-    about = {
-        "recipe": run.schedule.history,
-        "clock": {"epoch": run.schedule.earlier_epochs + run.step / run.feed.steps_per_epoch},
-        "phase": phase(run),
-        "arch_key": run.arch_key,
-        "class_names": run.feed.class_names,
-        "preprocessing": dataclasses.asdict(run.feed.preprocessing),
-        "args": run.request.args,
-        "data_fingerprint": run.feed.fingerprint,
-        "epoch": -1 if progress.finalized else run.schedule.earlier_epochs + progress.epoch - 1,
+def _metadata(trainer: Trainer, row: Mapping[str, Any] | None) -> dict[str, Any]:
+    progress = trainer.progress
+    metadata = {
+        "recipe": trainer.schedule.history,
+        "clock": {
+            "epoch": trainer.schedule.earlier_epochs + trainer.step / trainer.data.steps_per_epoch
+        },
+        "phase": phase(trainer),
+        "arch_key": trainer.arch_key,
+        "class_names": trainer.data.class_names,
+        "preprocessing": dataclasses.asdict(trainer.data.preprocessing),
+        "args": trainer.request.args,
+        "data_fingerprint": trainer.data.fingerprint,
+        "epoch": -1 if progress.finalized else trainer.schedule.earlier_epochs + progress.epoch - 1,
         "top1": row and row["top1"],
     }
-    return about if run.scaler is None else about | {"scaler": run.scaler.state_dict()}
+    return (
+        metadata if trainer.scaler is None else metadata | {"scaler": trainer.scaler.state_dict()}
+    )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from torch import nn
 
 from recipemgr import quantization
@@ -16,24 +14,19 @@ from recipemgr.errors import UserError
 from recipemgr.storage.checkpoint import Checkpoint
 from recipemgr.structure.shapes import restore_layout
 
-
-@dataclass(frozen=True)
-class Start:
-    model: nn.Module
-    arch_key: str
-    preprocessing: Preprocessing
+Start = tuple[nn.Module, str, Preprocessing]  # the model, its arch_key, and what it expects
 
 
-def fresh(flags: Flags, data: Splits) -> Start:
+def build_model(flags: Flags, data: Splits) -> Start:
     arch_key = models.known(flags.arch_key or "")
     preprocessing = default_preprocessing(arch_key, data, flags.pretrained).overridden(vars(flags))
     model = models.build_model(
         arch_key, len(data.class_names), pretrained=flags.pretrained, shape=preprocessing.shape
     )
-    return Start(model, arch_key, preprocessing)
+    return model, arch_key, preprocessing
 
 
-def transferred(source: Checkpoint, flags: Flags, data: Splits) -> Start:
+def transfer_model(source: Checkpoint, flags: Flags, data: Splits) -> Start:
     """The weights and preprocessing of ``source``, with a new head if the classes are new."""
     found = rebuild_classifier(source, flags.arch_key, data)
     try:
@@ -42,16 +35,16 @@ def transferred(source: Checkpoint, flags: Flags, data: Splits) -> Start:
         models.replace_head(found.model, len(data.class_names))
     if quantization.is_quantized(found.model):
         quantization.adapt(found.model)
-    else:  # any that it has were waiting for a later epoch of another recipe
+    else:  # drop quantizers that the earlier recipe installed but never turned on
         quantization.remove_quantizers(found.model)
-    return Start(found.model, found.arch_key, found.preprocessing.overridden(vars(flags)))
+    return found.model, found.arch_key, found.preprocessing.overridden(vars(flags))
 
 
-def resumed(checkpoint: Checkpoint, data: Splits) -> Start:
+def rebuild_model(checkpoint: Checkpoint, data: Splits) -> Start:
     """The model as it was before its recipe attached. The weights come later."""
     preprocessing = Preprocessing.stored(checkpoint.preprocessing or {}, checkpoint.path)
     arch_key, structure = checkpoint.arch_key or "", checkpoint.extra["run"]["structure"]
     model = models.build_model(arch_key, len(data.class_names), shape=preprocessing.shape)
     restore_layout(model, structure["layout"])
     quantization.rebuild(model, structure["quantization"])
-    return Start(model, arch_key, preprocessing)
+    return model, arch_key, preprocessing

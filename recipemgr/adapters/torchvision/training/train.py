@@ -2,50 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, Protocol, overload
 
 import torch
 from torch import nn
 
+from recipemgr.adapters.torchvision.flags import Flags
 from recipemgr.adapters.torchvision.request import Request, check_request
-from recipemgr.adapters.torchvision.scoring import scored
+from recipemgr.adapters.torchvision.scoring import score_weights
 from recipemgr.adapters.torchvision.training import saving
-from recipemgr.adapters.torchvision.training.launch import Ranks, joined
+from recipemgr.adapters.torchvision.training.launch import Ranks, join_ranks
 from recipemgr.adapters.torchvision.training.loop import Loop
 from recipemgr.adapters.torchvision.training.metrics import MetricsLog
 from recipemgr.adapters.torchvision.training.outputs import LATEST, REPORT, Outputs
-from recipemgr.adapters.torchvision.training.session import Session
 from recipemgr.adapters.torchvision.training.stopping import Stop
+from recipemgr.adapters.torchvision.training.trainer import Trainer
 from recipemgr.report import sparsity_report
+
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True)
 class Result:
-    """The model in eval mode, and its scores on the validation images."""
+    """What ``train`` returns.
+
+    Attributes:
+        model: The trained model, in eval mode.
+        top1: Its top-1 accuracy on the validation images, in percent.
+        sparsity: The fraction of all prunable weights that are zero.
+        quantized: Whether it is quantized.
+        checkpoint: The last checkpoint, or None if none was written.
+        history: The metrics of each epoch, those before a resume included.
+        losses: The training loss of each batch of this call.
+
+    Example:
+        >>> result = train(dataset="digits", arch_key="small_cnn", epochs=1, quiet=True)
+        >>> [row["epoch"] for row in result.history]
+        [1]
+    """
 
     model: nn.Module = field(repr=False)
-    top1: float  # percent
-    sparsity: float  # a fraction of all prunable weights
+    top1: float
+    sparsity: float
     quantized: bool
     checkpoint: Path | None
-    history: list[dict[str, Any]] = field(default_factory=list, repr=False)  # a row an epoch
-    losses: list[float] = field(default_factory=list, repr=False)  # of this call's batches
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    losses: list[float] = field(default_factory=list, repr=False)
 
 
+class _Train(Protocol[P]):
+    """Editors complete the first form. The second admits values that are converted, like paths."""
+
+    @overload
+    def __call__(self, *args: P.args, **settings: P.kwargs) -> Result: ...
+    @overload
+    def __call__(self, **settings: Any) -> Result: ...
+
+
+def _keywords_of(flags: Callable[P, Flags]) -> Callable[[Callable[..., Result]], _Train[P]]:
+    """Show the fields of ``Flags`` as a function's keywords, to editors and to ``help``."""
+
+    def decorate(function: Any) -> Any:
+        function.__signature__ = inspect.signature(flags).replace(return_annotation="Result")
+        return function
+
+    return decorate
+
+
+@_keywords_of(Flags)
 def train(**settings: Any) -> Result:
     """Train an image classifier, by a recipe if one is given.
 
-    The keywords are the flags of ``recipemgr train``, such as ``arch_key="resnet18"``.
-    Beyond those, ``dataset`` may be a ``Splits``, ``recipe`` a manager or a recipe's text,
-    ``recipe_args`` a dict, and ``resume`` True. Without ``output_dir`` nothing is written.
+    Args:
+        **settings: The flags of ``recipemgr train`` as keywords; its ```help``` explains each.
+            Beyond what the flags take, ``dataset`` may be a ``Splits``, ``recipe`` a manager or
+            a recipe's text, ``recipe_args`` a dict, and ``resume`` True. Without ``output_dir``
+            nothing is written.
+
+    Returns:
+        The model, its accuracy and sparsity, and the metrics of each epoch.
+
+    Raises:
+        UserError: A setting, the recipe, the data or a checkpoint cannot be used. This is found
+            before anything is written. Also if the weights stop being finite, or the disk is full.
+
+    Example:
+        >>> data = {"dataset": "digits", "arch_key": "small_cnn", "quiet": True}
+        >>> result = train(recipe="prune-quantize", rescale_epochs=3, **data)
+        >>> round(result.sparsity, 2), result.quantized
+        (0.9, True)
     """
     request = check_request(settings)
     flags = request.flags
-    with joined(flags.device) as ranks, _deterministic(flags.use_deterministic_algorithms):
+    with join_ranks(flags.device) as ranks, _deterministic(flags.use_deterministic_algorithms):
         outputs = Outputs(flags.output_dir.expanduser()) if flags.output_dir else None
         if flags.test_only:
             return _test(request, ranks, outputs)
@@ -55,28 +109,28 @@ def train(**settings: Any) -> Result:
 
 
 def _train(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
-    run = Session(request, ranks)
-    flags, progress = run.flags, run.progress
+    trainer = Trainer(request, ranks)
+    flags, progress = trainer.flags, trainer.progress
     writes = outputs if ranks.leads else None
-    journal = MetricsLog(writes.folder if writes else None, flags.quiet or not ranks.leads)
+    metrics = MetricsLog(writes.folder if writes else None, flags.quiet or not ranks.leads)
     if flags.resume and not request.resumed:
-        journal.say(f"there is no {flags.resume} yet, so the run starts from its beginning")
-    journal.say(run.summary)
+        metrics.say(f"there is no {flags.resume} yet, so the run starts from its beginning")
+    metrics.say(trainer.summary)
     with Stop(ranks).listening() as stop:
         if writes:
-            saving.begin(run, writes)
-        with journal.opened(progress.logged_bytes, run.step):
-            loop = Loop(run, writes, journal, stop)
+            saving.prepare_folder(trainer, writes)
+        with metrics.opened(progress.logged_bytes, trainer.step):
+            loop = Loop(trainer, writes, metrics, stop)
             loop.fit()
 
     last = progress.history[-1]
     path = outputs.folder / LATEST if outputs else None
     if writes:
         report = {key: value for key, value in last.items() if key not in ("kind", "seconds")}
-        report |= {"arch_key": run.arch_key, "seed": flags.seed, "best_top1": progress.best}
+        report |= {"arch_key": trainer.arch_key, "seed": flags.seed, "best_top1": progress.best}
         writes.write_json(REPORT, report)
     result = Result(
-        run.model.eval(),
+        trainer.model.eval(),
         last["top1"],
         last["sparsity"],
         last["quantized"],
@@ -84,12 +138,12 @@ def _train(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
         history=progress.history,
         losses=loop.losses,
     )
-    journal.say(_outcome(result, last["val_images"]) + (f", saved as {path}" if path else ""))
+    metrics.say(_outcome(result, last["val_images"]) + (f", saved as {path}" if path else ""))
     return result
 
 
 def _test(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
-    found, scores = scored(request, ranks)
+    found, scores = score_weights(request, ranks)
     report = sparsity_report(found.model)
     result = Result(found.model, scores.top1, report.sparsity, report.quantized, None)
     if outputs and ranks.leads and not (outputs.folder / LATEST).exists():  # a run keeps its report

@@ -37,7 +37,7 @@ def test_gradient_samples_are_supplied_and_resume(modifier, tmp_path):
 
 
 def test_an_unknown_sampler_setting_is_refused_at_once():
-    with pytest.raises(UserError, match="knows batch_size, not 'batchsize'"):
+    with pytest.raises(UserError, match="only batch_size, not 'batchsize'"):
         short(
             recipe=recipe(f"OBSPruningModifier {{{RAMP}, grad_sampler_kwargs: {{batchsize: 8}}}}")
         )
@@ -78,14 +78,14 @@ def test_self_distillation_starts_on_time(modifier):
 @pytest.mark.parametrize(
     ("classes", "arch_key", "message"),
     [
-        (10, None, "does not name its architecture: give --teacher-arch-key"),
-        (7, "small_cnn", "the model has 7 classes, and the data 10"),
-        (10, "lenet_300_100", "does not fit this model"),
+        (10, None, "teacher_arch_key: needed, as .* names no architecture"),
+        (7, "small_cnn", "distill_teacher: the model has 7 classes, and the data 10"),
+        (10, "lenet_300_100", "distill_teacher: .*does not fit this model"),
     ],
 )
 def test_a_teacher_that_cannot_teach_is_refused(classes, arch_key, message, tmp_path):
     torch.save(build_model("small_cnn", classes).state_dict(), path := tmp_path / "teacher.pth")
-    with pytest.raises(UserError, match=f"--distill-teacher: .*{message}"):
+    with pytest.raises(UserError, match=message):
         short(recipe=DISTIL, distill_teacher=path, teacher_arch_key=arch_key)
 
 

@@ -1,0 +1,206 @@
+"""The model, data, optimizer and recipe of a run, built and checked before any file is written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from recipemgr import quantization
+from recipemgr.adapters.torchvision import models
+from recipemgr.adapters.torchvision.classifier import read_model
+from recipemgr.adapters.torchvision.data import folders
+from recipemgr.adapters.torchvision.data.datasets import load_dataset
+from recipemgr.adapters.torchvision.data.images import Splits
+from recipemgr.adapters.torchvision.modifier_inputs import modifier_inputs
+from recipemgr.adapters.torchvision.preprocessing import Preprocessing
+from recipemgr.adapters.torchvision.request import Request
+from recipemgr.adapters.torchvision.training import start
+from recipemgr.adapters.torchvision.training.data import TrainingData
+from recipemgr.adapters.torchvision.training.ema import Average
+from recipemgr.adapters.torchvision.training.launch import Ranks
+from recipemgr.adapters.torchvision.training.optimizers import build_optimizer
+from recipemgr.adapters.torchvision.training.schedule import flag_warnings, load_schedule
+from recipemgr.adapters.torchvision.training.teacher import load_teacher
+from recipemgr.errors import UserError
+from recipemgr.report import sparsity_report
+from recipemgr.storage.checkpoint import Checkpoint
+from recipemgr.structure.shapes import shrunk_layout
+from recipemgr.utils.text import counted
+
+_CALIBRATION_BATCHES = 8  # fewer than for an export, as training goes on to refine the ranges
+
+
+@dataclass
+class Progress:
+    """How far a run has come, as plain data."""
+
+    epoch: int  # the number of finished epochs
+    finalized: bool = False
+    history: list[dict[str, Any]] = field(default_factory=list)
+    best: dict[str, float] = field(default_factory=dict)  # top-1 by phase
+    sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # this epoch's loss, hits, images
+    logged_bytes: int = 0
+
+
+class Trainer:
+    """Everything that the training loop works on."""
+
+    def __init__(self, request: Request, ranks: Ranks) -> None:
+        self.request, self.flags, self.ranks = request, request.flags, ranks
+        self.progress = Progress(self.flags.start_epoch)
+        source = self._read_source()
+        self._load_recipe(source)
+        splits = self._load_splits()
+        self._prepare_data(splits, self._build_model(source, splits))
+        self._check_model(source)
+        self._attach_recipe()
+        if request.resumed is not None:
+            self._resume(request.resumed)
+        if len(set(ranks.gather(self.step))) > 1:
+            raise UserError("the machines do not all see the same checkpoint", setting="resume")
+        changing = {"TrainableParamsModifier", "LayerPruningModifier"}
+        some_unused = any(m.tag in changing for m in self.manager.iter_modifiers())
+        # Last, because DDP must see the buffers of the quantizers.
+        self.network: Any = ranks.parallel(self.model, some_unused)
+
+    @property
+    def step(self) -> int:
+        return int(self.stepper.wrapped_steps)
+
+    @property
+    def summary(self) -> str:
+        data, ranks = self.data, self.ranks
+        where = (
+            f"{ranks.count} processes on {ranks.device.type}" if ranks.count > 1 else ranks.device
+        )
+        since = f", from epoch {self.step / data.steps_per_epoch:.4g}" if self.step else ""
+        return (
+            f"{self.arch_key}, {len(data.class_names)} classes, {data.size:,} images at "
+            f"{data.preprocessing.train_crop_size} px, {counted(self.epochs, 'epoch')} of "
+            f"{counted(data.steps_per_epoch, 'step')}, {where}{since}"
+        )
+
+    def autocast(self) -> torch.autocast:
+        kind = self.ranks.device.type
+        dtype = torch.float16 if kind == "cuda" else torch.bfloat16
+        return torch.autocast(kind, dtype)
+
+    def _position(self) -> tuple[int, int]:
+        return self.step, self.ranks.rank
+
+    def _read_source(self) -> Checkpoint | None:
+        """The file of weights that a new run starts from, if any."""
+        if self.request.resumed:  # it needs no source, which may be long gone
+            return None
+        if self.flags.checkpoint_path:
+            return read_model(self.flags.checkpoint_path)
+        if self.flags.arch_key is None:
+            raise UserError("give `arch_key`, such as resnet18, or `checkpoint_path`")
+        models.known(self.flags.arch_key)
+        return None
+
+    def _load_recipe(self, source: Checkpoint | None) -> None:
+        self.manager, self.schedule = load_schedule(self.request, source)
+        self.epochs = self.manager.max_epochs if self.manager.max_epochs > 0 else self.flags.epochs
+        if self.flags.start_epoch >= self.epochs:
+            raise UserError(f"the run has only {self.epochs} epochs", setting="start_epoch")
+        for text in flag_warnings(self.request, self.manager, self.schedule.original):
+            self.ranks.warn(text)
+
+    def _load_splits(self) -> Splits:
+        flags, own = self.flags, self.request.data
+        if own is not None:
+            return own.holding_out(flags.val_fraction, flags.seed) if flags.val_fraction else own
+        return load_dataset(
+            flags.dataset, flags.dataset_path, val_fraction=flags.val_fraction, seed=flags.seed
+        )
+
+    def _build_model(self, source: Checkpoint | None, splits: Splits) -> Preprocessing:
+        flags, ranks = self.flags, self.ranks
+        if flags.sync_bn and (ranks.device.type != "cuda" or ranks.count == 1):
+            raise UserError("`sync_bn` needs several GPUs, each with a process from torchrun")
+        torch.manual_seed(flags.seed)
+        if self.request.resumed is not None:
+            model, self.arch_key, preprocessing = start.rebuild_model(self.request.resumed, splits)
+        elif source is not None:
+            model, self.arch_key, preprocessing = start.transfer_model(source, flags, splits)
+        else:
+            model, self.arch_key, preprocessing = start.build_model(flags, splits)
+        if ranks.rank:  # the same weights on each rank, but different dropout
+            torch.manual_seed(flags.seed + ranks.rank)
+        if flags.sync_bn:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        self.model = model.to(ranks.device)
+        self.structure = {
+            "layout": shrunk_layout(model),
+            "quantization": quantization.describe(model),
+        }
+        return preprocessing
+
+    def _prepare_data(self, splits: Splits, preprocessing: Preprocessing) -> None:
+        resumed = self.request.resumed
+        if resumed is None:  # a bad file should stop the run now, not hours in
+            folders.check_readable([splits.train, splits.val], self.ranks)
+        self.data = TrainingData(splits, preprocessing, self.flags, self.ranks)
+        if resumed is not None and resumed.extra["data_fingerprint"] != self.data.fingerprint:
+            raise UserError(
+                f"the images or their classes have changed since {resumed.path} was saved: "
+                "start a new run from it with `checkpoint_path`"
+            )
+
+    def _check_model(self, source: Checkpoint | None) -> None:
+        example, size = self.data.example, self.data.preprocessing.train_crop_size
+        crops = example.new_zeros(min(2, self.flags.batch_size), example.shape[1], size, size)
+        for images in (example, crops):
+            models.check_input(self.model, images, self.arch_key)
+        if self.flags.batch_size == 1:
+            models.check_trains_alone(self.model, crops)
+        sparsity = sparsity_report(self.model).sparsity
+        if source is not None and sparsity > 0.05 and not self.manager.pruning_modifiers:
+            self.ranks.warn(
+                f"{source.path} is {sparsity:.0%} sparse, and no recipe holds its zeros, "
+                "so they will grow back: use `recipe='transfer'` to keep them"
+            )
+
+    def _attach_recipe(self) -> None:
+        flags, data = self.flags, self.data
+        self.optimizer = build_optimizer(self.model, flags)
+        scaled = flags.amp and self.ranks.device.type == "cuda"
+        self.scaler = torch.amp.GradScaler() if scaled else None
+        inputs = modifier_inputs(
+            self.manager, data.sample, data.example, flags, _CALIBRATION_BATCHES, self._position
+        )
+        if (teacher := load_teacher(self.manager, data)) is not None:
+            inputs["distillation_teacher"] = teacher
+        # The optimizer itself, or a wrapper of the scaler that also counts skipped steps.
+        self.stepper: Any = self.manager.modify(
+            self.model.train(),
+            self.optimizer,
+            data.steps_per_epoch,
+            wrap_optim=self.scaler,
+            epoch=flags.start_epoch,
+            **inputs,
+        )
+        # torchvision's rule, which makes the decay independent of batch size and run length.
+        batch = flags.batch_size * flags.gradient_accum_steps * self.ranks.count
+        share = (1 - flags.model_ema_decay) * batch * flags.model_ema_steps / self.epochs
+        self.average = Average(min(1.0, share)) if flags.model_ema else None
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.extra["run"]
+        self.progress = Progress(**saved["progress"])
+        if self.progress.epoch > self.epochs:
+            raise UserError(f"the run has already had {self.progress.epoch}", setting="epochs")
+        self.progress.finalized = over = self.progress.epoch == self.epochs
+        checkpoint.restore(self.model, self.manager, None if over else self.optimizer)
+        if over:
+            self.manager.finalize(self.model)
+        if self.scaler is not None and "scaler" in checkpoint.extra:
+            self.scaler.load_state_dict(checkpoint.extra["scaler"])
+        if self.average is not None:
+            self.average = Average(**saved["average"])
+        if self.ranks.rank < len(saved["random"]):
+            self.ranks.restore_random_state(saved["random"][self.ranks.rank])
