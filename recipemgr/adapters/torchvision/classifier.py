@@ -18,8 +18,8 @@ from recipemgr.adapters.torchvision.data.batches import BatchBuilder, Loader, in
 from recipemgr.adapters.torchvision.data.images import Labelled, Splits
 from recipemgr.adapters.torchvision.preprocessing import Preprocessing, default_preprocessing
 from recipemgr.errors import UserError
-from recipemgr.storage.checkpoint import Checkpoint, read_weights
-from recipemgr.storage.compact import is_compact, read_compact
+from recipemgr.storage.reading import read
+from recipemgr.storage.saved import SavedModel
 from recipemgr.utils.files import StrPath
 
 
@@ -44,7 +44,7 @@ class Classifier:
     arch_key: str
     class_names: Sequence[str] | None
     preprocessing: Preprocessing
-    checkpoint: Checkpoint
+    checkpoint: SavedModel
 
     @property
     def example_input(self) -> Tensor:
@@ -82,7 +82,10 @@ class Classifier:
         )
 
     def images(self, dataset: StrPath | Splits | None, split: str = "val") -> Labelled:
-        """The images of a split, with the labels that this model gives their classes."""
+        """The images of a split, with the labels that this model gives their classes.
+
+        :meta private:
+        """
         extra = self.checkpoint.extra
         args = extra["args"] if "data_fingerprint" in extra else {}
         name, path = args.get("dataset"), args.get("dataset_path")
@@ -103,7 +106,10 @@ class Classifier:
         return data.train if split == "train" else data.val
 
     def check_classes(self, names: Sequence[str]) -> None:
-        """Raise a ``UserError`` unless these are the model's classes."""
+        """Raise a ``UserError`` unless these are the model's classes.
+
+        :meta private:
+        """
         count = models.class_count(self.model)
         if self.class_names is None and count != len(names):
             raise UserError(f"the model has {count} classes, and the data {len(names)}")
@@ -134,15 +140,15 @@ def load_classifier(path: StrPath, arch_key: str | None = None) -> Classifier:
     return rebuild_classifier(read_model(path), arch_key)
 
 
-def read_model(path: StrPath) -> Checkpoint:
+def read_model(path: StrPath) -> SavedModel:
     """A checkpoint, a compact file or a plain state dict."""
     if str(path).startswith("zoo:"):
         raise UserError(f"{path}: SparseZoo is gone; use a local file")
-    return read_compact(path) if is_compact(Path(path).expanduser()) else read_weights(path)
+    return read(path, "checkpoint", "compact", "weights")
 
 
 def rebuild_classifier(
-    checkpoint: Checkpoint, arch_key: str | None, data: Splits | None = None
+    checkpoint: SavedModel, arch_key: str | None, data: Splits | None = None
 ) -> Classifier:
     """``data`` helps to choose the preprocessing for a file that has none."""
     arch_key = _architecture(checkpoint, arch_key)
@@ -164,7 +170,7 @@ def rebuild_classifier(
     return Classifier(model.eval(), arch_key, checkpoint.class_names, preprocessing, checkpoint)
 
 
-def _architecture(checkpoint: Checkpoint, given: str | None) -> str:
+def _architecture(checkpoint: SavedModel, given: str | None) -> str:
     stored = checkpoint.arch_key
     if given is None and stored is None:
         raise UserError(f"needed, as {checkpoint.path} names no architecture", setting="arch_key")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipemgr.model.calling import evaluating
 from recipemgr.errors import UserError
+from recipemgr.model.calling import evaluating
 
 _MOST_HELD = 2**16  # logits that may wait to be scored together
 
@@ -38,6 +38,10 @@ class Scores:
 
     @classmethod
     def of(cls, totals: Tensor) -> Scores:
+        """The means of what ``totals`` returns.
+
+        :meta private:
+        """
         loss, top1, top5, count = totals.tolist()
         if not count:
             raise UserError("there are no images to evaluate on")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError, nearest, require
+from recipemgr.model.calling import copy_model
 
 _zoo = require("torchvision.models", "vision")
 
@@ -185,9 +185,10 @@ def check_input(model: nn.Module, images: Tensor, who: str) -> None:
 
 def check_trains_alone(model: nn.Module, image: Tensor) -> None:
     """Refuse a batch of one image where batch norm would see a single value per channel."""
+    trial = copy_model(model, "training on single images")
     try:
         with torch.no_grad():
-            copy.deepcopy(model).train()(image)
+            trial.train()(image)
     except ValueError as error:
         raise UserError(
             "must be above 1 for batch norm at this size", setting="batch_size"

@@ -17,7 +17,8 @@ from recipemgr.adapters.torchvision.flags import FREE, ONCE, RULES, Flags, choic
 from recipemgr.adapters.torchvision.training.outputs import ARGS, BEST, LATEST
 from recipemgr.errors import UserError, nearest
 from recipemgr.manager import ScheduledModifierManager
-from recipemgr.storage.checkpoint import Checkpoint, read_checkpoint
+from recipemgr.storage.reading import read
+from recipemgr.storage.saved import SavedModel
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Request:
     flags: Flags
     given: frozenset[str]  # the flags that were given in this call
     data: Splits | None  # a dataset that was given as an object
-    resumed: Checkpoint | None
+    resumed: SavedModel | None
 
     def continues_in(self, folder: Path) -> bool:
         """Whether this resumes the very run that ``folder`` holds."""
@@ -136,9 +137,9 @@ def _resume(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | 
     return Request(flags, frozenset(given), data, checkpoint)
 
 
-def _read_run(path: Path) -> Checkpoint:
+def _read_run(path: Path) -> SavedModel:
     try:
-        checkpoint = read_checkpoint(path)
+        checkpoint = read(path, "checkpoint")
     except UserError as error:
         best = path.with_name(BEST)
         if path.name == LATEST and best.exists():

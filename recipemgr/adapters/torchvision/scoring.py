@@ -15,7 +15,7 @@ from recipemgr.adapters.torchvision.request import Request
 from recipemgr.adapters.torchvision.training.data import validation_loader
 from recipemgr.adapters.torchvision.training.launch import Ranks
 from recipemgr.errors import UserError
-from recipemgr.storage.checkpoint import Checkpoint
+from recipemgr.storage.saved import SavedModel
 
 
 def score_weights(request: Request, ranks: Ranks) -> tuple[Classifier, Scores]:
@@ -34,7 +34,7 @@ def score_weights(request: Request, ranks: Ranks) -> tuple[Classifier, Scores]:
     return classifier, Scores.of(ranks.total(totals(model, loader)))
 
 
-def _load(flags: Flags, resumed: Checkpoint | None, data: Splits | None) -> Classifier:
+def _load(flags: Flags, resumed: SavedModel | None, data: Splits | None) -> Classifier:
     if resumed is not None:
         return rebuild_classifier(resumed, flags.arch_key)
     if flags.checkpoint_path is not None:
@@ -44,4 +44,4 @@ def _load(flags: Flags, resumed: Checkpoint | None, data: Splits | None) -> Clas
     arch_key = models.known(flags.arch_key)
     model = models.build_model(arch_key, pretrained=True).eval()
     preprocessing = default_preprocessing(arch_key, data, pretrained=True)
-    return Classifier(model, arch_key, None, preprocessing, Checkpoint(Path(), {}))
+    return Classifier(model, arch_key, None, preprocessing, SavedModel(Path(), {}))

@@ -22,6 +22,7 @@ from torchvision.transforms import v2
 from recipemgr.adapters.torchvision.data.images import Images, Labelled
 from recipemgr.adapters.torchvision.preprocessing import Preprocessing
 from recipemgr.errors import UserError
+from recipemgr.model.torch_compat import shut_down_workers
 
 Batch = tuple[Tensor, Tensor]
 # The indices of the images of a batch, and the seed of their augmentation.
@@ -176,7 +177,7 @@ class Loader:
                 yield images, labels
         finally:
             if self.workers:  # nothing else would end them, as they ignore SIGTERM
-                batches._shutdown_workers()  # type: ignore[attr-defined]
+                shut_down_workers(batches)
 
 
 def _ignore_stop_signals(worker: int) -> None:

@@ -58,6 +58,14 @@ class Images:
         return self.pixels[index], self.labels[index]
 
     def subset(self, indices: Tensor) -> Self:
+        """Some of the images.
+
+        Args:
+            indices: Which ones.
+
+        Returns:
+            Those images and their labels, in that order.
+        """
         return type(self)(*self[indices])
 
 
@@ -99,7 +107,10 @@ class Splits:
                 )
 
     def holding_out(self, fraction: float, seed: int) -> Splits:
-        """These training images, with ``fraction`` of each class set apart for validation."""
+        """These training images, with ``fraction`` of each class set apart for validation.
+
+        :meta private:
+        """
         train, val = hold_out(self.train, fraction, seed)
         return dataclasses.replace(self, train=train, val=val)
 

@@ -41,7 +41,7 @@ class MetricsLog:
 
     @contextmanager
     def opened(self, size: int, step: int) -> Iterator[None]:
-        """Open the logs, cut back to the ``size`` and ``step`` of the checkpoint that is resumed."""
+        """Open the logs, cut back to the ``size`` and ``step`` of a resumed checkpoint."""
         with ExitStack() as stack:
             if self._folder and self._writer:
                 with (self._folder / METRICS).open("ab") as file:

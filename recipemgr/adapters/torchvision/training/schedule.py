@@ -11,8 +11,8 @@ from recipemgr.adapters.torchvision.flags import RATE, RULES, Flags
 from recipemgr.adapters.torchvision.request import Request
 from recipemgr.errors import UserError
 from recipemgr.manager import ScheduledModifierManager as Manager
-from recipemgr.storage.checkpoint import Checkpoint
-from recipemgr.utils.table import counted
+from recipemgr.storage.saved import SavedModel
+from recipemgr.utils.text import counted
 
 _NO_RECIPE = "modifiers:\n  - !EpochRangeModifier {start_epoch: 0, end_epoch: -1}\n"
 
@@ -27,7 +27,7 @@ class Schedule:
     earlier_epochs: int
 
 
-def load_schedule(request: Request, start: Checkpoint | None) -> tuple[Manager, Schedule]:
+def load_schedule(request: Request, start: SavedModel | None) -> tuple[Manager, Schedule]:
     flags = request.flags
     if request.resumed is not None:
         schedule = Schedule(**request.resumed.extra["run"]["schedule"])
@@ -79,7 +79,7 @@ def flag_warnings(request: Request, manager: Manager, text: str | None) -> Itera
     if text and manager.max_epochs <= 0 and "epochs" not in given and not request.resumed:
         yield f"the recipe sets no length, so the run takes {flags.epochs} epochs: see `epochs`"
     rates = manager.learning_rate_modifiers
-    decays = [m for m in manager.iter_modifiers() if m.tag == "SetWeightDecayModifier"]
+    decays = [m for m in manager.iter_modifiers() if m.hyperparameter == "weight_decay"]
     for modifiers, name, what, fields in (
         (rates, "lr", "learning rate", "init_lr|learning_rate"),
         (decays, "weight_decay", "weight decay", "weight_decay"),

@@ -11,8 +11,8 @@ from recipemgr.adapters.torchvision.data.images import Splits
 from recipemgr.adapters.torchvision.flags import Flags
 from recipemgr.adapters.torchvision.preprocessing import Preprocessing, default_preprocessing
 from recipemgr.errors import UserError
-from recipemgr.storage.checkpoint import Checkpoint
-from recipemgr.structure.shapes import restore_layout
+from recipemgr.storage.saved import SavedModel
+from recipemgr.storage.structure import Structure
 
 Start = tuple[nn.Module, str, Preprocessing]  # the model, its arch_key, and what it expects
 
@@ -26,7 +26,7 @@ def build_model(flags: Flags, data: Splits) -> Start:
     return model, arch_key, preprocessing
 
 
-def transfer_model(source: Checkpoint, flags: Flags, data: Splits) -> Start:
+def transfer_model(source: SavedModel, flags: Flags, data: Splits) -> Start:
     """The weights and preprocessing of ``source``, with a new head if the classes are new."""
     found = rebuild_classifier(source, flags.arch_key, data)
     try:
@@ -40,11 +40,10 @@ def transfer_model(source: Checkpoint, flags: Flags, data: Splits) -> Start:
     return found.model, found.arch_key, found.preprocessing.overridden(vars(flags))
 
 
-def rebuild_model(checkpoint: Checkpoint, data: Splits) -> Start:
+def rebuild_model(checkpoint: SavedModel, data: Splits) -> Start:
     """The model as it was before its recipe attached. The weights come later."""
     preprocessing = Preprocessing.stored(checkpoint.preprocessing or {}, checkpoint.path)
     arch_key, structure = checkpoint.arch_key or "", checkpoint.extra["run"]["structure"]
     model = models.build_model(arch_key, len(data.class_names), shape=preprocessing.shape)
-    restore_layout(model, structure["layout"])
-    quantization.rebuild(model, structure["quantization"])
+    Structure.from_dict(structure).apply(model)
     return model, arch_key, preprocessing

@@ -9,7 +9,6 @@ from recipemgr.adapters.torchvision.classifier import load_classifier
 from recipemgr.adapters.torchvision.training.data import TrainingData
 from recipemgr.errors import UserError, warn
 from recipemgr.manager import ScheduledModifierManager
-from recipemgr.modifiers import DistillationModifier
 
 
 def load_teacher(manager: ScheduledModifierManager, data: TrainingData) -> nn.Module | str | None:
@@ -21,7 +20,7 @@ def load_teacher(manager: ScheduledModifierManager, data: TrainingData) -> nn.Mo
         return source
     try:
         teacher = load_classifier(source, data.flags.teacher_arch_key)
-        if any(isinstance(modifier, DistillationModifier) for modifier in distillers):
+        if any(modifier.distills_outputs for modifier in distillers):
             teacher.check_classes(data.class_names)  # only logits need the same classes
         models.check_input(teacher.model.to(data.ranks.device), data.example, "the teacher")
     except UserError as error:

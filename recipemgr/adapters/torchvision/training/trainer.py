@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipemgr import quantization
 from recipemgr.adapters.torchvision import models
 from recipemgr.adapters.torchvision.classifier import read_model
 from recipemgr.adapters.torchvision.data import folders
@@ -26,8 +25,8 @@ from recipemgr.adapters.torchvision.training.schedule import flag_warnings, load
 from recipemgr.adapters.torchvision.training.teacher import load_teacher
 from recipemgr.errors import UserError
 from recipemgr.report import sparsity_report
-from recipemgr.storage.checkpoint import Checkpoint
-from recipemgr.structure.shapes import shrunk_layout
+from recipemgr.storage.saved import SavedModel
+from recipemgr.storage.structure import Structure
 from recipemgr.utils.text import counted
 
 _CALIBRATION_BATCHES = 8  # fewer than for an export, as training goes on to refine the ranges
@@ -91,7 +90,7 @@ class Trainer:
     def _position(self) -> tuple[int, int]:
         return self.step, self.ranks.rank
 
-    def _read_source(self) -> Checkpoint | None:
+    def _read_source(self) -> SavedModel | None:
         """The file of weights that a new run starts from, if any."""
         if self.request.resumed:  # it needs no source, which may be long gone
             return None
@@ -102,7 +101,7 @@ class Trainer:
         models.known(self.flags.arch_key)
         return None
 
-    def _load_recipe(self, source: Checkpoint | None) -> None:
+    def _load_recipe(self, source: SavedModel | None) -> None:
         self.manager, self.schedule = load_schedule(self.request, source)
         self.epochs = self.manager.max_epochs if self.manager.max_epochs > 0 else self.flags.epochs
         if self.flags.start_epoch >= self.epochs:
@@ -118,7 +117,7 @@ class Trainer:
             flags.dataset, flags.dataset_path, val_fraction=flags.val_fraction, seed=flags.seed
         )
 
-    def _build_model(self, source: Checkpoint | None, splits: Splits) -> Preprocessing:
+    def _build_model(self, source: SavedModel | None, splits: Splits) -> Preprocessing:
         flags, ranks = self.flags, self.ranks
         if flags.sync_bn and (ranks.device.type != "cuda" or ranks.count == 1):
             raise UserError("`sync_bn` needs several GPUs, each with a process from torchrun")
@@ -134,10 +133,7 @@ class Trainer:
         if flags.sync_bn:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         self.model = model.to(ranks.device)
-        self.structure = {
-            "layout": shrunk_layout(model),
-            "quantization": quantization.describe(model),
-        }
+        self.structure = Structure.of(model).to_dict()
         return preprocessing
 
     def _prepare_data(self, splits: Splits, preprocessing: Preprocessing) -> None:
@@ -151,7 +147,7 @@ class Trainer:
                 "start a new run from it with `checkpoint_path`"
             )
 
-    def _check_model(self, source: Checkpoint | None) -> None:
+    def _check_model(self, source: SavedModel | None) -> None:
         example, size = self.data.example, self.data.preprocessing.train_crop_size
         crops = example.new_zeros(min(2, self.flags.batch_size), example.shape[1], size, size)
         for images in (example, crops):
@@ -189,7 +185,7 @@ class Trainer:
         share = (1 - flags.model_ema_decay) * batch * flags.model_ema_steps / self.epochs
         self.average = Average(min(1.0, share)) if flags.model_ema else None
 
-    def _resume(self, checkpoint: Checkpoint) -> None:
+    def _resume(self, checkpoint: SavedModel) -> None:
         saved = checkpoint.extra["run"]
         self.progress = Progress(**saved["progress"])
         if self.progress.epoch > self.epochs:
