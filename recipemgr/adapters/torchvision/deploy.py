@@ -156,8 +156,9 @@ def _compress(
     def sample(seed: int, batch_size: int, batches: int | None) -> Loader:
         return sample_batches(builder(), example.device, seed, batch_size, batches)
 
-    tags = [] if one_shot is None else [modifier.tag for modifier in one_shot.iter_modifiers()]
-    shrinks_last = "StructuredPruningModifier" in tags
+    shrinks_last = one_shot is not None and any(
+        m.prunes_channels for m in one_shot.iter_modifiers()
+    )
     if options.shrink and not shrinks_last:
         model = shrink(model, example)
     if one_shot is not None:

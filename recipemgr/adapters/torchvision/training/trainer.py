@@ -60,8 +60,7 @@ class Trainer:
             self._resume(request.resumed)
         if len(set(ranks.gather(self.step))) > 1:
             raise UserError("the machines do not all see the same checkpoint", setting="resume")
-        changing = {"TrainableParamsModifier", "LayerPruningModifier"}
-        some_unused = any(m.tag in changing for m in self.manager.iter_modifiers())
+        some_unused = any(m.freezes_parameters for m in self.manager.iter_modifiers())
         # Last, because DDP must see the buffers of the quantizers.
         self.network: Any = ranks.parallel(self.model, some_unused)
 
