@@ -64,7 +64,7 @@ class Scorer:
         """Do the work that all parameters of one update share, such as sampling gradients."""
 
     def correct(self, masks: Mapping[str, Tensor]) -> None:
-        """Adjust the weights that stay, just before the pruned ones are zeroed.
+        """Adjust the weights that stay, just before those where ``masks`` are 0 are zeroed.
 
         Args:
             masks: The new masks, by parameter name.
@@ -74,7 +74,7 @@ class Scorer:
         """Free memory: the last update has been made."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Capture what a resumed run needs.
+        """What a resumed run needs, by copy, with the same keys and shapes at every step.
 
         Returns:
             Tensors and plain data, under keys other than ``held``, ``masks`` and
@@ -90,7 +90,7 @@ class Scorer:
         """
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore a saved state.
+        """Restore what ``state_dict`` returned. ``state`` also holds the pruner's own keys.
 
         Args:
             state: The pruner's saved state.
