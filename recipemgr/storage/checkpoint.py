@@ -13,13 +13,11 @@ from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
 from recipemgr.storage import optimizers, torch_file, weights
 from recipemgr.storage.reading import read
-from recipemgr.storage.saved import CHECKPOINT_KEYS, CHECKPOINT_VERSION, SavedModel
+from recipemgr.storage.saved import CHECKPOINT_KEYS, CHECKPOINT_VERSION
 from recipemgr.storage.structure import Structure
 from recipemgr.utils.files import StrPath
 
-__all__ = ["Checkpoint", "load_checkpoint", "save_checkpoint"]
-
-Checkpoint = SavedModel
+__all__ = ["load_checkpoint", "save_checkpoint"]
 
 
 def save_checkpoint(
@@ -104,11 +102,3 @@ def contents(
         saved |= {"recipe": str(manager), "manager": manager.state_dict()}
         saved |= {"clock": {"epoch": manager.epoch}, "phase": manager.phase(manager.epoch)}
     return saved
-
-
-def read_checkpoint(path: StrPath) -> SavedModel:
-    return read(path, "checkpoint")
-
-
-def read_weights(path: StrPath) -> SavedModel:
-    return read(path, "checkpoint", "compact", "weights")

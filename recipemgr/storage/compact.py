@@ -16,7 +16,6 @@ from recipemgr.quantization.coverage import always_rounded
 from recipemgr.storage import weights
 from recipemgr.storage.packing import Parts, metadata_for, pack
 from recipemgr.storage.reading import read
-from recipemgr.storage.saved import SavedModel
 from recipemgr.storage.structure import Structure
 from recipemgr.utils.files import StrPath, replacing
 
@@ -115,11 +114,3 @@ def _packed(model: nn.Module) -> tuple[Parts, dict[str, Any]]:
         structure = structure._replace(quantization=None)
     values = (shapes, bits, aliases, channels_last, *structure, weights.weight_keys(model))
     return tensors, dict(zip(_OWN_KEYS, values, strict=True))
-
-
-def is_compact(path: StrPath) -> bool:
-    return read(path).kind == "compact"
-
-
-def read_compact(path: StrPath) -> SavedModel:
-    return read(path, "compact")
