@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recipemgr.errors import UserError
 from recipemgr.export.runtime import Session
-from recipemgr.export.signature import Flat
+from recipemgr.export.signature import FlatModel
 from recipemgr.quantization import is_quantized, suspended
 
 _FLOAT_TOLERANCE = 1e-3
@@ -26,7 +26,7 @@ class Agreement(NamedTuple):
 
 
 def check(
-    flat: Flat, graph: bytes, batches: Sequence[Mapping[str, Tensor]], names: Sequence[str]
+    flat: FlatModel, graph: bytes, batches: Sequence[Mapping[str, Tensor]], names: Sequence[str]
 ) -> Agreement:
     """The output that comes nearest to its tolerance. Raises if that is beyond it."""
     try:
@@ -51,10 +51,13 @@ def check(
     return worst
 
 
-def _tolerances(flat: Flat, inputs: Mapping[str, Tensor], wanted: Sequence[Tensor]) -> list[float]:
-    """One value that rounds the other way changes the roundings after it.
+def _tolerances(
+    flat: FlatModel, inputs: Mapping[str, Tensor], wanted: Sequence[Tensor]
+) -> list[float]:
+    """The relative error allowed for each output.
 
-    So two correct kernels can differ by 1.4 times what quantization itself costs.
+    In a quantized model, one value that rounds the other way changes all roundings after it, so
+    two correct kernels can differ by 1.4 times the quantization error itself.
     """
     if not is_quantized(flat):
         return [_FLOAT_TOLERANCE] * len(wanted)

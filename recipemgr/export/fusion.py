@@ -66,7 +66,7 @@ def _fold_transpose(node: ir.Node, marks: Markers) -> None:
 
 
 def _fold_norm(graph: ir.Graph, norm: ir.Node, marks: Markers) -> None:
-    """The integers stay, and each channel's scale takes up the gain."""
+    """Fold a batch norm into the layer's scales and bias. The integer weights do not change."""
     layer = made_by(operand(norm), "Conv", "ConvTranspose", "Gemm")
     weight = None if layer is None else weight_of(operand(layer, 1), marks)
     if layer is None or weight is None or graph_edits.sole_user(operand(norm)) is not norm:
@@ -95,14 +95,14 @@ def by_channel(values: Tensor, weight: Weight) -> Tensor:
 
 
 def _scaled(weight: Weight, gain: Tensor) -> Weight:
-    """Scales must be positive, so a channel whose scale would not be is mirrored."""
+    """Multiply each channel by ``gain``. Scales must be positive, so signs go to the integers."""
     scale, zero = weight.scale * gain, weight.zero.int()
     sign = scale.sign().int()
     mirror = -(sign < 0).int() if zero.any() else torch.zeros_like(sign)
     folded_zero = sign * zero + mirror
     codes = by_channel(sign, weight) * weight.codes + by_channel(mirror, weight)
     scale, dead = scale.abs(), sign == 0
-    # A grid for the whole tensor was chosen to be even once folded.
+    # Per-tensor weights were quantized so that all channels have one scale after folding.
     live, live_zero = scale[~dead], folded_zero[~dead]
     if len(live) and live.allclose(live[0], 1e-5, 0) and (live_zero == live_zero[0]).all():
         codes = torch.where(by_channel(dead, weight), live_zero[0], codes)
@@ -112,7 +112,7 @@ def _scaled(weight: Weight, gain: Tensor) -> Weight:
 
 
 def _round_earlier(mark: ir.Node, rounding: Rounding) -> None:
-    """Bring ``mark`` up against the operation that computes its input."""
+    """Move a rounding up to the layer that computes its input, so that the two can fuse."""
     source = operand(mark).producer()
     if (
         source is None

@@ -18,15 +18,15 @@ from torch import Tensor
 from recipemgr.errors import UserError
 from recipemgr.export import fusion, graph_edits, qdq
 from recipemgr.export.markers import DOMAIN, Markers
-from recipemgr.export.signature import Axes, Flat
+from recipemgr.export.signature import Axes, FlatModel
 
 NATIVE_OPSET = 18  # the oldest that the exporter writes
 
 
 def traced(
-    flat: Flat, inputs: Mapping[str, Tensor], axes: Mapping[str, Axes], opset: int
+    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Mapping[str, Axes], opset: int
 ) -> ir.Model:
-    """``axes`` names the inputs, then the outputs."""
+    """Trace the model to an ONNX graph. ``axes`` has the inputs first, then the outputs."""
     shapes = [axes[name] or None for name in inputs]
     try:
         with _quiet():
@@ -51,7 +51,7 @@ def traced(
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter talks of its own internals, and prints the graph when it fails."""
+    """Silence the exporter, which logs its internals and prints the graph when it fails."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -112,7 +112,7 @@ def finished(
 
 
 def _free_names(graph: ir.Graph, marks: Markers) -> None:
-    """The integers take over the names of the floats."""
+    """Rename the float weights, so that the quantized ones can have their names."""
     for name in {weight.name for weight in marks.weights} & graph.initializers.keys():
         graph.initializers[name].name = f"{name}_float"
 

@@ -31,7 +31,7 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:
-    """Asking for its shape is no use of a value."""
+    """The only node that reads ``value``, if there is just one. Shape nodes do not count."""
     users = [user for user in value.consumers() if user.op_type != "Shape"]
     return users[0] if len(users) == 1 and not value.is_graph_output() else None
 

@@ -21,7 +21,7 @@ ACTIVATION, WEIGHT = "Activation", "Weight"
 
 @dataclass(frozen=True)
 class Rounding:
-    """An activation's grid. Equal ones share a node in the graph."""
+    """An activation's scale and zero point. Equal ones share a node in the graph."""
 
     scale: tuple[float, ...]
     zero: tuple[int, ...]
@@ -53,7 +53,7 @@ class Markers:
 
 
 class _Marker(Quantizer):
-    """Outside a trace, it still rounds. ``indices`` lacks the sites that have seen no data."""
+    """Marks while tracing, and rounds otherwise. ``indices`` omits uncalibrated activations."""
 
     name: str
     indices: dict[str, int]

@@ -87,7 +87,7 @@ def _weight(graph: ir.Graph, node: ir.Node, marks: Markers, storage: Storage) ->
 
 
 def _unsigned(graph: ir.Graph, node: ir.Node, codes: ir.Value) -> ir.Value:
-    """A runtime folds this as it loads the file, and then multiplies uint8 by uint8."""
+    """Shift int8 weights to uint8. A runtime folds this on loading, and picks uint8 kernels."""
     wide = before(node, "Cast", [codes], to=ir.DataType.INT32)
     offset = stored(graph, "unsigned_offset", torch.tensor(128, dtype=torch.int32))
     return before(node, "Cast", [before(node, "Add", [wide, offset])], to=ir.DataType.UINT8)

@@ -20,13 +20,14 @@ Axes = dict[int, str]
 BATCH = "batch"
 
 
-class Flat(nn.Module):
+class FlatModel(nn.Module):
     """``model`` from a list of tensors to a list of tensors. Its other arguments are fixed."""
 
     def __init__(self, model: nn.Module, example: Any, names: Sequence[str] | None) -> None:
         super().__init__()
         self.model = model
         args, kwargs = arguments_for(model, without_labels(model, example))
+        # Inputs are taken apart as the exporter does it, which knows users' registered classes.
         found, self._structure = pytree.tree_flatten_with_path((args, kwargs))
         self._leaves = [leaf for _, leaf in found]
         if not any(isinstance(leaf, Tensor) for leaf in self._leaves):
@@ -113,7 +114,7 @@ def batched(inputs: Mapping[str, Tensor]) -> list[str]:
 
 
 def with_one_more(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A batch of another size."""
+    """The same inputs with the first sample repeated, for a second batch size."""
     longer = batched(inputs)
     return {n: torch.cat([t, t[:1]]) if n in longer else t for n, t in inputs.items()}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import itertools
 import re
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -157,8 +158,8 @@ def to_device(value: Any, device: torch.device | None) -> Any:
 
 
 def device_of(model: nn.Module) -> torch.device | None:
-    """The device of its first parameter, if it has any."""
-    return next((param.device for param in model.parameters()), None)
+    """The device of its first parameter or buffer, if it has any."""
+    return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), None)
 
 
 @contextmanager

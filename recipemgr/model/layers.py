@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
@@ -15,16 +16,16 @@ Side = Literal["in", "out"]
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 # The attributes that state a layer's input and output widths, and the axis of a batch of
-# activations that they count. They are looked up by name, so other libraries' layers fit too.
-_WIDTH_ATTRIBUTES = (
-    ("in_channels", "out_channels", 1),
-    ("num_features", "num_features", 1),
-    ("num_channels", "num_channels", 1),
-    ("in_features", "out_features", -1),
-    ("", "embedding_dim", -1),
-    ("normalized_shape", "normalized_shape", -1),
-    ("nx", "nf", -1),
-)
+# activations that they count. Other libraries' layers use the same names, or Conv1D's.
+_WIDTH_ATTRIBUTES: dict[type, tuple[str, str, int]] = {
+    Conv: ("in_channels", "out_channels", 1),
+    RunningNorm: ("num_features", "num_features", 1),
+    nn.GroupNorm: ("num_channels", "num_channels", 1),
+    nn.Linear: ("in_features", "out_features", -1),
+    nn.Embedding: ("", "embedding_dim", -1),
+    nn.LayerNorm: ("normalized_shape", "normalized_shape", -1),
+}
+_CONV1D_WIDTHS = ("nx", "nf", -1)
 
 
 class Width(NamedTuple):
@@ -84,8 +85,7 @@ def input_axis(layer: nn.Module) -> int:
 
 def width_attribute(layer: nn.Module, side: Side) -> str | None:
     """The name of the attribute in which ``layer`` states the width of ``side``."""
-    names = (row[1] if side == "out" else row[0] for row in _WIDTH_ATTRIBUTES)
-    return next((name for name in names if _stated(layer, name) is not None), None)
+    return next((name for name, _ in _stated_widths(layer, side)), None)
 
 
 def width_of(layer: nn.Module, side: Side) -> Width | None:
@@ -96,10 +96,7 @@ def width_of(layer: nn.Module, side: Side) -> Width | None:
         directions = 2 if getattr(layer, "bidirectional", False) else 1
         outputs = directions * (getattr(layer, "proj_size", 0) or layer.hidden_size)
         return Width(-1, outputs if side == "out" else layer.input_size)
-    for inputs, outputs, axis in _WIDTH_ATTRIBUTES:
-        if (channels := _stated(layer, outputs if side == "out" else inputs)) is not None:
-            return Width(channel_axis(layer) if isinstance(layer, Conv) else axis, channels)
-    return None
+    return next((width for _, width in _stated_widths(layer, side)), None)
 
 
 def channel_axis(layer: nn.Module) -> int:
@@ -107,7 +104,10 @@ def channel_axis(layer: nn.Module) -> int:
     return -1 - len(getattr(layer, "kernel_size", ()))
 
 
-def _stated(layer: nn.Module, attribute: str) -> int | None:
-    width = getattr(layer, attribute, None)
-    width = width[-1] if isinstance(width, tuple) and width else width
-    return width if isinstance(width, int) else None
+def _stated_widths(layer: nn.Module, side: Side) -> Iterator[tuple[str, Width]]:
+    own = [names for kind, names in _WIDTH_ATTRIBUTES.items() if isinstance(layer, kind)]
+    for inputs, outputs, axis in own or [*_WIDTH_ATTRIBUTES.values(), _CONV1D_WIDTHS]:
+        name = outputs if side == "out" else inputs
+        width = getattr(layer, name, None)
+        if isinstance(width := width[-1] if isinstance(width, tuple) else width, int):
+            yield name, Width(channel_axis(layer) if isinstance(layer, Conv) else axis, width)

@@ -92,7 +92,7 @@ class Targets:
             first = self._first_names.get(entry) or self._first_names.get(without_prefixes(entry))
             return {first} if first else set()
         matches = matcher(entry.removeprefix(REGEX))
-        # Prefixes are a last resort: with them, "re:m.*" would take everything.
+        # Wrappers' prefixes are tried last: with "module.", "re:m.*" would match everything.
         spelled = [prefix for prefix in _PREFIXES if prefix[:-1] in entry]
         for prefix in ("", *spelled, "".join(spelled), "".join(reversed(spelled))):
             names = {first for n, first in self._first_names.items() if matches(prefix + n)}

@@ -52,7 +52,7 @@ def is_split_by_rows(tensor: Any) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """Give the model its own parameters back.
+    """Put the sharded parameters back into an FSDP2 model.
 
     A forward pass with no backward leaves gathered copies in their place, and FSDP2 would
     use those again, however the shards have changed since.
@@ -102,7 +102,7 @@ class Shards:
 
 
 def count_zeros(tensor: Tensor) -> int:
-    """Over all its shards. If it is sharded, all ranks must call."""
+    """The number of zeros over all shards. If the tensor is sharded, all ranks must call."""
     own = local(tensor)
     return Shards(tensor).total(own.numel() - int(torch.count_nonzero(own)))
 

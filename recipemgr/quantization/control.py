@@ -22,7 +22,7 @@ def switch_on(
     ranges_fixed: bool = False,
     statistics_fixed: bool = False,
 ) -> None:
-    """``policy`` takes these modules over from any other."""
+    """Switch ``policy`` on for these modules, and any other policy off."""
     for quantizer in members:
         chosen = next((setup for setup in quantizer.setups if setup.policy == policy), None)
         quantizer.refresh()
@@ -36,7 +36,7 @@ def switch_on(
 
 
 def has_come_on(members: Iterable[Quantizer], policy: Policy) -> bool:
-    """Whether ``policy`` is on for some module, or has made way there for a later one."""
+    """Whether ``policy`` is on for some module, or was on until a later policy replaced it."""
     for quantizer in members:
         quantizer.refresh()
         order = [setup.policy for setup in quantizer.setups]
@@ -46,7 +46,7 @@ def has_come_on(members: Iterable[Quantizer], policy: Policy) -> bool:
 
 
 def ranges_of(quantizer: Quantizer) -> list[Tensor]:
-    """Those in use."""
+    """The observed ranges of the activation quantizers that are on."""
     sites = quantizer.active.plan.sites if quantizer.active else {}
     return [quantizer.buffer(range_key(name, site)) for name, site in sites.items()]
 
@@ -79,7 +79,7 @@ def is_calibrated(model: nn.Module) -> bool:
 
 
 def adapt(model: nn.Module) -> None:
-    """Ready a quantized model for new data: cover its new layers, and let everything move."""
+    """Prepare for transfer: quantize new layers, and unfreeze observers and batch norms."""
     on = {q.active.policy for _, q in quantizers(model) if q.active}
     for policy in policies(model):
         members = install(model, policy)

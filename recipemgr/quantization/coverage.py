@@ -16,6 +16,7 @@ from recipemgr.quantization.grid import Grid
 from recipemgr.quantization.install import policies, quantizers
 from recipemgr.quantization.placement import Coverage
 from recipemgr.quantization.policy import Format
+from recipemgr.utils.text import abridged
 
 
 class Use(NamedTuple):
@@ -42,19 +43,19 @@ class Use(NamedTuple):
         return self.quantizer.weight_grid(self.setup, self.path, weight)
 
     @property
-    def is_borrowed(self) -> bool:
-        """A module above the weight's layer reads it."""
+    def is_read_by_parent(self) -> bool:
+        """Whether a parent module reads the weight, instead of calling its layer."""
         return self.path not in layers.weight_names(self.quantizer.module)
 
     @property
-    def is_unproven(self) -> bool:
-        """Its layer has activation quantizers, and none of them has seen data."""
+    def is_uncalibrated(self) -> bool:
+        """Whether its layer has activation observers, none of which has seen data."""
         ranges = ranges_of(self.quantizer)
         return bool(ranges) and not any(map(has_seen_data, ranges))
 
 
 def weight_uses(model: nn.Module) -> dict[Tensor, list[Use]]:
-    """By parameter, for the setups that are on."""
+    """For each parameter, the modules that are quantizing it now."""
     found = defaultdict(list)
     for _, quantizer in quantizers(model):
         if setup := quantizer.active:
@@ -74,7 +75,9 @@ def always_rounded(model: nn.Module) -> dict[Tensor, list[Use]]:
                 uses.pop(weight, None)
     if is_calibrated(model):
         # A layer that has never run may have its weight read by code that no trace shows.
-        return {weight: own for weight, own in uses.items() if not all(u.is_unproven for u in own)}
+        return {
+            weight: own for weight, own in uses.items() if not all(u.is_uncalibrated for u in own)
+        }
     return uses
 
 
@@ -88,7 +91,7 @@ def weight_states(model: nn.Module) -> dict[str, tuple[int | None, str]]:
     for name, param in targets.parameters.items():
         path, _, attribute = name.rpartition(".")
         if param in uses:
-            use = min(uses[param], key=lambda use: (use.is_unproven, use.is_borrowed))
+            use = min(uses[param], key=lambda use: (use.is_uncalibrated, use.is_read_by_parent))
             states[name] = use.format.bits, _caveat(use, calibrated)
         elif param.dim() > 1:
             states[name] = None, _why_float(targets.modules[path], attribute, coverages)
@@ -96,9 +99,9 @@ def weight_states(model: nn.Module) -> dict[str, tuple[int | None, str]]:
 
 
 def _caveat(use: Use, calibrated: bool) -> str:
-    if use.is_unproven:
+    if use.is_uncalibrated:
         return "its layer has not run since quantization began" if calibrated else "not calibrated"
-    if use.is_borrowed:
+    if use.is_read_by_parent:
         return "input in float: its parent passes the weight to a function"
     return (
         ""
@@ -121,11 +124,11 @@ def _why_float(module: nn.Module, attribute: str, coverages: list[Coverage]) -> 
 
 
 def float_operations(model: nn.Module) -> Iterator[str]:
-    """A line for each class of module whose functional adds, cats and pools are out of reach."""
+    """A line for each class of module whose functional adds, cats and pools stay in float."""
     found = defaultdict(list)
     for name, quantizer in quantizers(model):
         if quantizer.active and (obstacle := quantizer.active.plan.obstacle):
             found[type(quantizer.module).__name__, obstacle].append(name or "the model")
     for (kind, obstacle), names in found.items():
-        where = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+        where = abridged(names, most=1)
         yield f"Any add, cat or pool written in {kind} ({where}) stays in float: {obstacle}"

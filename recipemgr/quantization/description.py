@@ -48,7 +48,7 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
 
 
 def _renamed(setup: Setup, names: dict[nn.Module, str]) -> Plan:
-    """The model may have been put inside another, or have lost layers, since it was planned."""
+    """The plan under today's module names: the model may have been wrapped, or lost layers."""
     now = {then: names[module] for then, module in setup.links.items() if module in names}
     repeats = [now[name] for name in setup.plan.repeats if name in now]
     return dataclasses.replace(setup.plan, norm=now.get(setup.plan.norm or ""), repeats=repeats)
@@ -57,7 +57,7 @@ def _renamed(setup: Setup, names: dict[nn.Module, str]) -> Plan:
 def rebuild(model: nn.Module, description: dict[str, Any] | None) -> None:
     """Give the model the described quantizers, off, and no others.
 
-    A model that has just those is left alone, and so is one that they do not fit.
+    Nothing changes if the model has exactly those already, or if they do not fit it, which raises.
     """
     if description == describe(model):
         return

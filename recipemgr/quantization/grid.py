@@ -16,7 +16,7 @@ EPSILON = torch.finfo(torch.float32).eps
 
 
 class Grid(NamedTuple):
-    """The values ``(code - zero) * scale``, for codes from ``least`` to ``most``."""
+    """A scale and a zero point: the values ``(code - zero) * scale``, ``least <= code <= most``."""
 
     scale: Tensor
     zero: Tensor
@@ -54,7 +54,7 @@ def weight_grid(weight: Tensor, form: Format, axis: int, gain: Tensor | None = N
     """A grid that spans the present weights.
 
     ``gain`` is what a fused batch norm multiplies each channel by. It matters only to a
-    per-tensor grid, which is even once the two are folded.
+    per-tensor grid, whose channels must share one scale after the batch norm is folded in.
     """
     low, high = extremes(weight, axis)
     if form.per_channel:
@@ -91,7 +91,7 @@ class _RoundWeight(torch.autograd.Function):
 
 
 def round_weight(weight: Tensor, grid: Grid, form: Format) -> Tensor:
-    """The grid spans the weights, so the gradient passes whole."""
+    """Fake-quantize weights. None is clamped, so the straight-through gradient needs no mask."""
     rounded: Tensor = _RoundWeight.apply(weight, grid, form.symmetric)
     return rounded
 
@@ -112,7 +112,7 @@ class _RoundActivation(torch.autograd.Function):
 
 
 def round_activation(values: Tensor, grid: Grid) -> Tensor:
-    """The gradient is 1 where nothing was clamped, else 0."""
+    """Fake-quantize activations. The gradient is 1 where nothing was clamped, else 0."""
     below, above = grid.least - grid.zero, grid.most - grid.zero
     rounded: Tensor = _RoundActivation.apply(values, grid.scale, below, above)
     return rounded
@@ -134,7 +134,7 @@ def normalized(weighted: Tensor) -> Tensor:
 def observe_(
     weighted: Tensor, values: Tensor, form: Format, axis: int | None, fixed: Tensor
 ) -> None:
-    """The first batch sets a range, and each later one moves it, unless it has overflowed."""
+    """A moving-average min-max observer. It skips a batch that holds NaN or infinity."""
     low, high = extremes(values.detach(), axis)
     batch = torch.stack((low, high, torch.ones_like(low))).view(3, -1)
     before = normalized(weighted)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from recipemgr.model.calling import device_of
 from recipemgr.model.layers import BatchNorm
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.quantization import layers
@@ -51,7 +51,7 @@ def is_quantizer_key(key: str) -> bool:
 
 
 def install(model: nn.Module, policy: Policy) -> list[Quantizer]:
-    """Give every module its plan under ``policy``, switched off. One that has it keeps it."""
+    """Add the quantizers of ``policy``, switched off. Those already there are kept."""
     flow = Flow(model)
     planned = place(flow, Coverage(model, policy))
     put(model, flow, ((module, policy, plan) for module, plan in planned.items()))
@@ -61,13 +61,13 @@ def install(model: nn.Module, policy: Policy) -> list[Quantizer]:
 def put(model: nn.Module, flow: Flow, plans: Iterable[tuple[nn.Module, Policy, Plan]]) -> None:
     model = unwrap(model)
     modules = dict(named_modules(model))
-    device = _device_of(model)
+    device = device_of(model)
     for module, policy, plan in plans:
         quantizer = quantizer_of(module) or module.__dict__.setdefault(ATTRIBUTE, Quantizer(module))
         if all(setup.policy != policy for setup in quantizer.setups):
             links = {name: modules[name] for name in filter(None, (plan.norm, *plan.repeats))}
             setups = [*quantizer.setups, Setup(policy, plan, links)]
-            _arrange(quantizer, setups, _device_of(module) or device)
+            _arrange(quantizer, setups, device_of(module) or device)
         if plan.rewrites:
             quantizer.programs = quantizer.programs or Programs(module)
             for (arguments, training), traced in flow.traces[module].items():
@@ -87,10 +87,6 @@ def remove(model: nn.Module, members: Iterable[Quantizer], policy: Policy | None
         for _, module in named_modules(model):
             for handle in vars(module).pop(_HOOKS, ()):
                 handle.remove()
-
-
-def _device_of(module: nn.Module) -> torch.device | None:
-    return next((t.device for t in itertools.chain(module.parameters(), module.buffers())), None)
 
 
 def _arrange(quantizer: Quantizer, setups: list[Setup], device: torch.device | None) -> None:
@@ -124,7 +120,7 @@ def _needs_forward(module: nn.Module, plan: Plan) -> bool:
 
 
 def _supply_missing_keys(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A whole state dict without a quantizer's keys means off. A partial one means nothing."""
+    """A complete float state dict switches the quantizers off. A partial one leaves them."""
     if all(prefix + name in state for name, _ in model.named_parameters()):
         for name, buffer in model.named_buffers(remove_duplicate=False):
             if is_quantizer_key(name):

@@ -1,4 +1,4 @@
-"""What quantization needs to know about each kind of layer."""
+"""How quantization treats each kind of layer."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from recipemgr.model.layers import (
     Side,
     Width,
     class_names,
+    is_linear,
     is_prunable,
     width_of,
 )
@@ -38,7 +39,7 @@ def kind_of(module: nn.Module) -> Kind:
         return "relu"
     if isinstance(module, (nn.Softmax, nn.LogSoftmax)):
         return "softmax"
-    if names & {"Linear", "Conv1D"}:
+    if is_linear(module) or "Linear" in names:  # such as peft's
         return "linear"
     if "_MaxPoolNd" in names:
         return "max"

@@ -50,7 +50,7 @@ class Policy:
         return next((e for e in self.ignore if e in classes or is_under(name, e)), None)
 
     def override(self, name: str, classes: Sequence[str]) -> Scheme | None:
-        """The longest name wins, then the first of ``classes``."""
+        """The override for the longest name that contains ``name``, else for one of ``classes``."""
         schemes = dict(self.overrides)
         names = [] if self.listed_classes_only else [e for e in schemes if is_under(name, e)]
         if names:

@@ -38,7 +38,8 @@ class Group:
     """Channels that several layers share, and so can only lose together."""
 
     ports: tuple[Port, ...]
-    # A grouped convolution needs each of so many equal runs to lose as many channels.
+    # The channels form this many equal sections, and each section must lose the same number,
+    # because a grouped convolution reads them.
     sections: int = 1
 
     @property

@@ -1,7 +1,7 @@
 """Which channels of a model are coupled, and which of those can be cut out exactly.
 
 torch-pruning's dependency graph proposes the groups. It takes any operation that it does
-not know for an elementwise one, so each group is then tried on a stand-in for the model.
+not know for an elementwise one, so each group is then tried on a copy of the model.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from recipemgr.structure.channels import Group, Port, mixes_channels, sections, 
 from recipemgr.structure.probe import Probe
 
 OUTPUT = "they are outputs of the network"
-SINGLE = "there is only one"
+SINGLE = "the layer has only one channel"
 _INEXACT = "cutting them out would break the forward pass or change its results"
 _ATTENTION = ("Softmax", "ScaledDotProduct", "Bmm")  # in the names of autograd's nodes
 
@@ -75,7 +75,7 @@ class _Graph:
             # The sum gives each output a node of its own.
             return [output.sum() for output in outputs if output.requires_grad]
 
-        # One slope for all channels is as good as elementwise.
+        # A PReLU with one slope for all channels is elementwise.
         ignored = [m for m in probe.model.modules() if isinstance(m, nn.PReLU) and _is_single(m)]
         self._graph = torch_pruning.DependencyGraph()
         try:
@@ -99,7 +99,7 @@ class _Graph:
         found = Coupling(unseen=self._unseen())
         roots = [m for m in self._names if m in self._graph.module2node and mixes_channels(m)]
         covered: set[str] = set()
-        # The narrow go first: where a cat is added to a wider layer, they are its parts.
+        # Narrow layers first: if their cat is added to a wide layer, each is a group of its own.
         for root in sorted(roots, key=lambda layer: widths(layer)["out"]):
             if self._names[root] in covered:
                 continue
@@ -127,7 +127,7 @@ class _Graph:
     def _reach(self, root: nn.Module) -> tuple[dict[tuple[str, Side], set[_Index]], str | None]:
         """Where the channels of ``root`` go, and the first obstacle that they meet.
 
-        The graph's own walk never ends if it has misread a cat or a reshape on a cycle.
+        torch-pruning's own walk never ends if it has misread a cat or a reshape on a cycle.
         """
         graph = self._graph
         start = graph.module2node[root], graph.get_pruner_of_module(root).prune_out_channels
@@ -191,10 +191,10 @@ class _Graph:
                 if not torch.equal(
                     port.positions.flatten(), torch.arange(widths(layer)[port.side])
                 ):
-                    return f"they are only some of those of {port.layer}, a grouped convolution"
+                    return f"they cover only part of the grouped convolution {port.layer}"
                 runs = math.lcm(runs, sections(layer))
         if width % runs or width == runs:
-            return "a convolution has one to each group"
+            return "each group of a grouped convolution has only one of them"
         return Group(tuple(ports), runs)
 
 
@@ -229,7 +229,7 @@ def _shifted(within: range, offset: int, indices: list[_Index]) -> list[_Index]:
 
 
 def _ports(reach: dict[tuple[str, Side], set[_Index]], width: int) -> Iterator[Port]:
-    """Those at which every channel has as many positions, all its own."""
+    """The ports where all channels have the same number of positions, and share none."""
     for (name, side), indices in reach.items():
         pairs = torch.tensor(sorted((channel, position) for position, channel in indices))
         channels, positions = pairs.unbind(1)

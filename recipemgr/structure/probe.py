@@ -1,4 +1,4 @@
-"""A stand-in for a model, on which to try whether channels can be cut out without a trace."""
+"""A copy of a model, for testing whether channels can be cut out without changing outputs."""
 
 from __future__ import annotations
 
@@ -57,14 +57,14 @@ def _as_float(tensor: Tensor) -> Tensor:
 
 
 def _without_view(layer: nn.Module, inputs: Any, output: Any) -> Any:
-    """An in-place activation rewrites the history of a view, which hides the layer from a trace."""
+    """Copy a view: an in-place activation would rewrite its history and hide the layer."""
     return output.clone() if is_view(output) else output
 
 
 class Probe:
-    """A float32 copy on the CPU, with random weights that keep every layer's signal alive.
+    """A float32 copy on the CPU, with random weights that give each layer outputs of size 1.
 
-    The model's own weights would hide faults: behind zeros, or in a signal that fades.
+    The model's own weights would hide faults: behind zeros, or in activations that vanish with depth.
     """
 
     def __init__(self, model: nn.Module, example: Any) -> None:
@@ -133,18 +133,18 @@ class Probe:
             yield
 
     def faulty(self, groups: Sequence[Group]) -> list[Group]:
-        """Those of ``groups`` whose channels cannot be cut out, found by halving."""
+        """The groups whose channels cannot be cut out, found by bisection."""
         if not groups or self._can_cut(groups):
             return []
         if len(groups) == 1:
-            if not self._repeats:
+            if not self._is_deterministic:
                 raise UserError("the model's outputs must be finite, and the same on every call")
             return list(groups)
         half = len(groups) // 2
         return self.faulty(groups[:half]) + self.faulty(groups[half:])
 
     @cached_property
-    def _repeats(self) -> bool:
+    def _is_deterministic(self) -> bool:
         return self._can_cut([])
 
     def _can_cut(self, groups: Sequence[Group]) -> bool:
@@ -159,32 +159,34 @@ class Probe:
                 layer: Any = self.layers[name]
                 if mixes_channels(layer) and "in" in sides:
                     layer.weight.data = layer.weight * masks(layer, {"in": sides["in"]})["weight"]
-            wanted = self._signals({n: sides["out"] for n, sides in kept.items() if "out" in sides})
+            wanted = self._activations(
+                {n: sides["out"] for n, sides in kept.items() if "out" in sides}
+            )
             for name, sides in kept.items():
                 cut(self.layers[name], sides)
             try:
-                got = self._signals({})
+                got = self._activations({})
                 if self.has_training_branches:
                     self.run(training=True)
             except Exception:  # any complaint about a size, torch's or the model's own
                 return False
         return distance(wanted, got) < _TOLERANCE
 
-    def _signals(self, kept: Mapping[str, Tensor]) -> list[Tensor]:
+    def _activations(self, kept: Mapping[str, Tensor]) -> list[Tensor]:
         """The outputs of every layer, at the channels it keeps, and then the model's."""
-        signals = []
+        activations = []
 
         def record(name: str, layer: Any, inputs: Any, output: Any) -> None:
             axis = channel_axis(layer)
             for tensor in tensors_in(output):
                 if name in kept and tensor.shape[axis] == len(kept[name]):
-                    signals.append(tensor.index_select(axis, kept[name].nonzero().flatten()))
+                    activations.append(tensor.index_select(axis, kept[name].nonzero().flatten()))
                 else:
-                    signals.append(tensor.clone())
+                    activations.append(tensor.clone())
 
         with self._hooked(record):
             outputs = self.run()
-        return [*signals, *tensors_in(outputs)]
+        return [*activations, *tensors_in(outputs)]
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from recipemgr.model.layers import Conv, Side
 from recipemgr.model.names import named_modules
 from recipemgr.structure.channels import cut, sections, widths
 from recipemgr.structure.removed import RemovedLayer
+from recipemgr.utils.version import check_version
 
 _VERSION = 1
 # On each layer that was resized: the sides that were cut. Plain data, so it follows any copy.
@@ -34,12 +35,14 @@ def shrunk_layout(model: nn.Module) -> dict[str, Any] | None:
     shrunk = any(hasattr(layer, _CUT) for layer in layers.values())
     if not shrunk and not removed:
         return None
-    resized = {name: noted for name, layer in layers.items() if shrunk and (noted := _noted(layer))}
+    resized = {
+        name: saved for name, layer in layers.items() if shrunk and (saved := _saved_widths(layer))
+    }
     return {"version": _VERSION, "resized": resized, "removed": removed}
 
 
-def _noted(layer: nn.Module) -> _Widths:
-    """The sides that were cut, and any input: a new head is built on the narrower features."""
+def _saved_widths(layer: nn.Module) -> _Widths:
+    """The widths to save: those that were cut, and the input's, in case the head is new."""
     now = widths(layer)
     if isinstance(layer, Conv):  # a depthwise one may have been built with wider groups
         now["in"] = layer.in_channels
@@ -73,18 +76,16 @@ def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
 def _parsed(layout: Any) -> tuple[dict[str, _Widths], list[str]]:
     try:
         version = int(layout["version"])
-        if version <= _VERSION:
-            resized = {
-                name: {side: int(width) for side, width in wanted.items()}
-                for name, wanted in layout["resized"].items()
-            }
-            return resized, [str(name) for name in layout["removed"]]
+        check_version("the model's layout", version, _VERSION)
+        resized = {
+            name: {side: int(width) for side, width in wanted.items()}
+            for name, wanted in layout["resized"].items()
+        }
+        return resized, [str(name) for name in layout["removed"]]
+    except UserError:
+        raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"the model's saved layout is damaged: {error!r}") from error
-    raise UserError(
-        f"the model's layout has format version {version}, but this recipemgr reads up to "
-        f"{_VERSION}: upgrade it"
-    )
 
 
 def _can_narrow(layer: nn.Module, wanted: _Widths) -> bool:
@@ -97,7 +98,7 @@ def _can_narrow(layer: nn.Module, wanted: _Widths) -> bool:
 
 
 def _leading(layer: nn.Module, wanted: _Widths) -> dict[Side, Tensor]:
-    """The first channels of each group. Groups go only once each is down to one channel."""
+    """Keep the first channels of each group. Whole groups go once each has one channel left."""
     runs = sections(layer)
     return {
         side: (torch.arange(width // runs) < max(wanted[side] // runs, 1)).repeat(runs)

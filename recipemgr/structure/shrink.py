@@ -22,10 +22,29 @@ from recipemgr.structure.shapes import resize
 
 
 def shrink(model: Model, example_input: Any) -> Model:
-    """A copy of ``model`` without the channels whose removal changes no output.
+    """Return a smaller copy of a model, without the channels whose removal changes no output.
 
-    ``example_input`` is a tensor, or a tuple or mapping that is spread as arguments.
-    Prune with ``StructuredPruningModifier`` and ``param_groups: auto`` first.
+    Prune with ``StructuredPruningModifier`` and ``param_groups: auto`` first, which zeroes
+    whole groups of coupled channels. Needs the ``shrink`` extra.
+
+    Args:
+        model: The pruned model. It is left unchanged.
+        example_input: An input to trace the model on and to compare its outputs for. A tuple is
+            spread as arguments, a mapping gives keywords, and a list of images is one argument.
+
+    Returns:
+        A model of the same class with narrower layers. ``save_checkpoint`` and ``save_compact``
+        record the new widths, so their files load into a freshly built model.
+
+    Raises:
+        UserError: If the model is sharded, cannot be copied, does not run on ``example_input``
+            or gives different outputs on each call, or if it has activation ranges per channel.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> model[2].weight.data[:, :3] = 0  # nothing reads the first three channels
+        >>> shrink(model, torch.randn(1, 4))[0]
+        Linear(in_features=4, out_features=5, bias=True)
     """
     if not isinstance(model, nn.Module):
         raise UserError(f"expected a torch.nn.Module, not a {type(model).__name__}")
@@ -41,8 +60,10 @@ def _shrink_in_place(model: nn.Module, example: Any) -> None:
     # In float, since a sum taken in another order may round to the next integer.
     with suspended(model):
         coupling = find_coupling(model, example)
-        wanted, signals = _observe(model, example, layers)
-        choices = [(g, _to_keep(g, layers, signals, exactly=quantized)) for g in coupling.groups]
+        wanted, nonzero_inputs = _observe(model, example, layers)
+        choices = [
+            (g, _to_keep(g, layers, nonzero_inputs, exactly=quantized)) for g in coupling.groups
+        ]
         _warn_of_leftovers(choices, layers)
         for name, kept in by_layer(layers, [c for c in choices if not c[1].all()]).items():
             resize(layers[name], kept)
@@ -93,18 +114,18 @@ def _observe(
     model: nn.Module, example: Any, layers: Mapping[str, nn.Module]
 ) -> tuple[list[Tensor], dict[nn.Module, Tensor]]:
     """The model's outputs, and for each layer the input positions that were ever not zero."""
-    signals: dict[nn.Module, Tensor] = {}
+    nonzero_inputs: dict[nn.Module, Tensor] = {}
 
     def record(axis: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
         given = next(tensors_in([args, kwargs])).movedim(axis, -1)
         nonzero = given.reshape(-1, given.shape[-1]).ne(0).any(0).cpu()
-        signals[layer] = signals.get(layer, nonzero) | nonzero
+        nonzero_inputs[layer] = nonzero_inputs.get(layer, nonzero) | nonzero
 
     with ExitStack() as handles:
         for layer in filter(mixes_channels, set(layers.values())):
             hook = partial(record, channel_axis(layer))
             handles.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-        return _outputs(model, example), signals
+        return _outputs(model, example), nonzero_inputs
 
 
 def _is_zero(port: Port, layers: Mapping[str, nn.Module]) -> Tensor:
@@ -113,14 +134,14 @@ def _is_zero(port: Port, layers: Mapping[str, nn.Module]) -> Tensor:
 
 def _is_constant(group: Group, layers: Mapping[str, nn.Module]) -> Tensor:
     """The channels that no input can change, as all the filters that make them are zero."""
-    makers = [p for p in group.ports if p.side == "out" and mixes_channels(layers[p.layer])]
-    return torch.stack([_is_zero(port, layers) for port in makers]).all(0)
+    producers = [p for p in group.ports if p.side == "out" and mixes_channels(layers[p.layer])]
+    return torch.stack([_is_zero(port, layers) for port in producers]).all(0)
 
 
 def _to_keep(
     group: Group,
     layers: Mapping[str, nn.Module],
-    signals: Mapping[nn.Module, Tensor],
+    nonzero_inputs: Mapping[nn.Module, Tensor],
     *,
     exactly: bool,
 ) -> Tensor:
@@ -132,9 +153,9 @@ def _to_keep(
     useless = constant.clone() if exactly else torch.ones_like(constant)
     for port in group.ports:
         if port.side == "in":
-            unread, signal = _is_zero(port, layers), signals.get(layers[port.layer])
-            if signal is not None and not exactly:
-                unread |= constant & ~signal[port.positions].any(1)
+            unread, nonzero = _is_zero(port, layers), nonzero_inputs.get(layers[port.layer])
+            if nonzero is not None and not exactly:
+                unread |= constant & ~nonzero[port.positions].any(1)
             useless &= unread
     count = int(useless.view(group.sections, -1).sum(1).min())
     return group.lowest((~useless).float(), min(count, group.width // group.sections - 1))

@@ -35,16 +35,25 @@ Keys = Many[Annotated[Any, AfterValidator(_key)]]
 
 @register
 class DistillationModifier(Modifier):
-    """Blend the loss with the divergence of the student's logits from a teacher's."""
+    """Blend the loss with the KL divergence of the student's logits from a teacher's.
+
+    Example:
+        >>> modifier = DistillationModifier(hardness=0.9, temperature=4.0)
+    """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("distillation",)
     distills_outputs: ClassVar[bool] = True
 
     hardness: Fraction = 0.5
+    """The share of the loss that comes from the teacher."""
     temperature: Positive = 2.0
+    """What the logits of both models are divided by before the softmax."""
     distill_output_keys: Keys | None = None
+    """The keys or indices of the outputs to compare. Null is all that hold logits."""
     teacher_input_keys: Keys | None = None
+    """The keys or indices of the inputs that the teacher gets. Null is all."""
     update_frequency: Frequency = UNSET
+    """Accepted, with no effect."""
 
     def attach(self, context: Context) -> Action[Any]:
         return attach_distiller(self, context, _OnLogits)
@@ -55,10 +64,10 @@ class _OnLogits(Distiller[DistillationModifier]):
         spec = self.spec
         outputs = self.needed(inputs, "student_outputs")
         batch = self.needed(inputs, "teacher_inputs", "student_inputs")
-        taught = run_teacher(teacher, batch, spec.teacher_input_keys or None)
+        teacher_outputs = run_teacher(teacher, batch, spec.teacher_input_keys or None)
         divergences = [
             _divergence(student, wanted, spec.temperature)
-            for student, wanted in _logits(outputs, taught, spec.distill_output_keys)
+            for student, wanted in _logits(outputs, teacher_outputs, spec.distill_output_keys)
         ]
         if not divergences:
             raise UserError("student_outputs holds no logits to distill")
@@ -85,17 +94,17 @@ def _logits(
     if len(chosen) != 1 and (isinstance(student, Tensor) or isinstance(teacher, Tensor)):
         raise UserError(f"{field} must name the one of {chosen} that matches the other's tensor")
     for key in chosen:
-        own, taught = (
+        own, target = (
             side if isinstance(side, Tensor) else entry(side, key, field, f"the {who}'s outputs")
             for who, side in (("student", student), ("teacher", teacher))
         )
-        if not (_has_logits(own) and _has_logits(taught)):
+        if not (_has_logits(own) and _has_logits(target)):
             raise UserError(f"{field}: {key!r} holds no logits")
-        yield from _logits(own, taught)
+        yield from _logits(own, target)
 
 
 def _has_logits(value: Any) -> bool:
-    """Unlike a loss, a cache or a label, which outputs often hold too."""
+    """Whether it holds a float tensor with an axis, unlike a loss or a label."""
     if isinstance(value, Tensor):
         return value.is_floating_point() and value.dim() > 0
     return any(_has_logits(entry(value, key, "", "")) for key in keys_of(value))

@@ -26,17 +26,28 @@ from recipemgr.schedule.clock import UNSET
 
 @register
 class PerLayerDistillationModifier(Modifier):
-    """Add to the loss how far the outputs of the student's layers are from a teacher's."""
+    """Add to the loss the mean squared error between the student's layer outputs and a teacher's.
+
+    Example:
+        >>> modifier = PerLayerDistillationModifier(student_layer_names=["layer2", "layer4"])
+    """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("distillation",)
 
     gain: NonNegative = 1.5
+    """The weight of the layers' errors in the loss."""
     normalize: bool = True
+    """Whether each layer's error is divided by the mean square of the teacher's output."""
     student_layer_names: Many[Name] | None = None
+    """Paired in order with the teacher's. With neither list, every Conv2d and Linear."""
     teacher_layer_names: Many[Name] | None = None
+    """The teacher's layers. If only one list is given, it names the layers of both."""
     project_features: bool = True
+    """Whether a trained linear map turns the student's channels into the teacher's."""
     epsilon: NonNegative = 1e-6
+    """Added to the divisor of `normalize`."""
     update_frequency: Frequency = UNSET
+    """Accepted, with no effect."""
 
     @model_validator(mode="after")
     def _names_pair_up(self) -> Self:
@@ -93,24 +104,24 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
         super().__init__(spec, context)
         student = context.targets.modules
         teacher = student if self.given is None else dict(named_modules(self.given))
-        self._own = _student_layers(spec, student)
-        self._taught = _layers(spec, teacher, "teacher_layer_names", "student_layer_names")
-        if len(self._own) != len(self._taught) or not self._own:
+        self._student_names = _student_layers(spec, student)
+        self._teacher_names = _layers(spec, teacher, "teacher_layer_names", "student_layer_names")
+        if len(self._student_names) != len(self._teacher_names) or not self._student_names:
             raise RecipeError(
-                f"the student has {len(self._own)} Conv2d and Linear layers and the teacher has "
-                f"{len(self._taught)}, so name the layers to pair",
+                f"the student has {len(self._student_names)} Conv2d and Linear layers and the "
+                f"teacher has {len(self._teacher_names)}, so name the layers to pair",
                 field="student_layer_names",
             )
         self._widths = [
             (output_width(student, own), output_width(teacher, taught))
-            for own, taught in zip(self._own, self._taught, strict=True)
+            for own, taught in zip(self._student_names, self._teacher_names, strict=True)
         ]
         shapes = [(taught.channels, own.channels) for own, taught in self._widths]
         self._projections = Projections(context, shapes if spec.project_features else [])
         self._recorder = _Recorder()
 
     def install(self) -> None:
-        self._projections.enrol()
+        self._projections.add_to_optimizer()
         if self.context.optimizer is not None:
             torch.compiler.reset()  # code that was compiled without the hooks would skip them
         self._watch()
@@ -118,20 +129,22 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
     def _watch(self) -> None:
         self._recorder.stop()
         if not self.window.is_over(self.context.clock.epoch):
-            self._recorder.watch(self.context.targets.modules, self._own)
+            self._recorder.watch(self.context.targets.modules, self._student_names)
 
     def distill(self, loss: Tensor, teacher: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
         batch = self.needed(inputs, "teacher_inputs", "student_inputs")
         recorder = _Recorder()
         try:
-            recorder.watch(dict(named_modules(teacher)), self._taught)
+            recorder.watch(dict(named_modules(teacher)), self._teacher_names)
             run_teacher(unwrap(teacher), batch)  # once compiled, it would skip new hooks
             taught = dict(recorder.outputs)
         finally:
             recorder.stop()
         self._projections.follow_zero_grad()
         own, errors = self._recorder.outputs, []
-        for place, (mine, theirs) in enumerate(zip(self._own, self._taught, strict=True)):
+        for place, (mine, theirs) in enumerate(
+            zip(self._student_names, self._teacher_names, strict=True)
+        ):
             if mine in own and theirs in taught:
                 errors.append(self._error(place, own[mine], taught[theirs]))
             elif self.spec.student_layer_names or self.spec.teacher_layer_names:
@@ -153,8 +166,9 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
         if s.shape != t.shape:
             free = "but the channels " if self.spec.project_features else ""
             raise UserError(
-                f"the student's {self._own[place]} gives {list(own.shape)} and the teacher's "
-                f"{self._taught[place]} gives {list(taught.shape)}: all sizes {free}must agree"
+                f"the student's {self._student_names[place]} gives {list(own.shape)} and the "
+                f"teacher's {self._teacher_names[place]} gives {list(taught.shape)}: "
+                f"all sizes {free}must agree"
             )
         error = F.mse_loss(s, t)
         return error / (t.square().mean() + self.spec.epsilon) if self.spec.normalize else error
@@ -172,7 +186,7 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
 
     def withdraw(self) -> None:
         self._recorder.stop()
-        self._projections.dismiss()
+        self._projections.remove_from_optimizer()
 
     finalize = withdraw
 

@@ -31,9 +31,10 @@ def channels_last(output: Tensor, width: Width) -> Tensor:
 
 
 class Projections:
-    """They exist from attach on, so that a fresh optimizer can load a saved one's state.
+    """One trained matrix for each pair of layers.
 
-    They join its first group, whose rate they follow: a new group would break a scheduler.
+    They are made on attaching, so that a fresh optimizer can load a saved one's state. They join
+    its first group and follow that group's learning rate, as a new group would break a scheduler.
     Each starts as the identity, which draws no random number and is the same on every rank.
     """
 
@@ -45,7 +46,7 @@ class Projections:
             nn.Parameter(torch.eye(*shape, dtype=dtype, device=like.device)) for shape in shapes
         ]
         for weight in self._weights:
-            weight.register_post_accumulate_grad_hook(_share_gradient)
+            weight.register_post_accumulate_grad_hook(_average_gradient)
         self.stepping = False
 
     def of(self, place: int, shape: tuple[int, int]) -> Tensor:
@@ -55,14 +56,14 @@ class Projections:
             weight.data = torch.eye(*shape).to(weight)
         return weight
 
-    def enrol(self) -> None:
-        self.dismiss()
+    def add_to_optimizer(self) -> None:
+        self.remove_from_optimizer()
         for group in self._context.groups[:1]:
             group["params"].extend(self._weights)
             if "param_names" in group:
                 group["param_names"].extend(f"projection.{i}" for i in range(len(self._weights)))
 
-    def dismiss(self) -> None:
+    def remove_from_optimizer(self) -> None:
         optimizer, ours = self._context.optimizer, set(self._weights)
         if optimizer is None:
             return
@@ -73,7 +74,7 @@ class Projections:
         for weight in self._weights:
             optimizer.state.pop(weight, None)
 
-    # A loop that calls model.zero_grad() does not reach the projections, so these two do.
+    # model.zero_grad() does not reach the projections, so these two methods clear their gradients.
 
     def drop_used_gradients(self) -> None:
         if self.stepping:
@@ -103,7 +104,7 @@ class Projections:
             weight.data = state[str(i)].to(weight, copy=True)
 
 
-def _share_gradient(weight: Tensor) -> None:
-    """What DDP does for the model's own parameters."""
+def _average_gradient(weight: Tensor) -> None:
+    """Average the gradient over the ranks, as DDP does for the model's own parameters."""
     if weight.grad is not None:
         average_([weight.grad])

@@ -79,13 +79,13 @@ class Distiller(Action[M]):
         teacher = context.options["distillation_teacher"]
         self.given: nn.Module | None = teacher if isinstance(teacher, nn.Module) else None
         self._copy = _StudentCopy(context) if self.given is None else None
-        self._asked = False
+        self._loss_update_called = False
 
     def distill(self, loss: Tensor, teacher: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
         raise NotImplementedError
 
     def loss_update(self, loss: Tensor, epoch: float, **inputs: Any) -> Tensor:
-        self._asked = True
+        self._loss_update_called = True
         if not self.window.holds(epoch):
             return loss
         teacher = self.given if self._copy is None else self._copy.teacher()
@@ -93,14 +93,14 @@ class Distiller(Action[M]):
         return self.distill(loss, teacher, inputs)
 
     def needed(self, inputs: Mapping[str, Any], *names: str) -> Any:
-        """The first of the keywords ``names`` that loss_update was given."""
+        """The value of the first of the keywords ``names`` that loss_update was given."""
         for name in names:
             if inputs.get(name) is not None:
                 return inputs[name]
         raise UserError(f"{self.spec.tag} needs loss_update(loss, {names[-1]}=...)")
 
     def before_optimizer(self) -> None:
-        if not self._asked and self.window.holds(self.context.clock.epoch):
+        if not self._loss_update_called and self.window.holds(self.context.clock.epoch):
             raise UserError(
                 f"{self.spec.tag} has a teacher, but the loop never calls loss_update. Before "
                 "backward(), add `loss = optimizer.loss_update(loss, student_outputs=outputs, "
@@ -109,7 +109,7 @@ class Distiller(Action[M]):
 
     def after_step(self) -> None:
         clock = self.context.clock
-        # Before the next forward pass moves any statistics, and again if the clock is held.
+        # Copy now, before the next forward pass changes the batch-norm statistics.
         if self._copy is not None and clock.step + 1 == clock.first_step(self.window.start):
             self._copy.take()
 
@@ -170,7 +170,7 @@ class _StudentCopy:
         return teacher
 
     def _agree_on_statistics(self) -> None:
-        """Each rank has its own, and a resumed run gives all of them the teacher of rank 0."""
+        """Average the batch-norm statistics, as a resumed run gives every rank the same teacher."""
         average_([b for b in self._statistics(self._copies).values() if b.is_floating_point()])
 
     def _build(self, removed: Sequence[bool]) -> nn.Module:

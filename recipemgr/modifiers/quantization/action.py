@@ -120,7 +120,7 @@ class Quantize(Action["QuantizationModifier"]):
             return
         ranges = filter(None, map(control.ranges_of, self._members))
         seen = [any(map(control.has_seen_data, own)) for own in ranges]
-        # Training reaches any quantizer that has been missed; one shot has no other chance.
+        # Training will feed any observer that has seen no data. One-shot must calibrate them all.
         enough = any if self.context.purpose == "training" else all
         if seen and not (was_on and enough(seen)):
             calibrate(model, self._loader, steps, self.context.options.get("calibration_function"))

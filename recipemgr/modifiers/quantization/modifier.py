@@ -39,14 +39,19 @@ _LEGACY_FIELDS = (
 
 @register
 class QuantizationModifier(Modifier):
-    """Quantization-aware training from ``start_epoch`` on, or post-training quantization."""
+    """Quantization-aware training from ``start_epoch`` on, or post-training quantization.
+
+    Example:
+        >>> modifier = QuantizationModifier(start_epoch=8, ignore=["fc"])
+    """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("quantization", "structured")
     outlives_stage: ClassVar[bool] = True
     epoch_fields: ClassVar[tuple[str, ...]] = ("start_epoch", "end_epoch", *_FREEZES)
 
+    end_epoch: Epoch = Field(UNSET, description="Must be -1: quantization stays on.")
     disable_quantization_observer_epoch: Epoch | None = Field(
-        None, description="Activation ranges are fixed from this epoch on."
+        None, description="From this epoch on, the observers stop and activation ranges are fixed."
     )
     freeze_bn_stats_epoch: Epoch | None = Field(
         None, description="Batch norms use fixed running statistics from this epoch on."
@@ -54,7 +59,9 @@ class QuantizationModifier(Modifier):
     model_fuse_fn_name: str | None = Field(
         None, description="`no_fuse`, or a method of the model to call first. Null fuses."
     )
-    model_fuse_fn_kwargs: dict[str, Any] | None = Field(None, description="Its keywords.")
+    model_fuse_fn_kwargs: dict[str, Any] | None = Field(
+        None, description="Keyword arguments for the method `model_fuse_fn_name`."
+    )
     num_calibration_steps: Index | None = Field(
         None, description="Batches of `calibration_dataloader` to run at the start; null: all."
     )
@@ -63,19 +70,29 @@ class QuantizationModifier(Modifier):
         None, description="`default`, `deepsparse`, `tensorrt`, or a mapping of formats."
     )
     scheme_overrides: dict[Name, SchemeField] | None = Field(
-        None, description="Schemes by module or class name. The longest name wins, then the class."
+        None, description="Schemes by module or class name. The longest module name has priority."
     )
     ignore: Many[Name] | None = Field(None, description="Module or class names left in float.")
     strict: bool = Field(True, description="Whether a name that matches nothing is an error.")
 
     submodules: Many[Name] | None = Field(None, description="Legacy: the subtrees to quantize.")
-    activation_bits: Bits = Field(8, description="Legacy: the width of activations.")
-    weight_bits: Bits = Field(8, description="Legacy: the width of weights.")
-    reduce_range: bool = Field(False, description="Legacy: take one bit off both widths.")
-    quantize_linear_activations: bool = Field(True, description="Legacy: Linear outputs.")
-    quantize_conv_activations: bool = Field(True, description="Legacy: Conv outputs.")
-    quantize_embedding_activations: bool = Field(True, description="Legacy: Embedding outputs.")
-    quantize_embeddings: bool = Field(True, description="Legacy: Embedding weights.")
+    activation_bits: Bits = Field(8, description="Legacy: the number of bits of activations.")
+    weight_bits: Bits = Field(8, description="Legacy: the number of bits of weights.")
+    reduce_range: bool = Field(
+        False, description="Legacy: use one bit less for weights and activations."
+    )
+    quantize_linear_activations: bool = Field(
+        True, description="Legacy: whether Linear outputs are quantized."
+    )
+    quantize_conv_activations: bool = Field(
+        True, description="Legacy: whether Conv outputs are quantized."
+    )
+    quantize_embedding_activations: bool = Field(
+        True, description="Legacy: whether Embedding outputs are quantized."
+    )
+    quantize_embeddings: bool = Field(
+        True, description="Legacy: whether Embedding weights are quantized."
+    )
     exclude_batchnorm: bool = Field(True, description="Legacy: unfused batch norms stay in float.")
     exclude_module_types: Many[str] | None = Field(
         None, description="Legacy: class names left in float."
@@ -87,7 +104,7 @@ class QuantizationModifier(Modifier):
         None, description="Legacy: `reduce_range` and `averaging_constant` for activations."
     )
     weight_qconfig_kwargs: dict[str, Any] | None = Field(
-        None, description="Legacy: the same for weights."
+        None, description="Legacy: `reduce_range` for weights."
     )
     tensorrt: bool = Field(
         False, description="Legacy: symmetric activations, float outputs and no fusing."

@@ -19,7 +19,7 @@ _PRESETS = ("default", "deepsparse", "tensorrt")
 def make_format(
     bits: int, symmetric: bool, per_channel: bool, kwargs: dict[str, Any] | None, field: str
 ) -> Format:
-    """Of the observer's ``kwargs``, only two have an effect."""
+    """Of the observer's ``kwargs``, only reduce_range and averaging_constant have an effect."""
     reduce_range = (kwargs or {}).get("reduce_range", False)
     averaging = (kwargs or {}).get("averaging_constant", Format.averaging)
     if reduce_range not in (True, False):
@@ -35,12 +35,12 @@ def make_format(
 
 
 class FormatSpec(Spec):
-    """The integers that stand for one kind of tensor."""
+    """The integer format of one kind of tensor."""
 
-    num_bits: Bits = Field(8, description="The width, from 2 to 8.")
+    num_bits: Bits = Field(8, description="The number of bits, from 2 to 8.")
     symmetric: bool = Field(False, description="Whether the range is centred on zero.")
     strategy: Literal["tensor", "channel"] | None = Field(
-        None, description="A range per tensor (activations' default) or channel (weights')."
+        None, description="A scale per tensor (default for activations) or channel (for weights)."
     )
     kwargs: dict[str, Any] | None = Field(
         None, description="`reduce_range` takes one bit off; `averaging_constant` is 0.01."

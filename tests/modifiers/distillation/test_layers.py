@@ -154,6 +154,7 @@ def _rank(rank, folder):
     )
     result = _three_steps(nn.parallel.DistributedDataParallel, slice(3 * rank, 3 * rank + 3))
     torch.save(result, folder / f"{rank}.pt")
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -1,0 +1,137 @@
+"""One test for each private API of torch that recipemgr relies on."""
+
+import copy
+import multiprocessing
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from recipemgr.model import torch_compat
+from recipemgr.model.hooks import Hooks
+from recipemgr.model.layers import class_names
+
+
+def is_compiling(x):
+    return x + torch.compiler.is_compiling()
+
+
+def test_disable_dynamo():
+    inner = torch_compat.uncompiled(is_compiling)
+    both = torch.compile(lambda x: (is_compiling(x), inner(x)), backend="eager")
+    assert both(torch.zeros(())) == (1, 0)
+
+
+def test_force_eager():
+    compiled = torch.compile(is_compiling, backend="eager")
+    with torch_compat.force_eager():
+        assert compiled(torch.zeros(())) == 0
+
+
+def test_compiled_call_impl():
+    class Model(nn.Module):
+        def forward(self, x):
+            return is_compiling(x)
+
+    model = Model()
+    model.compile(backend="eager")
+    assert model(torch.zeros(())) == 1
+    torch_compat.drop_compiled_call(model)
+    assert model(torch.zeros(())) == 0
+
+
+def test_orig_mod():
+    layer = nn.Linear(1, 1)
+    assert torch.compile(layer, backend="eager")._modules == {"_orig_mod": layer}
+
+
+def test_pytree():
+    found, structure = torch_compat.pytree.tree_flatten_with_path([{"a": 1}])
+    assert [(path[0].idx, path[1].key, leaf) for path, leaf in found] == [(0, "a", 1)]
+    assert torch_compat.pytree.tree_unflatten([2], structure) == [{"a": 2}]
+
+
+@pytest.mark.parametrize(
+    ("base", "layer"),
+    [
+        ("_ConvNd", nn.ConvTranspose1d(1, 1, 1)),
+        ("_BatchNorm", nn.SyncBatchNorm(1)),
+        ("_NormBase", nn.InstanceNorm2d(1)),
+        ("_DropoutNd", nn.Dropout2d()),
+        ("_Loss", nn.MSELoss()),
+        ("_MaxPoolNd", nn.MaxPool2d(2)),
+        ("_AvgPoolNd", nn.AvgPool2d(2)),
+        ("_AdaptiveMaxPoolNd", nn.AdaptiveMaxPool2d(2)),
+        ("_AdaptiveAvgPoolNd", nn.AdaptiveAvgPool2d(2)),
+    ],
+)
+def test_base_classes(base, layer):
+    assert base in class_names(layer)
+
+
+def test_current_graph_task_id():
+    x, seen = torch.ones((), requires_grad=True), [torch_compat.in_backward_pass()]
+    x.register_hook(lambda _: seen.append(torch_compat.in_backward_pass()))
+    x.backward()
+    assert seen == [False, True]
+
+
+def test_post_accumulate_grad_hooks():
+    param = nn.Parameter(torch.ones(1))
+    assert torch_compat.gradient_hooks(param) == []
+    param.register_post_accumulate_grad_hook(print)
+    assert torch_compat.gradient_hooks(param) == [print]
+
+
+def test_tensor_base():
+    x = torch.ones(4)
+    assert [torch_compat.is_view(value) for value in (x, x[:2], None)] == [False, True, False]
+
+
+def test_tensor_version():
+    x = torch.ones(1)
+    before = x._version
+    assert x.add_(1)._version > before
+
+
+def test_input_metadata():
+    parts = torch.ones(2, 5, requires_grad=True).split([1, 4], dim=1)
+    assert torch_compat.output_shape(parts[1].grad_fn, 1) == [2, 4]
+
+
+@pytest.mark.parametrize("axis", [1, -2])
+def test_saved_dim(axis):
+    x = torch.ones(2, 3, 4, requires_grad=True)
+    assert torch_compat.cat_axis(torch.cat([x, x], axis).grad_fn) == 1
+
+
+def test_shutdown_workers():
+    before = set(multiprocessing.active_children())
+    batches = iter(DataLoader(range(100), num_workers=1))
+    (worker,) = set(multiprocessing.active_children()) - before
+    torch_compat.shut_down_workers(batches)
+    assert not worker.is_alive()
+
+
+def test_module_tables():
+    norm = nn.BatchNorm1d(1)
+    assert list(norm._parameters) == ["weight", "bias"]
+    assert norm._buffers["running_mean"] is norm.running_mean
+    assert nn.Sequential(norm)._modules == {"0": norm}
+
+
+def test_replicate_for_data_parallel():
+    replica = nn.Linear(1, 2)._replicate_for_data_parallel()
+    assert (type(replica), replica.out_features) == (nn.Linear, 2)
+
+
+def test_hook_tables_and_their_reduce_ex():
+    layer, hooks, calls = nn.Linear(1, 1), Hooks(), []
+    hooks.add(layer, "_forward_hooks", lambda *_: calls.append("forward"))
+    hooks.add(layer, "_load_state_dict_pre_hooks", lambda *_: calls.append("load"))
+    for model in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        model(torch.ones(1))
+        model.load_state_dict(layer.state_dict())
+    assert calls == ["forward", "load"]
