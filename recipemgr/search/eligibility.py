@@ -6,9 +6,8 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from torch import nn
-
 from recipemgr.errors import UserError, warn
+from recipemgr.model.layers import EMBEDDINGS, Conv, is_depthwise
 from recipemgr.model.names import ALL_PRUNABLE, REGEX, Targets
 
 # Of the weights that stay non-zero, the most that dense layers may take up: those that must
@@ -40,15 +39,16 @@ def sort_layers(targets: Targets, sparsity: float) -> Layers:
     if not total:
         raise UserError("the model has no prunable weights: no Linear, Conv or Embedding")
     layers = {name: targets.modules[name.rpartition(".")[0]] for name in sizes}
-    convs = {n: m for n, m in layers.items() if isinstance(m, nn.modules.conv._ConvNd)}
-    tables = (nn.Embedding, nn.EmbeddingBag)
+    convs = {n: m for n, m in layers.items() if isinstance(m, Conv)}
     first, last = next(iter(sizes)), next(reversed(sizes))
     fragile = {
         "the stem": [first] if first in convs else [],
-        "the depthwise layers": [n for n, m in convs.items() if 1 < m.groups == m.in_channels],
+        "the depthwise layers": [
+            n for n, m in convs.items() if is_depthwise(m, any_multiplier=True)
+        ],
     }
     optional = {
-        "the embeddings": [name for name, layer in layers.items() if isinstance(layer, tables)],
+        "the embeddings": [name for name, layer in layers.items() if isinstance(layer, EMBEDDINGS)],
         "the head": [last],
     }
     dense: dict[str, list[str]] = {}

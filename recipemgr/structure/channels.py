@@ -19,7 +19,6 @@ from recipemgr.model.layers import (
     width_attribute,
 )
 
-CONV = Conv
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
 

@@ -64,7 +64,7 @@ def _without_view(layer: nn.Module, inputs: Any, output: Any) -> Any:
 class Probe:
     """A float32 copy on the CPU, with random weights that give each layer outputs of size 1.
 
-    The model's own weights would hide faults: behind zeros, or in activations that vanish with depth.
+    The model's own weights would hide faults: behind zeros, or in vanishing activations.
     """
 
     def __init__(self, model: nn.Module, example: Any) -> None:
