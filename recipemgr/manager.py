@@ -1,4 +1,4 @@
-"""The facade: a recipe, and the one run that it is attached to."""
+"""The manager: a recipe, and the one run that it is attached to."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from recipemgr.modifiers.action import Context, Purpose
 from recipemgr.modifiers.base import Kind, Modifier
 from recipemgr.pruning.masks import zero_pruned
 from recipemgr.recipe import Recipe, compose, dump, load, rescale
-from recipemgr.run import state
+from recipemgr.run import one_shot, state
 from recipemgr.run.attachment import Run
 from recipemgr.run.optimizer_hooks import ScalerWrapper, Stepper, innermost, stepper_of
 from recipemgr.run.reconcile import reconciled
@@ -47,10 +47,35 @@ def _of_kind(kind: Kind) -> Any:
 class ScheduledModifierManager:
     """Makes a model and its optimizer follow a recipe.
 
-    Build one with ``from_yaml``, or from a list of modifiers, or a dict of such lists by
-    stage. The keywords of ``modify``, ``initialize`` and ``apply`` carry what some modifiers
-    need: ``calibration_dataloader``, ``calibration_function``, ``distillation_teacher``,
-    ``example_input`` and ``grad_sampler``. ``loggers`` never affects training.
+    Most programs build one with ``from_yaml``, call ``modify`` before training and ``finalize``
+    after it. Some modifiers need inputs, given as keywords of ``modify``, ``initialize`` or
+    ``apply``:
+
+    - ``calibration_dataloader``: the batches that set the activation ranges of quantization.
+    - ``calibration_function``: called as ``function(batch, module=model)`` to run such a batch.
+    - ``distillation_teacher``: the teacher model, ``"self"`` or ``"disable"``.
+    - ``example_input``: traces the model, to find which channels are pruned together.
+    - ``grad_sampler``: the data and loss of the pruners that sample gradients.
+
+    Any other keyword gets a warning, unless the recipe has a modifier class of your own.
+
+    Args:
+        modifiers: A list of modifiers, or a dict of such lists by stage.
+        metadata: Plain data that is saved with the recipe.
+
+    Raises:
+        RecipeError: There are no modifiers, or an item is not one.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Linear(8, 2)
+        >>> recipe = "- !SetLearningRateModifier {learning_rate: 0.5}"
+        >>> manager = ScheduledModifierManager.from_yaml(recipe)
+        >>> optimizer = manager.modify(model, torch.optim.SGD(model.parameters()), 10)
+        >>> optimizer.step()
+        >>> optimizer.param_groups[0]["lr"], manager.epoch
+        (0.5, 0.1)
+        >>> manager.finalize(model)
     """
 
     def __init__(
@@ -63,7 +88,7 @@ class ScheduledModifierManager:
         )
         self._run: Run | None = None
         # What initialize or apply_structure was given, which modify inherits.
-        self._start_epoch = 0.0
+        self.start_epoch = 0.0
         self._options: dict[str, Any] = {}
         self._to_resume: Mapping[str, Any] | None = None  # loaded before modify
         self._final_state: dict[str, Any] | None = None
@@ -76,7 +101,21 @@ class ScheduledModifierManager:
         recipe_variables: Mapping[str, Any] | str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Load a recipe from its path, its text, or the name of a bundled one."""
+        """Load a recipe.
+
+        Args:
+            file_path: The path of a YAML or Markdown file, a recipe's text, or the name of a
+                bundled recipe.
+            add_modifiers: Modifiers to add to those of the recipe.
+            recipe_variables: New values for the recipe's variables, as a mapping or as text.
+            metadata: Plain data that is saved with the recipe.
+
+        Returns:
+            A manager that is not attached yet.
+
+        Raises:
+            RecipeError: The recipe cannot be read or is faulty. It holds every fault found.
+        """
         return cls(load(file_path, recipe_variables, metadata, add_modifiers))
 
     @classmethod
@@ -87,7 +126,21 @@ class ScheduledModifierManager:
         keep_original_epochs: bool = False,
         save_path: StrPath | None = None,
     ) -> Self:
-        """A staged recipe that runs one after the other."""
+        """Join two recipes into one, whose stages run one after the other.
+
+        Args:
+            base_recipe: The first, as a manager or in any form that ``from_yaml`` takes.
+            additional_recipe: The one that follows it.
+            keep_original_epochs: Whether the second keeps its epochs, instead of being moved to
+                the end of the first.
+            save_path: Where to write the result, if anywhere.
+
+        Returns:
+            A new manager.
+
+        Raises:
+            RecipeError: A recipe is faulty, or the two cannot be joined.
+        """
         base, addition = (
             given._recipe if isinstance(given, ScheduledModifierManager) else load(given)
             for given in (base_recipe, additional_recipe)
@@ -98,24 +151,40 @@ class ScheduledModifierManager:
         return manager
 
     def rescaled(self, epochs: float) -> Self:
-        """A new manager whose recipe takes ``epochs`` epochs, with the same targets."""
+        """Stretch or shorten the schedule, and keep its targets.
+
+        Args:
+            epochs: How many epochs the recipe should take.
+
+        Returns:
+            A new manager.
+
+        Raises:
+            UserError: ``epochs`` is not a positive number, or the recipe has no length.
+        """
         return type(self)(rescale(self._recipe, epochs))
 
     # The recipe
 
     @property
     def recipe(self) -> Recipe:
-        """The validated recipe: its modifiers by stage, and its metadata."""
+        """The validated recipe: its modifiers by stage, and its metadata.
+
+        :meta private:
+        """
         return self._recipe
 
     @property
     def run(self) -> Run | None:
-        """The latest attachment to a model, which may have ended. None before the first."""
+        """The latest attachment to a model, which may have ended. None before the first.
+
+        :meta private:
+        """
         return self._run
 
     @property
     def modifiers(self) -> list[Modifier] | dict[str, list[Modifier]]:
-        """A list, or a dict of lists by stage."""
+        """The modifiers as they were written: a list, or a dict of lists by stage."""
         if not self._recipe.staged:
             return list(self._recipe.stages[None])
         return {str(name): list(stage) for name, stage in self._recipe.stages.items()}
@@ -128,34 +197,66 @@ class ScheduledModifierManager:
     structured_modifiers = _of_kind("structured")
 
     def iter_modifiers(self) -> Iterator[Modifier]:
-        """All modifiers, in the order in which they act within a step."""
+        """Go through the modifiers of all stages.
+
+        Returns:
+            The modifiers, in the order in which they act within a step.
+        """
         return iter(self._recipe.ordered)
 
     def num_stages(self) -> int:
+        """Count the recipe's stages.
+
+        Returns:
+            Their number, which is 1 for a recipe without stages.
+        """
         return len(self._recipe.stages)
 
     @property
     def metadata(self) -> Any:
+        """The recipe's metadata. That of a stage is under the stage's name."""
         return self._recipe.metadata
 
     @property
     def min_epochs(self) -> int:
+        """The earliest start epoch, rounded down, or -1 if the recipe names none."""
         return self._recipe.min_epochs
 
     @property
     def max_epochs(self) -> int:
+        """How many epochs to train: the last start or end, rounded up, or -1 if there is none."""
         return self._recipe.max_epochs
 
     def phase(self, epoch: float) -> str | None:
-        """``dense``, ``pruned``, ``pruned_quantized`` and so on. None while that is changing."""
+        """Say what state the recipe has brought the model into.
+
+        Args:
+            epoch: The epoch to ask about.
+
+        Returns:
+            ``dense``, ``pruned``, ``dense_quantized``, ``pruned_quantized`` or
+            ``quantized_pruned``. None while pruning is under way or quantization is starting.
+        """
         return self._recipe.phase(epoch)
 
     def qat_active(self, epoch: float) -> bool:
-        """Whether quantization is on for some part of the epoch that starts at ``epoch``."""
+        """Say whether an epoch has quantization-aware training.
+
+        Args:
+            epoch: The start of the epoch.
+
+        Returns:
+            Whether quantization is on for some part of it.
+        """
         return any(m.start_epoch < epoch + 1 for m in self._recipe.of_kind("quantization"))
 
     def save(self, file_path: StrPath, include_metadata: bool = True) -> None:
-        """Write the recipe as it prints."""
+        """Write the recipe as YAML, with its variables filled in.
+
+        Args:
+            file_path: The file to write or replace.
+            include_metadata: Whether to write the metadata too.
+        """
         with replacing(file_path) as partial:
             partial.write_text(dump(self._recipe, include_metadata), encoding="utf-8")
 
@@ -179,10 +280,30 @@ class ScheduledModifierManager:
         allow_parallel_module: bool = True,
         **kwargs: Any,
     ) -> Any:
-        """Return ``optimizer``, each of whose steps now follows the recipe.
+        """Attach the recipe, so that each step of ``optimizer`` follows it.
 
-        It gains ``emulated_step``, ``loss_update`` and the ``wrapped_*`` attributes. With
-        ``wrap_optim=scaler``, a stand-in for the scaler is returned instead.
+        It replaces any earlier attachment of this manager, or to this optimizer.
+
+        Args:
+            module: The model, with or without a DDP or ``torch.compile`` wrapper.
+            optimizer: Its optimizer.
+            steps_per_epoch: The optimizer steps in an epoch, which may be a fraction. By default,
+                the recipe's variable of that name.
+            wrap_optim: A ``GradScaler``, so that the steps that it skips are counted too.
+            epoch: The epoch to start at. By default, the one given to ``initialize``, or 0.
+            allow_parallel_module: Accepted, with no effect.
+            **kwargs: The modifiers' inputs, such as ``grad_sampler``. The class lists them.
+
+        Returns:
+            ``optimizer`` itself or, with ``wrap_optim``, a stand-in for the scaler. It gains
+            ``emulated_step()``, which moves the schedule one step without training;
+            ``loss_update(loss, ...)``; the clock, as ``wrapped_steps``, ``wrapped_epoch`` and
+            ``wrapped_steps_per_epoch``; and what it was given, as ``wrapped``,
+            ``wrapped_optimizer``, ``wrapped_module`` and ``wrapped_manager``.
+
+        Raises:
+            RecipeError: The recipe does not fit the model or the optimizer.
+            UserError: An argument is invalid, or an input that a modifier needs is missing.
         """
         inner = innermost(optimizer)
         wrapped = optimizer if wrap_optim is None else wrap_optim
@@ -192,25 +313,37 @@ class ScheduledModifierManager:
             raise UserError(
                 f"wrap_optim needs a step method, and {type(wrapped).__name__} has none"
             )
-        clock = Clock(self._steps_per_epoch(steps_per_epoch))
-        start = self._start_epoch if epoch is None else _checked_epoch(epoch)
+        steps = self._recipe.steps_per_epoch if steps_per_epoch is None else steps_per_epoch
+        clock = Clock(checked_steps_per_epoch(steps))
+        start = self.start_epoch if epoch is None else _checked_epoch(epoch)
         clock.step = clock.whole_steps(max(self.max_epochs, 0) if math.isinf(start) else start)
 
         run = self._attach(module, clock, "training", {**self._options, **kwargs}, inner)
         stepper = Stepper(run, inner)
-        face = wrapped if isinstance(wrapped, Optimizer) else ScalerWrapper(wrapped, stepper)
+        result = wrapped if isinstance(wrapped, Optimizer) else ScalerWrapper(wrapped, stepper)
         about = {"wrapped_optimizer": optimizer, "wrapped_module": module, "wrapped_manager": self}
-        for shown in {id(shown): shown for shown in (inner, optimizer, face)}.values():
-            stepper.show_on(shown, wrapped=wrapped, **about)
-        return face
+        for holder in {id(holder): holder for holder in (inner, optimizer, result)}.values():
+            stepper.expose_on(holder, wrapped=wrapped, **about)
+        return result
 
     def initialize(
         self, module: nn.Module, epoch: float = 0, loggers: Any = None, **kwargs: Any
     ) -> None:
-        """Check the recipe against the model and build its structure, ahead of ``modify``."""
+        """Check the recipe against the model and build its structure, ahead of ``modify``.
+
+        Args:
+            module: The model.
+            epoch: The epoch at which ``modify`` will start.
+            loggers: Accepted, with no effect.
+            **kwargs: The modifiers' inputs, which ``modify`` inherits.
+
+        Raises:
+            RecipeError: The recipe does not fit the model.
+            UserError: An argument is invalid, or an input that a modifier needs is missing.
+        """
         start = _checked_epoch(epoch)
         self._attach(module, Clock.standing_at(start), "training", kwargs)
-        self._start_epoch, self._options = start, kwargs
+        self.start_epoch, self._options = start, kwargs
 
     def apply(
         self,
@@ -220,8 +353,21 @@ class ScheduledModifierManager:
         finalize: bool = True,
         **kwargs: Any,
     ) -> None:
-        """One-shot: prune, remove layers and quantize as far as ``epoch``, without training."""
-        self._attach(module, Clock.standing_at(_checked_epoch(epoch)), "one_shot", kwargs)
+        """Prune, remove layers and quantize in one shot, without training.
+
+        Args:
+            module: The model, which is changed in place.
+            epoch: How far into the recipe to go. By default, to its end.
+            loggers: Accepted, with no effect.
+            finalize: Whether to call ``finalize`` afterwards.
+            **kwargs: The modifiers' inputs, such as ``calibration_dataloader``.
+
+        Raises:
+            RecipeError: The recipe does not fit the model.
+            UserError: An argument is invalid, or an input that a modifier needs is missing.
+        """
+        options = one_shot.share_calibration_data(self._recipe, kwargs)
+        self._attach(module, Clock.standing_at(_checked_epoch(epoch)), "one_shot", options)
         if finalize:
             self.finalize(module)
 
@@ -233,15 +379,36 @@ class ScheduledModifierManager:
         finalize: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Prune nothing, but shape the model so that a state dict saved at ``epoch`` loads."""
+        """Add quantizers and remove layers so that a saved state dict loads. Nothing is pruned.
+
+        Args:
+            module: The model, which is changed in place.
+            epoch: The epoch at which the state dict was saved. ``modify`` will start there.
+            loggers: Accepted, with no effect.
+            finalize: Whether to call ``finalize`` afterwards.
+            **kwargs: The modifiers' inputs, which ``modify`` inherits.
+
+        Raises:
+            RecipeError: The recipe does not fit the model.
+        """
         start = _checked_epoch(epoch)
         self._attach(module, Clock.standing_at(start), "structure", kwargs)
-        self._start_epoch, self._options = start, kwargs
+        self.start_epoch, self._options = start, kwargs
         if finalize:
             self.finalize(module)
 
     def finalize(self, module: nn.Module | None = None, reset_loggers: bool = True) -> None:
-        """End the run and remove every hook. Zeros and quantization stay."""
+        """End the run and remove every hook. Zeros and quantization stay.
+
+        A ramp that ends at the step reached is completed. A missed target gets a warning.
+
+        Args:
+            module: The attached model. It may be left out.
+            reset_loggers: Accepted, with no effect.
+
+        Raises:
+            UserError: The recipe was never attached, or is attached to another model.
+        """
         run = self._attached("finalize", ended_too=True)
         if module is not None and unwrap(module) is not run.context.model:
             raise UserError("finalize got another model than the one the recipe is attached to")
@@ -249,20 +416,8 @@ class ScheduledModifierManager:
             reshard(run.context.model)
             run.complete()
             self._final_state = state.capture(self._recipe, run)
-            self._start_epoch, self._options = 0.0, {}
+            self.start_epoch, self._options = 0.0, {}
             run.finalize()
-
-    def _steps_per_epoch(self, given: object) -> float:
-        steps = self._recipe.steps_per_epoch if given is None else given
-        if steps is None:
-            raise UserError("steps_per_epoch is needed, as an argument or a variable of the recipe")
-        if (
-            isinstance(steps, bool)
-            or not isinstance(steps, numbers.Real)
-            or not 0 < float(steps) < math.inf
-        ):
-            raise UserError(f"steps_per_epoch must be a positive number, not {steps!r:.80}")
-        return int(steps) if isinstance(steps, numbers.Integral) else float(steps)
 
     def _attach(
         self,
@@ -294,7 +449,10 @@ class ScheduledModifierManager:
         for old in earlier:
             old.withdraw()
         run = checked()
-        run.start()
+        if purpose == "one_shot":
+            one_shot.apply_once(run)
+        else:
+            run.start()
         self._run, self._final_state = run, None
         if resumed is not None:
             state.restore(resumed, self._recipe, run)
@@ -302,10 +460,9 @@ class ScheduledModifierManager:
         return run
 
     def _warn_of_unknown(self, options: Mapping[str, Any]) -> None:
-        if all(type(m).__module__.startswith("recipemgr.") for m in self._recipe.ordered):
+        if not any(modifier.takes_any_keyword for modifier in self._recipe.ordered):
             for name in sorted(options.keys() - _OPTIONS):
-                fault = RecipeError(f"no modifier uses {name}=", suggestion=nearest(name, _OPTIONS))
-                warn(str(fault))
+                warn(RecipeError(f"no modifier uses {name}=", suggestion=nearest(name, _OPTIONS)))
 
     def _attached(self, method: str, ended_too: bool = False) -> Run:
         if self._run is None or (self._run.ended and not ended_too):
@@ -315,9 +472,19 @@ class ScheduledModifierManager:
     # Training
 
     def reconcile(self, loader: Iterable[T]) -> Iterator[T]:
-        """One epoch's batches, with the clock kept level however many steps they lead to.
+        """Go through one epoch of ``loader``, and make it exactly one epoch of the recipe.
 
-        In mid-epoch, after a resume or a ``break``, the batches already seen are skipped.
+        Steps are emulated where the loop takes too few, and the clock waits where it takes too
+        many. That covers gradient accumulation, a new batch size and steps skipped by AMP.
+
+        Args:
+            loader: The batches of an epoch. It need not have a length.
+
+        Returns:
+            The batches. After a resume or a ``break`` in mid-epoch, only those that are left.
+
+        Raises:
+            UserError: ``modify`` has not been called, or the loader is empty.
         """
         run = self._attached("reconcile")
         if run.context.optimizer is None:
@@ -334,16 +501,35 @@ class ScheduledModifierManager:
         steps_per_epoch: float | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """The loss with any distillation added. ``epoch`` defaults to the clock's."""
+        """Add the recipe's distillation terms to a loss.
+
+        Args:
+            loss: The loss of the task.
+            module: Accepted, with no effect.
+            optimizer: Accepted, with no effect.
+            epoch: The epoch that decides which modifiers are active. By default, the clock's.
+            steps_per_epoch: Accepted, with no effect.
+            **kwargs: What distillation needs, such as ``student_outputs`` and ``student_inputs``.
+
+        Returns:
+            The loss to call ``backward`` on. It is ``loss`` itself if nothing is added.
+
+        Raises:
+            UserError: The recipe distills, and is not attached or lacks one of those inputs.
+        """
         if self._run is None and not self.distillation_modifiers:
             return loss
-        run = self._attached("loss_update", ended_too=True)
-        if run.ended:
-            return loss
-        return run.loss_update(loss, run.clock.epoch if epoch is None else epoch, **kwargs)
+        return self._attached("loss_update", ended_too=True).loss_update(loss, epoch, **kwargs)
 
     def apply_masks(self, other_model: nn.Module) -> None:
-        """Give a copy of the model, such as its moving average, the zeros of the masks."""
+        """Zero the pruned weights in a copy of the model, such as its moving average.
+
+        Args:
+            other_model: The copy, which is changed in place.
+
+        Raises:
+            UserError: The recipe was never attached, or the copy lacks a masked parameter.
+        """
         masks = list(self._attached("apply_masks", ended_too=True).context.masks.items())
         params = {without_prefixes(n): p for n, p in Targets(other_model).parameters.items()}
         for name, keep in masks:
@@ -354,26 +540,51 @@ class ScheduledModifierManager:
             zero_pruned(params[without_prefixes(name)], keep)
 
     def state_dict(self) -> dict[str, Any]:
-        """The clock, the masks and all else that the recipe alone does not determine."""
+        """Capture what is needed to resume the run exactly.
+
+        Returns:
+            The recipe, the clock, the masks and each modifier's state, as tensors and plain data.
+        """
         kept = self._to_resume or self._final_state
         return dict(kept) if kept else state.capture(self._recipe, self._run)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Resume, now or at the coming ``modify``, from the same epoch at any step size."""
+        """Resume a run, now or at the next ``modify``.
+
+        The run carries on from the same epoch, even if ``steps_per_epoch`` has changed.
+
+        Args:
+            state_dict: What ``state_dict`` returned.
+            strict: Whether to refuse the state of another recipe. If not, the clock and the
+                modifiers that are unchanged are restored.
+
+        Raises:
+            UserError: The state is of another model or recipe, or from a newer release.
+        """
         state.check(state_dict, self._recipe, strict)
         run = self._run
-        live = run is not None and not run.ended
-        if run is not None and live:
+        if run is not None and not run.ended:
             state.restore(state_dict, self._recipe, run)
-        if run is None or not live or run.context.optimizer is None:
+        if run is None or run.ended or run.context.optimizer is None:
             self._to_resume = state_dict
 
     @property
     def epoch(self) -> float:
-        """Where the clock stands: infinite after a whole one-shot ``apply``."""
+        """The epoch that the run has reached. It is infinite after a whole one-shot ``apply``."""
         if self._to_resume is not None:
             return state.clock_of(self._to_resume).epoch_or_infinity
         return 0.0 if self._run is None else self._run.clock.epoch_or_infinity
+
+
+def checked_steps_per_epoch(steps: object) -> float:
+    """``steps`` as a plain positive number, or else a ``UserError``."""
+    if steps is None:
+        raise UserError("steps_per_epoch is needed, as an argument or a variable of the recipe")
+    if isinstance(steps, numbers.Real) and not isinstance(steps, bool):
+        number = int(steps) if isinstance(steps, numbers.Integral) else float(steps)
+        if 0 < number < math.inf:
+            return number
+    raise UserError(f"steps_per_epoch must be a positive number, not {steps!r:.80}")
 
 
 def _checked_epoch(epoch: object) -> float:

@@ -14,10 +14,32 @@ from recipemgr.manager import ScheduledModifierManager
 
 
 class ScheduledOptimizer(abc.ABC):  # noqa: B024
-    """``manager.modify`` at epoch 0: calling this returns ``optimizer`` itself, hooked.
+    """SparseML's older way to call ``manager.modify``, starting at epoch 0.
 
-    It also gains ``learning_rate``, ``manager``, ``manager_state_dict`` and
-    ``load_manager_state_dict``.
+    Calling it returns ``optimizer`` itself, with all that ``modify`` adds. It also gains
+    ``learning_rate``, ``manager``, ``manager_state_dict()`` and ``load_manager_state_dict(state)``.
+
+    Args:
+        optimizer: The optimizer whose steps will follow the recipe.
+        module: The model.
+        manager: The manager of the recipe.
+        steps_per_epoch: The optimizer steps in an epoch.
+        loggers: Accepted, with no effect.
+        initialize_kwargs: Keywords for ``modify``, such as ``epoch`` or ``grad_sampler``.
+
+    Raises:
+        RecipeError: The recipe does not fit the model or the optimizer.
+        UserError: An argument is invalid, or an input that a modifier needs is missing.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Linear(8, 2)
+        >>> recipe = "- !SetLearningRateModifier {learning_rate: 0.5}"
+        >>> manager = ScheduledModifierManager.from_yaml(recipe)
+        >>> optimizer = ScheduledOptimizer(torch.optim.SGD(model.parameters()), model, manager, 10)
+        >>> optimizer.step()
+        >>> optimizer.learning_rate
+        0.5
     """
 
     def __new__(
@@ -44,7 +66,7 @@ class _Additions:
 
     @property
     def learning_rate(self) -> float:
-        """The rate of the first group. Setting it sets that of every group."""
+        """The learning rate of the first group. Setting it sets that of every group."""
         return float(self.param_groups[0]["lr"])
 
     @learning_rate.setter

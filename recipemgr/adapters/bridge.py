@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from recipemgr.errors import UserError, warn
-from recipemgr.manager import ScheduledModifierManager
+from recipemgr.manager import ScheduledModifierManager, checked_steps_per_epoch
+from recipemgr.model.calling import map_tensors
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
 from recipemgr.quantization.install import is_quantizer_key, quantizers
@@ -20,12 +20,13 @@ from recipemgr.run.attachment import Run
 from recipemgr.run.optimizer_hooks import innermost
 from recipemgr.schedule.clock import reached
 from recipemgr.utils.files import StrPath
+from recipemgr.utils.version import check_version
 
 _FORMAT_VERSION = 1
 
 
 class TrainerBridge:
-    """Keeps a recipe level with a trainer, whose steps may be skipped or vary in number."""
+    """Keeps a recipe in step with a trainer, whose steps may be skipped or vary in number."""
 
     run: Run
 
@@ -39,21 +40,21 @@ class TrainerBridge:
         self.module: nn.Module | None = self.options.pop("module", None)
         self.stated_steps: float | None = self.options.pop("steps_per_epoch", None)
         self._goal = 0
-        self._lead: int | None = None  # of the clock over the trainer's own count
-        self._added: list[Tensor] = []  # to the optimizer's first group, by the recipe
+        self._lead: int | None = None  # how far the clock is ahead of the trainer's count
+        self._added: list[Tensor] = []  # the parameters that the recipe gave the optimizer
 
     @property
     def has_begun(self) -> bool:
         return hasattr(self, "run")
 
     def steps_per_epoch(self, batches: float, accumulation: int, max_steps: float) -> float:
-        """With no length to go by, the recipe is spread over ``max_steps``."""
+        """From the keyword, the loader's length, the recipe, or else ``max_steps``."""
         if self.stated_steps is not None:
-            return self.stated_steps
+            return checked_steps_per_epoch(self.stated_steps)
         if math.isfinite(batches):
             return math.ceil(batches / accumulation)
-        if self.manager._recipe.steps_per_epoch is not None:
-            return self.manager._recipe.steps_per_epoch
+        if self.manager.recipe.steps_per_epoch is not None:
+            return self.manager.recipe.steps_per_epoch
         if 0 < max_steps < math.inf:
             return max_steps / max(self.manager.max_epochs, 1)
         raise UserError(
@@ -78,12 +79,12 @@ class TrainerBridge:
             )
         options = dict(self.options)
         if saved is not None:
-            _check_version(saved)
+            check_version("the callback's state", saved["format_version"], _FORMAT_VERSION)
             manager.load_state_dict(saved["manager"])
             options["epoch"] = manager.epoch
         elif steps_done:
-            start = options.get("epoch") or manager._start_epoch
-            options["epoch"] = start + steps_done / manager._steps_per_epoch(steps_per_epoch)
+            start = options.get("epoch") or manager.start_epoch
+            options["epoch"] = start + steps_done / steps_per_epoch
             warn(
                 "the checkpoint holds no state of the recipe, which therefore joins at epoch "
                 f"{options['epoch']:g} with new masks and ranges"
@@ -91,14 +92,15 @@ class TrainerBridge:
         own = {param for group in inner.param_groups for param in group["params"]}
         manager.modify(model, optimizer, steps_per_epoch, **options)
 
-        self.run, self._lead = manager._attached("RecipeCallback"), None
-        self._goal, self.run.advance = self.run.clock.step, self._advance
+        assert manager.run is not None
+        self.run, self._lead, self._goal = manager.run, None, manager.run.clock.step
+        self.end(last=False)  # holds the clock until the first begin
         self._added = [param for param in inner.param_groups[0]["params"] if param not in own]
         self._hook = inner.register_state_dict_post_hook(self._leave_out_added)
         if saved is not None:
             _load_quantizers(model, saved["quantizers"])
             for param, moments in zip(self._added, saved["moments"], strict=False):
-                inner.state[param] = _beside(param, moments)
+                inner.state[param] = _on_device_of(param, moments)
 
     def warn_if_cut_short(self, steps_left: float) -> None:
         clock = self.run.clock
@@ -115,19 +117,15 @@ class TrainerBridge:
         return max((w.start if math.isinf(w.end) else w.end for w in windows), default=0.0)
 
     def begin(self, before: int, after: int) -> None:
-        """The coming work takes the trainer's count, in the clock's steps, this far."""
+        """Announce work that takes the trainer's count of steps from ``before`` to ``after``."""
         if self._lead is None:
             self._lead = self.run.clock.step - before
-        self.run.emulate_until(before + self._lead)
         self._goal = after + self._lead
-
-    def _advance(self) -> None:
-        if self.run.clock.step < self._goal:
-            self.run.tick()
+        self.run.advance_to(before + self._lead, limit=self._goal)
 
     def end(self, last: bool) -> None:
         """Make up the steps that were skipped."""
-        self.run.emulate_until(self._goal)
+        self.run.advance_to(self._goal, limit=self._goal)
         # So that the last evaluation and checkpoint see a ramp that ends with the run.
         if last and reached(self.run.clock.epoch, self._end):
             self.run.complete()
@@ -151,7 +149,7 @@ class TrainerBridge:
         }
 
     def _leave_out_added(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        """A trainer loads this into a new optimizer, before the recipe can add to that."""
+        """Drop the recipe's own parameters: the trainer loads this before they are added."""
         added, group = set(self._added), state["param_groups"][0]
         params = optimizer.param_groups[0]["params"]
         for place in reversed([i for i, param in enumerate(params) if param in added]):
@@ -160,16 +158,8 @@ class TrainerBridge:
                 group["param_names"] = group["param_names"][: len(group["params"])]
 
 
-def _check_version(saved: Mapping[str, Any]) -> None:
-    if saved["format_version"] > _FORMAT_VERSION:
-        raise UserError(
-            f"the callback's state has format version {saved['format_version']}, and this "
-            f"recipemgr reads up to {_FORMAT_VERSION}: upgrade recipemgr"
-        )
-
-
 def _load_quantizers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Attaching switches on what is due, which may be a step before the saved run did."""
+    """Restore the quantizers, which attaching may have switched on a step too early."""
     for key, buffer in model.named_buffers(remove_duplicate=False):
         if key in saved:
             buffer.copy_(saved[key])
@@ -177,5 +167,5 @@ def _load_quantizers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
         quantizer.refresh(force=True)
 
 
-def _beside(param: Tensor, moments: Any) -> Any:
-    return tree_map_only(Tensor, lambda t: t.to(param.device) if t.dim() else t, moments)
+def _on_device_of(param: Tensor, moments: Any) -> Any:
+    return map_tensors(moments, lambda t: t.to(param.device) if t.dim() else t)

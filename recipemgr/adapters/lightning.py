@@ -12,6 +12,8 @@ from recipemgr.errors import UserError, require, warn
 from recipemgr.manager import ScheduledModifierManager
 from recipemgr.schedule.clock import Position
 from recipemgr.storage.checkpoint import contents
+from recipemgr.storage.structure import Structure
+from recipemgr.storage.weights import NAMES
 from recipemgr.structure.shapes import restore_layout
 from recipemgr.utils.files import StrPath
 
@@ -22,24 +24,39 @@ else:
 
 __all__ = ["RecipeCallback"]
 
-_STRUCTURE = ("format_version", "layout", "quantization")
+_OWN_KEYS = ("format_version", *Structure._fields, NAMES)
 
 
 class RecipeCallback(Callback):
-    """Makes ``trainer.fit`` follow a recipe, given as a manager or as ``from_yaml`` takes it.
+    """Makes Lightning's ``trainer.fit`` follow a recipe.
 
-    The keywords go to ``modify``. ``module`` is the part of the LightningModule whose names
-    the recipe uses, if not the whole. The sparsity is logged as ``sparsity``.
+    It works out ``steps_per_epoch``, logs ``sparsity``, saves its state in the trainer's
+    checkpoints, and finalizes when training ends.
+
+    Args:
+        recipe: A manager, or the path, text or bundled name of a recipe.
+        **attach_kwargs: Keywords for ``ScheduledModifierManager.modify``, such as
+            ``steps_per_epoch`` or ``distillation_teacher``. ``module`` is the part of the
+            LightningModule whose parameter names the recipe uses, if not the whole.
+
+    Raises:
+        RecipeError: The recipe is faulty or, when training starts, does not fit the model.
+        UserError: When training starts, the model is sharded or has several optimizers.
+
+    Example:
+        >>> recipe = RecipeCallback("prune-quantize")
+        >>> Trainer(callbacks=[recipe], max_epochs=recipe.manager.max_epochs)  # doctest: +SKIP
     """
 
     def __init__(self, recipe: ScheduledModifierManager | StrPath, **attach_kwargs: Any) -> None:
-        self._follower = TrainerBridge(recipe, attach_kwargs)
+        self._bridge = TrainerBridge(recipe, attach_kwargs)
         self._saved: dict[str, Any] | None = None  # loaded, and not yet resumed from
         self._layout: Any = None  # of the same checkpoint
 
     @property
     def manager(self) -> ScheduledModifierManager:
-        return self._follower.manager
+        """The manager that runs the recipe, for ``max_epochs`` or ``loss_update``."""
+        return self._bridge.manager
 
     # Training
 
@@ -56,56 +73,57 @@ class RecipeCallback(Callback):
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A step that training and validation share may call loss_update before training starts.
-        follower, manager = self._follower, self.manager
-        if manager.distillation_modifiers and manager._run is None:
-            model = pl_module if follower.module is None else follower.module
-            manager.apply_structure(model, manager._start_epoch)
+        bridge, manager = self._bridge, self.manager
+        if manager.distillation_modifiers and manager.run is None:
+            model = pl_module if bridge.module is None else bridge.module
+            manager.apply_structure(model, manager.start_epoch)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        follower, done = self._follower, trainer.global_step
+        bridge, done = self._bridge, trainer.global_step
         batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
-        steps = follower.steps_per_epoch(batches, accumulation, trainer.max_steps)
+        steps = bridge.steps_per_epoch(batches, accumulation, trainer.max_steps)
         saved = self.state_dict() if done else None
-        follower.attach(pl_module, trainer.optimizers[0], steps, done, saved or None)
+        bridge.attach(pl_module, trainer.optimizers[0], steps, done, saved or None)
         self._saved = None
         if not getattr(trainer, "fast_dev_run", False) and pl_module.automatic_optimization:
             total = trainer.estimated_stepping_batches
-            follower.warn_if_cut_short(total - done if total > 0 else math.inf)
+            bridge.warn_if_cut_short(total - done if total > 0 else math.inf)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        before, after = self._count(trainer, batch_idx, 0), self._count(trainer, batch_idx, 1)
-        self._follower.begin(before, after)
+        before, after = (
+            self._clock_step(trainer, batch_idx, 0),
+            self._clock_step(trainer, batch_idx, 1),
+        )
+        self._bridge.begin(before, after)
         if after > before:  # Lightning's closure would do it too, but after rates are logged
-            self._follower.run.begin_step()
+            self._bridge.run.make_due_updates()
 
-    def _count(self, trainer: Trainer, batch_idx: int, more: int) -> int:
+    def _clock_step(self, trainer: Trainer, batch_idx: int, more: int) -> int:
         """Where the clock belongs ``more`` batches after the start of this one."""
-        follower, accumulation = self._follower, trainer.accumulate_grad_batches
+        bridge, accumulation = self._bridge, trainer.accumulate_grad_batches
         batches, finished = trainer.num_training_batches, batch_idx + more
-        if follower.stated_steps is not None or math.isinf(batches):
+        if bridge.stated_steps is not None or math.isinf(batches):
             steps = finished % accumulation == 0 or trainer.is_last_batch
-            return follower.run.clock.step + int(more and steps)
+            return bridge.run.clock.step + int(more and steps)
         length = math.ceil(batches / accumulation)
         done = length if finished >= batches else finished // accumulation
-        return Position(trainer.current_epoch, done, length).step(
-            follower.run.clock.steps_per_epoch
-        )
+        return Position(trainer.current_epoch, done, length).step(bridge.run.clock.steps_per_epoch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         out_of_epochs = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        self._follower.end(last=out_of_epochs or 0 < trainer.max_steps == trainer.global_step)
+        self._bridge.end(last=out_of_epochs or 0 < trainer.max_steps == trainer.global_step)
         if trainer.loggers and trainer._logger_connector.should_update_logs:
-            pl_module.log("sparsity", self._follower.sparsity(), batch_size=1)
+            pl_module.log("sparsity", self._bridge.sparsity(), batch_size=1)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        pl_module.log("sparsity", self._follower.sparsity(), sync_dist=trainer.world_size > 1)
+        pl_module.log("sparsity", self._bridge.sparsity(), sync_dist=trainer.world_size > 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._follower.finalize()
+        self._bridge.finalize()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saved is not None:  # the checkpoint left nothing to train
@@ -114,7 +132,7 @@ class RecipeCallback(Callback):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved or (self._follower.state_dict() if self._follower.has_begun else {})
+        return self._saved or (self._bridge.state_dict() if self._bridge.has_begun else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
@@ -124,7 +142,7 @@ class RecipeCallback(Callback):
     ) -> None:
         """Add what lets ``recipemgr.load_checkpoint`` read the file too."""
         ours = contents(pl_module, None, None)
-        checkpoint.update({key: ours[key] for key in _STRUCTURE}, recipe=str(self.manager))
+        checkpoint.update({key: ours[key] for key in _OWN_KEYS}, recipe=str(self.manager))
         if not quantization.is_quantized(pl_module):  # then a plain module can load it
             checkpoint["quantization"] = None
             for key in filter(quantization.is_quantizer_key, list(checkpoint["state_dict"])):
@@ -152,10 +170,9 @@ class RecipeCallback(Callback):
         pl_module.on_load_checkpoint(checkpoint)
         if "quantization" not in checkpoint:
             return
-        self._layout = checkpoint["layout"]
-        if not resuming:
-            restore_layout(pl_module, self._layout)
-        quantization.rebuild(pl_module, checkpoint["quantization"])
+        structure = Structure.from_dict(checkpoint)
+        self._layout = structure.layout
+        (structure._replace(layout=None) if resuming else structure).apply(pl_module)
         # The optimizer must be built with the removed layers, whose weights the manager has.
         removed = tuple(f"{name}." for name in (self._layout or {}).get("removed", ()))
         for key, value in pl_module.state_dict().items():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -48,6 +49,19 @@ def in_backward_pass() -> bool:
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
     """The hooks that ``register_post_accumulate_grad_hook`` has added."""
     return list((param._post_accumulate_grad_hooks or {}).values())
+
+
+def optimizer_step_depth() -> int:
+    """How many calls of an optimizer's ``step`` are in progress: 2 within ``super().step()``."""
+    # The function that torch puts around each class's step, and that calls the hooks.
+    wrapper = torch.optim.Optimizer.profile_hook_step(len).__code__
+    return sum(frame.f_code is wrapper for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def in_distributed_checkpoint() -> bool:
+    """Whether ``torch.distributed.checkpoint`` is among the callers."""
+    modules = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe()))
+    return any(name.startswith("torch.distributed.checkpoint") for name in modules)
 
 
 def is_view(value: Any) -> bool:

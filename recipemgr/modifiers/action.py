@@ -26,42 +26,84 @@ Purpose = Literal["training", "one_shot", "structure"]
 
 @dataclass
 class Context:
-    """What the actions of one run share."""
+    """What the actions of one run share. The manager builds it, and passes it to ``attach``.
 
-    model: nn.Module  # without DDP or compile wrappers
-    targets: Targets  # indexed before any layer was removed
+    Attributes:
+        model: The model, without any DDP or ``torch.compile`` wrapper.
+        targets: Its parameters and modules by name, as they were before any layer was removed.
+            ``targets.select(params)`` resolves the entries of a ``params`` field.
+        clock: The run's ``step``, ``epoch`` and ``steps_per_epoch``.
+        purpose: ``"training"`` under ``modify`` and ``initialize``, ``"one_shot"`` under ``apply``,
+            and ``"structure"`` under ``apply_structure`` and ``check``, which have no data.
+        options: The keywords that were given to those methods.
+        optimizer: The optimizer under ``modify``, and otherwise None.
+        masks: The pruning masks, which are applied after each step.
+        deferred: Functions to call once, at the end of the present step.
+
+    Example:
+        >>> class Report(Action):
+        ...     def after_step(self):
+        ...         print(self.context.clock.epoch, self.context.groups[0]["lr"])
+    """
+
+    model: nn.Module
+    targets: Targets
     clock: Clock
-    # "structure" (apply_structure, or a check of the recipe) needs no data and no teacher.
     purpose: Purpose
-    options: Mapping[str, Any]  # the keywords given to modify, initialize or apply
-    optimizer: Optimizer | None = None  # only under modify
+    options: Mapping[str, Any]
+    optimizer: Optimizer | None = None
     masks: Masks = field(default_factory=Masks)
-    # Called once, when the present step's optimizer call is done.
     deferred: list[Callable[[], None]] = field(default_factory=list)
 
     @cached_property
     def settings(self) -> Settings:
+        """Sets learning rates and weight decays, and remembers them.
+
+        :meta private:
+        """
         return Settings(self.optimizer)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        """Never keep these: loading an optimizer's state replaces them."""
-        return [] if self.optimizer is None else self.optimizer.param_groups
+        """The optimizer's groups, if any. Do not keep them: loading its state replaces them."""
+        return self.settings.groups
 
 
 class Action(Generic[M]):
-    """The run state of one modifier. Override only the moments that matter to it.
+    """What one modifier does in one run, and the state that it keeps. Override what you need.
 
-    The constructor may refuse the model but must not change it. A step goes: ``update``
-    if due, ``before_optimizer``, the optimizer, masks, ``after_step``. The last two
-    methods cost nothing unless they are overridden.
+    The methods are called in this order:
+
+    1. The constructor, from ``Modifier.attach``. It may refuse the model, but not change it.
+    2. ``install``, once every modifier has accepted the model.
+    3. At each step: ``see_gradients``, ``update`` if ``next_update`` says that it is due,
+       ``before_optimizer``, the optimizer itself, the masks, and ``after_step``. Without
+       training, ``one_shot`` is called once instead.
+    4. ``complete`` and ``finalize`` at the end, or ``withdraw`` if another attach replaces it.
+
+    Args:
+        spec: The modifier, with the recipe's fields.
+        context: The model, the clock and all else that the run's actions share.
+
+    Attributes:
+        window: The modifier's ``start`` and ``end`` epochs. An end of -1 is infinite.
+        last_update: The epoch of the latest ``update``, or None before the first.
+        acts_at_attach: Whether updates that are due are made at attach, before any forward pass.
+        structural: Whether it changes the keys of the model's state dict, and so also acts
+            under ``apply_structure``.
+        replays: Whether repeating its past updates restores its state, as for a learning rate.
+            Such an action starts afresh when the state of a changed recipe is loaded.
+
+    Example:
+        >>> class Clamp(Action):
+        ...     def after_step(self):
+        ...         if self.window.holds(self.context.clock.epoch):
+        ...             for param in self.context.model.parameters():
+        ...                 param.detach().clamp_(-1, 1)
     """
 
-    # Updates that are already due are made at attach, not at the first step.
     acts_at_attach: ClassVar[bool] = False
-    # It shapes the model's state dict, so apply_structure installs and updates it too.
     structural: ClassVar[bool] = False
-    # Making up its past updates gives the state of an unbroken run, with no model involved.
     replays: ClassVar[bool] = False
 
     def __init__(self, spec: M, context: Context) -> None:
@@ -74,29 +116,51 @@ class Action(Generic[M]):
         """Change the model as the run needs. Called once every modifier has attached."""
 
     def next_update(self) -> int | None:
-        """The step of the next update, or None. One in the past is made up at once."""
+        """Say when ``update`` is due next. ``every`` and ``at`` cover the usual schedules.
+
+        Returns:
+            A step, or None for never. An update that is overdue is made at once.
+        """
         return None
 
     def update(self, epoch: float) -> None:
-        """Act for the step that ``next_update`` named, which runs at ``epoch``."""
+        """Make the update that ``next_update`` named.
+
+        Args:
+            epoch: The epoch of that step. After a late start, it is earlier than the clock's.
+        """
 
     def see_gradients(self) -> None:
-        """Called on each real step before its updates, or after them if it has a closure."""
+        """Read the gradients of a real step: before its updates, or after its closure if any."""
 
     def before_optimizer(self) -> None:
-        """Called on each real step once its gradients exist, so after any closure."""
+        """Act just before the optimizer changes the weights. Emulated steps skip this."""
 
     def after_step(self) -> None:
-        """Called on each step, emulated ones too, before the clock moves."""
+        """Act at the end of each step, real or emulated, before the clock moves."""
 
     def loss_update(self, loss: Tensor, epoch: float, **inputs: Any) -> Tensor:
+        """Add a term to the loss.
+
+        Args:
+            loss: The loss so far.
+            epoch: The present epoch.
+            **inputs: The keywords given to the manager's ``loss_update``.
+
+        Returns:
+            The new loss.
+        """
         return loss
 
     def one_shot(self) -> None:
-        """Reach the final effect without training."""
+        """Reach the effect of the clock's epoch without training."""
 
     def effect(self) -> Effect:
-        """What the run will do to the model, for ``check``. By default, it names ``params``."""
+        """Tell ``check`` what the run will do to the model.
+
+        Returns:
+            By default, an effect on the parameters that the modifier's ``params`` field names.
+        """
         entries = getattr(self.spec, "params", ())
         return Effect(list(self.context.targets.select(entries, strict=False)))
 
@@ -107,28 +171,54 @@ class Action(Generic[M]):
         """Complete the run: remove hooks, keep results, warn of a missed target."""
 
     def withdraw(self) -> None:
-        """Make way for another attach: remove hooks, put back flags and layers."""
+        """Undo the attach, to make way for another: remove hooks, restore flags and layers."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain data, by copy.
+        """Capture what a resumed run needs, beyond ``last_update``.
 
-        Keys and shapes must be the same at every step, because
-        ``torch.distributed.checkpoint`` loads into the state of a fresh run.
+        Returns:
+            Copies of tensors and plain data. Keys and shapes must be the same at every step,
+            because ``torch.distributed.checkpoint`` loads into the state of a fresh run.
         """
         return {}
 
     def check_state(self, state: Mapping[str, Any]) -> None:
-        """Raise a ``UserError`` if a saved state does not fit the model. Nothing is loaded yet."""
+        """Check a saved state before anything is loaded.
+
+        Args:
+            state: What ``state_dict`` returned.
+
+        Raises:
+            UserError: It does not fit the model.
+        """
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up a saved state. The clock and ``last_update`` are already restored."""
+        """Restore a saved state. The clock and ``last_update`` are already restored.
+
+        Args:
+            state: What ``state_dict`` returned.
+        """
 
     def every(self, frequency: float = UNSET) -> int | None:
-        """For ``next_update``: the start, the end, and every ``frequency`` epochs between."""
+        """Schedule updates at the window's start, at its end, and regularly between.
+
+        Args:
+            frequency: The epochs between updates. -1 is every step.
+
+        Returns:
+            The result for ``next_update``.
+        """
         return self.window.next_update(self.context.clock, frequency, self.last_update)
 
     def at(self, epochs: Sequence[float]) -> int | None:
-        """For ``next_update``: once at each of ``epochs``. An infinite one never comes."""
+        """Schedule one update at each of some epochs.
+
+        Args:
+            epochs: The epochs. An infinite one never comes.
+
+        Returns:
+            The result for ``next_update``.
+        """
         last = self.last_update
         ahead = [e for e in epochs if e < float("inf") and (last is None or not reached(last, e))]
         return self.context.clock.first_step(min(ahead)) if ahead else None

@@ -139,6 +139,11 @@ class Modifier(Spec):
         """Whether ``attach`` is the user's own, and so may read keywords that we do not know."""
         return not type(self).attach.__module__.startswith("recipemgr.")
 
+    @property
+    def sets_every_step(self) -> bool:
+        """Whether it sets its ``hyperparameter`` at every step of its window."""
+        return False
+
     def planned(self) -> Iterable[Planned]:
         """The values that it schedules, for ``plan`` to show. ``hyperparameter`` needs none.
 

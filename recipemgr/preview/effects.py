@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from recipemgr.model.names import Targets
 from recipemgr.model.ranks import zero_fraction
-from recipemgr.modifiers.action import Action, Context
+from recipemgr.modifiers.action import Context
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.pruning.layers import LayerPruningModifier, resolve_layers
-from recipemgr.modifiers.pruning.masking import MaskHolder
-from recipemgr.modifiers.pruning.pruner import Pruner
+from recipemgr.modifiers.forecast import Effect
 from recipemgr.recipe import Recipe
-from recipemgr.report import sparsity_report
 from recipemgr.run.attachment import Run
 from recipemgr.schedule.clock import Clock, reached
 
@@ -35,106 +32,57 @@ class Share:
 class Effects:
     shares: list[Share]
     unpruned: list[str]  # the prunable tensors that no pruning modifier takes
-    weights: int  # the prunable ones that the model ends with
+    weights: int  # how many prunable weights the model ends with
     final_sparsity: float
 
 
 def effects(recipe: Recipe, model: nn.Module, steps_per_epoch: float) -> Effects:
-    """Raises the faults that ``modify`` would. The model is left with the recipe's quantizers."""
+    """Ask each modifier, and raise what ``modify`` would. The model keeps the quantizers."""
     targets = Targets(model)
     sizes = {name: param.numel() for name, param in targets.parameters.items()}
     context = Context(model, targets, Clock(steps_per_epoch), "structure", {})
-    actions = Run(recipe.ordered, context).actions
-    finals = _final_sparsities(actions, max(recipe.max_epochs, 0))
+    found = [(action.spec, action.effect()) for action in Run(recipe.ordered, context).actions]
+
+    def mean(sparsities: Mapping[str, float], names: Sequence[str]) -> float:
+        zeros = sum(sparsities.get(name, 0) * sizes[name] for name in names)
+        return zeros / max(sum(sizes[name] for name in names), 1)
 
     shares = []
-    for action in actions:
-        tensors = _taken(action, targets)
-        values = sum(sizes[name] for name in tensors)
-        sparsity = None
-        if isinstance(action, Pruner):
-            zeros = sum(s * sizes[name] for name, s in _targets_of(action).items())
-            sparsity = zeros / max(values, 1)
-        shares.append(Share(action.spec, tensors, values, sparsity))
-
-    pruned = {
-        name for share in shares if "pruning" in share.modifier.kinds for name in share.tensors
-    }
-    removed = {
-        name
-        for share in shares
-        if isinstance(share.modifier, LayerPruningModifier) and share.modifier.end_epoch < 0
-        for name in share.tensors
-    }
+    for modifier, effect in found:
+        names = list(effect.tensors)
+        target = mean(effect.sparsities(math.inf), names) if effect.sparsities else None
+        shares.append(Share(modifier, names, sum(sizes[name] for name in names), target))
+    pruned = {n for m, e in found if e.sparsities or "pruning" in m.kinds for n in e.tensors}
+    removed = {name for _, effect in found if effect.removes for name in effect.tensors}
     left = [name for name in targets.prunable if name not in removed]
-    weights = sum(sizes[name] for name in left)
-    zeros = sum(finals.get(name, 0) * sizes[name] for name in left)
     unpruned = [name for name in targets.prunable if name not in pruned]
-    return Effects(shares, unpruned, weights, zeros / max(weights, 1))
+    finals = _final_sparsities(found, targets, max(recipe.max_epochs, 0))
+    return Effects(shares, unpruned, sum(sizes[name] for name in left), mean(finals, left))
 
 
-def _taken(action: Action[Any], targets: Targets) -> list[str]:
-    spec = action.spec
-    if isinstance(action, MaskHolder):
-        return list(action.params)
-    if isinstance(spec, LayerPruningModifier):
-        layers = tuple(
-            f"{name}." for name in resolve_layers(targets.modules, spec.layers, "layers")
-        )
-        return [name for name in targets.parameters if name.startswith(layers)]
-    if "quantization" in spec.kinds:
-        return _quantized(spec, action.context.model, targets)
-    return list(targets.select(getattr(spec, "params", ()), strict=False))
+def _final_sparsities(
+    found: Sequence[tuple[Modifier, Effect]], targets: Targets, end: float
+) -> dict[str, float]:
+    """The sparsities of the tensors whose masks last to ``end``. The others grow back."""
+    # Each mask's first and last epoch, and its sparsities by epoch.
+    masks = [(m.window.start, e.masks_until, e.sparsities) for m, e in found if e.sparsities]
 
+    def sparsest(epoch: float) -> dict[str, float]:
+        highest: dict[str, float] = {}
+        for start, until, sparsities in masks:
+            if reached(epoch, start) and reached(until, epoch):
+                highest |= {n: max(s, highest.get(n, 0)) for n, s in sparsities(epoch).items()}
+        return highest
 
-def _quantized(spec: Modifier, model: nn.Module, targets: Targets) -> list[str]:
-    """Only placing the quantizers tells which weights they reach."""
-    Run(
-        [spec], Context(model, targets, Clock.standing_at(spec.window.start), "structure", {})
-    ).start()
-    layers = sparsity_report(model).layers
-    return [layer.name for layer in layers if layer.quantized and layer.name in targets.parameters]
-
-
-def _targets_of(pruner: Pruner[Any]) -> dict[str, float]:
-    """In whole units, where each tensor is ranked alone: half of 3 filters is 2."""
-    finals = pruner.final_sparsities
-    if pruner.spec.ranks_globally or getattr(pruner.spec, "param_groups", None):
-        return finals
-    units = {name: max(pruner.pattern.units(pruner.params[name].shape), 1) for name in finals}
-    return {name: round(finals[name] * count) / count for name, count in units.items()}
-
-
-def _final_sparsities(actions: Sequence[Action[Any]], end: float) -> dict[str, float]:
-    """Of the tensors whose masks last to ``end``. The others grow back."""
-    holders = [action for action in actions if isinstance(action, MaskHolder)]
-
-    def masks(epoch: float, among: Sequence[MaskHolder[Any]]) -> Iterator[dict[str, float]]:
-        for holder in among:
-            window = holder.window
-            stays = reached(window.end, epoch) or getattr(holder.spec, "leave_enabled", False)
-            if not (stays and reached(epoch, window.start)):
-                continue
-            if isinstance(holder, Pruner):
-                yield _targets_of(holder) if window.is_over(epoch) else holder.sparsities(epoch)
-            else:
-                yield taken[holder]
-
-    def sparsest(epoch: float, among: Sequence[MaskHolder[Any]]) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for mask in masks(epoch, among):
-            found |= {name: max(s, found.get(name, 0)) for name, s in mask.items()}
-        return found
-
-    # A constant mask takes the zeros that there are at its start.
-    taken: dict[MaskHolder[Any], dict[str, float]] = {}
-    pruners = [holder for holder in holders if isinstance(holder, Pruner)]
-    constants = [holder for holder in holders if not isinstance(holder, Pruner)]
-    for constant in sorted(constants, key=lambda holder: holder.window.start):
-        start = constant.window.start
-        found = sparsest(start, [*pruners, *taken])
-        taken[constant] = {
-            name: max(found.get(name, 0), 0 if start else zero_fraction(p))
-            for name, p in constant.params.items()
+    def hold_zeros(start: float, effect: Effect) -> None:
+        masked = sparsest(start)
+        held = {
+            name: max(masked.get(name, 0), 0 if start else zero_fraction(targets.parameters[name]))
+            for name in effect.tensors
         }
-    return sparsest(end, holders)
+        masks.append((start, effect.masks_until, lambda epoch: held))
+
+    for modifier, effect in sorted(found, key=lambda pair: pair[0].window.start):
+        if effect.keeps_zeros:
+            hold_zeros(modifier.window.start, effect)
+    return sparsest(end)

@@ -1,4 +1,4 @@
-"""What a sound recipe says that was probably not meant."""
+"""Warnings about a valid recipe that probably does not do what was meant."""
 
 from __future__ import annotations
 
@@ -9,14 +9,11 @@ from collections.abc import Callable, Collection, Iterator
 from recipemgr.errors import RecipeError
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.pruning.gradual import GradualPruningModifier
-from recipemgr.modifiers.pruning.pruner import PruningModifier
-from recipemgr.modifiers.training.rates import LearningRateFunctionModifier, LearningRateModifier
 from recipemgr.preview.overview import other_epochs
-from recipemgr.preview.simulation import sets_optimizer
 from recipemgr.preview.timeline import groups_of, ramps_of, timeline
 from recipemgr.recipe import Recipe
 from recipemgr.schedule.clock import Window, reached
-from recipemgr.utils.table import few
+from recipemgr.utils.text import few
 
 # The tensors that entries of ``params`` stand for. Without a model, the entries themselves.
 Resolve = Callable[[Collection[str]], Collection[str]]
@@ -24,8 +21,9 @@ Resolve = Callable[[Collection[str]], Collection[str]]
 _Findings = Iterator[RecipeError]
 
 
-def doubts(recipe: Recipe, resolve: Resolve) -> list[RecipeError]:
-    pruners = [m for m in recipe.ordered if isinstance(m, PruningModifier)]
+def lints(recipe: Recipe, resolve: Resolve) -> list[RecipeError]:
+    """A warning for each likely mistake."""
+    pruners = [m for m in recipe.ordered if ramps_of(m)]
     return [
         *_pruning_after_quantization(recipe, pruners),
         *_pruning_at_rate_zero(recipe, pruners),
@@ -37,25 +35,25 @@ def doubts(recipe: Recipe, resolve: Resolve) -> list[RecipeError]:
 
 
 def finding(modifier: Modifier, field: str | None, problem: str) -> RecipeError:
-    return next(modifier._origin.locate(RecipeError(problem, field=field)))
+    return next(modifier.origin.locate(RecipeError(problem, field=field)))
 
 
 def named(modifier: Modifier) -> str:
-    return f"the {modifier.tag} of line {modifier._origin.line}"
+    return f"the {modifier.tag} of line {modifier.origin.line}"
 
 
-def _pruning_after_quantization(recipe: Recipe, pruners: list[PruningModifier]) -> _Findings:
+def _pruning_after_quantization(recipe: Recipe, pruners: list[Modifier]) -> _Findings:
     first = min(recipe.of_kind("quantization"), key=lambda m: m.window.start, default=None)
     for pruner in pruners:
         if first and not reached(first.window.start, pruner.window.end):
             problem = (
                 f"pruning goes on after quantization starts, at epoch {first.window.start:g}; "
-                "end the pruning first, so that the ranges settle on the final weights"
+                "end the pruning first, so that the activation ranges settle on the final weights"
             )
             yield finding(pruner, "end_epoch", problem)
 
 
-def _pruning_at_rate_zero(recipe: Recipe, pruners: list[PruningModifier]) -> _Findings:
+def _pruning_at_rate_zero(recipe: Recipe, pruners: list[Modifier]) -> _Findings:
     if not pruners:
         return
     plan = timeline(recipe)
@@ -77,31 +75,26 @@ def _pruning_at_rate_zero(recipe: Recipe, pruners: list[PruningModifier]) -> _Fi
             yield finding(pruner, None, problem)
 
 
-def _sets_every_step(modifier: Modifier) -> bool:
-    if isinstance(modifier, LearningRateModifier):
-        return modifier.lr_class == "CosineAnnealingWarmRestarts"
-    return isinstance(modifier, LearningRateFunctionModifier)
-
-
 def _covers(one: Modifier, other: Modifier) -> bool:
     """Whether ``one`` sets all that ``other`` does."""
     wide, narrow = groups_of(one), groups_of(other)
-    same_setting = ("learning_rate" in one.kinds) == ("learning_rate" in other.kinds)
+    same_setting = one.hyperparameter == other.hyperparameter
     return same_setting and (wide is None or (narrow is not None and set(narrow) <= set(wide)))
 
 
 def _hidden_settings(recipe: Recipe) -> _Findings:
-    setters = list(enumerate(filter(sets_optimizer, recipe.ordered)))
-    functions = [(place, m, m.window) for place, m in setters if _sets_every_step(m)]
+    setters = list(enumerate(m for m in recipe.ordered if m.hyperparameter))
+    functions = [(place, m, m.window) for place, m in setters if m.sets_every_step]
     by_start: dict[float, list[tuple[int, Modifier]]] = {}
     for place, setter in setters:
         by_start.setdefault(round(setter.window.start, 9), []).append((place, setter))
 
     def reasons(place: int, setter: Modifier) -> Iterator[str]:
-        own, steady = setter.window, _sets_every_step(setter)
+        own, steady = setter.window, setter.sets_every_step
         for rank, rival, span in functions:
             meets = span.holds(own.start) if setter.ignores_end else span.overlaps(own)
-            # Of two that act at every step, the later wins. Any other lasts a step at most.
+            # Of two that set the rate at every step, the later in order wins. A rate that is
+            # set only now and then is overwritten within a step.
             if meets and (rank > place or not steady) and _covers(rival, setter):
                 start, end = max(own.start, span.start), min(own.end, span.end)
                 until = f" to {end:g}" if math.isfinite(end) else " on"
@@ -116,12 +109,12 @@ def _hidden_settings(recipe: Recipe) -> _Findings:
             yield finding(setter, None, f"{setter.tag} is hidden by {reason}")
 
 
-def _hidden_pruners(pruners: list[PruningModifier], resolve: Resolve) -> _Findings:
+def _hidden_pruners(pruners: list[Modifier], resolve: Resolve) -> _Findings:
     held: dict[str, tuple[float, Modifier]] = {}  # by tensor, the sparsest mask so far
     for pruner in sorted(pruners, key=lambda m: (m.window.start, m.window.end)):
         finals: dict[str, float] = {}
         for ramp in ramps_of(pruner):
-            final = ramp.sparsity_at(math.inf) or 0.0
+            final = ramp.value_at(math.inf) or 0.0
             finals = dict.fromkeys(resolve(ramp.params), final) | finals
         hidden = [
             name
@@ -129,7 +122,7 @@ def _hidden_pruners(pruners: list[PruningModifier], resolve: Resolve) -> _Findin
             if name in held
             and held[name][0] > final
             and not held[name][1].window.overlaps(pruner.window)
-            and getattr(held[name][1], "pattern", None) == pruner.pattern
+            and getattr(held[name][1], "pattern", None) == getattr(pruner, "pattern", None)
         ]
         if hidden:
             sparsity, rival = held[hidden[0]]
@@ -138,7 +131,7 @@ def _hidden_pruners(pruners: list[PruningModifier], resolve: Resolve) -> _Findin
                 f"higher sparsity, {sparsity:g}; give that one leave_enabled: False"
             )
             yield finding(pruner, None, problem)
-        if pruner.leave_enabled:
+        if all(ramp.stays for ramp in ramps_of(pruner)):
             held |= {n: (s, pruner) for n, s in finals.items() if n not in held or s > held[n][0]}
 
 
@@ -161,7 +154,7 @@ def _after_the_run(recipe: Recipe) -> _Findings:
                 yield finding(modifier, field, f"{epoch:g} is {beyond}")
 
 
-def _odd_ramps(pruners: list[PruningModifier]) -> _Findings:
+def _odd_ramps(pruners: list[Modifier]) -> _Findings:
     for pruner in pruners:
         if not isinstance(pruner, GradualPruningModifier):
             continue

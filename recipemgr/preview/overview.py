@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from recipemgr.modifiers.base import Modifier
-from recipemgr.preview.timeline import UNKNOWN, Series, Timeline
-from recipemgr.utils.table import Table, counted, few
+from recipemgr.modifiers.forecast import SPARSITY
+from recipemgr.preview.simulation import UNKNOWN
+from recipemgr.preview.timeline import Series, Timeline
+from recipemgr.utils.table import Table
+from recipemgr.utils.text import counted, few
 
 _MOST_PLAIN_ROWS = 30
 _MOST_COLUMNS = 4  # of one kind; more are shown as a range
@@ -29,35 +32,32 @@ def table(plan: Timeline) -> Table:
     columns = {
         "epoch": [f"{epoch:.10g}" for epoch in epochs],
         "phase": [plan.phase_at(epoch) for epoch in epochs],
-        **dict(_columns("learning rate", plan.rates, steps, "{:.3g}".format)),
-        **dict(_columns("weight decay", plan.decays, steps, "{:.3g}".format)),
-        **dict(_columns("sparsity", plan.sparsities, steps, _percent)),
+        **dict(_columns(plan, steps)),
         "events": [few(events.get(epoch, []), 4) for epoch in epochs],
     }
     return Table(list(columns), list(zip(*columns.values(), strict=True)))
 
 
 def legend(plan: Timeline) -> list[str]:
-    """Whose values each column holds."""
-    kinds = {"learning rate": plan.rates, "weight decay": plan.decays, "sparsity": plan.sparsities}
+    """Which groups or parameters each column is about."""
     lines = [
         f"{title}: {few(names)}"
-        for kind, courses in kinds.items()
-        for title, members in _titled(kind, courses).items()
+        for kind, curves in plan.quantities.items()
+        for title, members in _titled(kind, curves).items()
         if (names := [name for series in members for name in series.names])
     ]
-    if any(UNKNOWN in series.values for series in plan.sparsities):
+    if any(UNKNOWN in series.values for some in plan.quantities.values() for series in some):
         lines.append("?: depends on the model's weights")
     return lines
 
 
 def as_data(plan: Timeline) -> dict[str, Any]:
     events = _events(plan)
-    kinds = {"learning_rate": plan.rates, "weight_decay": plan.decays, "sparsity": plan.sparsities}
+    kinds = {kind.replace(" ", "_"): curves for kind, curves in plan.quantities.items()}
 
     def row(epoch: float) -> dict[str, Any]:
         step = plan.clock.first_step(epoch)
-        values = {kind: [_known(s.at(step)) for s in courses] for kind, courses in kinds.items()}
+        values = {kind: [_known(s.at(step)) for s in curves] for kind, curves in kinds.items()}
         about = {"epoch": epoch, "step": step, "phase": plan.phase_at(epoch)}
         return {**about, **values, "events": events.get(epoch, [])}
 
@@ -69,7 +69,7 @@ def as_data(plan: Timeline) -> dict[str, Any]:
         "steps_per_epoch": plan.clock.steps_per_epoch,
         "phases": [phase._asdict() for phase in plan.phases],
         "rows": [row(epoch) for epoch in _epochs(plan, events)],
-        **{kind: [changes(series) for series in courses] for kind, courses in kinds.items()},
+        **{kind: [changes(series) for series in curves] for kind, curves in kinds.items()},
     }
 
 
@@ -77,25 +77,22 @@ def _known(value: float | None) -> float | str | None:
     return "unknown" if value == UNKNOWN else value
 
 
-def _percent(sparsity: float) -> str:
-    return "?" if sparsity == UNKNOWN else f"{sparsity:.1%}"
+def _titled(kind: str, curves: Sequence[Series]) -> dict[str, Sequence[Series]]:
+    if 1 < len(curves) <= _MOST_COLUMNS:
+        return {f"{kind} {number}": [series] for number, series in enumerate(curves, 1)}
+    return {kind: curves}
 
 
-def _titled(kind: str, courses: Sequence[Series]) -> dict[str, Sequence[Series]]:
-    if 1 < len(courses) <= _MOST_COLUMNS:
-        return {f"{kind} {number}": [series] for number, series in enumerate(courses, 1)}
-    return {kind: courses}
-
-
-def _columns(
-    kind: str, courses: Sequence[Series], steps: Sequence[int], spell: Callable[[float], str]
-) -> Iterator[tuple[str, list[str]]]:
-    def cell(members: Sequence[Series], step: int) -> str:
+def _columns(plan: Timeline, steps: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
+    def cell(members: Sequence[Series], step: int, style: str) -> str:
         values = sorted(value for series in members if (value := series.at(step)) is not None)
-        return " to ".join(dict.fromkeys(map(spell, values[:1] + values[-1:])))
+        ends = ("?" if v == UNKNOWN else format(v, style) for v in values[:1] + values[-1:])
+        return " to ".join(dict.fromkeys(ends))
 
-    for title, members in _titled(kind, courses).items():
-        yield title, [cell(members, step) for step in steps]
+    for kind, curves in plan.quantities.items():
+        style = ".1%" if kind == SPARSITY else ".3g"
+        for title, members in _titled(kind, curves).items():
+            yield title, [cell(members, step, style) for step in steps]
 
 
 def _epochs(plan: Timeline, events: dict[float, list[str]]) -> list[float]:
@@ -130,7 +127,7 @@ def _events_of(modifier: Modifier) -> Iterator[tuple[float, str]]:
 
 
 def other_epochs(modifier: Modifier) -> Iterator[tuple[str, float]]:
-    """The moments that a modifier names besides its start and its end, after their fields."""
+    """Each (field, epoch) that a modifier names besides its start and its end."""
     for field in modifier.epoch_fields:
         epoch = getattr(modifier, field)
         if field not in Modifier.epoch_fields and epoch is not None and epoch >= 0:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recipemgr.errors import UserError, require
-from recipemgr.preview.timeline import UNKNOWN, Series, Timeline
+from recipemgr.preview.simulation import UNKNOWN
+from recipemgr.preview.timeline import Series, Timeline
 from recipemgr.utils.files import replacing
-from recipemgr.utils.table import few, one_line
+from recipemgr.utils.text import few, one_line
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -44,8 +45,10 @@ def figure(plan: Timeline) -> Figure:
     from matplotlib.patches import Patch
     from matplotlib.ticker import PercentFormatter
 
-    picture = Figure(figsize=(8, 4.4), layout="constrained")
-    above, below = picture.subplots(2, sharex=True)
+    picture = Figure(figsize=(8, 2.2 * (2 + len(plan.others))), layout="constrained")
+    above, *between, below = picture.subplots(2 + len(plan.others), sharex=True)
+    for axes, (quantity, curves) in zip(between, plan.others.items(), strict=True):
+        _draw(axes, plan, curves, quantity, "")
     _draw(above, plan, plan.rates, "learning rate", "left to the optimizer")
     _draw(below, plan, plan.sparsities, "sparsity", "no schedule of sparsities")
     above.set_ylim(bottom=0)
@@ -57,19 +60,19 @@ def figure(plan: Timeline) -> Figure:
     return picture
 
 
-def _draw(axes: Axes, plan: Timeline, courses: Sequence[Series], title: str, none: str) -> None:
+def _draw(axes: Axes, plan: Timeline, curves: Sequence[Series], title: str, if_empty: str) -> None:
     for phase in plan.phases[:-1]:
         axes.axvspan(phase.start, phase.end, color=_SHADES[phase.name], linewidth=0)
-    for series in courses:
+    for series in curves:
         epochs = [*map(plan.clock.epoch_of, series.steps), plan.epochs or 1]
         values = [math.nan if value in (None, UNKNOWN) else value for value in series.values]
         axes.stairs(values, epochs, baseline=None, linewidth=1.8)
     axes.set_ylabel(title)
     axes.spines[["top", "right"]].set_visible(False)
-    if not courses:
-        axes.text(0.5, 0.5, none, transform=axes.transAxes, ha="center", color="#666666")
-    elif 1 < len(courses) <= _MOST_LABELS:
+    if not curves:
+        axes.text(0.5, 0.5, if_empty, transform=axes.transAxes, ha="center", color="#666666")
+    elif 1 < len(curves) <= _MOST_LABELS:
         # matplotlib drops a label that starts with _, and reads $...$ as mathematics.
-        labels = [f" {one_line(few(series.names, 1))}".replace("$", r"\$") for series in courses]
-        lines = list(axes.patches)[-len(courses) :]
+        labels = [f" {one_line(few(series.names, 1))}".replace("$", r"\$") for series in curves]
+        lines = list(axes.patches)[-len(curves) :]
         axes.legend(lines, labels, loc="best", fontsize="small")

@@ -5,26 +5,23 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from recipemgr.errors import UserError
-from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.pruning.gradual import GradualPruningModifier
-from recipemgr.modifiers.pruning.pruner import PruningModifier
-from recipemgr.preview.simulation import sets_optimizer, simulate
+from recipemgr.modifiers.forecast import SPARSITY, Planned
+from recipemgr.modifiers.hyperparameters import KEYS
+from recipemgr.preview.simulation import optimizer_groups, updates
 from recipemgr.recipe import Recipe
 from recipemgr.schedule.clock import Clock, reached
 
 USUAL_STEPS_PER_EPOCH = 100
-# In values worked out: the second is for a step size that was asked for.
+# How many values a plan may work out: by default, and at a steps_per_epoch that was asked for.
 _USUAL_WORK, _MAX_WORK = 300_000, 30_000_000
 _WORK_OF_A_STEP = 5
-
-UNKNOWN = math.inf  # a sparsity that depends on the model's weights
 
 
 @dataclass
@@ -52,13 +49,20 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """It runs to one step past the end, which shows what ``finalize`` leaves."""
+    """The planned values, to one step past the end, which shows what ``finalize`` leaves."""
 
     recipe: Recipe
     clock: Clock
     rates: list[Series]  # named by optimizer group
     decays: list[Series]
     sparsities: list[Series]  # named by the entries of ``params``
+    others: dict[str, list[Series]]  # by quantity, whatever else the modifiers plan
+
+    @property
+    def quantities(self) -> dict[str, list[Series]]:
+        """All series, by the title of their columns."""
+        usual = {"learning rate": self.rates, "weight decay": self.decays}
+        return {**usual, SPARSITY: self.sparsities, **self.others}
 
     @property
     def epochs(self) -> int:
@@ -70,20 +74,18 @@ class Timeline:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        """The last one has no length: it is what the run ends as."""
-        pruners, quantizers = self.recipe.of_kind("pruning"), self.recipe.of_kind("quantization")
-        starts, ends = [m.start_epoch for m in pruners], [m.end_epoch for m in pruners]
-        pruning = min(starts, default=0), max(ends, default=0)
-        marks = {0, self.epochs, *pruning, *(m.start_epoch for m in quantizers)}
+        """The phases in order. The last has no length: it is the state that the run ends in."""
+        marks = {0, self.epochs, *itertools.chain(*self.recipe.changes.values())}
         phases: list[Phase] = []
         for start, end in itertools.pairwise(sorted(mark for mark in marks if mark >= 0)):
-            middle = (start + end) / 2
-            changing = "pruning" if pruning[0] <= middle <= pruning[1] else "quantizing"
-            name = self.recipe.phase(middle) or changing
+            name = self.recipe.phase_or_change((start + end) / 2)
             if phases and phases[-1].name == name:
                 start = phases.pop().start
             phases.append(Phase(name, start, end))
-        return [*phases, Phase(self.recipe.phase(self.epochs + 1) or "", self.epochs, self.epochs)]
+        return [
+            *phases,
+            Phase(self.recipe.phase_or_change(self.epochs + 1), self.epochs, self.epochs),
+        ]
 
     def phase_at(self, epoch: float) -> str:
         return next(phase.name for phase in reversed(self.phases) if reached(epoch, phase.start))
@@ -91,24 +93,51 @@ class Timeline:
 
 def timeline(recipe: Recipe, steps_per_epoch: float | None = None) -> Timeline:
     """With no ``steps_per_epoch``, the recipe's, or a usual one, or less if the run is long."""
-    setters = [m for m in recipe.ordered if sets_optimizer(m)]
+    setters = [m for m in recipe.ordered if m.hyperparameter]
     named = sorted({index for m in setters for index in groups_of(m) or ()})
     ramps, followers = _distinct_ramps(recipe)
     width = _WORK_OF_A_STEP + len(named) + len(ramps) + len(followers) + _most_at_once(setters)
     clock = Clock(_step_size(recipe, steps_per_epoch, width))
+    last_step = clock.first_step(max(recipe.max_epochs, 0))
 
-    groups = [*(f"group {index}" for index in named), "other groups"] if named else []
-    rates, decays = ([Series([name]) for name in groups] or [Series([])] for _ in range(2))
-    sparsities = {places: Series(entries) for places, entries in followers.items()}
-    acting = [*ramps, *(_renumbered(m, named) for m in setters)]
-    steps = range(clock.first_step(max(recipe.max_epochs, 0)) + 1)
-    for step, now in zip(steps, simulate(acting, clock.steps_per_epoch, len(rates)), strict=False):
-        for series, value in zip((*rates, *decays), (*now.lr, *now.weight_decay), strict=True):
+    def series_of(modifier: Modifier, planned: Planned) -> Series:
+        series = Series([*planned.params] or [modifier.tag])
+        for step, value in updates(planned, modifier.window, clock, last_step).items():
             series.note(step, value)
-        for places, series in sparsities.items():
-            held = (now.sparsities[place] for place in places if place in now.sparsities)
-            series.note(step, max((UNKNOWN if s is None else s for s in held), default=None))
-    return Timeline(recipe, clock, _merged(rates), _merged(decays), _merged(sparsities.values()))
+        return series
+
+    rates, decays = _hyperparameters(setters, named, clock, last_step)
+    curves = [series_of(*ramp) for ramp in ramps]
+    sparsities = [_highest([curves[i] for i in some], names) for some, names in followers.items()]
+    others: dict[str, list[Series]] = {}
+    for modifier in recipe.ordered:
+        for planned in modifier.planned():
+            if planned.quantity != SPARSITY:
+                others.setdefault(planned.quantity, []).append(series_of(modifier, planned))
+    return Timeline(recipe, clock, rates, decays, _merged(sparsities), others)
+
+
+def _hyperparameters(
+    setters: list[Modifier], named: list[int], clock: Clock, last_step: int
+) -> list[list[Series]]:
+    """The learning rates and the weight decays, of the ``named`` groups and of all others."""
+    names = [[f"group {index}"] for index in named] + [["other groups"] if named else []]
+    found = {key: [Series(name) for name in names] for key in KEYS}
+    run = optimizer_groups([_renumbered(m, named) for m in setters], clock, len(names))
+    for step, groups in zip(range(last_step + 1), run, strict=False):
+        for key in KEYS:
+            for series, group in zip(found[key], groups, strict=True):
+                series.note(step, group[key])
+    return [_merged(found[key]) for key in KEYS]
+
+
+def _highest(curves: list[Series], names: list[str]) -> Series:
+    """Where several masks are held on one tensor, the sparsest decides."""
+    highest = Series(names)
+    for step in sorted({step for curve in curves for step in curve.steps}):
+        held = (value for curve in curves if (value := curve.at(step)) is not None)
+        highest.note(step, max(held, default=None))
+    return highest
 
 
 def groups_of(modifier: Modifier) -> tuple[int, ...] | None:
@@ -116,34 +145,29 @@ def groups_of(modifier: Modifier) -> tuple[int, ...] | None:
     return getattr(modifier, "param_groups", None) or None
 
 
-def ramps_of(pruner: PruningModifier) -> Iterator[PruningModifier]:
-    """The pruner itself, or one for each sparsity of its map."""
-    if isinstance(pruner, GradualPruningModifier) and isinstance(pruner.final_sparsity, dict):
-        taken: set[str] = set()
-        for sparsity, listed in sorted(pruner.final_sparsity.items()):  # the lowest wins
-            if entries := tuple(entry for entry in listed if entry not in taken):
-                taken.update(entries)
-                yield pruner.model_copy(update={"final_sparsity": sparsity, "params": entries})
-    else:
-        yield pruner
+def ramps_of(modifier: Modifier) -> list[Planned]:
+    """The sparsities that a modifier schedules. Only a pruner has any."""
+    return [planned for planned in modifier.planned() if planned.quantity == SPARSITY]
 
 
 def _renumbered(modifier: Modifier, named: list[int]) -> Modifier:
-    """So that naming group 1,000,000 does not call for a million of them."""
+    """Number the named groups from 0, so that group 1,000,000 needs no million others."""
     groups = groups_of(modifier)
     places = groups and tuple(bisect.bisect_left(named, index) for index in groups)
     return modifier.model_copy(update={"param_groups": places}) if places else modifier
 
 
-def _distinct_ramps(recipe: Recipe) -> tuple[list[Modifier], dict[frozenset[int], list[str]]]:
+def _distinct_ramps(
+    recipe: Recipe,
+) -> tuple[list[tuple[Modifier, Planned]], dict[frozenset[int], list[str]]]:
     """Each schedule once, and the entries of ``params`` by the schedules that they follow."""
-    ramps: dict[str, tuple[int, Modifier]] = {}
+    ramps: dict[str, tuple[int, tuple[Modifier, Planned]]] = {}
     followed: dict[str, set[int]] = {}
     for pruner in recipe.ordered:
-        for ramp in ramps_of(pruner) if isinstance(pruner, PruningModifier) else ():
-            schedule = repr((ramp.tag, [item for item in ramp if item[0] != "params"]))
-            place, _ = ramps.setdefault(schedule, (len(ramps), ramp))
-            for entry in ramp.params or [ALL_PRUNABLE]:
+        fields = repr((pruner.tag, [item for item in pruner if item[0] != "params"]))
+        for number, ramp in enumerate(ramps_of(pruner)):
+            place, _ = ramps.setdefault(f"{number}{fields}", (len(ramps), (pruner, ramp)))
+            for entry in ramp.params or [pruner.tag]:
                 followed.setdefault(entry, set()).add(place)
     followers: dict[frozenset[int], list[str]] = {}
     for entry, places in followed.items():

@@ -69,15 +69,30 @@ class Recipe:
 
     def phase(self, epoch: float) -> str | None:
         """The phase at ``epoch``, such as ``pruned``, or None while the model is changing."""
-        pruners = self.of_kind("pruning")
-        pruned_at = max((m.end_epoch for m in pruners), default=math.inf)
-        quantizing = [m.start_epoch for m in self.of_kind("quantization")]
-        quantized_at = max(quantizing, default=math.inf)
-        spans = (([m.start_epoch for m in pruners], pruned_at), (quantizing, quantized_at))
-        if any(
-            starts and reached(epoch, min(starts)) and reached(end, epoch) for starts, end in spans
-        ):
-            return None
+        name = self.phase_or_change(epoch)
+        return None if name in ("pruning", "quantizing") else name
+
+    @cached_property
+    def changes(self) -> dict[str, tuple[float, float]]:
+        """The first and last epoch of ``pruning`` and of ``quantizing``, if the recipe has any."""
+        spans = {
+            "pruning": [(m.start_epoch, m.end_epoch) for m in self.of_kind("pruning")],
+            "quantizing": [(m.start_epoch, m.start_epoch) for m in self.of_kind("quantization")],
+        }
+        return {
+            name: (min(start for start, _ in some), max(end for _, end in some))
+            for name, some in spans.items()
+            if some
+        }
+
+    def phase_or_change(self, epoch: float) -> str:
+        """The phase at ``epoch``, or the name of the change that is under way."""
+        for name, (start, end) in self.changes.items():
+            if reached(epoch, start) and reached(end, epoch):
+                return name
+        pruned_at, quantized_at = (
+            self.changes.get(name, (0, math.inf))[1] for name in ("pruning", "quantizing")
+        )
         pruned, quantized = epoch > pruned_at, epoch > quantized_at
         if pruned and quantized:
             return "quantized_pruned" if reached(pruned_at, quantized_at) else "pruned_quantized"

@@ -6,22 +6,18 @@ It stays the same object, because a proxy is what breaks schedulers, scalers and
 from __future__ import annotations
 
 import functools
-import sys
-import traceback
+import itertools
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from recipemgr.errors import UserError, warn
-from recipemgr.model.torch_compat import uncompiled
+from recipemgr.model.torch_compat import in_distributed_checkpoint, optimizer_step_depth, uncompiled
 from recipemgr.run.attachment import Run
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# The function that torch puts around each class's step, and that calls the hooks.
-_HOOK_CALLER = Optimizer.profile_hook_step(len).__code__
 RIVAL_RATE = "the recipe sets the learning rate, and so does an LR scheduler or other code"
 
 
@@ -48,10 +44,11 @@ class Stepper:
     def __init__(self, run: Run, optimizer: Optimizer) -> None:
         self.run = run
         self.steps_taken = 0  # real ones, whether or not the clock was held
-        self.watches_rate = any("learning_rate" in action.spec.kinds for action in run.actions)
+        self.watches_rate = any(action.spec.hyperparameter == "lr" for action in run.actions)
         self._optimizer = optimizer
-        self._faces: list[Any] = []
+        self._holders: list[Any] = []  # of the wrapped_* attributes
         self._depth = 0  # above 1 while a subclass's step is in super().step()
+        self._step: Iterator[None] = iter(())  # what is left of the step in progress
         self._hooks = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -60,21 +57,21 @@ class Stepper:
         run.on_clock_change = self._follow_run
         self._watch_rate()
 
-    def show_on(self, face: Any, **attributes: Any) -> None:
-        """Give ``face`` the attributes of SparseML's wrapper, and keep them current."""
-        vars(face).update(
+    def expose_on(self, holder: Any, **attributes: Any) -> None:
+        """Give ``holder`` the attributes of SparseML's wrapper, and keep them current."""
+        vars(holder).update(
             attributes,
             emulated_step=self.emulated_step,
             loss_update=self.loss_update,
             wrapped_steps_per_epoch=self.run.clock.steps_per_epoch,
         )
-        self._faces.append(face)
+        self._holders.append(holder)
         self._follow_run()
 
     def _follow_run(self) -> None:
         clock = self.run.clock
-        for face in self._faces:
-            face.wrapped_steps, face.wrapped_epoch = clock.step, clock.epoch
+        for holder in self._holders:
+            holder.wrapped_steps, holder.wrapped_epoch = clock.step, clock.epoch
         if self.run.ended:
             for hook in self._hooks:
                 hook.remove()
@@ -84,68 +81,57 @@ class Stepper:
         """Move the schedule by one step, without training."""
         if self.run.ended:
             raise UserError("the recipe is no longer attached: it was finalized or replaced")
-        self.run.begin_step()
-        self.run.settle()
-        self.run.advance()
+        self.run.emulate_step()
 
     @uncompiled
     def loss_update(self, loss: Tensor, **inputs: Any) -> Tensor:
         """The loss with any distillation added, at the present epoch."""
-        if self.run.ended:
-            return loss
-        return self.run.loss_update(loss, self.run.clock.epoch, **inputs)
+        return self.run.loss_update(loss, **inputs)
 
     @uncompiled
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
-        # The depth alone won't do: a step that raised never came back down.
-        if self._depth and sum(frame.f_code is _HOOK_CALLER for frame in stack()) > 1:
+        # The depth alone is not enough: a step that raised never called _after.
+        if self._depth and optimizer_step_depth() > 1:
             self._depth += 1
             return None
         self._depth = 0
         if not optimizer.state and _only_creates_state(optimizer):
             return None
         self._depth = 1
-        if self.watches_rate:
-            self._watch_rate()
-        if self.run.see_gradients or self.run.before_optimizer:
-            return self._begin_around_gradients(args, kwargs)
-        self.run.begin_step()
-        return None
+        self._watch_rate()
+        # args[0] is the optimizer.
+        by_keyword = kwargs.get("closure") is not None
+        closure = kwargs["closure"] if by_keyword else args[1] if len(args) > 1 else None
+        waits = self.run.needs_gradients and callable(closure)
+        self._step = self.run.step(closure=waits)
+        next(self._step)
+        if not waits:
+            return None
+        closure = self._resuming_after(closure)
+        if by_keyword:
+            return args, {**kwargs, "closure": closure}
+        return (args[0], closure, *args[2:]), kwargs
 
     @uncompiled
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._depth == 1:
             self.steps_taken += 1
-            self.run.settle()
-            self.run.advance()
+            rest, self._step = self._step, iter(())
+            list(rest)
         self._depth = max(0, self._depth - 1)
 
-    def _begin_around_gradients(self, args: Any, kwargs: Any) -> _Arguments | None:
-        """With a closure, the gradients exist only once it has run."""
-        run = self.run
-        by_keyword = kwargs.get("closure") is not None
-        if not by_keyword and not (len(args) > 1 and callable(args[1])):  # 0 is the optimizer
-            for moment in (*run.see_gradients, run.begin_step, *run.before_optimizer):
-                moment()
-            return None
-        run.begin_step()
-        closure = kwargs["closure"] if by_keyword else args[1]
-        waiting = [*run.see_gradients, *run.before_optimizer]
-
-        @uncompiled
-        def notify() -> None:
-            while waiting:  # LBFGS calls its closure many times in one step
-                waiting.pop(0)()
+    def _resuming_after(self, closure: Any) -> Any:
+        """``closure``, followed by the part of the step that needs its gradients."""
+        once = itertools.islice(self._step, 1)  # LBFGS calls its closure many times in one step
+        resume = uncompiled(lambda: next(once, None))
 
         @functools.wraps(closure, updated=())
         def followed() -> Any:
             loss = closure()
-            notify()
+            resume()
             return loss
 
-        if by_keyword:
-            return args, {**kwargs, "closure": followed}
-        return (args[0], followed, *args[2:]), kwargs
+        return followed
 
     def _watch_rate(self) -> None:
         if self.watches_rate and (
@@ -156,17 +142,10 @@ class Stepper:
             warn(f"{RIVAL_RATE}: remove one of them")
 
 
-def stack() -> Iterator[FrameType]:
-    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
 def _only_creates_state(optimizer: Optimizer) -> bool:
     """Whether this is the fake step, at a rate of 0, of ``torch.distributed.checkpoint``."""
     rate = optimizer.param_groups[0].get("lr")
-    return (isinstance(rate, Tensor) or not rate) and any(
-        frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint")
-        for frame in stack()
-    )
+    return (isinstance(rate, Tensor) or not rate) and in_distributed_checkpoint()
 
 
 class ScalerWrapper:

@@ -37,27 +37,21 @@ def _batches(run: Run, loader: Iterable[T], length: int | None) -> Iterator[T]:
     end = start.next_epoch()
 
     def reach(position: Position) -> None:
-        if not run.ended:
-            run.emulate_until(position.step(steps_per_epoch))
-            run.position = position
-
-    def advance() -> None:
-        # A step finishes its batch at once, so a checkpoint made after it skips that batch.
-        if run.clock.step < (finished if length else end).step(steps_per_epoch):
-            run.tick()
-        reach(finished)
+        run.advance_to(position.step(steps_per_epoch))
+        run.position = position
 
     reach(start)
     try:
         for seen, batch in itertools.islice(enumerate(loader, 1), start.batches, None):
             finished = dataclasses.replace(start, batches=min(seen, length or seen))
-            run.advance = advance
+            limit = (finished if length else end).step(steps_per_epoch)
+            run.advance_to(run.clock.step, limit=limit, batch=finished)
             yield batch
             reach(finished)
         reach(end)
     finally:
-        if run.advance is advance:
-            run.advance = run.tick
+        if run.open_batch is finished:  # the loop was left early: the clock runs freely again
+            run.advance_to(run.clock.step)
 
 
 def _resume(saved: Position | None, clock: Clock, length: int | None) -> Position:

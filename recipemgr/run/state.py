@@ -15,6 +15,7 @@ from recipemgr.modifiers.action import Action
 from recipemgr.recipe import Recipe, dump, load
 from recipemgr.run.attachment import Run
 from recipemgr.schedule.clock import Clock, Position
+from recipemgr.utils.version import check_version
 
 FORMAT_VERSION = 1
 
@@ -30,8 +31,8 @@ def capture(recipe: Recipe, run: Run | None) -> dict[str, Any]:
         "position": run.position and list(dataclasses.astuple(run.position)),
         "settings": run.context.settings.state_dict(),
         "modifiers": {
-            str(place): {"last_update": action.last_update, "state": action.state_dict()}
-            for place, action in enumerate(run.actions)
+            str(index): {"last_update": action.last_update, "state": action.state_dict()}
+            for index, action in enumerate(run.actions)
         },
     }
 
@@ -41,14 +42,10 @@ def clock_of(state: Mapping[str, Any]) -> Clock:
 
 
 def check(state: Mapping[str, Any], recipe: Recipe, strict: bool) -> None:
-    """Refuse what is no manager's state, or with ``strict`` is another recipe's."""
+    """Refuse anything but a manager's state and, with ``strict``, that of another recipe."""
     if not isinstance(state, Mapping) or not {"format_version", "recipe"} <= state.keys():
         raise UserError("this is not the state_dict of a recipemgr manager")
-    if state["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"the manager's state has format version {state['format_version']}, and this "
-            f"recipemgr reads up to {FORMAT_VERSION}: upgrade recipemgr"
-        )
+    check_version("the manager's state", state["format_version"], FORMAT_VERSION)
     if strict and (change := _change(state, recipe)):
         raise RecipeError(
             f"the state was saved under another recipe: {change}. With strict=False, the "
@@ -78,19 +75,19 @@ def _change(state: Mapping[str, Any], recipe: Recipe) -> str | None:
 def matched(
     state: Mapping[str, Any], recipe: Recipe, run: Run
 ) -> dict[Action[Any], Mapping[str, Any]]:
-    """Each action's saved entry, checked against the model. The others make a late start."""
+    """Each action's saved entry, checked against the model. Actions with none start late."""
     if "modifiers" not in state:
         return {}
-    entries = [state["modifiers"][str(place)] for place in range(len(state["modifiers"]))]
+    entries = [state["modifiers"][str(index)] for index in range(len(state["modifiers"]))]
     if _change(state, recipe) is None:
         found = dict(zip(run.actions, entries, strict=True))
     else:
         found = {}
         spare = list(zip(_saved_recipe(state, recipe).ordered, entries, strict=True))
         for action in run.actions:
-            place = next((i for i, (spec, _) in enumerate(spare) if spec == action.spec), None)
-            if place is not None and not action.replays:
-                found[action] = spare.pop(place)[1]
+            index = next((i for i, (spec, _) in enumerate(spare) if spec == action.spec), None)
+            if index is not None and not action.replays:
+                found[action] = spare.pop(index)[1]
     found = {action: found[action] for action in run.installed if action in found}
     for action, entry in found.items():
         action.check_state(entry.get("state", {}))

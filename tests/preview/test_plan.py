@@ -51,7 +51,7 @@ def test_a_real_run_equals_its_plan(text, steps_per_epoch):
                 assert group[key] == (OWN[key] if value is None else value)
         for name in ("fc1.weight", "fc2.weight"):
             weight, target = run.model.get_parameter(name), planned(plan.sparsities, [name], step)
-            masks = run.manager._run.context.masks.of(name)
+            masks = run.manager.run.context.masks.of(name)
             pruned = sum(int((keep == 0).sum()) for keep in masks)
             assert pruned == round((target or 0) * weight.numel()) <= (weight == 0).sum()
 

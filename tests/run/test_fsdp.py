@@ -84,7 +84,7 @@ def nothing_is_gathered(_):
         if event.name.startswith("gloo:"):
             exchanged += [torch.Size(shape).numel() for shape in event.input_shapes]
     assert 0 < sum(exchanged) < model.fc1.weight.numel()  # bytes: a quarter of its size
-    for _name, keep in run.manager._run.context.masks.items():
+    for _name, keep in run.manager.run.context.masks.items():
         assert keep.placements == (Shard(0),)
 
 

@@ -357,23 +357,3 @@ class _WatchingPruner(Pruner[P]):
     def see_gradients(self) -> None:
         if not self.has_ended:
             self.scorer.see_gradients()
-
-
-def overlaps(actions: Iterable[Action[Any]]) -> Iterable[RecipeError]:
-    """A fault for each pruner that would change a mask while another one does."""
-    latest: dict[str, Pruner[Any]] = {}  # by parameter, the pruner so far that ends last
-    pruners = [action for action in actions if isinstance(action, Pruner)]
-    for pruner in sorted(pruners, key=lambda p: (p.window.start, p.window.end)):
-        shared = [
-            n for n in pruner.params if n in latest and pruner.window.overlaps(latest[n].window)
-        ]
-        if shared:
-            rival = latest[shared[0]].spec
-            problem = (
-                f"{pruner.spec.tag} and the {rival.tag} of epochs {rival.start_epoch:g} to "
-                f"{rival.end_epoch:g} would both prune {', '.join(shared[:5])} at the same time"
-            )
-            yield from pruner.spec.origin.locate(RecipeError(problem, field="params"))
-        for name in pruner.params:
-            if name not in latest or pruner.window.end >= latest[name].window.end:
-                latest[name] = pruner

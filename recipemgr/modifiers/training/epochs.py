@@ -16,23 +16,38 @@ from recipemgr.schedule.clock import reached
 
 @register
 class EpochRangeModifier(Modifier):
-    """Says how long the run is, through `min_epochs` and `max_epochs`."""
+    """Says how long the run is, through the manager's `min_epochs` and `max_epochs`.
+
+    Example:
+        >>> modifier = EpochRangeModifier(start_epoch=0, end_epoch=30)
+    """
 
     kinds = ("epoch",)
 
     start_epoch: Epoch
+    """The epoch at which the run starts."""
     end_epoch: Epoch
+    """The epoch at which the run ends. -1 leaves that to the other modifiers."""
 
 
 @register
 class TrainableParamsModifier(Modifier):
-    """Freezes or thaws parameters at the start, and restores their flags at the end."""
+    """Freezes or unfreezes parameters at the start, and restores `requires_grad` at the end.
+
+    Example:
+        >>> modifier = TrainableParamsModifier(
+        ...     params=["re:backbone.*"], trainable=False, end_epoch=2
+        ... )
+    """
 
     freezes_parameters = True
 
     params: Params
+    """Parameter names, `re:PATTERN`, `__ALL__` or `__ALL_PRUNABLE__`."""
     trainable: bool
+    """False freezes the parameters, and true unfreezes them."""
     params_strict: bool = True
+    """Whether an entry of `params` that matches nothing is an error."""
 
     def attach(self, context: Context) -> Action[Any]:
         return _SetTrainable(self, context)
@@ -52,7 +67,7 @@ class _SetTrainable(Action[TrainableParamsModifier]):
 
     @property
     def _check_epoch(self) -> float:
-        """With several ranks, an epoch by which what thaws has been trained for a step."""
+        """When to compare the unfrozen parameters across ranks: once they have been trained."""
         if world_size() == 1 or self.context.optimizer is None:
             return math.inf
         thaw = self.window.start if self.spec.trainable else self.window.end
@@ -67,9 +82,9 @@ class _SetTrainable(Action[TrainableParamsModifier]):
         trained = self.context.clock.step > self._first_step
         if trained and reached(epoch, self._check_epoch) and not is_same_everywhere(self.params):
             warn(
-                f"the parameters that {self.spec.tag} has thawed differ between the ranks. DDP "
-                "never averages what was frozen when it wrapped the model: wrap it while they "
-                "are trainable, with find_unused_parameters=True, and call modify afterwards"
+                f"the parameters that {self.spec.tag} has unfrozen differ between the ranks. DDP "
+                "never averages parameters that were frozen when it wrapped the model: wrap it "
+                "while they are trainable, with find_unused_parameters=True, and then call modify"
             )
 
     def withdraw(self) -> None:

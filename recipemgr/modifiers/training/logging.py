@@ -16,10 +16,16 @@ _LOG = logging.getLogger("recipemgr.sparsity")
 
 @register
 class SparsificationLoggingModifier(Modifier):
-    """Log the sparsity of each prunable weight, and of all, to `recipemgr.sparsity` at INFO."""
+    """Logs the sparsity of each prunable weight, and of all, to `recipemgr.sparsity` at INFO.
+
+    Example:
+        >>> modifier = SparsificationLoggingModifier(start_epoch=0, update_frequency=0.5)
+    """
 
     start_epoch: Epoch
+    """When it starts. -1 is from the beginning."""
     update_frequency: Frequency = 1.0
+    """Epochs between reports. -1 is every step."""
 
     def attach(self, context: Context) -> Action[Any]:
         return _Logging(self, context)

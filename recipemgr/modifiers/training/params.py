@@ -43,14 +43,24 @@ Values = Annotated[Any, BeforeValidator(_nested_numbers)]
 
 @register
 class SetParamModifier(Modifier):
-    """Copy `val`, nested lists of the parameter's shape, into parameters at `start_epoch`."""
+    """Copies `val` into parameters once, at `start_epoch`.
+
+    Example:
+        >>> modifier = SetParamModifier(params=["fc.bias"], val=[0.0, 1.0], start_epoch=2)
+    """
 
     ignores_end: ClassVar[bool] = True
 
     params: Params
+    """Parameter names, `re:PATTERN`, `__ALL__` or `__ALL_PRUNABLE__`."""
     val: Values
+    """The values, as nested lists of the parameter's shape."""
     params_strict: bool = True
+    """Whether an entry of `params` that matches nothing is an error."""
     start_epoch: Epoch = 0.0
+    """When it starts. -1 is from the beginning."""
+    end_epoch: Epoch = UNSET
+    """Accepted, with no effect."""
 
     def attach(self, context: Context) -> Action[Any]:
         return _SetParam(self, context, field="val", last_epoch=self.window.start)
@@ -58,16 +68,31 @@ class SetParamModifier(Modifier):
 
 @register
 class GradualParamModifier(Modifier):
-    """Move parameters from `init_val` to `final_val`, writing them at each update."""
+    """Moves parameters from `init_val` to `final_val`, writing them at each update.
+
+    Example:
+        >>> modifier = GradualParamModifier(
+        ...     params=["gate"], init_val=[0.0], final_val=[1.0],
+        ...     start_epoch=0, end_epoch=5, update_frequency=0.5,
+        ... )
+    """
 
     params: Params
+    """Parameter names, `re:PATTERN`, `__ALL__` or `__ALL_PRUNABLE__`."""
     init_val: Values
+    """The values at the start, as nested lists of the parameter's shape."""
     final_val: Values
+    """The values at the end, in the same shape."""
     start_epoch: Epoch
+    """When it starts. -1 is from the beginning."""
     end_epoch: Epoch
+    """When `final_val` is reached. It cannot be -1."""
     update_frequency: Frequency
+    """Epochs between updates. -1 is every step."""
     inter_func: Ramp = "linear"
+    """The shape of the ramp."""
     params_strict: bool = True
+    """Whether an entry of `params` that matches nothing is an error."""
 
     @model_validator(mode="after")
     def _is_a_ramp(self) -> Self:
@@ -96,7 +121,7 @@ class _Writer(Action[M]):
             for name, p in self._params.items()
             if p.shape != shape
         )
-        # A run that starts after the last write has weights that were trained on from it.
+        # A run that starts after the last write must not overwrite what was trained since.
         if context.clock.step > context.clock.first_step(last_epoch):
             self.last_update = last_epoch
 

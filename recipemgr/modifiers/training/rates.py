@@ -18,14 +18,23 @@ from recipemgr.schedule.curves import CURVES, blend, cycle_progress, sawtooth
 
 @register
 class SetLearningRateModifier(Modifier):
-    """Sets the learning rate once, at the start."""
+    """Sets the learning rate once, at `start_epoch`.
+
+    Example:
+        >>> modifier = SetLearningRateModifier(start_epoch=10, learning_rate=0.01)
+    """
 
     kinds = ("learning_rate",)
     ignores_end = True
 
+    end_epoch: Epoch = UNSET
+    """Accepted, with no effect."""
     learning_rate: NonNegative
+    """The learning rate to set."""
     param_groups: Many[Index] | None = None
+    """Indices of the optimizer's groups. Null is all, including those added later."""
     constant_logging: bool = False
+    """Accepted, with no effect."""
 
     def attach(self, context: Context) -> Action[Any]:
         return _SetOnce(self, context, "lr", self.learning_rate, self.param_groups)
@@ -33,13 +42,22 @@ class SetLearningRateModifier(Modifier):
 
 @register
 class SetWeightDecayModifier(Modifier):
-    """Sets the weight decay once, at the start."""
+    """Sets the weight decay once, at `start_epoch`.
+
+    Example:
+        >>> modifier = SetWeightDecayModifier(start_epoch=10, weight_decay=0.0)
+    """
 
     ignores_end = True
 
+    end_epoch: Epoch = UNSET
+    """Accepted, with no effect."""
     weight_decay: NonNegative
+    """The weight decay to set."""
     param_groups: Many[Index] | None = None
+    """Indices of the optimizer's groups. Null is all, including those added later."""
     constant_logging: bool = False
+    """Accepted, with no effect."""
 
     @property
     def hyperparameter(self) -> str:
@@ -51,26 +69,45 @@ class SetWeightDecayModifier(Modifier):
 
 @register
 class LearningRateFunctionModifier(Modifier):
-    """Moves the learning rate from `init_lr` to `final_lr`, at every step."""
+    """Moves the learning rate from `init_lr` to `final_lr`, a little at every step.
+
+    Example:
+        >>> modifier = LearningRateFunctionModifier(
+        ...     start_epoch=0, end_epoch=10, lr_func="cosine", init_lr=0.1, final_lr=0.001
+        ... )
+    """
 
     kinds = ("learning_rate",)
 
     start_epoch: Epoch
+    """When it starts. -1 is from the beginning."""
     end_epoch: Epoch
+    """When `final_lr` is reached. It must be after the start, so it cannot be -1."""
     lr_func: Literal["linear", "cosine", "cyclic_linear"]
+    """The shape of the curve."""
     init_lr: NonNegative
+    """The learning rate at the start."""
     final_lr: NonNegative
+    """The learning rate at the end, and at the end of each cycle."""
     cycle_epochs: Positive = 1.0
+    """The length of a cycle of `cyclic_linear`, in epochs."""
     param_groups: Many[Index] | None = None
+    """Indices of the optimizer's groups. Null is all, including those added later."""
     update_frequency: Number = UNSET
+    """Accepted, with no effect."""
     constant_logging: bool = False
+    """Accepted, with no effect."""
 
     @model_validator(mode="after")
-    def _lasts(self) -> Self:
+    def _has_a_length(self) -> Self:
         if self.end_epoch <= self.window.start:
             problem = f"must be above start_epoch, {self.start_epoch:g}, not {self.end_epoch:g}"
             raise RecipeError(problem, field="end_epoch")
         return self
+
+    @property
+    def sets_every_step(self) -> bool:
+        return True
 
     def attach(self, context: Context) -> Action[Any]:
         return _FollowFunction(self, context, "lr", self.param_groups)
@@ -109,17 +146,29 @@ class LearningRateModifier(Modifier):
 
     `lr_kwargs` holds `step_size` and `gamma` for `StepLR`, `gamma` for `ExponentialLR`,
     `milestones` (absolute epochs) and `gamma` for `MultiStepLR`, and `lr_min` and
-    `cycle_epochs` for `CosineAnnealingWarmRestarts`.
+    `cycle_epochs` for `CosineAnnealingWarmRestarts`. As in torch, the first three multiply
+    whatever learning rate a group has by `gamma`, even if something else has set it.
+
+    Example:
+        >>> modifier = LearningRateModifier(
+        ...     start_epoch=0, init_lr=0.1, lr_class="ExponentialLR", lr_kwargs={"gamma": 0.9}
+        ... )
     """
 
     kinds = ("learning_rate",)
 
     start_epoch: Epoch
+    """When it starts. -1 is from the beginning."""
     lr_class: Literal["StepLR", "ExponentialLR", "MultiStepLR", "CosineAnnealingWarmRestarts"]
+    """The scheduler to follow."""
     lr_kwargs: dict[str, Any]
+    """The scheduler's arguments, with lengths of time in epochs."""
     init_lr: NonNegative
+    """The learning rate at the start."""
     update_frequency: Number = UNSET
+    """Accepted, with no effect."""
     constant_logging: bool = False
+    """Accepted, with no effect."""
 
     @field_validator("lr_kwargs")
     @classmethod
@@ -128,8 +177,12 @@ class LearningRateModifier(Modifier):
             return kwargs
         return checked(_LR_KWARGS[info.data["lr_class"]], kwargs).model_dump(mode="json")
 
+    @property
+    def sets_every_step(self) -> bool:
+        return self.lr_class == "CosineAnnealingWarmRestarts"
+
     def attach(self, context: Context) -> Action[Any]:
-        action = _WarmRestarts if self.lr_class == "CosineAnnealingWarmRestarts" else _Decay
+        action = _WarmRestarts if self.sets_every_step else _Decay
         return action(self, context, "lr", None)
 
     def retimed(self, scale: float = 1.0, shift: float = 0.0) -> Self:
@@ -144,7 +197,7 @@ class LearningRateModifier(Modifier):
 
 
 class _Setter(Action[M]):
-    """Drives one setting of some of the optimizer's groups."""
+    """Sets one hyperparameter in some of the optimizer's groups."""
 
     replays = True
 
@@ -152,7 +205,7 @@ class _Setter(Action[M]):
         super().__init__(spec, context)
         self.key = key
         self.groups = groups
-        context.settings.check(key, groups)
+        context.settings.claim(key, groups)
 
     def set(self, value: float) -> None:
         self.context.settings.set(self.key, value, self.groups)
