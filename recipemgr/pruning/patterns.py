@@ -69,12 +69,14 @@ class Pattern:
         prune_lowest(ranked, number, shards)
 
 
+@dataclass(frozen=True)
 class Unstructured(Pattern):
     """Each weight is a unit."""
 
     has_axes = False
 
 
+@dataclass(frozen=True)
 class PerRow(Pattern):
     """Single weights, ranked within each output's row, as Wanda does (arXiv:2306.11695).
 

@@ -135,3 +135,27 @@ def test_hook_tables_and_their_reduce_ex():
         model(torch.ones(1))
         model.load_state_dict(layer.state_dict())
     assert calls == ["forward", "load"]
+
+
+def test_optimizer_step_depth():
+    class Nested(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    params, depths = [torch.zeros(1, requires_grad=True)], []
+    for optimizer in (torch.optim.SGD(params), Nested(params)):
+        optimizer.step(lambda: depths.append(torch_compat.optimizer_step_depth()))
+    assert (torch_compat.optimizer_step_depth(), depths) == (0, [1, 2])
+
+
+def test_in_distributed_checkpoint():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model, seen = torch.nn.Linear(2, 2), []
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.register_step_pre_hook(
+        lambda *_: seen.append(torch_compat.in_distributed_checkpoint())
+    )
+    get_optimizer_state_dict(model, optimizer)
+    optimizer.step()
+    assert seen == [True, False]

@@ -315,7 +315,7 @@ class Pruner(MaskHolder[P]):
 
     def _in_whole_units(self, epoch: float) -> dict[str, float]:
         """The sparsities that the pattern can give: half of 3 filters is 2."""
-        wanted = self.sparsities(math.inf if self.window.is_over(epoch) else epoch)
+        wanted = self.final_sparsities if self.window.is_over(epoch) else self.sparsities(epoch)
         if self.spec.ranks_globally or getattr(self.spec, "param_groups", None):
             return wanted
         units = {
