@@ -6,9 +6,7 @@ import html
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from recipemgr.utils.text import counted, few, one_line
-
-__all__ = ["Table", "counted", "few", "one_line", "paragraph"]
+from recipemgr.utils.text import one_line
 
 
 @dataclass(frozen=True)
