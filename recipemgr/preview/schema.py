@@ -7,7 +7,6 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from recipemgr.modifiers.base import REGISTRY
-from recipemgr.preview.glossary import meaning
 from recipemgr.recipe.model import METADATA
 from recipemgr.recipe.parse.sections import GROUP
 
@@ -24,10 +23,6 @@ def spec_schemas() -> dict[str, Schema]:
     """By name, each tag's fields and the mappings inside them, as validated."""
     _, combined = models_json_schema([(spec, "validation") for spec in REGISTRY.values()])
     schemas: dict[str, Schema] = combined["$defs"]
-    for name, schema in schemas.items():
-        for field, rule in schema["properties"].items():
-            if described := meaning(name, field):
-                rule.setdefault("description", described)
     return schemas
 
 

@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 import yaml
 
+from recipemgr import ScheduledModifierManager
 from recipemgr.preview.schema import recipe_schema, spec_schemas
 from recipemgr.recipe import bundled_names, read
 from tests.modifiers.contract.examples import EXAMPLES, example
@@ -76,6 +77,13 @@ def test_every_field_says_what_it_means():
     assert not [
         (t, name) for t, name, rule in fields if t in EXAMPLES and "description" not in rule
     ]
+
+
+@pytest.mark.parametrize("tag", EXAMPLES)
+def test_an_open_end_is_described_only_where_it_loads(tag):
+    meaning = spec_schemas()[tag]["properties"]["end_epoch"]["description"]
+    if "-1 is never" in meaning:
+        ScheduledModifierManager.from_yaml(example(tag, end_epoch=-1))
 
 
 def test_the_reference_of_modifiers_is_current():
