@@ -126,7 +126,10 @@ class Modifier(Spec):
 
     @property
     def origin(self) -> Origin:
-        """The file and line at which it was written."""
+        """The file and line at which it was written.
+
+        :meta private:
+        """
         return self._origin
 
     @property
@@ -136,12 +139,18 @@ class Modifier(Spec):
 
     @property
     def takes_any_keyword(self) -> bool:
-        """Whether ``attach`` is the user's own, and so may read keywords that we do not know."""
+        """Whether ``attach`` is the user's own, and so may read keywords that we do not know.
+
+        :meta private:
+        """
         return not type(self).attach.__module__.startswith("recipemgr.")
 
     @property
     def sets_every_step(self) -> bool:
-        """Whether it sets its ``hyperparameter`` at every step of its window."""
+        """Whether it sets its ``hyperparameter`` at every step of its window.
+
+        :meta private:
+        """
         return False
 
     def planned(self) -> Iterable[Planned]:
