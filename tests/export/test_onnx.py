@@ -84,8 +84,8 @@ def test_every_format_exports_with_pruned_channels_and_dead_gains(fields, path):
     with torch.no_grad():
         model.stem.weight[1] = model.fc.weight[2] = model.norm.weight[3] = 0
         model.norm.weight[4] = 1e-9
-    done = export_onnx(quantized(model, x, **fields), x, path)
-    assert error(model, path, Block.input(32)) < done.tolerance / 2
+    export_onnx(quantized(model, x, **fields), x, path)
+    assert error(model, path, Block.input(32)) < (0.2 if "weight_bits" in fields else 0.01)
     assert read(path).report.sparsity > 0.74
 
 
@@ -93,8 +93,9 @@ def test_every_format_exports_with_pruned_channels_and_dead_gains(fields, path):
 def test_torchvision_exports(family, path):
     x = torch.randn(16, 3, 32, 32)
     model = quantized(settled(torchvision_model(family), x), x)
-    done = export_onnx(model, x[:1], path)
-    assert error(model, path, x[:3]) < done.tolerance
+    export_onnx(model, x[:1], path)
+    # With random weights, these two amplify every value that rounds the other way.
+    assert error(model, path, x[:3]) < (0.3 if family in ("resnet", "mobilenet_v3") else 0.05)
     assert all(layer.bits == 8 for layer in read(path).report.layers)
     if family in ("resnet", "mobilenet_v2"):
         kernels = optimized(path)
@@ -130,10 +131,10 @@ def test_hand_written_models_export(net, names, path):
 def test_bert_with_any_length_of_sentence(path):
     model, x = bert(), sentences()
     axes = {name: {1: "tokens"} for name in x}
-    done = export_onnx(quantized(model, x), x, path, dynamic_axes=axes)
+    export_onnx(quantized(model, x), x, path, dynamic_axes=axes)
     assert interface(path)["attention_mask"] == ["batch", "tokens"]
     assert interface(path)["logits"] == ["batch", 2]
-    assert error(model, path, sentences(5, 11)) < done.tolerance
+    assert error(model, path, sentences(5, 11)) < 0.05
     assert len([layer for layer in read(path).report.layers if layer.bits == 8]) == 11
 
 

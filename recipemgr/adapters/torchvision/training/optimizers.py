@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 
 from recipemgr.adapters.torchvision.flags import Flags
 from recipemgr.errors import UserError
+from recipemgr.model.layers import RunningNorm
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+_NORMS = (RunningNorm, nn.LayerNorm, nn.GroupNorm)
 _EMBEDDINGS = ("class_token", "pos_embedding", "relative_position_bias_table")
 
 
