@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import inspect
 import itertools
+import operator
 import re
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -146,8 +147,8 @@ def map_tensors(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
         return getattr(value, "_make", type(value))(list(converted.values()))
     if isinstance(value, Mapping) and not isinstance(value, (dict, UserDict)):
         return converted
-    twin = copy.copy(value)
-    store = type(twin).__setitem__ if isinstance(twin, (Mapping, list)) else object.__setattr__
+    twin: Any = copy.copy(value)
+    store: Any = operator.setitem if isinstance(value, (Mapping, list)) else object.__setattr__
     for key, child in converted.items():
         store(twin, key, child)
     return twin
