@@ -27,8 +27,8 @@ def plan(
     """Show a recipe's rates, sparsities and phases over the epochs."""
     from recipemgr.preview import overview
     from recipemgr.preview.plot import save_plot
-    from recipemgr.preview.timeline import timeline
     from recipemgr.recipe import load, rescale
+    from recipemgr.run.forecast.timeline import timeline
     from recipemgr.utils.text import one_line
 
     loaded = load(recipe, recipe_args)

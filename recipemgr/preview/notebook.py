@@ -8,8 +8,8 @@ import io
 from recipemgr.errors import MissingExtraError
 from recipemgr.preview import overview
 from recipemgr.preview.plot import figure
-from recipemgr.preview.timeline import Timeline, timeline
 from recipemgr.recipe import Recipe
+from recipemgr.run.forecast.timeline import Timeline, timeline
 from recipemgr.utils.table import paragraph
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.forecast import SPARSITY
-from recipemgr.preview.simulation import UNKNOWN
-from recipemgr.preview.timeline import Series, Timeline
+from recipemgr.run.forecast.simulation import UNKNOWN
+from recipemgr.run.forecast.timeline import Series, Timeline, other_epochs
 from recipemgr.utils.table import Table
 from recipemgr.utils.text import counted, few
 
@@ -124,11 +124,3 @@ def _events_of(modifier: Modifier) -> Iterator[tuple[float, str]]:
         yield window.end, f"{name} ends"
     for field, epoch in other_epochs(modifier):
         yield epoch, field.removesuffix("_epoch")
-
-
-def other_epochs(modifier: Modifier) -> Iterator[tuple[str, float]]:
-    """Each (field, epoch) that a modifier names besides its start and its end."""
-    for field in modifier.epoch_fields:
-        epoch = getattr(modifier, field)
-        if field not in Modifier.epoch_fields and epoch is not None and epoch >= 0:
-            yield field, epoch

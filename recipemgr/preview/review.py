@@ -12,10 +12,10 @@ from torch import nn
 from recipemgr.errors import RecipeError, RecipeWarning
 from recipemgr.model.names import ALL_PRUNABLE, Targets
 from recipemgr.preview.effects import Effects, effects
-from recipemgr.preview.lints import lints
-from recipemgr.preview.timeline import USUAL_STEPS_PER_EPOCH, ramps_of
 from recipemgr.recipe import Recipe, salvage
 from recipemgr.run.attachment import overlaps
+from recipemgr.run.forecast.lints import lints
+from recipemgr.run.forecast.timeline import USUAL_STEPS_PER_EPOCH, ramps_of
 from recipemgr.utils.files import StrPath
 
 

@@ -8,8 +8,8 @@ from recipemgr.modifiers.base import REGISTRY
 from recipemgr.preview import overview
 from recipemgr.preview.effects import effects
 from recipemgr.preview.plot import figure
-from recipemgr.preview.timeline import timeline
 from recipemgr.recipe import Recipe
+from recipemgr.run.forecast.timeline import timeline
 from tests.toys import MLP, one_shot, pruning
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from recipemgr import ScheduledModifierManager
 from recipemgr.preview import overview
 from recipemgr.preview.plot import figure
-from recipemgr.preview.timeline import timeline
 from recipemgr.recipe import bundled_names, load, rescale
+from recipemgr.run.forecast.timeline import timeline
 from tests.modifiers.contract.examples import EXAMPLES, example
 from tests.recipe.samples import CLEAN, prune, quantize, rate, span
 from tests.recipe.strategies import RECIPES

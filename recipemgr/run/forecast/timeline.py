@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from recipemgr.errors import UserError
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.forecast import SPARSITY, Planned
 from recipemgr.modifiers.hyperparameters import KEYS
-from recipemgr.preview.simulation import optimizer_groups, updates
 from recipemgr.recipe import Recipe
+from recipemgr.run.forecast.simulation import optimizer_groups, updates
 from recipemgr.schedule.clock import Clock, reached
 
 USUAL_STEPS_PER_EPOCH = 100
@@ -148,6 +148,14 @@ def groups_of(modifier: Modifier) -> tuple[int, ...] | None:
 def ramps_of(modifier: Modifier) -> list[Planned]:
     """The sparsities that a modifier schedules. Only a pruner has any."""
     return [planned for planned in modifier.planned() if planned.quantity == SPARSITY]
+
+
+def other_epochs(modifier: Modifier) -> Iterator[tuple[str, float]]:
+    """Each (field, epoch) that a modifier names besides its start and its end."""
+    for field in modifier.epoch_fields:
+        epoch = getattr(modifier, field)
+        if field not in Modifier.epoch_fields and epoch is not None and epoch >= 0:
+            yield field, epoch
 
 
 def _renumbered(modifier: Modifier, named: list[int]) -> Modifier:

@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Iterator
 from recipemgr.errors import RecipeError
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.pruning.gradual import GradualPruningModifier
-from recipemgr.preview.overview import other_epochs
-from recipemgr.preview.timeline import groups_of, ramps_of, timeline
 from recipemgr.recipe import Recipe
+from recipemgr.run.forecast.timeline import groups_of, other_epochs, ramps_of, timeline
 from recipemgr.schedule.clock import Window, reached
 from recipemgr.utils.text import few
 

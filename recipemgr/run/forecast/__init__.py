@@ -1,0 +1,1 @@
+"""What a recipe will do, worked out before its run: the timeline, and the likely mistakes."""
