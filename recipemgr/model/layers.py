@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,7 @@ _WIDTH_ATTRIBUTES: dict[type, tuple[str, str, int]] = {
     nn.LayerNorm: ("normalized_shape", "normalized_shape", -1),
 }
 _CONV1D_WIDTHS = ("nx", "nf", -1)
+_NOT_MULTIPLIED = re.compile("bias|emb|pos|token|table")
 
 
 class Width(NamedTuple):
@@ -64,10 +66,26 @@ def is_prunable(layer: nn.Module, attribute: str) -> bool:
 
 
 def is_weight(layer: nn.Module, attribute: str, param: Tensor) -> bool:
-    """A prunable weight, a matrix of an RNN or a Bilinear, or one that a weight is made from."""
+    """A prunable weight, another matrix that a layer multiplies by, or what one is made from."""
     holders = (nn.RNNBase, nn.RNNCellBase, nn.Bilinear, nn.utils.parametrize.ParametrizationList)
     other = isinstance(layer, holders) or attribute.endswith(("weight_orig", "weight_v"))
-    return is_prunable(layer, attribute) or (other and param.dim() > 1)
+    if is_prunable(layer, attribute) or (other and param.dim() > 1):
+        return True
+    is_own_weight = attribute == "weight" and _is_matrix(layer, param)  # such as a router's
+    return is_own_weight or is_fused_experts(layer, attribute, param)
+
+
+def is_fused_experts(layer: nn.Module, attribute: str, param: Tensor) -> bool:
+    """Whether a parameter holds the matrices of several experts, with no Linear for each."""
+    if isinstance(layer, (Conv, nn.Bilinear)) or _NOT_MULTIPLIED.search(attribute):
+        return False
+    stacked = param.dim() == 3 and min(param.shape) > 1 and not attribute.startswith("original")
+    return _is_matrix(layer, param) and (stacked or "Expert" in type(layer).__name__)
+
+
+def _is_matrix(layer: nn.Module, param: Tensor) -> bool:
+    is_norm = any("Norm" in name for name in class_names(layer))
+    return not is_norm and sum(size > 1 for size in param.shape) > 1
 
 
 def output_axis(layer: nn.Module) -> int:

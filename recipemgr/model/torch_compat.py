@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 # Keeps torch.compile out of code that reads the clock, or each step would recompile. It is
 # torch.compiler.disable without the second that it takes to import the compiler.
@@ -24,6 +24,9 @@ uncompiled = _disable_dynamo
 
 # How torch.export takes inputs apart, classes that users have registered included.
 pytree = _pytree
+
+# Sees each operator that runs, below autograd and inside scripted code too.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 Conv = nn.modules.conv._ConvNd
 BatchNorm = nn.modules.batchnorm._BatchNorm

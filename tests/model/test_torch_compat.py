@@ -47,6 +47,17 @@ def test_orig_mod():
     assert torch.compile(layer, backend="eager")._modules == {"_orig_mod": layer}
 
 
+def test_dispatch_mode():
+    class Doubling(torch_compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return 2 * func(*args, **kwargs or {})
+
+    one = torch.ones(())
+    with Doubling():
+        result = one + one
+    assert result == 4
+
+
 def test_pytree():
     found, structure = torch_compat.pytree.tree_flatten_with_path([{"a": 1}])
     assert [(path[0].idx, path[1].key, leaf) for path, leaf in found] == [(0, "a", 1)]

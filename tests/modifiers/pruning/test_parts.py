@@ -144,7 +144,9 @@ def test_acdc_resets_the_momentum_of_adam(reset):
     optimizer = torch.optim.Adam(model.parameters())
     fields = SPAN | {"end_epoch": 4, "update_frequency": 1, "momentum_buffer_reset": reset}
     recipe = entry("ACDCPruningModifier", **fields, compression_sparsity=0.5)
-    Training(recipe, model, lambda _: optimizer).until(9)  # the first step of the second dense phase
+    Training(recipe, model, lambda _: optimizer).until(
+        9
+    )  # the first step of the second dense phase
     assert all(bool(s["exp_avg"].any()) != reset for s in optimizer.state.values())
     assert all(state["exp_avg_sq"].any() for state in optimizer.state.values())
 
