@@ -1,16 +1,21 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv-oldest
 # The pair that the tests run on. To take the newest: make test TORCH=
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test lint bench kpis
+.PHONY: demo test test-oldest lint bench kpis
 
 demo: .venv/.demo
 	$(BIN)/python integrations/torchvision/demo.py
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto --dist worksteal
+
+# Each declared dependency at its floor, in a venv of its own.
+test-oldest: $(OLDEST)/.dev
+	$(OLDEST)/bin/pytest -n auto --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,3 +39,11 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
 	touch $@ .venv/.demo
+
+# --upgrade resolves afresh, where uv would keep any installed version that still fits.
+$(OLDEST)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet uv
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --upgrade \
+		--editable ".[dev]"
+	touch $@
