@@ -133,7 +133,7 @@ OBSTACLES = {
     "GroupNorm": lambda: Sequential(conv(3, 8), nn.GroupNorm(2, 8)),
     "LayerNorm": lambda: Sequential(conv(3, 8), nn.LayerNorm([8, 16, 16])),
     "softmax": lambda: Sequential(conv(3, 8), nn.Softmax(1)),
-    "one to each group": lambda: Sequential(conv(3, 4), Conv2d(4, 8, 1, groups=4)),
+    "has only one of them": lambda: Sequential(conv(3, 4), Conv2d(4, 8, 1, groups=4)),
     "change its results": lambda: Sequential(conv(3, 8), nn.ChannelShuffle(2)),
     "break the forward pass": lambda: Wired(lambda m, x: m.a(x).view(-1, 8, 16, 16), a=conv(3, 8)),
 }
