@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import importlib
 import inspect
@@ -75,13 +76,8 @@ class RecipeError(UserError):
     @property
     def faults(self) -> list[RecipeError]:
         """Each fault as an error of its own."""
-        first = RecipeError(
-            self.problem,
-            file=self.file,
-            line=self.line,
-            field=self.field,
-            suggestion=self.suggestion,
-        )
+        first = copy.copy(self)
+        first._others = ()
         return [first, *self._others]
 
     def __str__(self) -> str:
@@ -117,11 +113,16 @@ def warn(finding: RecipeError | str) -> None:
     warnings.warn(RecipeWarning(finding), stacklevel=level)
 
 
+def in_file_order(errors: Iterable[RecipeError]) -> list[RecipeError]:
+    """The distinct faults of ``errors``, sorted by line."""
+    distinct = {str(fault): fault for error in errors for fault in error.faults}
+    return sorted(distinct.values(), key=lambda fault: fault.line or 0)
+
+
 def raise_together(errors: Iterable[RecipeError]) -> None:
     """Raise one error that holds every distinct fault, in file order, if there is any."""
-    distinct = {str(fault): fault for error in errors for fault in error.faults}
-    if distinct:
-        first, *others = sorted(distinct.values(), key=lambda fault: fault.line or 0)
+    if faults := in_file_order(errors):
+        first, *others = faults
         first._others = others
         raise first from None
 

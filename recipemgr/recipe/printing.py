@@ -41,22 +41,22 @@ class _Dumper(_SafeDumper):
         return True
 
 
-def _modifier(dumper: _Dumper, modifier: Modifier) -> yaml.Node:
+def _represent_modifier(dumper: _Dumper, modifier: Modifier) -> yaml.Node:
     return dumper.represent_mapping(f"!{modifier.tag}", modifier.written())
 
 
-def _text(dumper: _Dumper, text: str) -> yaml.Node:
+def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
     # Each string keeps to one line, where nothing in it can pass for Markdown or a tag.
     style = '"' if not text.isprintable() else "'" if scalar(text) != text else None
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-def _sequence(dumper: _Dumper, items: list[Any] | tuple[Any, ...]) -> yaml.Node:
+def _represent_sequence(dumper: _Dumper, items: list[Any] | tuple[Any, ...]) -> yaml.Node:
     in_line = all(isinstance(item, (int, float)) for item in items)
     return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=in_line)
 
 
-_Dumper.add_multi_representer(Modifier, _modifier)
-_Dumper.add_representer(str, _text)
-_Dumper.add_representer(list, _sequence)
-_Dumper.add_representer(tuple, _sequence)
+_Dumper.add_multi_representer(Modifier, _represent_modifier)
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(list, _represent_sequence)
+_Dumper.add_representer(tuple, _represent_sequence)

@@ -19,19 +19,10 @@ SECOND_DOCUMENT = "a second YAML document follows the first; a recipe is one doc
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
-_CONSTANTS = {
-    spelling: value
-    for value, words in (
-        (None, ("", "~", "null")),
-        (True, ("true", "yes", "on")),
-        (False, ("false", "no", "off")),
-        (math.inf, (".inf", "+.inf")),
-        (-math.inf, ("-.inf",)),
-        (math.nan, (".nan", ".NaN")),
-    )
-    for word in words
-    for spelling in (word, word.title(), word.upper())
-}
+_WORDS: dict[str, Any] = {"": None, "~": None, "null": None, **yaml.SafeLoader.bool_values}
+_WORDS |= {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
+_CONSTANTS = {case(w): value for w, value in _WORDS.items() for case in (str, str.title, str.upper)}
+_CONSTANTS[".NaN"] = math.nan
 _NUMBER = re.compile(r"[-+]?(?:[0-9][0-9_]*+(\.[0-9_]*+)?|(\.[0-9]++))([eE][-+]?[0-9]++)?")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
 _ODD_SPACE = re.compile("^[ \t-]*+(?:\\w++:)?[\xa0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
@@ -54,6 +45,10 @@ class Node:
     @property
     def target(self) -> Node:
         return self.value if type(self.value) is Node else self
+
+    def __eq__(self, other: Any) -> bool:
+        """Whether both say the same, wherever they are written."""
+        return (self.target.tag, self.target.value) == (other.target.tag, other.target.value)
 
 
 def scalar(text: str) -> Any:
@@ -90,20 +85,11 @@ def entries(mapping: Node, faults: Faults) -> dict[Any, tuple[Node, Node]]:
         elif isinstance(name, list) or key.target.tag:
             faults.add("a key must be a name or a number", key.line)
         elif name is not BROKEN:
-            if name in own and not _same(own[name][1], value):
+            if name in own and own[name][1] != value:
                 problem = f"repeats the key of line {own[name][0].line}, whose value is dropped"
                 faults.warn(problem, key.line, str(name))
             own[name] = (key, value)
     return merged | own if merged else own
-
-
-def _same(one: Node | tuple[Node, Node], other: Node | tuple[Node, Node]) -> bool:
-    if isinstance(one, tuple) or isinstance(other, tuple):
-        return isinstance(one, tuple) and isinstance(other, tuple) and all(map(_same, one, other))
-    a, b = one.target.value, other.target.value
-    if isinstance(a, list) and isinstance(b, list):
-        return one.target.tag == other.target.tag and len(a) == len(b) and all(map(_same, a, b))
-    return bool(a == b)
 
 
 def parse(text: str, faults: Faults) -> Node:
