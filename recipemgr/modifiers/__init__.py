@@ -4,7 +4,7 @@ from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.distillation.logits import DistillationModifier
 from recipemgr.modifiers.distillation.per_layer import PerLayerDistillationModifier
-from recipemgr.modifiers.forecast import Effect, Planned
+from recipemgr.modifiers.forecast import Planned
 from recipemgr.modifiers.pruning.acdc import ACDCPruningModifier
 from recipemgr.modifiers.pruning.constant import ConstantPruningModifier
 from recipemgr.modifiers.pruning.custom_score import register_score
@@ -37,7 +37,6 @@ __all__ = [
     "ConstantPruningModifier",
     "Context",
     "DistillationModifier",
-    "Effect",
     "EpochRangeModifier",
     "GMPruningModifier",
     "GlobalMagnitudePruningModifier",

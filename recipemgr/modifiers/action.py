@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from recipemgr.errors import UserError
 from recipemgr.model.names import Targets
-from recipemgr.modifiers.forecast import Effect
+from recipemgr.modifiers.forecast import SPARSITY, Effect
 from recipemgr.modifiers.hyperparameters import Settings
 from recipemgr.pruning.masks import Masks
 from recipemgr.schedule.clock import UNSET, Clock, reached
@@ -156,13 +157,18 @@ class Action(Generic[M]):
         """Reach the effect of the clock's epoch without training."""
 
     def effect(self) -> Effect:
-        """Tell ``check`` what the run will do to the model.
+        """What the run will do to the model, for ``check``.
 
-        Returns:
-            By default, an effect on the parameters that the modifier's ``params`` field names.
+        By default that follows from the sparsities that the modifier has ``planned``, or else
+        from its ``params`` field.
+
+        :meta private:
         """
-        entries = getattr(self.spec, "params", ())
-        return Effect(list(self.context.targets.select(entries, strict=False)))
+        select = partial(self.context.targets.select, strict=False)
+        planned = (ramp for ramp in self.spec.planned() if ramp.quantity == SPARSITY)
+        if not (ramps := {name: ramp.value_at for ramp in planned for name in select(ramp.params)}):
+            return Effect(list(select(getattr(self.spec, "params", ()))))
+        return Effect(list(ramps), lambda epoch: {n: at(epoch) or 0.0 for n, at in ramps.items()})
 
     def complete(self) -> None:
         """Make a last update that is due at the step where training has stopped."""
@@ -222,3 +228,14 @@ class Action(Generic[M]):
         last = self.last_update
         ahead = [e for e in epochs if e < float("inf") and (last is None or not reached(last, e))]
         return self.context.clock.first_step(min(ahead)) if ahead else None
+
+
+def check_fit(
+    saved: Mapping[str, Tensor], params: Mapping[str, Tensor], owner: str, exact: bool = False
+) -> None:
+    """Refuse ``saved`` unless it has the shapes of ``params`` and, if ``exact``, nothing else."""
+    for name in {**params, **saved} if exact else params:
+        there, here = (list(t[name].shape) if name in t else "absent" for t in (saved, params))
+        if there != here:
+            found = f"{owner} finds {name} {there} there, and {here} here"
+            raise UserError(f"the state is of another model: {found}")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import typing
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from contextlib import contextmanager
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, model_validator
 
@@ -14,9 +15,6 @@ from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.fields import Epoch
 from recipemgr.modifiers.forecast import Planned
 from recipemgr.schedule.clock import UNSET, Window
-
-if TYPE_CHECKING:
-    from pydantic_core import ErrorDetails
 
 Kind = Literal["epoch", "learning_rate", "pruning", "quantization", "distillation", "structured"]
 
@@ -72,6 +70,7 @@ class Modifier(Spec):
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ()
+    # Whether it acts once, at start_epoch, whatever end_epoch says.
     ignores_end: ClassVar[bool] = False
     # Whether composing with a later recipe leaves an end_epoch of -1 open.
     outlives_stage: ClassVar[bool] = False
@@ -94,14 +93,12 @@ class Modifier(Spec):
 
     def __init__(self, /, **fields: Any) -> None:
         fields.pop("log_types", None)  # every tag accepts it, to no effect
-        given = {name: self._unboxed(name, value) for name, value in fields.items()}
-        try:
+        given = {name: self._unwrap_list(name, value) for name, value in fields.items()}
+        with reworded_faults(type(self)):
             super().__init__(**given)
-        except ValidationError as error:
-            raise_together(f for entry in error.errors() for f in _faults(type(self), entry))
 
     @classmethod
-    def _unboxed(cls, name: str, value: Any) -> Any:
+    def _unwrap_list(cls, name: str, value: Any) -> Any:
         """Unwrap a list of one item, if the field takes no list."""
         field = cls.model_fields.get(name)
         lone = isinstance(value, list) and len(value) == 1
@@ -154,10 +151,17 @@ class Modifier(Spec):
         return False
 
     def planned(self) -> Iterable[Planned]:
-        """The values that it schedules, for ``plan`` to show. ``hyperparameter`` needs none.
+        """The values that it schedules, for ``plan`` and ``check`` to show.
 
         Returns:
-            One entry for each curve to draw. None by default.
+            One entry for each curve to draw. There are none by default.
+        """
+        return ()
+
+    def lints(self) -> Iterable[RecipeError]:
+        """A warning for each field that is valid, but probably not what was meant.
+
+        :meta private:
         """
         return ()
 
@@ -207,16 +211,13 @@ class Modifier(Spec):
         return self.replaced(**changes)
 
 
-S = TypeVar("S", bound=Spec)
-
-
-def checked(spec: type[S], fields: Mapping[str, Any]) -> S:
-    """Validate ``fields`` as ``spec``, raising ``RecipeError`` in place of pydantic's error."""
+@contextmanager
+def reworded_faults(spec: type[Spec]) -> Iterator[None]:
+    """Raise a ``RecipeError`` in place of pydantic's error from validating ``spec``."""
     try:
-        return spec.model_validate(fields)
+        yield
     except ValidationError as error:
-        raise_together(f for entry in error.errors() for f in _faults(spec, entry))
-        raise
+        raise_together(fault for entry in error.errors() for fault in _faults(spec, entry))
 
 
 def moved(epoch: float, scale: float, shift: float = 0.0) -> float:
@@ -238,7 +239,7 @@ def _specs_in(annotation: Any) -> list[type[Spec]]:
     return [p for p in _parts(annotation) if isinstance(p, type) and issubclass(p, Spec)]
 
 
-def _faults(spec: type[Spec], entry: ErrorDetails) -> Iterator[RecipeError]:
+def _faults(spec: type[Spec], entry: Mapping[str, Any]) -> Iterator[RecipeError]:
     """One of pydantic's validation errors, reworded for a recipe's author."""
     path = [part for part in entry["loc"] if isinstance(part, str) and not part.startswith("[")]
     field, given = ".".join(path) or None, entry["input"]

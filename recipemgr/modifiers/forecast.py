@@ -46,10 +46,6 @@ class Effect:
         keeps_zeros: Whether it holds the zeros that the tensors have at its start.
         masks_until: The epoch at which it lets go of its masks.
         removes: Whether the tensors are gone from the model when the run ends.
-
-    Example:
-        >>> Effect(["fc.weight"], lambda epoch: {"fc.weight": 0.5}).tensors
-        ['fc.weight']
     """
 
     tensors: Sequence[str]

@@ -3,7 +3,7 @@
 import pytest
 
 from recipemgr import ScheduledModifierManager
-from recipemgr.modifiers import Action, Effect, Modifier, Planned, register_score
+from recipemgr.modifiers import Action, Modifier, Planned, register_score
 from recipemgr.modifiers.base import REGISTRY
 from recipemgr.preview import overview
 from recipemgr.preview.effects import effects
@@ -19,12 +19,7 @@ class Halving(Modifier):
         yield Planned("sparsity", lambda epoch: 0.5, ["fc1.weight"])
 
     def attach(self, context):
-        return Halve(self, context)
-
-
-class Halve(Action):
-    def effect(self):
-        return Effect(["fc1.weight"], lambda epoch: {"fc1.weight": 0.5})
+        return Action(self, context)
 
 
 RECIPE = Recipe.of([Halving(start_epoch=1, end_epoch=3)])

@@ -62,7 +62,7 @@ class ACDCPruningModifier(PruningModifier):
         return self.window.capped(clock, following)
 
     def attach(self, context: Context) -> Action[Any]:
-        return _Alternate(self, context, self.checked(context, self.select(context)))
+        return _Alternate(self, context)
 
 
 class _Alternate(Pruner[ACDCPruningModifier]):

@@ -46,7 +46,7 @@ class GradualPruningModifier(PruningModifier):
     """The shape of the ramp from `init_sparsity` to `final_sparsity`."""
 
     @model_validator(mode="after")
-    def _map_stands_alone(self) -> Self:
+    def _check_sparsity_map(self) -> Self:
         if isinstance(self.final_sparsity, dict):
             if not any(self.final_sparsity.values()):
                 raise RecipeError("the map names no parameter", field="final_sparsity")
@@ -63,6 +63,15 @@ class GradualPruningModifier(PruningModifier):
         yield from super().stated_sparsities()
         if isinstance(self.final_sparsity, dict):
             yield from (("final_sparsity", sparsity) for sparsity in self.final_sparsity)
+
+    def lints(self) -> Iterable[RecipeError]:
+        init, final = self.init_sparsity, self.final_sparsity
+        if math.isinf(self.window.end) and init != final:
+            problem = "with -1 the ramp never ends, and so never leaves init_sparsity"
+            yield RecipeError(problem, field="end_epoch")
+        elif isinstance(init, float) and isinstance(final, float) and init > final:
+            problem = f"the sparsity falls, from {init:g} to {final:g}; are the two swapped?"
+            yield RecipeError(problem, field="final_sparsity")
 
     def ramp(self, init: float, final: float, epoch: float) -> float:
         return blend(init, final, CURVES[self.inter_func](self.window.progress(epoch)))

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from recipemgr.errors import UserError
-from recipemgr.modifiers.action import Action, Context, M
+from recipemgr.modifiers.action import Action, Context, M, check_fit
 from recipemgr.pruning.masks import keep_all, zero_moments, zero_pruned
 
 
@@ -67,14 +66,7 @@ class MaskHolder(Action[M]):
         }
 
     def check_state(self, state: Mapping[str, Any]) -> None:
-        saved = {name: list(keep.shape) for name, keep in state["masks"].items()}
-        wanted = {name: list(param.shape) for name, param in self.params.items()}
-        for name in {**wanted, **saved}:
-            if saved.get(name) != wanted.get(name):
-                raise UserError(
-                    f"the state is another model's: {self.spec.tag} finds {name} "
-                    f"{saved.get(name, 'absent')} there, and {wanted.get(name, 'absent')} here"
-                )
+        check_fit(state["masks"], self.params, self.spec.tag, exact=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.release()

@@ -124,11 +124,11 @@ class PruningModifier(Modifier):
         raise_together(
             RecipeError(f"cannot prune {name}, of shape {list(param.shape)}: {why}", field=field)
             for name, param in params.items()
-            for field, why in self._objections(context, name, first)
+            for field, why in self._obstacles(context, name, first)
         )
         return params
 
-    def _objections(self, context: Context, name: str, first: Any) -> Iterable[tuple[str, str]]:
+    def _obstacles(self, context: Context, name: str, first: Any) -> Iterable[tuple[str, str]]:
         """Why a parameter cannot be pruned: the field to blame, and the reason."""
         param, pattern = context.targets.parameters[name], self.pattern
         # A stand-in with no data, as swapping the axes of a sharded tensor may gather it.
@@ -154,9 +154,10 @@ class PruningModifier(Modifier):
         return self.scorer.works_sharded
 
     def oriented(self, context: Context, name: str, tensor: Tensor) -> Tensor:
-        """``tensor``, shaped like the parameter ``name``, as the pattern takes it, or back again.
+        """``tensor``, shaped like the parameter ``name``, with its outputs on the first axis.
 
-        It is ``tensor`` itself, unless the layer stores its weight inputs first.
+        It is ``tensor`` itself, unless the layer stores its weight inputs first. A second call
+        undoes the first.
         """
         path, _, attribute = name.rpartition(".")
         layer = context.targets.modules[path]
@@ -169,8 +170,7 @@ class PruningModifier(Modifier):
 
     def attach(self, context: Context) -> Action[Any]:
         watches = self.scorer.see_gradients is not Scorer.see_gradients
-        pruner = _WatchingPruner if watches else Pruner
-        return pruner(self, context, self.checked(context, self.select(context)))
+        return _WatchingPruner(self, context) if watches else Pruner(self, context)
 
 
 @dataclass
@@ -196,16 +196,17 @@ P = TypeVar("P", bound=PruningModifier)
 class Pruner(MaskHolder[P]):
     """At each update, prunes the lowest scores, in the pattern, to the schedule's sparsities.
 
-    The parameters of each of ``groups`` are ranked together.
+    ``params`` are by default those that the recipe names. Each of ``groups`` is ranked together.
     """
 
     def __init__(
         self,
         spec: P,
         context: Context,
-        params: dict[str, nn.Parameter],
+        params: dict[str, nn.Parameter] | None = None,
         groups: Sequence[Sequence[str]] = (),
     ) -> None:
+        params = spec.checked(context, spec.select(context)) if params is None else params
         super().__init__(spec, context, params)
         self.orient = partial(spec.oriented, context)
         shapes = {name: self.orient(name, param).shape for name, param in params.items()}
@@ -318,9 +319,7 @@ class Pruner(MaskHolder[P]):
         wanted = self.final_sparsities if self.window.is_over(epoch) else self.sparsities(epoch)
         if self.spec.ranks_globally or getattr(self.spec, "param_groups", None):
             return wanted
-        units = {
-            name: max(self.pattern.units(self.distribution.shapes[name]), 1) for name in wanted
-        }
+        units = {n: max(self.pattern.units(s), 1) for n, s in self.distribution.shapes.items()}
         return {name: round(wanted[name] * count) / count for name, count in units.items()}
 
     def complete(self) -> None:
@@ -336,10 +335,9 @@ class Pruner(MaskHolder[P]):
         return self.last_update is not None and self.window.is_over(self.last_update)
 
     def finalize(self) -> None:
-        if self.context.optimizer is not None and not self.has_ended:
-            self._warn_if_short()
-
-    def _warn_if_short(self) -> None:
+        """Warn if training has stopped short of the final sparsity."""
+        if self.context.optimizer is None or self.has_ended:
+            return
         total = sum(param.numel() for param in self.params.values())
         target = sum(s * self.params[n].numel() for n, s in self.final_sparsities.items()) / total
         reached = sum(map(count_zeros, self.params.values())) / total

@@ -18,10 +18,7 @@ from recipemgr.pruning.distributions import Strategy
 from recipemgr.pruning.masks import FIRST_MOMENTS, zero_moments, zero_pruned
 from recipemgr.pruning.scores import Saliency
 
-_MOMENTS = (
-    *FIRST_MOMENTS,
-    *("grad_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf"),
-)
+_MOMENTS = (*FIRST_MOMENTS, "grad_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf")
 
 
 @register
@@ -73,7 +70,7 @@ class RigLPruningModifier(PruningModifier):
 
 class _Rewire(Pruner[RigLPruningModifier]):
     def __init__(self, spec: RigLPruningModifier, context: Context) -> None:
-        super().__init__(spec, context, spec.checked(context, spec.select(context)))
+        super().__init__(spec, context)
         settings = spec.grad_sampler_kwargs
         self.sampler = Sampler(spec.tag, context, self.params, settings, spread=True)
 

@@ -66,7 +66,7 @@ class _TopKAST(Pruner[TopKASTPruningModifier]):
     """The parameters hold their dense values only during the optimizer's call."""
 
     def __init__(self, spec: TopKASTPruningModifier, context: Context) -> None:
-        super().__init__(spec, context, spec.checked(context, spec.select(context)))
+        super().__init__(spec, context)
         if isinstance(context.optimizer, torch.optim.LBFGS):
             raise RecipeError(f"{spec.tag} cannot hide weights from the evaluations of LBFGS")
         self.backward = MaskHolder(spec, context, self.params)

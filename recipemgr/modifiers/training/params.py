@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from recipemgr.model.ranks import is_sharded
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Epoch, Frequency, Params, Ramp
-from recipemgr.schedule.clock import UNSET
+from recipemgr.schedule.clock import UNSET, Window
 from recipemgr.schedule.curves import CURVES
 
 
@@ -24,7 +26,7 @@ def _nested_numbers(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, (list, tuple)):
         rows = [_nested_numbers(row) for row in value]
-        if len({_shape(row) for row in rows}) > 1:
+        if len({np.shape(row) for row in rows}) > 1:
             raise ValueError("its rows must all have one length")
         return rows
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not math.isfinite(value):
@@ -32,13 +34,8 @@ def _nested_numbers(value: Any) -> Any:
     return float(value)
 
 
-def _shape(value: Any) -> tuple[int, ...]:
-    if not isinstance(value, list):
-        return ()
-    return (len(value), *_shape(value[0])) if value else (0,)
-
-
 Values = Annotated[Any, BeforeValidator(_nested_numbers)]
+_tensor = partial(torch.tensor, dtype=torch.float64)
 
 
 @register
@@ -49,7 +46,7 @@ class SetParamModifier(Modifier):
         >>> modifier = SetParamModifier(params=["fc.bias"], val=[0.0, 1.0], start_epoch=2)
     """
 
-    ignores_end: ClassVar[bool] = True
+    ignores_end = True
 
     params: Params
     """Parameter names, `re:PATTERN`, `__ALL__` or `__ALL_PRUNABLE__`."""
@@ -63,7 +60,7 @@ class SetParamModifier(Modifier):
     """Accepted, with no effect."""
 
     def attach(self, context: Context) -> Action[Any]:
-        return _SetParam(self, context, field="val", last_epoch=self.window.start)
+        return _WriteValues(self, context, "val", lambda epoch: _tensor(self.val))
 
 
 @register
@@ -98,36 +95,52 @@ class GradualParamModifier(Modifier):
     def _is_a_ramp(self) -> Self:
         if self.end_epoch == UNSET:
             raise RecipeError("a ramp needs an end, not -1", field="end_epoch")
-        init, final = _shape(self.init_val), _shape(self.final_val)
+        init, final = np.shape(self.init_val), np.shape(self.final_val)
         if init != final:
             problem = f"has shape {list(final)}, but init_val has shape {list(init)}"
             raise RecipeError(problem, field="final_val")
         return self
 
     def attach(self, context: Context) -> Action[Any]:
-        return _GradualParam(self, context, field="init_val", last_epoch=self.window.end)
+        return _WriteValues(self, context, "init_val", self._values_at)
+
+    def _values_at(self, epoch: float) -> Tensor:
+        share = CURVES[self.inter_func](self.window.progress(epoch))
+        return _tensor(self.init_val).lerp(_tensor(self.final_val), share)
 
 
-M = TypeVar("M", bound=SetParamModifier | GradualParamModifier)
+class _WriteValues(Action[SetParamModifier | GradualParamModifier]):
+    """At each update, writes ``values_at(epoch)``, which has the shape of the spec's ``field``."""
 
-
-class _Writer(Action[M]):
-    def __init__(self, spec: M, context: Context, *, field: str, last_epoch: float) -> None:
+    def __init__(
+        self, spec: Any, context: Context, field: str, values_at: Callable[[float], Tensor]
+    ) -> None:
         super().__init__(spec, context)
         self._params = context.targets.select(spec.params, strict=spec.params_strict)
-        shape = _shape(getattr(spec, field))
+        self._values_at, shape = values_at, np.shape(getattr(spec, field))
         raise_together(
             RecipeError(f"has shape {list(shape)}, but {name} has {list(p.shape)}", field=field)
             for name, p in self._params.items()
             if p.shape != shape
         )
+        if spec.ignores_end:
+            self.window = Window(self.window.start, self.window.start)
         # A run that starts after the last write must not overwrite what was trained since.
-        if context.clock.step > context.clock.first_step(last_epoch):
-            self.last_update = last_epoch
+        if context.clock.step > context.clock.first_step(self.window.end):
+            self.last_update = self.window.end
 
-    def _write(self, value: Tensor) -> None:
+    def next_update(self) -> int | None:
+        return self.every(getattr(self.spec, "update_frequency", UNSET))
+
+    def update(self, epoch: float) -> None:
+        values = self._values_at(epoch)
         for param in self._params.values():
-            param.detach().copy_(_laid_out_like(param, value))
+            param.detach().copy_(_laid_out_like(param, values))
+
+    def finalize(self) -> None:
+        unfinished = self.last_update is not None and self.next_update() is not None
+        if unfinished and self.window.is_over(self.context.clock.epoch):
+            self.update(self.context.clock.epoch)
 
 
 def _laid_out_like(param: Any, value: Tensor) -> Tensor:
@@ -137,28 +150,3 @@ def _laid_out_like(param: Any, value: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
-
-
-class _SetParam(_Writer[SetParamModifier]):
-    def next_update(self) -> int | None:
-        return self.at([self.window.start])
-
-    def update(self, epoch: float) -> None:
-        self._write(torch.tensor(self.spec.val, dtype=torch.float64))
-
-
-class _GradualParam(_Writer[GradualParamModifier]):
-    def next_update(self) -> int | None:
-        return self.every(self.spec.update_frequency)
-
-    def update(self, epoch: float) -> None:
-        spec = self.spec
-        init, final = torch.tensor([spec.init_val, spec.final_val], dtype=torch.float64)
-        self._write(init.lerp(final, CURVES[spec.inter_func](self.window.progress(epoch))))
-
-    def finalize(self) -> None:
-        epoch = self.context.clock.epoch
-        if self.last_update is not None and self.window.is_over(epoch):
-            if self.next_update() is not None:
-                self.update(epoch)
-            self.last_update = epoch

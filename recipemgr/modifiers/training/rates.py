@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, Self
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
 from recipemgr.errors import RecipeError
 from recipemgr.modifiers.action import Action, Context, M
-from recipemgr.modifiers.base import Modifier, Spec, checked, moved, register
+from recipemgr.modifiers.base import Modifier, Spec, moved, register, reworded_faults
 from recipemgr.modifiers.fields import Epoch, Index, Many, NonNegative, Number, Positive
 from recipemgr.schedule.clock import UNSET, reached
 from recipemgr.schedule.curves import CURVES, blend, cycle_progress, sawtooth
@@ -37,7 +38,7 @@ class SetLearningRateModifier(Modifier):
     """Accepted, with no effect."""
 
     def attach(self, context: Context) -> Action[Any]:
-        return _SetOnce(self, context, "lr", self.learning_rate, self.param_groups)
+        return _Setter(self, context, lambda epoch: self.learning_rate)
 
 
 @register
@@ -64,7 +65,7 @@ class SetWeightDecayModifier(Modifier):
         return "weight_decay"
 
     def attach(self, context: Context) -> Action[Any]:
-        return _SetOnce(self, context, "weight_decay", self.weight_decay, self.param_groups)
+        return _Setter(self, context, lambda epoch: self.weight_decay)
 
 
 @register
@@ -110,7 +111,14 @@ class LearningRateFunctionModifier(Modifier):
         return True
 
     def attach(self, context: Context) -> Action[Any]:
-        return _FollowFunction(self, context, "lr", self.param_groups)
+        return _Setter(self, context, partial(self._rate_at, context.clock.steps_per_epoch))
+
+    def _rate_at(self, steps_per_epoch: float, epoch: float) -> float:
+        if self.lr_func == "cyclic_linear":
+            share = sawtooth(epoch, self.window, self.cycle_epochs, steps_per_epoch)
+        else:
+            share = CURVES[self.lr_func](self.window.progress(epoch))
+        return blend(self.init_lr, self.final_lr, share)
 
 
 class _StepLR(Spec):
@@ -172,18 +180,24 @@ class LearningRateModifier(Modifier):
 
     @field_validator("lr_kwargs")
     @classmethod
-    def _suit_the_class(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    def _check_lr_kwargs(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         if "lr_class" not in info.data:  # that fault is reported already
             return kwargs
-        return checked(_LR_KWARGS[info.data["lr_class"]], kwargs).model_dump(mode="json")
+        with reworded_faults(spec := _LR_KWARGS[info.data["lr_class"]]):
+            return spec.model_validate(kwargs).model_dump(mode="json")
 
     @property
     def sets_every_step(self) -> bool:
         return self.lr_class == "CosineAnnealingWarmRestarts"
 
     def attach(self, context: Context) -> Action[Any]:
-        action = _WarmRestarts if self.sets_every_step else _Decay
-        return action(self, context, "lr", None)
+        if self.sets_every_step:
+            return _WarmRestarts(self, context, self._cosine_at)
+        return _Decay(self, context, lambda epoch: self.init_lr)
+
+    def _cosine_at(self, epoch: float) -> float:
+        progress = cycle_progress(epoch - self.window.start, self.lr_kwargs["cycle_epochs"])
+        return blend(self.init_lr, self.lr_kwargs["lr_min"], CURVES["cosine"](progress))
 
     def retimed(self, scale: float = 1.0, shift: float = 0.0) -> Self:
         lr_class, kwargs = self.lr_class, dict(self.lr_kwargs)
@@ -197,45 +211,21 @@ class LearningRateModifier(Modifier):
 
 
 class _Setter(Action[M]):
-    """Sets one hyperparameter in some of the optimizer's groups."""
+    """Sets the spec's hyperparameter to ``value_at(epoch)``: once, or at every step."""
 
     replays = True
 
-    def __init__(self, spec: M, context: Context, key: str, groups: Sequence[int] | None) -> None:
+    def __init__(self, spec: M, context: Context, value_at: Callable[[float], float]) -> None:
         super().__init__(spec, context)
-        self.key = key
-        self.groups = groups
-        context.settings.claim(key, groups)
-
-    def set(self, value: float) -> None:
-        self.context.settings.set(self.key, value, self.groups)
-
-
-class _SetOnce(_Setter[Modifier]):
-    def __init__(
-        self, spec: Modifier, context: Context, key: str, value: float, groups: Sequence[int] | None
-    ) -> None:
-        super().__init__(spec, context, key, groups)
-        self.value = value
+        self.key, self.groups = str(spec.hyperparameter), getattr(spec, "param_groups", None)
+        self.value_at = value_at
+        context.settings.claim(self.key, self.groups)
 
     def next_update(self) -> int | None:
-        return self.at([self.window.start])
+        return self.every() if self.spec.sets_every_step else self.at([self.window.start])
 
     def update(self, epoch: float) -> None:
-        self.set(self.value)
-
-
-class _FollowFunction(_Setter[LearningRateFunctionModifier]):
-    def next_update(self) -> int | None:
-        return self.every()
-
-    def update(self, epoch: float) -> None:
-        spec, clock = self.spec, self.context.clock
-        if spec.lr_func == "cyclic_linear":
-            share = sawtooth(epoch, self.window, spec.cycle_epochs, clock.steps_per_epoch)
-        else:
-            share = CURVES[spec.lr_func](self.window.progress(epoch))
-        self.set(blend(spec.init_lr, spec.final_lr, share))
+        self.context.settings.set(self.key, self.value_at(epoch), self.groups)
 
 
 class _WarmRestarts(_Setter[LearningRateModifier]):
@@ -247,11 +237,6 @@ class _WarmRestarts(_Setter[LearningRateModifier]):
         last = clock.epoch_of(due - 1)
         made = self.last_update is not None and reached(self.last_update, last)
         return due - 1 if self.window.holds(last) and not made else None
-
-    def update(self, epoch: float) -> None:
-        kwargs = self.spec.lr_kwargs
-        progress = cycle_progress(epoch - self.window.start, kwargs["cycle_epochs"])
-        self.set(blend(self.spec.init_lr, kwargs["lr_min"], CURVES["cosine"](progress)))
 
 
 class _Decay(_Setter[LearningRateModifier]):
@@ -276,7 +261,7 @@ class _Decay(_Setter[LearningRateModifier]):
         if self.updates:
             self.context.settings.scale(self.key, self.spec.lr_kwargs["gamma"])
         else:
-            self.set(self.spec.init_lr)
+            super().update(epoch)
         self.updates += 1
 
     def state_dict(self) -> dict[str, Any]:
