@@ -18,8 +18,9 @@ from recipemgr.modifiers.action import Context, Purpose
 from recipemgr.modifiers.base import Kind, Modifier
 from recipemgr.pruning.masks import zero_pruned
 from recipemgr.recipe import Recipe, compose, dump, load, rescale
-from recipemgr.run import one_shot, state
+from recipemgr.run import audit, one_shot, state
 from recipemgr.run.attachment import Run
+from recipemgr.run.forecast.lints import lints
 from recipemgr.run.optimizer_hooks import ScalerWrapper, Stepper, innermost, stepper_of
 from recipemgr.run.reconcile import reconciled
 from recipemgr.schedule.clock import UNSET, Clock
@@ -35,6 +36,7 @@ _OPTIONS = (
     "grad_sampler",
     "loggers",
 )
+_LOADED_LATE = "a state was loaded after finalize: call modify again to resume from it"
 
 
 def _of_kind(kind: Kind) -> Any:
@@ -282,7 +284,10 @@ class ScheduledModifierManager:
     ) -> Any:
         """Attach the recipe, so that each step of ``optimizer`` follows it.
 
-        It replaces any earlier attachment of this manager, or to this optimizer.
+        It replaces any earlier attachment of this manager, or to this optimizer. A model with
+        several optimizers is the exception: call it with each before training. The first moves
+        the clock, and all get the recipe's learning rate. The likely mistakes that
+        ``recipemgr check`` finds get a warning here too.
 
         Args:
             module: The model, with or without a DDP or ``torch.compile`` wrapper.
@@ -318,8 +323,14 @@ class ScheduledModifierManager:
         start = self.start_epoch if epoch is None else _checked_epoch(epoch)
         clock.step = clock.whole_steps(max(self.max_epochs, 0) if math.isinf(start) else start)
 
-        run = self._attach(module, clock, "training", {**self._options, **kwargs}, inner)
-        stepper = Stepper(run, inner)
+        stepper = self._stepper
+        if stepper and stepper.run.context.model is unwrap(module) and stepper.admits(inner):
+            if late := sorted(kwargs.keys() - stepper.run.context.options.keys()):
+                raise UserError(f"give {late[0]}= to the first modify, whose optimizer leads")
+            stepper.lead(inner)
+        else:
+            run = self._attach(module, clock, "training", {**self._options, **kwargs}, inner)
+            stepper = Stepper(run, inner)
         result = wrapped if isinstance(wrapped, Optimizer) else ScalerWrapper(wrapped, stepper)
         about = {"wrapped_optimizer": optimizer, "wrapped_module": module, "wrapped_manager": self}
         for holder in {id(holder): holder for holder in (inner, optimizer, result)}.values():
@@ -400,7 +411,8 @@ class ScheduledModifierManager:
     def finalize(self, module: nn.Module | None = None, reset_loggers: bool = True) -> None:
         """End the run and remove every hook. Zeros and quantization stay.
 
-        A ramp that ends at the step reached is completed. A missed target gets a warning.
+        A ramp that ends at the step reached is completed. The model is then measured: a missed
+        target gets a warning, and so does a layer with every weight pruned.
 
         Args:
             module: The attached model. It may be left out.
@@ -412,12 +424,31 @@ class ScheduledModifierManager:
         run = self._attached("finalize", ended_too=True)
         if module is not None and unwrap(module) is not run.context.model:
             raise UserError("finalize got another model than the one the recipe is attached to")
-        if not run.ended:
+        if run.withdrawn:
+            warn(
+                f"the recipe stopped acting at epoch {run.clock.epoch:g}, when its optimizer was "
+                "given to another manager"
+            )
+        elif run.ended and self._to_resume is not None:
+            warn(f"the recipe has not acted since {_LOADED_LATE}")
+        elif not run.ended:
             reshard(run.context.model)
             run.complete()
+            if stepper := self._stepper:
+                stepper.warn_if_replaced()
+            missed = list(audit.missed_targets(run))
             self._final_state = state.capture(self._recipe, run)
             self.start_epoch, self._options = 0.0, {}
             run.finalize()
+            for finding in missed:
+                warn(finding)
+
+    @property
+    def _stepper(self) -> Stepper | None:
+        """What drives the latest run, if it had an optimizer that no other run has taken."""
+        optimizer = self._run and self._run.context.optimizer
+        stepper = stepper_of(optimizer) if optimizer else None
+        return stepper if stepper and stepper.run is self._run else None
 
     def _attach(
         self,
@@ -437,6 +468,7 @@ class ScheduledModifierManager:
         def checked() -> Run:
             model = unwrap(module)
             context = Context(model, Targets(model), clock, purpose, options, optimizer)
+            audit.refuse_lazy(self._recipe.ordered, context.targets)
             run = Run(self._recipe.ordered, context)
             state.matched(resumed or {}, self._recipe, run)
             return run
@@ -447,8 +479,19 @@ class ScheduledModifierManager:
         if earlier and not any(old.may_remove_layers for old in earlier):
             checked()
         for old in earlier:
+            if old is not self._run and [a.spec for a in old.actions] != [*self._recipe.ordered]:
+                warn(
+                    "this recipe replaces another that the optimizer was following: to follow "
+                    "both, put their modifiers in one recipe; otherwise finalize the other first"
+                )
             old.withdraw()
         run = checked()
+        if optimizer is not None:
+            for finding in lints(self._recipe, run.context.targets):
+                warn(finding)
+        if optimizer is not None or purpose == "one_shot":
+            for finding in audit.passed_over(run):
+                warn(finding)
         if purpose == "one_shot":
             one_shot.apply_once(run)
         else:
@@ -567,6 +610,8 @@ class ScheduledModifierManager:
             state.restore(state_dict, self._recipe, run)
         if run is None or run.ended or run.context.optimizer is None:
             self._to_resume = state_dict
+            if stepper := self._stepper:
+                stepper.warn_at_next_step(_LOADED_LATE)
 
     @property
     def epoch(self) -> float:

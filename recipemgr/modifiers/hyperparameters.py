@@ -23,6 +23,7 @@ class Settings:
 
     def __init__(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
+        self.followers: list[Optimizer] = []  # of other parts of the model; their groups come last
         self._written: dict[str, dict[int, float]] = {key: {} for key in KEYS}
         self._named: dict[str, set[int]] = {key: set() for key in KEYS}
         self._covered = 0  # the number of groups that have their values
@@ -30,7 +31,9 @@ class Settings:
     @property
     def groups(self) -> list[dict[str, Any]]:
         """The optimizer's groups. Never keep them: loading its state replaces them."""
-        return [] if self._optimizer is None else self._optimizer.param_groups
+        own = [] if self._optimizer is None else self._optimizer.param_groups
+        others = [group for follower in self.followers for group in follower.param_groups]
+        return own + others if others else own
 
     def claim(self, key: str, indices: Sequence[int] | None) -> None:
         """Announce that a modifier will set ``key``, and refuse groups that cannot take it."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from recipemgr.errors import RecipeError, RecipeWarning
-from recipemgr.model.names import ALL_PRUNABLE, Targets
+from recipemgr.model.names import Targets
 from recipemgr.preview.effects import Effects, effects
 from recipemgr.recipe import Recipe, salvage
 from recipemgr.run.attachment import overlaps
@@ -36,10 +36,6 @@ def review(
     outcome, warned = None, []
     targets = None if model is None else Targets(model)
 
-    def resolve(entries: Collection[str]) -> Collection[str]:
-        entries = entries or [ALL_PRUNABLE]
-        return entries if targets is None else targets.select(entries, strict=False)
-
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         recipe, faults = salvage(source, variables)
@@ -54,7 +50,7 @@ def review(
             except RecipeError as error:
                 faults += error.faults
         if recipe and not faults:  # half a recipe would raise false warnings
-            warned = lints(recipe, resolve)
+            warned = lints(recipe, targets)
     for message in (warning.message for warning in caught):
         own = isinstance(message, RecipeWarning) and message.finding
         warned.append(own or RecipeError(str(message)))

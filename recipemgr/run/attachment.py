@@ -5,13 +5,15 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
+from recipemgr.modifiers.forecast import Effect
 from recipemgr.pruning.masks import gradient_maskers
 from recipemgr.schedule.clock import Position
 from recipemgr.utils.text import few
@@ -26,8 +28,9 @@ class Run:
     def __init__(self, modifiers: Iterable[Modifier], context: Context) -> None:
         self.context = context
         self.clock = context.clock
-        self.actions = _attach_all(modifiers, context)
+        self.actions, self.pruning_effects = _attach_all(modifiers, context)
         self.ended = False
+        self.withdrawn = False  # whether it ended because another attach replaced it
         self.position: Position | None = None  # the finished batches, under reconcile
         self.open_batch: Position | None = None  # the position that the next step reaches
         self.on_clock_change: Callable[[], None] = lambda: None
@@ -52,15 +55,25 @@ class Run:
     def may_remove_layers(self) -> bool:
         return any(action.structural and "pruning" in action.spec.kinds for action in self.actions)
 
+    @cached_property
+    def pruned(self) -> dict[str, nn.Parameter]:
+        """The parameters that the recipe prunes, or keeps sparse."""
+        known = self.context.targets.parameters
+        effects = (effect for _, effect in self.pruning_effects if not effect.removes)
+        return {name: known[name] for effect in effects for name in effect.tensors if name in known}
+
     # Starting
 
     def install(self) -> None:
         """Let the actions change the model."""
         # A notebook cell that runs again makes a new optimizer, and never finalized the old run.
         params = (param for group in self.context.groups for param in group.get("params", ()))
-        for owner in {owner for param in params for owner in gradient_maskers(param)}:
+        own = set(params)
+        for owner in {owner for param in own for owner in gradient_maskers(param)}:
             if isinstance(owner, Action) and owner.context.optimizer is not None:
-                owner.context.masks.unhook()
+                theirs = (param for group in owner.context.groups for param in group["params"])
+                if self.pruned or not own.isdisjoint(theirs):
+                    owner.context.masks.unhook()
         for action in self.installed:
             action.install()
 
@@ -138,6 +151,13 @@ class Run:
             else:
                 heapq.heapreplace(due, (following, index))
 
+    def set_due_hyperparameters(self) -> None:
+        """The part of ``make_due_updates`` that an optimizer needs if it steps before the first."""
+        others = [entry for entry in self._due if not self.actions[entry[1]].spec.hyperparameter]
+        self._due = sorted(set(self._due).difference(others))
+        self.make_due_updates()
+        self._due = sorted(self._due + others)
+
     def loss_update(self, loss: Tensor, epoch: float | None = None, **inputs: Any) -> Tensor:
         """The loss with each action's term added, unless the run has ended."""
         for loss_update in () if self.ended else self._loss_updates:
@@ -158,6 +178,7 @@ class Run:
             action.finalize()
 
     def withdraw(self) -> None:
+        self.withdrawn = not self.ended
         for action in self._close():
             action.withdraw()
 
@@ -176,7 +197,10 @@ def _call(methods: Iterable[Callable[[], None]]) -> None:
         method()
 
 
-def _attach_all(modifiers: Iterable[Modifier], context: Context) -> list[Action[Any]]:
+def _attach_all(
+    modifiers: Iterable[Modifier], context: Context
+) -> tuple[list[Action[Any]], list[tuple[Modifier, Effect]]]:
+    """The actions, and the effect of each that prunes."""
     actions: list[Action[Any]] = []
     faults: list[RecipeError] = []
     for modifier in modifiers:
@@ -186,7 +210,7 @@ def _attach_all(modifiers: Iterable[Modifier], context: Context) -> list[Action[
             faults.extend(modifier.origin.locate(error))
     effects = [(a.spec, a.effect()) for a in actions if "pruning" in a.spec.kinds]
     raise_together([*faults, *overlaps((m, e.tensors) for m, e in effects if e.sparsities)])
-    return actions
+    return actions, effects
 
 
 def overlaps(pruners: Iterable[tuple[Modifier, Sequence[str]]]) -> Iterator[RecipeError]:

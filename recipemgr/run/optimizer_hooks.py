@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +16,12 @@ from torch.optim import Optimizer
 
 from recipemgr.errors import UserError, warn
 from recipemgr.model.torch_compat import in_distributed_checkpoint, optimizer_step_depth, uncompiled
+from recipemgr.run import audit
 from recipemgr.run.attachment import Run
+from recipemgr.run.other_optimizers import OutsideMasks, share_parameters
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_AUDIT_GAP = 200  # the fewest steps between two walks through the model
 RIVAL_RATE = "the recipe sets the learning rate, and so does an LR scheduler or other code"
 
 
@@ -53,6 +57,10 @@ class Stepper:
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
         ]
+        self._outside = OutsideMasks(run, optimizer)
+        self._next_audit: float = 0  # the step at which to look for replaced layers
+        if earlier := stepper_of(optimizer):
+            earlier._remove_hooks()
         vars(optimizer)["_recipe_stepper"] = self
         run.on_clock_change = self._follow_run
         self._watch_rate()
@@ -73,8 +81,62 @@ class Stepper:
         for holder in self._holders:
             holder.wrapped_steps, holder.wrapped_epoch = clock.step, clock.epoch
         if self.run.ended:
-            for hook in self._hooks:
-                hook.remove()
+            self._remove_hooks()
+            self._outside.close()
+        if self.run.withdrawn:
+            self.warn_at_next_step(
+                "its manager has since been attached anew. A manager follows one model at a "
+                "time, so load one for each"
+            )
+
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def warn_at_next_step(self, reason: str) -> None:
+        """Once the run has ended: warn if the optimizer steps before another ``modify``."""
+        unsaid = [f"this optimizer no longer follows its recipe, as {reason}"]
+
+        def say(*_: Any) -> None:
+            if unsaid:  # a hook cannot remove itself while torch goes through them
+                warn(unsaid.pop())
+
+        self._remove_hooks()
+        self._hooks.append(self._optimizer.register_step_pre_hook(uncompiled(say)))
+
+    def admits(self, other: Optimizer) -> bool:
+        """Whether ``other`` trains another part of the model, rather than taking over."""
+        rival = stepper_of(other)
+        is_free = rival is None or rival.run.ended
+        has_begun = self.run.ended or self.steps_taken > 0
+        return is_free and not has_begun and not share_parameters(self._optimizer, other)
+
+    def lead(self, follower: Optimizer) -> None:
+        """Give another optimizer the recipe's rates and decays. Its steps do not move the clock."""
+        settings = self.run.context.settings
+        kept = [old for old in settings.followers if not share_parameters(old, follower)]
+        settings.followers = [*kept, follower]
+        settings.rewrite()
+        steps_first: bool | None = None
+
+        def before(*_: Any) -> None:
+            nonlocal steps_first
+            if steps_first is None:
+                steps_first = self.steps_taken == 0
+            if steps_first:
+                self.run.set_due_hyperparameters()
+
+        if earlier := stepper_of(follower):
+            earlier._remove_hooks()
+        self._hooks.append(follower.register_step_pre_hook(uncompiled(before)))
+
+    def warn_if_replaced(self) -> None:
+        """Say once that a layer of the recipe's has been swapped for another."""
+        if self._next_audit < math.inf:
+            self._next_audit = self.run.clock.step + max(self.run.clock.steps_per_epoch, _AUDIT_GAP)
+            for problem in audit.replaced(self.run):
+                self._next_audit = math.inf
+                warn(problem)
 
     @uncompiled
     def emulated_step(self) -> None:
@@ -99,6 +161,8 @@ class Stepper:
             return None
         self._depth = 1
         self._watch_rate()
+        if self.run.clock.step >= self._next_audit:
+            self.warn_if_replaced()
         # args[0] is the optimizer.
         by_keyword = kwargs.get("closure") is not None
         closure = kwargs["closure"] if by_keyword else args[1] if len(args) > 1 else None

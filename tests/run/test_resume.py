@@ -152,6 +152,7 @@ def rate_modifiers(draw):
 
 
 @given(st.lists(rate_modifiers(), min_size=1, max_size=4), st.sampled_from([3, 4, 2.5]), st.data())
+@pytest.mark.filterwarnings("ignore:.*is hidden by")
 def test_without_state_a_late_start_has_the_rates_of_an_unbroken_run(entries, steps, data):
     recipe, start = "".join(entries), data.draw(st.integers(0, 19))
     unbroken = Training(recipe, steps_per_epoch=steps).until(20)

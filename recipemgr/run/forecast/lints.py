@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 from recipemgr.errors import RecipeError
+from recipemgr.model.names import ALL_PRUNABLE, Targets
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.pruning.gradual import GradualPruningModifier
 from recipemgr.recipe import Recipe
@@ -14,20 +15,17 @@ from recipemgr.run.forecast.timeline import groups_of, other_epochs, ramps_of, t
 from recipemgr.schedule.clock import Window, reached
 from recipemgr.utils.text import few
 
-# The tensors that entries of ``params`` stand for. Without a model, the entries themselves.
-Resolve = Callable[[Collection[str]], Collection[str]]
-
 _Findings = Iterator[RecipeError]
 
 
-def lints(recipe: Recipe, resolve: Resolve) -> list[RecipeError]:
-    """A warning for each likely mistake."""
+def lints(recipe: Recipe, targets: Targets | None) -> list[RecipeError]:
+    """A warning for each likely mistake, on the model of ``targets`` if there is one."""
     pruners = [m for m in recipe.ordered if ramps_of(m)]
     return [
         *_pruning_after_quantization(recipe, pruners),
         *_pruning_at_rate_zero(recipe, pruners),
         *_hidden_settings(recipe),
-        *_hidden_pruners(pruners, resolve),
+        *_hidden_pruners(pruners, targets),
         *_after_the_run(recipe),
         *_odd_ramps(pruners),
     ]
@@ -38,7 +36,8 @@ def finding(modifier: Modifier, field: str | None, problem: str) -> RecipeError:
 
 
 def named(modifier: Modifier) -> str:
-    return f"the {modifier.tag} of line {modifier.origin.line}"
+    line = modifier.origin.line  # a modifier that was built in code has none
+    return f"the {modifier.tag} of {f'line {line}' if line else f'epoch {modifier.window.start:g}'}"
 
 
 def _pruning_after_quantization(recipe: Recipe, pruners: list[Modifier]) -> _Findings:
@@ -53,7 +52,9 @@ def _pruning_after_quantization(recipe: Recipe, pruners: list[Modifier]) -> _Fin
 
 
 def _pruning_at_rate_zero(recipe: Recipe, pruners: list[Modifier]) -> _Findings:
-    if not pruners:
+    setters = [m for m in recipe.ordered if m.hyperparameter]
+    # A user's own modifier may not run without the real model and optimizer.
+    if not pruners or not setters or any(m.takes_any_keyword for m in setters):
         return
     plan = timeline(recipe)
     # A warm-up or a cycle may touch zero for one step.
@@ -108,7 +109,11 @@ def _hidden_settings(recipe: Recipe) -> _Findings:
             yield finding(setter, None, f"{setter.tag} is hidden by {reason}")
 
 
-def _hidden_pruners(pruners: list[Modifier], resolve: Resolve) -> _Findings:
+def _hidden_pruners(pruners: list[Modifier], targets: Targets | None) -> _Findings:
+    def resolve(entries: Collection[str]) -> Collection[str]:
+        entries = entries or [ALL_PRUNABLE]
+        return entries if targets is None else targets.select(entries, strict=False)
+
     held: dict[str, tuple[float, Modifier]] = {}  # by tensor, the sparsest mask so far
     for pruner in sorted(pruners, key=lambda m: (m.window.start, m.window.end)):
         finals: dict[str, float] = {}

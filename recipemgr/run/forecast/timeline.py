@@ -152,10 +152,10 @@ def ramps_of(modifier: Modifier) -> list[Planned]:
 
 def other_epochs(modifier: Modifier) -> Iterator[tuple[str, float]]:
     """Each (field, epoch) that a modifier names besides its start and its end."""
-    for field in modifier.epoch_fields:
-        epoch = getattr(modifier, field)
-        if field not in Modifier.epoch_fields and epoch is not None and epoch >= 0:
-            yield field, epoch
+    for name in modifier.epoch_fields:
+        epoch = getattr(modifier, name)
+        if name not in Modifier.epoch_fields and epoch is not None and epoch >= 0:
+            yield name, epoch
 
 
 def _renumbered(modifier: Modifier, named: list[int]) -> Modifier:

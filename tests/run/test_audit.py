@@ -1,0 +1,124 @@
+"""A run ends with what its recipe promised, or says why not."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from recipemgr import ScheduledModifierManager, UserError
+from recipemgr.modifiers import SetLearningRateModifier
+from tests.toys import MLP, STEPS, Training, entry, falling_rate, one_shot, pruning, sgd, sparsity
+
+pytestmark = pytest.mark.filterwarnings("error::recipemgr.errors.RecipeWarning")
+
+load = ScheduledModifierManager.from_yaml
+ALL = pruning(params="__ALL_PRUNABLE__")
+QUANTIZE = entry("QuantizationModifier", start_epoch=0)
+
+
+def test_a_second_recipe_on_one_optimizer_is_said_at_both_ends():
+    run = Training(ALL).until(1)
+    with pytest.warns(UserWarning, match="replaces another"):
+        load(falling_rate()).modify(run.model, run.optimizer, STEPS)
+    run.step()
+    with pytest.warns(UserWarning, match=r"stopped acting at epoch 0\.25"):
+        run.manager.finalize()
+
+
+def test_a_cell_that_runs_again_gets_no_warning():
+    run = Training(ALL).until(1)
+    for manager in (run.manager, load(ALL)):
+        manager.modify(run.model, run.optimizer, STEPS)
+        run.until(2 * STEPS)
+    manager.finalize()
+
+
+def test_a_manager_may_move_on_to_another_model_but_not_follow_two():
+    run, other = Training(ALL), MLP()
+    run.manager.modify(other, sgd(other), STEPS)
+    with pytest.warns(UserWarning, match="one model at a time"):
+        run.step()
+    run.step()
+
+
+@pytest.mark.parametrize("recipe", [ALL, QUANTIZE])
+def test_a_replaced_layer_is_named_at_the_first_step(recipe):
+    run = Training(recipe)
+    run.model.fc2 = nn.Linear(32, 4)
+    with pytest.warns(UserWarning, match=r"fc2\.weight was replaced"):
+        run.optimizer.step()
+
+
+def test_finalize_measures_the_model_and_not_its_masks():
+    run = Training(ALL).until(3 * STEPS)
+    run.model.fc2 = nn.Linear(32, 4)
+    with pytest.warns(UserWarning, match="was replaced|to reach") as said:
+        run.manager.finalize()
+    assert "75.0% sparsity, but the model has 60.0%" in str(said[1].message)
+
+
+def test_initialize_alone_is_not_a_run():
+    manager = load(ALL)
+    manager.initialize(MLP())
+    with pytest.warns(UserWarning, match="0.0%, as modify was never called"):
+        manager.finalize()
+
+
+def test_a_state_that_is_loaded_after_finalize_needs_modify():
+    run = Training(ALL).until(1)
+    saved = run.save()
+    run.until(2 * STEPS).manager.finalize()
+    with pytest.warns(UserWarning, match="call modify again"):
+        run.load(saved).step()
+    with pytest.warns(UserWarning, match="call modify again"):
+        run.manager.finalize()
+    assert run.load(saved).manager.modify(run.model, run.optimizer, STEPS).wrapped_steps == 1
+    run.until(2 * STEPS).manager.finalize()
+    assert sparsity(run.model.fc1.weight) == 0.75
+
+
+def test_a_layer_that_is_pruned_away_is_named():
+    model = MLP()
+    model.fc2.weight.data *= 1e-6
+    with pytest.warns(UserWarning, match=r"every weight of fc2\.weight, so"):
+        one_shot(pruning(params=[], global_sparsity=True), model)
+
+
+def test_a_layer_that_starts_at_zero_was_not_pruned_away():
+    model = MLP()
+    model.fc2.weight.data.zero_()
+    assert sparsity(one_shot(ALL, model).fc1.weight) == 0.75
+
+
+@pytest.mark.parametrize(
+    ("layer", "name"),
+    [
+        (parametrizations.weight_norm(nn.Linear(4, 4)), "parametrizations.weight.original1"),
+        (parametrizations.spectral_norm(nn.Linear(4, 4)), "parametrizations.weight.original"),
+        (nn.utils.spectral_norm(nn.Conv1d(4, 4, 1)), "weight_orig"),
+        (nn.Bilinear(4, 4, 4), "weight"),
+    ],
+)
+def test_weights_that_are_passed_over_are_named_and_prune_by_that_name(layer, name):
+    model = nn.Sequential(layer, nn.Linear(4, 4))
+    with pytest.warns(UserWarning, match=f"passes over 0.{name}, as"):
+        one_shot(ALL, model)
+    one_shot(pruning(params=["__ALL_PRUNABLE__", f"0.{name}"], final_sparsity=0.25), model)
+    assert sparsity(layer.get_parameter(name)) == 0.25
+
+
+@pytest.mark.parametrize("recipe", [ALL, QUANTIZE])
+def test_a_lazy_module_must_have_seen_a_batch(recipe):
+    model = MLP()
+    model.fc1 = nn.LazyLinear(32)
+    with pytest.raises(UserError, match=r"fc1\.weight, which a lazy module"):
+        Training(recipe, model)
+    Training(falling_rate(), model).until(1)
+    Training(recipe, model).until(1)
+
+
+def test_modify_says_the_likely_mistakes():
+    manager = load(falling_rate(), [SetLearningRateModifier(start_epoch=1, learning_rate=1e-6)])
+    model = MLP()
+    with pytest.warns(UserWarning, match="SetLearningRateModifier is hidden by the LearningRate"):
+        manager.modify(model, torch.optim.SGD(model.parameters()), STEPS)
