@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from torch import nn
@@ -16,6 +17,8 @@ ALL_PRUNABLE = "__ALL_PRUNABLE__"
 REGEX = "re:"
 
 _PREFIXES = ("module.", "_orig_mod.")
+# What peft adds to a name: around the model, a layer with an adapter, and a layer trained whole.
+_PEFT_PARTS = re.compile(r"\bbase_model\.model\.|\.base_layer\b|\.modules_to_save\.[^.]+")
 
 
 def _wrapped_child(module: nn.Module) -> nn.Module | None:
@@ -53,32 +56,68 @@ def without_prefixes(name: str) -> str:
     return name.replace("._orig_mod.", ".")
 
 
+def without_peft(name: str) -> str:
+    """``name`` as it was before peft wrapped the model, and as it is after a merge."""
+    return _PEFT_PARTS.sub("", name)
+
+
+def adapter_modules(modules: Mapping[str, nn.Module]) -> set[str]:
+    """The names of peft's adapters, and of the unused originals of layers that it trains whole."""
+    found: set[str] = set()
+    for name in modules:  # parents come first
+        parent, _, child = name.rpartition(".")
+        in_peft_layer = bool(name) and hasattr(type(modules[parent]), "adapter_layer_names")
+        if parent in found or (in_peft_layer and child not in ("base_layer", "modules_to_save")):
+            found.add(name)
+    return found
+
+
 class Targets:
-    """An index of a model's names, as they are now. A tied parameter has its first name."""
+    """An index of a model's names, as they are now. A tied parameter has its first name.
+
+    Under peft, a parameter also answers to the name that it had before.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.modules: dict[str, nn.Module] = dict(named_modules(model))
         self.parameters: dict[str, nn.Parameter] = {}
         self._first_names: dict[str, str] = {}
         self._prunable: set[str] = set()
+        self.adapters: set[str] = set()
         by_identity: dict[int, str] = {}
+        adapter_paths = adapter_modules(self.modules)
         for path, module in self.modules.items():
             for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False):
                 name = _join(path, attribute)
                 first = self._first_names[name] = by_identity.setdefault(id(param), name)
                 self.parameters[first] = param
-                if is_prunable(module, attribute):
+                if path in adapter_paths:
+                    self.adapters.add(name)
+                elif is_prunable(module, attribute):
                     self._prunable.add(first)
+        aliases = {without_peft(name): first for name, first in self._first_names.items()}
+        self._first_names = aliases | self._first_names
 
     @property
     def prunable(self) -> dict[str, nn.Parameter]:
         return self._in_model_order(self._prunable)
 
     def select(
-        self, entries: Iterable[str], *, field: str = "params", strict: bool = True
+        self,
+        entries: Iterable[str],
+        *,
+        field: str = "params",
+        strict: bool = True,
+        adapters: bool = False,
     ) -> dict[str, nn.Parameter]:
-        """The parameters that ``entries`` name, in the model's order."""
+        """The parameters that ``entries`` name, in the model's order.
+
+        Without ``adapters``, an entry takes peft's only if it says "lora" or matches nothing else.
+        """
         matches = {entry: self._match(entry) for entry in entries}
+        for entry, names in matches.items():
+            if not adapters and "lora" not in entry:
+                matches[entry] = names - self.adapters or names
         if strict:
             raise_together(self._unmatched(e, field) for e, names in matches.items() if not names)
         return self._in_model_order(set().union(*matches.values()))

@@ -132,7 +132,7 @@ def in_lightning(folder):
 
 
 def in_transformers(folder):
-    from tests.adapters import test_transformers as hf
+    from tests.adapters.transformers import test_callback as hf
 
     def train(**flags):
         model = fresh_model(dist.get_rank())

@@ -23,6 +23,9 @@ from recipemgr.modifiers.distillation.teacher import (
 from recipemgr.modifiers.fields import Fraction, Frequency, Many, Positive
 from recipemgr.schedule.clock import UNSET
 
+_IGNORED_LABEL = -100
+_OVER_TOKENS = ("start_logits", "end_logits")  # of question answering
+
 
 def _key(key: Any) -> Any:
     if type(key) not in (str, int):
@@ -65,27 +68,61 @@ class _OnLogits(Distiller[DistillationModifier]):
         outputs = self.needed(inputs, "student_outputs")
         batch = self.needed(inputs, "teacher_inputs", "student_inputs")
         teacher_outputs = run_teacher(teacher, batch, spec.teacher_input_keys or None)
-        divergences = [
-            _divergence(student, wanted, spec.temperature)
-            for student, wanted in _logits(outputs, teacher_outputs, spec.distill_output_keys)
-        ]
+        model, own_batch = self.context.model, inputs.get("student_inputs", batch)
+        divergences = []
+        for key, student, wanted in _logits(outputs, teacher_outputs, spec.distill_output_keys):
+            if key in _OVER_TOKENS:
+                student, wanted = (_without_padding(t, model, own_batch) for t in (student, wanted))
+            each = _divergence(student, wanted, spec.temperature)
+            divergences.append(_mean(each, real_tokens(model, own_batch, student)))
         if not divergences:
             raise UserError("student_outputs holds no logits to distill")
         soft_loss = spec.temperature**2 * torch.stack(divergences).mean()
         return (1 - spec.hardness) * loss + spec.hardness * soft_loss
 
 
+def real_tokens(model: nn.Module, batch: Any, logits: Tensor | None = None) -> Tensor | None:
+    """Which positions of a batch of text are not padding, by its mask or else its labels.
+
+    None if the batch does not say, or if ``logits`` does not have a row for each position.
+    """
+    if not isinstance(batch, Mapping):
+        return None
+    decodes = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    mask_key = "decoder_attention_mask" if decodes else "attention_mask"
+    for key, padding in ((mask_key, 0), ("labels", _IGNORED_LABEL)):
+        marks = batch.get(key)
+        if not isinstance(marks, Tensor) or marks.dim() != 2:
+            continue
+        if logits is None or logits.shape[:-1] == marks.shape:
+            return marks != padding
+    return None
+
+
+def _without_padding(logits: Tensor, model: nn.Module, batch: Any) -> Tensor:
+    """For logits whose classes are the positions: padding cannot be chosen."""
+    real = real_tokens(model, batch, logits.unsqueeze(-1))
+    return logits if real is None else logits.masked_fill(~real.to(logits.device), -torch.inf)
+
+
+def _mean(values: Tensor, counted: Tensor | None) -> Tensor:
+    if counted is None:
+        return values.mean()
+    counted = counted.to(values.device)
+    return torch.where(counted, values, 0.0).sum() / counted.sum().clamp(min=1)
+
+
 def _logits(
-    student: Any, teacher: Any, keys: Sequence[str | int] | None = None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each of the student's logits that ``keys`` name, with the teacher's."""
+    student: Any, teacher: Any, keys: Sequence[str | int] | None = None, name: Any = None
+) -> Iterator[tuple[Any, Tensor, Tensor]]:
+    """Each of the student's logits that ``keys`` name, with its key and the teacher's logits."""
     if isinstance(student, Tensor) and isinstance(teacher, Tensor):
         if student.shape != teacher.shape:
             raise UserError(
                 f"the student's logits have shape {list(student.shape)}, "
                 f"but the teacher's have {list(teacher.shape)}"
             )
-        yield student, teacher
+        yield name, student, teacher
         return
     # One side may be a bare tensor, as when the loop passes outputs.logits.
     container = teacher if isinstance(student, Tensor) else student
@@ -100,7 +137,7 @@ def _logits(
         )
         if not (_has_logits(own) and _has_logits(target)):
             raise UserError(f"{field}: {key!r} holds no logits")
-        yield from _logits(own, target)
+        yield from _logits(own, target, name=key)
 
 
 def _has_logits(value: Any) -> bool:
@@ -111,10 +148,10 @@ def _has_logits(value: Any) -> bool:
 
 
 def _divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """KL(teacher ‖ student), summed over the last axis and averaged over the others."""
+    """KL(teacher ‖ student), summed over the last axis."""
     dtype = accumulation_dtype(student.dtype)
     log_q = (student.to(dtype) / temperature).log_softmax(-1)
     log_p = (teacher.to(student.device, dtype) / temperature).log_softmax(-1)
     # A class that the teacher masks with -inf counts for nothing, not NaN.
     gaps = (log_p - log_q).masked_fill(log_p.isneginf(), 0.0)
-    return (log_p.exp() * gaps).sum(-1).mean()
+    return (log_p.exp() * gaps).sum(-1)

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import (
     DistilBertConfig,
@@ -45,12 +44,6 @@ from tests.toys import (
 pytestmark = pytest.mark.filterwarnings("error:the recipe")
 
 BATCH = 4
-
-
-@pytest.fixture(autouse=True)
-def _no_shared_accelerator():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 class Student(Trainer):
@@ -228,8 +221,10 @@ def test_an_earlier_best_model_is_left_as_it_was_with_a_warning(tmp_path):
         def on_evaluate(self, args, state, control, metrics, **_):
             metrics["eval_epoch"] = state.epoch
 
-    with pytest.warns(UserWarning, match=r"back to step 1, with 22\.9% .* reached 68\.8%"):
+    with pytest.warns(UserWarning, match=r"back to step 1, with 22\.9% .* reached 68\.8%") as said:
         model = train(tmp_path, RecipeCallback(RECIPE), Earliest(), **flags).model
+    (of_quantization,) = [text for w in said if "uantization" in (text := str(w.message))]
+    assert "back to step 1, before quantization began" in of_quantization
     assert zeros(model) == scheduled_zeros(0)
     assert not sparsity_report(model).quantized
 

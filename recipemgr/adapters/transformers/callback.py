@@ -6,26 +6,27 @@ import inspect
 import math
 import traceback
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from torch.optim import Optimizer
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
 
 from recipemgr.adapters.bridge import TrainerBridge
-from recipemgr.errors import UserError, require, warn
+from recipemgr.adapters.transformers.distilling import Distilling
+from recipemgr.adapters.transformers.lora import BaseWeights
+from recipemgr.errors import UserError, warn
 from recipemgr.manager import ScheduledModifierManager
+from recipemgr.quantization import is_quantized
 from recipemgr.run.optimizer_hooks import RIVAL_RATE, innermost
 from recipemgr.utils.files import StrPath
 
-if TYPE_CHECKING:
-    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-else:
-    TrainerCallback = require("transformers", "transformers").TrainerCallback
-
-__all__ = ["RecipeCallback"]
+T = TypeVar("T")
 
 # A callback is never told which checkpoint is resumed, and its own state has to be JSON. So
 # ours is saved in the optimizer's first group, which the Trainer loads with whatever it holds.
 _KEY = "recipemgr"
+_JOINED = "_recipe_callbacks"
 
 
 class RecipeCallback(TrainerCallback):
@@ -33,7 +34,7 @@ class RecipeCallback(TrainerCallback):
 
     It works out ``steps_per_epoch``, logs ``sparsity``, saves its state with the optimizer's,
     and finalizes when training ends. Once the recipe has set a learning rate, that wins over
-    the Trainer's scheduler.
+    the Trainer's scheduler. Given a ``distillation_teacher``, it distills while training.
 
     Args:
         recipe: A manager, or the path, text or bundled name of a recipe.
@@ -53,11 +54,25 @@ class RecipeCallback(TrainerCallback):
     def __init__(self, recipe: ScheduledModifierManager | StrPath, **attach_kwargs: Any) -> None:
         self._bridge = TrainerBridge(recipe, attach_kwargs)
         self._rate: float | None = None  # of the latest step
+        self._was_quantized = False
 
     @property
     def manager(self) -> ScheduledModifierManager:
         """The manager that runs the recipe, for ``max_epochs`` or ``loss_update``."""
         return self._bridge.manager
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._join_trainer()
+
+    def _join_trainer(self) -> None:
+        """Take part where the Trainer has no event for callbacks: in its loss."""
+        trainer = _caller(Trainer)
+        if trainer is not None and self not in (joined := vars(trainer).setdefault(_JOINED, [])):
+            joined.append(self)
+            if self.manager.distillation_modifiers:
+                Distilling(trainer, self.manager)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -68,30 +83,28 @@ class RecipeCallback(TrainerCallback):
         batches = _length(kwargs["train_dataloader"])
         steps = bridge.steps_per_epoch(batches, args.gradient_accumulation_steps, state.max_steps)
         saved = optimizer.param_groups[0].pop(_KEY, None)
+        saved = saved if done else None
+        self._base = BaseWeights(kwargs["model"])
         with warnings.catch_warnings():
             if args.lr_scheduler_type in ("linear", "constant") and not args.warmup_steps:
                 warnings.filterwarnings("ignore", RIVAL_RATE)  # the user asked for no schedule
-            bridge.attach(kwargs["model"], optimizer, steps, done, saved if done else None)
+            bridge.attach(kwargs["model"], optimizer, steps, done, saved)
+        if saved is not None:
+            self._base.load(saved.get("base_weights", {}))
         bridge.warn_if_cut_short(state.max_steps - done)
         self._hook = innermost(optimizer).register_state_dict_post_hook(self._add_state)
         self._rate = None
+        self._join_trainer()  # if the callback was added later
         self._go_first()
 
     def _go_first(self) -> None:
-        """Move ahead of the loggers, which see only what earlier callbacks add to the logs.
-
-        The Trainer always lists them first, and hands a callback neither itself nor the list.
-        """
-        from transformers.trainer_callback import CallbackHandler
-
-        here = inspect.currentframe()
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(here))
-        handler = next((c for c in callers if isinstance(c, CallbackHandler)), None)
-        if handler is not None:
+        """Move ahead of the loggers, which see only what earlier callbacks add to the logs."""
+        if (handler := _caller(CallbackHandler)) is not None:
             handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
 
     def _add_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        state["param_groups"][0][_KEY] = self._bridge.state_dict()
+        ours = {**self._bridge.state_dict(), "base_weights": self._base.changed()}
+        state["param_groups"][0][_KEY] = ours
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -109,6 +122,11 @@ class RecipeCallback(TrainerCallback):
         self._bridge.end(last=state.global_step + 1 >= state.max_steps)
         rate = kwargs["optimizer"].param_groups[0].get("lr")
         self._rate = rate.clone() if hasattr(rate, "clone") else rate
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._was_quantized = is_quantized(kwargs["model"])
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -133,13 +151,24 @@ class RecipeCallback(TrainerCallback):
 
     def _keep_best(self, state: TrainerState) -> None:
         """The Trainer has loaded earlier weights, which the last masks must not touch."""
-        self._bridge.run.finalize()
+        run = self._bridge.run
+        went_back = f"load_best_model_at_end has gone back to step {state.best_global_step}"
+        with warnings.catch_warnings():
+            if self._was_quantized:  # the loaded flags say that quantization never began
+                warnings.filterwarnings("ignore", "QuantizationModifier was to start")
+            run.finalize()
+        if self._was_quantized and not is_quantized(run.context.model):
+            warn(f"{went_back}, before quantization began, so the model is in float")
         last = next((e["sparsity"] for e in reversed(state.log_history) if "sparsity" in e), 0.0)
         if (sparsity := self._bridge.sparsity()) < last - 5e-4:
-            warn(
-                f"load_best_model_at_end has gone back to step {state.best_global_step}, "
-                f"with {sparsity:.1%} sparsity where the run reached {last:.1%}"
-            )
+            warn(f"{went_back}, with {sparsity:.1%} sparsity where the run reached {last:.1%}")
+
+
+def _caller(kind: type[T]) -> T | None:
+    """The nearest object of that kind on the stack. A callback is not handed its Trainer."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    callers = (frame.f_locals.get("self") for frame, _ in frames)
+    return next((caller for caller in callers if isinstance(caller, kind)), None)
 
 
 def _length(loader: Any) -> float:

@@ -1,0 +1,114 @@
+"""Distillation inside the Trainer's own ``compute_loss``, whatever the accumulation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from recipemgr.errors import UserError
+from recipemgr.manager import ScheduledModifierManager
+from recipemgr.model.calling import tensors_in
+from recipemgr.modifiers.distillation.logits import real_tokens
+from recipemgr.run.attachment import Run
+
+
+class Distilling:
+    """Stands in for a Trainer's ``compute_loss``, and passes the loss through the recipe.
+
+    Each batch's loss is taken as a mean over that batch, and is then weighted by the batch's
+    share of the step. Evaluation gets the loss of the task alone.
+    """
+
+    def __init__(self, trainer: Any, manager: ScheduledModifierManager) -> None:
+        self._trainer, self._manager = trainer, manager
+        self.__wrapped__ = trainer.compute_loss
+        self._get_batch_samples = trainer.get_batch_samples
+        self._batches: list[Any] = []  # of the present step
+        trainer.compute_loss, trainer.get_batch_samples = self, self._note_batches
+
+    def _note_batches(self, *args: Any) -> Any:
+        self._batches, items = self._get_batch_samples(*args)
+        return self._batches, items
+
+    def __call__(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, **kwargs: Any
+    ) -> Any:
+        run = self._manager.run
+        if model.training and run is not None and not run.ended:
+            loss, outputs = self._distilled(run, model, inputs, kwargs.get("num_items_in_batch"))
+            return (loss, outputs) if return_outputs else loss
+        with _loss_updates_through(_unchanged, self._manager, run):
+            return self.__wrapped__(model, inputs, return_outputs=return_outputs, **kwargs)
+
+    def _distilled(self, run: Run, model: nn.Module, inputs: Any, items: Any) -> tuple[Tensor, Any]:
+        batch = dict(inputs)  # label smoothing takes the labels out of inputs
+        own_items = None if items is None else self._items_in(batch)
+        loss_update, shares = run.loss_update, []
+
+        def blend(loss: Tensor, *args: Any, **given: Any) -> Tensor:
+            """The blend is linear in ``loss``, so the task can keep its own share of the step."""
+            shares.append(self._share(run.context.model, batch, given.get("student_outputs")))
+            if own_items is not None:
+                loss = loss.mean() * ((own_items / items).mean() / shares[-1])
+            return loss_update(loss, *args, **given)
+
+        with _loss_updates_through(blend, run):  # a subclass may call loss_update itself
+            result = self.__wrapped__(
+                model, inputs, return_outputs=True, num_items_in_batch=own_items
+            )
+        loss, outputs = (result, None) if isinstance(result, Tensor) else result
+        if not shares and outputs is None:
+            raise UserError("to distill, compute_loss must return (loss, outputs) when asked to")
+        if not shares:
+            loss = blend(loss, student_outputs=outputs, student_inputs=batch)
+        return loss * shares[-1] * self._divisor(items), outputs
+
+    def _items_in(self, batch: Any) -> Tensor:
+        """The labels of one batch, as the Trainer counts them. Some models divide by that."""
+        items: Tensor = self._get_batch_samples(iter([batch]), 1, self._trainer.args.device)[1]
+        return items.clamp(min=1)
+
+    def _share(self, model: nn.Module, batch: Any, outputs: Any) -> Tensor:
+        """The batch's part of the step's predictions: its tokens, or else its examples."""
+        logits = getattr(outputs, "logits", None)
+        if logits is None:
+            logits = next((t for t in tensors_in(outputs) if t.dim()), None)
+        by_token = logits is not None and real_tokens(model, batch, logits) is not None
+
+        def count(batch: Any) -> Tensor:
+            if by_token and (real := real_tokens(model, batch)) is not None:
+                return real.sum().clamp(min=1)
+            first = next(tensor for tensor in tensors_in(batch) if tensor.dim())
+            return first.new_full((), len(first), dtype=int)  # type: ignore[arg-type]
+
+        total = sum(count(other).float() for other in self._batches or [batch])
+        share: Tensor = count(batch) / self._trainer.accelerator.reduce(total, "mean")
+        return share
+
+    def _divisor(self, items: Any) -> int:
+        """What the Trainer is about to divide the loss by."""
+        trainer = self._trainer
+        is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if is_scaled is None:
+            counts_items = trainer.model_accepts_loss_kwargs and items is not None
+            is_scaled = counts_items or trainer.compute_loss_func is not None
+        return 1 if is_scaled else max(len(self._batches), 1)
+
+
+def _unchanged(loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return loss
+
+
+@contextmanager
+def _loss_updates_through(replacement: Callable[..., Tensor], *holders: Any) -> Iterator[None]:
+    attributes = [vars(holder) for holder in holders if holder is not None]
+    try:
+        for own in attributes:
+            own["loss_update"] = replacement
+        yield
+    finally:
+        for own in attributes:
+            own.pop("loss_update", None)

@@ -1,0 +1,8 @@
+import pytest
+from accelerate.state import AcceleratorState
+
+
+@pytest.fixture(autouse=True)
+def _no_shared_accelerator():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,0 +1,110 @@
+import pytest
+import torch
+import transformers as hf
+
+from recipemgr import ScheduledModifierManager, UserError
+from recipemgr.adapters.transformers import RecipeCallback
+from tests.adapters.transformers.tiny import WORDS, bert, llama, texts, trainer_for
+
+RECIPE = "- !DistillationModifier {hardness: 0.5}\n"
+PLAIN_SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1}
+
+
+class CallsLossUpdate(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        (recipe,) = [c for c in self.callback_handler.callbacks if isinstance(c, RecipeCallback)]
+        loss = recipe.manager.loss_update(loss, student_outputs=outputs, student_inputs=inputs)
+        return (loss, outputs) if return_outputs else loss
+
+
+def distilled(student, teacher, batch):
+    manager = ScheduledModifierManager.from_yaml(RECIPE.replace("}", f", {keys_of(student)}}}"))
+    manager.modify(student, torch.optim.SGD(student.parameters()), 1, distillation_teacher=teacher)
+    outputs = student(**batch)
+    task = torch.zeros(()) if outputs.loss is None else outputs.loss
+    return manager.loss_update(task, student_outputs=outputs, student_inputs=batch)
+
+
+def keys_of(model):
+    answers = isinstance(model, hf.BertForQuestionAnswering)
+    return f"distill_output_keys: [{'start_logits, end_logits' if answers else 'logits'}]"
+
+
+@pytest.mark.parametrize("kind", [hf.Trainer, CallsLossUpdate])
+@pytest.mark.parametrize(("size", "accumulation"), [(8, 1), (2, 4), (3, 3)])
+@pytest.mark.parametrize("build", [llama, bert])
+def test_a_step_is_that_of_a_plain_loop_at_any_accumulation(
+    build, size, accumulation, kind, tmp_path
+):
+    data, expected, model = texts(classes=build is bert), build(), build()
+    loss = distilled(expected, build(1), hf.default_data_collator(data))
+    loss.backward()
+    torch.optim.SGD(expected.parameters(), 0.1).step()
+
+    recipe = RecipeCallback(RECIPE, distillation_teacher=build(1))
+    flags = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+    trainer = trainer_for(model, tmp_path, recipe, data=data, kind=kind, **flags, **PLAIN_SGD)
+    assert trainer.train().training_loss == pytest.approx(loss.item(), rel=1e-5)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_the_same_where_the_trainer_counts_no_labels(tmp_path):
+    losses = []
+    for size, accumulation in ((8, 1), (3, 3)):
+        flags = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+        trainer = trainer_for(bert(), tmp_path, data=texts(classes=True), **flags, **PLAIN_SGD)
+        trainer.model_accepts_loss_kwargs = False
+        trainer.add_callback(RecipeCallback(RECIPE, distillation_teacher=bert(1)))
+        losses.append(trainer.train().training_loss)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", [hf.Trainer, CallsLossUpdate])
+def test_evaluation_gives_the_loss_of_the_task_at_any_time(kind, tmp_path):
+    expected = trainer_for(llama(), tmp_path).evaluate()["eval_loss"]
+    recipe = RecipeCallback(RECIPE, distillation_teacher=llama(1))
+    flags = {"learning_rate": 0, "eval_strategy": "steps", "eval_steps": 1}
+    trainer = trainer_for(llama(), tmp_path, recipe, kind=kind, **flags)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    trainer.evaluate()
+    later = [line["eval_loss"] for line in trainer.state.log_history if "eval_loss" in line]
+    assert [before, *later] == [expected] * 4
+
+
+def t5(seed):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": WORDS, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}
+    return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0)).eval()
+
+
+@pytest.mark.parametrize(
+    ("build", "left_out"),
+    [
+        (llama, ""),
+        (llama, "attention_mask"),
+        (llama, "labels"),
+        (lambda seed: bert(seed, head=hf.BertForQuestionAnswering), "labels"),
+        (t5, ""),
+    ],
+)
+def test_padding_does_not_change_the_loss(build, left_out):
+    def loss(length):
+        batch = hf.default_data_collator(texts(length=length))
+        batch.pop(left_out, None)
+        if build is t5:  # its inputs are padded otherwise than its targets
+            batch["labels"] = batch["labels"].flip(0)
+        return distilled(build(0), build(1), batch).item()
+
+    assert loss(7) == pytest.approx(loss(20), rel=1e-5)
+
+
+def test_a_loss_without_outputs_is_refused(tmp_path):
+    class LossOnly(hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss
+
+    recipe = RecipeCallback(RECIPE, distillation_teacher=llama(1))
+    with pytest.raises(UserError, match=r"must return \(loss, outputs\)"):
+        trainer_for(llama(), tmp_path, recipe, kind=LossOnly).train()
