@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from recipemgr.cli import check, export, init, inspect, plan, schema, train
+from recipemgr.cli import benchmark, check, export, init, inspect, plan, schema, train
 from recipemgr.cli._options import flag_name, spell_flags
 from recipemgr.errors import UserError, printable
 from recipemgr.utils.version import __version__
@@ -46,7 +46,15 @@ def _recipemgr(
 
 
 _app.command(cls=train.Command)(train.train)
-for _command in (export.export, check.check, plan.plan, init.init, inspect.inspect, schema.schema):
+for _command in (
+    export.export,
+    benchmark.benchmark,
+    check.check,
+    plan.plan,
+    init.init,
+    inspect.inspect,
+    schema.schema,
+):
     _app.command()(_command)
 
 

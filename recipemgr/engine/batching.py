@@ -1,0 +1,79 @@
+"""Running a batch in pieces, where that changes no result.
+
+Small planes fill their vectors from the batch, so a plan takes several images at once. Large ones
+would then leave the caches, so they go a few at a time. Threads take whole pieces if they can, as
+nothing then passes between their caches.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.shapes import Facts, TensorType
+from recipemgr.engine.kernels.views import ceil_div
+from recipemgr.engine.lowering import RULES
+
+_LARGEST_STORED = 2**21  # bytes of a piece's largest tensor
+_SMALLEST_SHARE = 2**19  # less than this for each thread is not worth waking it
+_NORMS = ("Softmax", "LayerNormalization", "RMSNormalization")
+_TAKE_A_SHAPE = ("Reshape", "Expand", "Resize")
+
+
+def pieces(whole: Facts, threads: int) -> list[Facts]:
+    """The facts of each piece of the batch, in order. Pieces of one size share theirs."""
+    sizes = {tensor.shape[:1] for tensor in whole.inputs.values()}
+    if len(sizes) != 1 or sizes <= {(), (0,), (1,)} or not all(map(whole.is_typed, whole.nodes)):
+        return [whole]
+    ((batch,),) = sizes
+    largest = max(
+        (whole.types[node.inputs[0]].size for node in whole.nodes if _stores(node)), default=0
+    )
+    largest *= 1 if whole.graph.quantized else 4
+    count = ceil_div(largest, _LARGEST_STORED)
+    if largest >= threads * _SMALLEST_SHARE:
+        count = ceil_div(count, threads) * threads
+    count = min(count, batch)
+    if count < 2:
+        return [whole]
+    counts = [len(part) for part in np.array_split(range(batch), count)]
+    by_size = {size: Facts(whole.graph, _resized(whole, size)) for size in set(counts)}
+    is_exact = all(_is_piece(piece, size, whole, batch) for size, piece in by_size.items())
+    return [by_size[size] for size in counts] if is_exact else [whole]
+
+
+def _stores(node: Node) -> bool:
+    return node.op.startswith(("Conv", "Gemm", "MatMul")) or node.op.endswith("Pool")
+
+
+def _resized(whole: Facts, size: int) -> dict[str, TensorType]:
+    return {name: t._replace(shape=(size, *t.shape[1:])) for name, t in whole.inputs.items()}
+
+
+def _is_piece(piece: Facts, size: int, whole: Facts, batch: int) -> bool:
+    """Whether every tensor has the batch as its first axis, and no node works along that."""
+    if piece.nodes != whole.nodes or any(map(whole.is_known, whole.graph.outputs)):
+        return False
+    for node in whole.nodes:
+        if not piece.is_typed(node) or _may_mix_images(node, whole):
+            return False
+        for name in node.outputs:
+            shape = whole.types[name].shape
+            if shape[:1] != (batch,) or piece.types[name].shape != (size, *shape[1:]):
+                return False
+        static = [] if node.op in _TAKE_A_SHAPE else [n for n in node.reads if n in whole.static]
+        if not all(np.array_equal(whole.static[name], piece.static[name]) for name in static):
+            return False
+    return True
+
+
+def _may_mix_images(node: Node, facts: Facts) -> bool:
+    """Even though it keeps their number."""
+    rank = len(facts.types[node.outputs[0]].shape)
+    if node.op in _NORMS:
+        return bool(node.attributes.get("axis", -1) in (0, -rank) or rank < 2)
+    if node.op == "Slice" and (steps := node.input(4)):
+        return not facts.is_known(steps) or bool((facts.value(steps) < 0).any())
+    if node.op == "Gather":
+        return not facts.is_known(node.inputs[0]) and node.attributes.get("axis", 0) in (0, -rank)
+    return node.op not in RULES or bool(node.attributes.get("training_mode"))

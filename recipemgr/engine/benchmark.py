@@ -1,0 +1,101 @@
+"""Timing a file in the engine and in ONNX Runtime, on made-up inputs."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.profile import Profile
+from recipemgr.engine.session import Engine
+from recipemgr.engine.signature import ValueInfo
+from recipemgr.errors import UserError, nearest
+from recipemgr.utils.files import StrPath
+from recipemgr.utils.onnx_runtime import open_session
+
+_USUAL_SIDE, _USUAL_LENGTH = 224, 128  # of an image, and of a sequence
+_TURN = 0.05  # seconds
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The median seconds of a call in each, and the relative L2 distance of their outputs."""
+
+    engine: float
+    runtime: float
+    error: float
+    profile: Profile
+
+
+def made_up_inputs(
+    inputs: Sequence[ValueInfo], batch_size: int | None, shapes: Mapping[str, Sequence[int]]
+) -> dict[str, Array]:
+    """Normal noise for floats, and ones for the rest, which suit both tokens and masks."""
+    names = [value.name for value in inputs]
+    for name in shapes.keys() - set(names):
+        raise UserError(f"the model has no input {name!r}", suggestion=nearest(name, names))
+    named_sizes = {
+        axis: size
+        for value in inputs
+        for axis, size in zip(value.shape, shapes.get(value.name, ()), strict=False)
+        if isinstance(axis, str)
+    }
+    random, feeds = np.random.default_rng(0), {}
+    for value in inputs:
+        if value.dtype is None:
+            raise UserError(f"cannot make up the input {value.name!r}, which is a {value.type}")
+        shape = list(shapes.get(value.name) or _usual_shape(value, named_sizes, batch_size))
+        is_float = value.dtype.kind == "f"
+        feeds[value.name] = (random.standard_normal if is_float else np.ones)(shape).astype(
+            value.dtype
+        )
+    if batch_size and not any(array.shape[:1] == (batch_size,) for array in feeds.values()):
+        given = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+        raise UserError(f"a batch of {batch_size} does not fit the inputs' fixed shapes: {given}")
+    return feeds
+
+
+def _usual_shape(value: ValueInfo, named: Mapping[str, int], batch_size: int | None) -> list[int]:
+    others = _USUAL_SIDE if len(value.shape) > 3 else _USUAL_LENGTH
+    usual = [batch_size or 1, *[others] * len(value.shape)]
+    return [
+        axis if isinstance(axis, int) else named.get(axis or "", default)
+        for axis, default in zip(value.shape, usual, strict=False)
+    ]
+
+
+def in_turns(contenders: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """The median seconds of each. They take turns, so that a change in the load hits all."""
+    times: list[list[float]] = [[] for _ in contenders]
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or min(map(len, times)) < 5:
+        for contender, own in zip(contenders, times, strict=True):
+            contender()  # off the clock, as the one before has taken the caches
+            end = time.perf_counter() + _TURN
+            while (start := time.perf_counter()) < end:
+                contender()
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
+
+
+def compare(
+    engine: Engine, path: StrPath, feeds: Mapping[str, Array], threads: int, seconds: float
+) -> Comparison:
+    session = open_session(path, threads, shares_cores=True)
+    outputs = zip(engine.run(None, feeds), session.run(None, feeds), strict=True)
+    errors = [_distance(*pair) for pair in outputs if isinstance(pair[0], np.ndarray)]
+    ours, theirs = in_turns(
+        [lambda: engine.run(None, feeds), lambda: session.run(None, feeds)], seconds
+    )
+    return Comparison(ours, theirs, max(errors, default=0.0), engine.profile(**feeds))
+
+
+def _distance(ours: Array, theirs: Array) -> float:
+    if ours.shape != theirs.shape or ours.dtype.kind not in "fiub":
+        return float(not np.array_equal(ours, theirs))
+    ours, theirs = (np.nan_to_num(a.astype(np.float32)).astype(float) for a in (ours, theirs))
+    return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1))

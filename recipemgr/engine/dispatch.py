@@ -1,0 +1,122 @@
+"""Finding the plans for a call's shapes, and running them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recipemgr.engine import batching
+from recipemgr.engine.graph.reading import Unsupported
+from recipemgr.engine.graph.shapes import Facts, TensorType
+from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.memory import Workspaces
+from recipemgr.engine.plans import Plan, Planner, whole_file
+from recipemgr.engine.programs import ShapeMismatch
+from recipemgr.engine.regions import run_session
+from recipemgr.errors import warn
+from recipemgr.utils.onnx_runtime import open_session
+
+CACHED_SHAPES = 64
+
+
+class Route(NamedTuple):
+    """A plan for each piece of the batch, with its images; and how many threads take pieces."""
+
+    pieces: list[tuple[Plan, slice]]
+    takers: int = 1
+
+
+class Dispatcher:
+    """Calls from several threads are safe: each borrows a workspace of its own."""
+
+    def __init__(self, planner: Planner, threads: int) -> None:
+        self.planner, self._threads = planner, threads
+        self.workspaces = Workspaces(threads)
+        self.helpers = ThreadPoolExecutor(max(threads - 1, 1), "recipemgr")
+        self._routes: dict[tuple[TensorType, ...], Route] = {}  # the last used comes last
+        self._lock, self._planning = threading.Lock(), threading.Lock()
+
+    @functools.cached_property
+    def session(self) -> Any:
+        """The whole file in ONNX Runtime."""
+        return open_session(self.planner.graph.original().SerializeToString(), self._threads)
+
+    def route(self, feeds: Mapping[str, Array]) -> Route:
+        key = tuple(TensorType(array.dtype, array.shape) for array in feeds.values())
+        route = self._routes.get(key)
+        if route is None:
+            with self._planning:
+                route = self._routes.get(key) or self._new_route(dict(zip(feeds, key, strict=True)))
+        with self._lock:
+            self._routes.pop(key, None)
+            self._routes[key] = route
+            if len(self._routes) > CACHED_SHAPES:
+                del self._routes[next(iter(self._routes))]
+        return route
+
+    def _new_route(self, inputs: Mapping[str, TensorType]) -> Route:
+        try:
+            pieces = batching.pieces(Facts(self.planner.graph, inputs), self._threads)
+            takers = self._threads if len(pieces) >= self._threads else 1
+            plans = {
+                piece: self.planner.plan(piece, self._threads // takers) for piece in set(pieces)
+            }
+        except Unsupported as reason:
+            return self._fallback(str(reason))
+        except Exception as error:  # a fault of ours must not stop a valid file from running
+            warn(f"ONNX Runtime runs this file, as the engine failed to plan it: {error!r}")
+            return self._fallback("the engine failed to plan it")
+        for plan in plans.values():
+            if not plan.stages or len(pieces) == 1:
+                return Route([(plan, slice(None))])
+        sizes = [next(iter(piece.inputs.values())).shape[0] for piece in pieces]
+        ends = np.cumsum(sizes).tolist()
+        parts = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
+        return Route(list(zip(map(plans.__getitem__, pieces), parts, strict=True)), takers)
+
+    def _fallback(self, reason: str) -> Route:
+        return Route([(whole_file(dict.fromkeys(self.planner.graph.nodes, reason)), slice(None))])
+
+    def run(self, names: Sequence[str], feeds: Mapping[str, Array]) -> list[Any]:
+        route = self.route(feeds)
+        plan = route.pieces[0][0]
+        if not plan.stages:
+            return run_session(self.session, names, feeds)
+        try:
+            if len(route.pieces) == 1:
+                return self._run_plan(plan, names, feeds)
+            return self._run_pieces(route, names, feeds)
+        except ShapeMismatch as reason:
+            route.pieces[:] = self._fallback(str(reason)).pieces
+            return run_session(self.session, names, feeds)
+
+    def _run_plan(self, plan: Plan, names: Sequence[str], feeds: Mapping[str, Array]) -> list[Any]:
+        with self.workspaces.borrowed(plan.arena) as workspace:
+            values = plan.run(feeds, workspace, self.helpers)
+        return [values[name] for name in names]
+
+    def _run_pieces(
+        self, route: Route, names: Sequence[str], feeds: Mapping[str, Array]
+    ) -> list[Any]:
+        waiting, results = iter(list(enumerate(route.pieces))), {}
+
+        def take() -> None:
+            for number, (plan, images) in waiting:
+                own = {name: array[images] for name, array in feeds.items()}
+                results[number] = self._run_plan(plan, names, own)
+
+        self._together(take, route.takers)
+        in_order = (results[number] for number in sorted(results))
+        return [np.concatenate(parts) for parts in zip(*in_order, strict=True)]
+
+    def _together(self, job: Callable[[], None], threads: int) -> None:
+        others = [self.helpers.submit(job) for _ in range(threads - 1)]
+        job()
+        for other in others:
+            if not other.cancel():
+                other.result()

@@ -1,0 +1,122 @@
+"""Bringing the many ways to write a model to one, with no change in its results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from recipemgr.engine.graph.nodes import Node, make_node
+from recipemgr.engine.kernels.views import Array
+
+
+def in_order(nodes: Iterable[Node], outputs: Sequence[str]) -> list[Node]:
+    """The nodes that the outputs need, each after those that it reads, else in the file's order."""
+    position = {node: number for number, node in enumerate(nodes)}
+    producers = {name: node for node in position for name in node.outputs}
+
+    def last_first(names: Iterable[str]) -> list[Node]:
+        found = {producers[name] for name in names if name in producers}
+        return sorted(found, key=position.__getitem__, reverse=True)
+
+    ordered: dict[Node, None] = {}
+    stack = last_first(outputs)
+    while stack:
+        waiting = [node for node in last_first(stack[-1].reads) if node not in ordered]
+        stack += waiting
+        if not waiting:
+            ordered[stack.pop()] = None
+    return list(ordered)
+
+
+class _Quantized(NamedTuple):
+    """Where an integer operator has its inputs, each followed by a scale and a zero point."""
+
+    op: str
+    operands: slice
+    output_scale: int
+    bias: int | None = None
+
+
+_ONE, _TWO = slice(0, 1), slice(0, 4, 3)
+_INTEGER_OPERATORS = {
+    "QLinearConv": _Quantized("Conv", _TWO, 6, bias=8),
+    "QLinearMatMul": _Quantized("MatMul", _TWO, 6),
+    "com.microsoft.QGemm": _Quantized("Gemm", _TWO, 7, bias=6),
+    "com.microsoft.QLinearAdd": _Quantized("Add", _TWO, 6),
+    "com.microsoft.QLinearMul": _Quantized("Mul", _TWO, 6),
+    "com.microsoft.QLinearConcat": _Quantized("Concat", slice(2, None, 3), 0),
+    "com.microsoft.QLinearSigmoid": _Quantized("Sigmoid", _ONE, 3),
+    "com.microsoft.QLinearLeakyRelu": _Quantized("LeakyRelu", _ONE, 3),
+    "com.microsoft.QLinearSoftmax": _Quantized("Softmax", _ONE, 3),
+    "com.microsoft.QLinearAveragePool": _Quantized("AveragePool", _ONE, 3),
+    "com.microsoft.QLinearGlobalAveragePool": _Quantized("GlobalAveragePool", _ONE, 3),
+}
+
+
+def with_explicit_quantizers(nodes: Iterable[Node], arrays: dict[str, Array]) -> list[Node]:
+    """Spell operators such as ``QLinearConv`` as dequantize, float operator, quantize."""
+    return [new for node in nodes for new in _spelt_out(node, arrays)]
+
+
+def _spelt_out(node: Node, arrays: dict[str, Array]) -> Iterator[Node]:
+    form = _INTEGER_OPERATORS.get(node.op)
+    # Without its zero point, an output's type cannot be told.
+    if not form or node.attributes.get("channels_last") or not node.input(form.output_scale + 1):
+        yield node
+        return
+    output, operands = node.outputs[0], []
+    is_by_rows = form.op == "Conv" or node.attributes.get("transB")
+    for start in range(len(node.inputs))[form.operands]:
+        operands.append(f"{output}/operand{start}")
+        axis = -2 if start == 0 else 0 if is_by_rows else -1
+        yield make_node("DequantizeLinear", node.inputs[start : start + 3], operands[-1], axis=axis)
+    if form.bias and node.input(form.bias):
+        operands.append(f"{output}/bias")
+        scale, alpha = f"{output}/scale", f"{output}/alpha"
+        arrays[alpha] = np.array(node.attributes.get("alpha", 1), np.float32)
+        yield make_node("Mul", [node.inputs[1], node.inputs[4]], f"{scale}s")
+        yield make_node("Mul", [f"{scale}s", alpha], scale)
+        yield make_node("DequantizeLinear", [node.inputs[form.bias], scale], operands[-1], axis=-1)
+    real = onnx.helper.make_node(form.op, operands, [f"{output}/real"], node.proto.name)
+    real.attribute.extend(
+        a for a in node.proto.attribute if a.name not in ("channels_last", "opset")
+    )
+    yield Node(real)
+    grid = node.inputs[form.output_scale : form.output_scale + 2]
+    yield make_node("QuantizeLinear", [real.output[0], *grid], output)
+
+
+def transposed(dequantizer: Node, transpose: Node, arrays: dict[str, Array]) -> Node:
+    """One dequantizer in place of the two nodes, of integers that are transposed now."""
+    codes, output = arrays[dequantizer.inputs[0]], transpose.outputs[0]
+    axes = list(transpose.attributes.get("perm", range(codes.ndim)[::-1]))
+    arrays[f"{output}/codes"] = codes.transpose(axes)
+    inputs = [f"{output}/codes", *dequantizer.inputs[1:]]
+    if "axis" not in dequantizer.attributes and arrays[inputs[1]].size == 1:
+        return make_node("DequantizeLinear", inputs, output)
+    axis = axes.index(dequantizer.attributes.get("axis", 1) % codes.ndim)
+    return make_node("DequantizeLinear", inputs, output, axis=axis)
+
+
+def with_private_dequantizers(nodes: Sequence[Node], outputs: Sequence[str]) -> list[Node]:
+    """Give each user of a dequantized value a dequantizer of its own, directly before it.
+
+    What is stored and passed between the engine and ONNX Runtime is then always the bytes.
+    """
+    dequantizers = {n.outputs[0]: n for n in nodes if n.op == "DequantizeLinear"}
+    rewritten = []
+    for node in nodes:
+        own = {
+            name: f"{name}/for/{node.outputs[0]}"
+            for name in node.inputs
+            if name in dequantizers and node.op != "DequantizeLinear"
+        }
+        rewritten += [dequantizers[name].rewired(outputs=[copy]) for name, copy in own.items()]
+        rewritten.append(
+            node.rewired([own.get(name, name) for name in node.inputs]) if own else node
+        )
+    used = {*outputs, *(name for node in rewritten for name in node.reads)}
+    return [node for node in rewritten if not used.isdisjoint(node.outputs)]

@@ -1,0 +1,264 @@
+"""Elementwise arithmetic that is fused into a kernel.
+
+A bias, an activation, a residual and a requantization are no special cases: together they are
+one expression, which the kernel evaluates on its result while that is still in registers.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recipemgr.engine.kernels.code import F32, I8, I32, Code, Type, Value, vector_of
+from recipemgr.engine.kernels.functions import OPERATIONS
+from recipemgr.engine.kernels.int8 import narrow
+from recipemgr.engine.kernels.jit import Argument, Call
+from recipemgr.engine.kernels.views import Array, Layout, Shape, View
+
+Work = list[list[Call]]
+"""The calls of one step, in parts that different threads may run at once."""
+
+_ELEMENTS = {"float32": F32, "int32": I32, "uint8": I8, "int8": I8, "bool": I8}
+DTYPES = frozenset(map(np.dtype, _ELEMENTS))
+
+
+class Producer(abc.ABC):
+    """The result of a kernel that is not yet called, so that more can be fused into it."""
+
+    shape: Shape
+    layout: Layout
+
+    @abc.abstractmethod
+    def work(self, expression: Expression, output: View) -> Work:
+        """Compute this, and write to ``output`` the value of ``expression``, which uses it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    """One of ``OPERATIONS``. Its arguments broadcast as in numpy."""
+
+    operation: str
+    arguments: tuple[Expression, ...]
+    shape: Shape
+    producer: Producer | None  # an expression has at most one
+
+
+Expression = Apply | Producer | View | Array
+
+
+def producer_in(expression: Expression) -> Producer | None:
+    if isinstance(expression, Apply):
+        return expression.producer
+    return expression if isinstance(expression, Producer) else None
+
+
+def apply(operation: str, *arguments: Expression) -> Apply:
+    shape = np.broadcast_shapes(*(argument.shape for argument in arguments))
+    producers = {producer for argument in arguments if (producer := producer_in(argument))}
+    if len(producers) > 1 or any(producer.shape != shape for producer in producers):
+        raise ValueError("a kernel's result cannot be fused here")
+    return Apply(operation, arguments, shape, producers.pop() if producers else None)
+
+
+def tensors_in(expression: Expression) -> list[View | Array]:
+    """What ``expression`` reads from memory."""
+    return [leaf for leaf in _in_order(expression) if _is_tensor(leaf)]  # type: ignore[misc]
+
+
+def substituted(expression: Expression, change: Callable[[Any], Expression]) -> Expression:
+    """``expression`` with each of ``tensors_in(expression)`` put through ``change``."""
+    new: dict[int, Expression] = {}
+    for node in _in_order(expression):
+        if isinstance(node, Apply):
+            new[id(node)] = apply(node.operation, *(new[id(a)] for a in node.arguments))
+        else:
+            new[id(node)] = change(node) if _is_tensor(node) else node
+    return new[id(expression)]
+
+
+def _is_tensor(node: Expression) -> bool:
+    return isinstance(node, View) or (isinstance(node, np.ndarray) and node.size > 1)
+
+
+def _in_order(expression: Expression) -> list[Expression]:
+    """Each node once, after its arguments."""
+    found: dict[int, Expression] = {}
+
+    def visit(node: Expression) -> None:
+        if id(node) not in found:
+            for argument in node.arguments if isinstance(node, Apply) else ():
+                visit(argument)
+            found[id(node)] = node
+
+    visit(expression)
+    return list(found.values())
+
+
+class Access(NamedTuple):
+    """How a kernel walks a view: the stride of each loop, or None where an argument gives it."""
+
+    dtype: str
+    strides: tuple[int | None, ...]
+
+
+def access_to(view: View) -> tuple[Access, list[Argument]]:
+    """``view`` has an axis for each loop of the kernel, and vectors lie along the last."""
+    *outer, last = view.strides
+    known = [0 if stride == 0 else None for stride in outer]
+    known.append(last if last <= 2 * view.dtype.itemsize else None)
+    given = [stride for stride, fixed in zip(view.strides, known, strict=True) if fixed is None]
+    return Access(view.dtype.name, tuple(known)), [view, *given]
+
+
+class Instruction(NamedTuple):
+    """``source`` is the earlier instructions that it uses, or else what it reads."""
+
+    operation: str
+    source: tuple[int, ...] | Access | str
+
+
+Formula = tuple[Instruction, ...]
+
+
+def formula_of(
+    expression: Expression, looped: Callable[[Any], View]
+) -> tuple[Formula, list[Argument]]:
+    """``looped`` gives each tensor that is read as a view with the kernel's loops as axes."""
+    numbers: dict[int, int] = {}
+    formula: list[Instruction] = []
+    arguments: list[Argument] = []
+    for number, node in enumerate(_in_order(expression)):
+        numbers[id(node)] = number
+        if isinstance(node, Apply):
+            formula.append(
+                Instruction(node.operation, tuple(numbers[id(a)] for a in node.arguments))
+            )
+        elif isinstance(node, Producer):
+            formula.append(Instruction("result", ()))
+        elif isinstance(node, View) or node.size > 1:
+            access, given = access_to(looped(node))
+            formula.append(Instruction("load", access))
+            arguments += given
+        else:
+            scalar = node.astype(np.float32 if node.dtype.kind == "f" else np.int32).ravel()[0]
+            formula.append(Instruction("scalar", scalar.dtype.name))
+            arguments.append(scalar)
+    return tuple(formula), arguments
+
+
+def load_lanes(code: Code, dtype: str, address: Value, stride: Value | int) -> Value:
+    """A vector of floats or 32-bit integers from elements that are ``stride`` bytes apart."""
+    element, lanes, size = _ELEMENTS[dtype], code.target.lanes, np.dtype(dtype).itemsize
+    wide = F32 if element == F32 else I32
+    if stride == 0:
+        return code.load(element, address).to(wide, dtype == "int8").splat()
+    if stride == size:
+        vector = code.load(vector_of(element, lanes), address)
+    elif stride == 2 * size:
+        vector = code.load(vector_of(element, 2 * lanes), address).shuffle(range(0, 2 * lanes, 2))
+    else:
+        vector = code.vector([code.load(element, address + stride * i) for i in range(lanes)])
+    return vector.to(wide, dtype == "int8")
+
+
+class Cursor:
+    """A view inside a kernel. It takes the next arguments, as ``access_to`` lists them."""
+
+    def __init__(self, code: Code, access: Access) -> None:
+        self._code, self._dtype, self._base = code, access.dtype, code.argument()
+        self._strides = [code.argument() if known is None else known for known in access.strides]
+
+    def address(self, position: Sequence[Value], vector: int = 0) -> Value:
+        address = self._base
+        for index, stride in zip(position, self._strides, strict=True):
+            if stride != 0:
+                address += index * stride
+        return address + self._strides[-1] * (vector * self._code.target.lanes)
+
+    def load(self, position: Sequence[Value], vector: int) -> Value:
+        address = self.address(position, vector)
+        return load_lanes(self._code, self._dtype, address, self._strides[-1])
+
+    def store(self, vectors: Sequence[Value], position: Sequence[Value]) -> None:
+        group = 4 if _ELEMENTS[self._dtype] == I8 else 1
+        for start in range(0, len(vectors), group):
+            value = vectors[start]
+            if group > 1:
+                value = narrow(self._code, vectors[start : start + group], self._dtype == "int8")
+            self._code.store(value, self.address(position, start))
+
+    def prefetch(self, position: Sequence[Value], vectors: int) -> None:
+        """The ``vectors`` that follow as many at ``position``."""
+        if isinstance(stride := self._strides[-1], int):
+            size = stride * vectors * self._code.target.lanes
+            self._code.prefetch(self.address(position, vectors), size)
+
+
+class Evaluator:
+    """A formula inside a kernel. It takes the next arguments, as ``formula_of`` lists them."""
+
+    def __init__(self, code: Code, formula: Formula) -> None:
+        self._formula = formula
+        self.cursors: dict[int, Cursor] = {}
+        self._scalars: dict[int, Value] = {}
+        for number, (_, source) in enumerate(formula):
+            if isinstance(source, Access):
+                self.cursors[number] = Cursor(code, source)
+            elif isinstance(source, str):
+                self._scalars[number] = code.argument(_element(source))
+
+    def __call__(self, position: Sequence[Value], vector: int, result: Value | None) -> Value:
+        """Its value at the vector of that number after ``position``."""
+        values: list[Any] = []
+        for number, (operation, source) in enumerate(self._formula):
+            if isinstance(source, Access):
+                values.append(self.cursors[number].load(position, vector))
+            elif isinstance(source, str):
+                values.append(self._scalars[number].splat())
+            elif operation == "result":
+                values.append(result)
+            else:
+                values.append(OPERATIONS[operation](*(values[index] for index in source)))
+        last: Value = values[-1]
+        return last
+
+
+def _element(dtype: str) -> Type:
+    return _ELEMENTS[dtype]
+
+
+class Epilogue(NamedTuple):
+    """What a kernel does with its result: a formula, and where the value goes."""
+
+    formula: Formula
+    output: Access
+
+
+def epilogue_of(
+    expression: Expression, output: View, looped: Callable[[Any], View]
+) -> tuple[Epilogue, list[Argument]]:
+    formula, operands = formula_of(expression, looped)
+    access, destination = access_to(looped(output))
+    # A single column has no stride of its own, but is still stored as a vector.
+    access = access._replace(strides=(*access.strides[:-1], output.dtype.itemsize))
+    return Epilogue(formula, access), operands + destination
+
+
+class Finisher:
+    """An epilogue inside a kernel. It takes the next arguments, as ``epilogue_of`` lists them."""
+
+    def __init__(self, code: Code, epilogue: Epilogue) -> None:
+        self._evaluate = Evaluator(code, epilogue.formula)
+        self._output = Cursor(code, epilogue.output)
+
+    def __call__(self, results: Sequence[Value | None], position: Sequence[Value]) -> None:
+        values = [self._evaluate(position, *numbered) for numbered in enumerate(results)]
+        self._output.store(values, position)
+
+    def prefetch(self, position: Sequence[Value], vectors: int) -> None:
+        for cursor in (*self._evaluate.cursors.values(), self._output):
+            cursor.prefetch(position, vectors)

@@ -1,0 +1,81 @@
+"""The elementwise operations of formulas, on vectors of floats or of 32-bit integers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from recipemgr.engine.kernels.code import F32, I32, Value
+
+# Minimax fits of f(x) = x P(x^2) / Q(x^2), lowest power first, up to where f is 1 in float32.
+# Evaluated in float32, each has a relative error under 4e-7.
+_ERF = (
+    3.9,
+    (1.1283791, 0.18966712, 0.052668124, 0.0037383595, 0.0002850626, 2.066472e-06),
+    (1.0, 0.5014209, 0.113819085, 0.014914304, 0.0011573796, 3.8270027e-05),
+)
+_TANH = (
+    9.0,
+    (1.0, 0.1338103, 0.003495592, 2.0609143e-05, 1.3354735e-08),
+    (1.0, 0.46714345, 0.025876997, 0.0003285641, 7.77659e-07),
+)
+_LN2_HIGH = 355 / 512  # so few bits that its multiples are exact
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def _odd_ratio(x: Value, limit: float, above: Sequence[float], below: Sequence[float]) -> Value:
+    x = x.at_least(-limit).at_most(limit)
+    return x * _polynomial(x * x, above) / _polynomial(x * x, below)
+
+
+def _llvm(name: str, x: Value) -> Value:
+    return x.code.intrinsic(f"llvm.{name}.v{x.lanes}f32", x.type, x)
+
+
+def nearest_integer(x: Value) -> Value:
+    """Ties go to the even one."""
+    return x.code.intrinsic(f"llvm.lrint.v{x.lanes}i32.v{x.lanes}f32", x.code.integers, x)
+
+
+def exp(x: Value) -> Value:
+    """2^n e^r, with r small. Results too small to be normal floats are 0."""
+    x = x.at_least(-87.5).at_most(89.0)
+    n = nearest_integer(x * (1 / math.log(2)))
+    r = x - n.to(F32) * _LN2_HIGH - n.to(F32) * (math.log(2) - _LN2_HIGH)
+    # 2^128 is no float, so the series carries one factor of 2.
+    series = _polynomial(r, [2 / math.factorial(power) for power in range(7)])
+    return series * ((n + 126) << 23).view(F32)
+
+
+def _comparison(relation: str) -> Callable[[Value, Value], Value]:
+    return lambda left, right: left.compare(relation, right).to(I32, signed=False)
+
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "at_least": Value.at_least,
+    "at_most": Value.at_most,
+    "absolute": lambda x: _llvm("fabs", x),
+    "sqrt": lambda x: _llvm("sqrt", x),
+    "round": lambda x: _llvm("roundeven", x),
+    "truncate": lambda x: _llvm("trunc", x),
+    "exp": exp,
+    "erf": lambda x: _odd_ratio(x, *_ERF),
+    "tanh": lambda x: _odd_ratio(x, *_TANH),
+    "to_float": lambda x: x.to(F32),
+    "to_integer": nearest_integer,
+    "equal": _comparison("=="),
+    "unequal": _comparison("!="),
+    "less": _comparison("<"),
+    "where": lambda condition, x, y: condition.compare("!=", 0).select(x, y),
+}

@@ -1,0 +1,64 @@
+"""Where the taps of a convolution or a pool fall.
+
+A stride is taken out by splitting the image into *phases*: with stride 2, the even and the odd
+positions. Each tap then reads one phase, at a fixed shift from the output's own position.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from recipemgr.engine.kernels.views import Array, Shape, ceil_div
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has a number for each spatial axis. ``pads`` is the padding before the image."""
+
+    inputs: Shape
+    outputs: Shape
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    pads: Shape
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def grid(self) -> Shape:
+        """The least shape that holds any phase, and the output too."""
+        return tuple(map(max, self.extent(np.zeros(len(self.inputs), int)), self.outputs))
+
+    def extent(self, phase: Array) -> Shape:
+        """The shape of a phase."""
+        return tuple(map(ceil_div, np.subtract(self.inputs, phase).tolist(), self.strides))
+
+    def phases(self) -> tuple[Array, Array, Array]:
+        """The phases that are read; and for each tap, its phase's number and its shifts."""
+        positions = np.indices(self.kernel).reshape(len(self.kernel), -1).T
+        shifts, phase = np.divmod(positions * self.dilations - self.pads, self.strides)
+        phases, phase_of_tap = np.unique(phase, axis=0, return_inverse=True)
+        return phases, phase_of_tap.ravel(), shifts
+
+    def inside(self, shape: Shape) -> Array:
+        """By tap and by position of an output of ``shape``, whether the tap misses the padding."""
+        inside = np.ones((1, 1), bool)
+        for axis, size in enumerate(shape):
+            taps = np.arange(self.kernel[axis]) * self.dilations[axis] - self.pads[axis]
+            reads = taps[:, None] + np.arange(size) * self.strides[axis]
+            inside = np.kron(inside, (reads >= 0) & (reads < self.inputs[axis]))
+        return inside
+
+
+def grid_offsets(shape: Shape, strides: ArrayLike, lanes: int = 1) -> Array:
+    """The offset of each vector that covers ``shape``, row by row."""
+    positions = np.indices((*shape[:-1], ceil_div(shape[-1], lanes))).reshape(len(shape), -1)
+    positions[-1] *= lanes
+    offsets: Array = np.asarray(strides) @ positions
+    return offsets

@@ -1,0 +1,208 @@
+"""A weight matrix as the product kernel reads it: only its non-zeros, in the order of use.
+
+The matrix has a row for each output channel, and a column for each input of an output. Its
+columns are cut into *blocks*, so that the inputs of a block stay in the first-level cache. Within a
+block, each row that has non-zeros gets a *record*, which owns a run of *entries*. An entry is
+some weights, and the offsets in the panel of the inputs that they multiply.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import Array, View, ceil_div, constant, moved
+
+FIRST, LAST = 1, 2  # a record's flags: whether it is its row's first, and whether its last
+BLOCK = np.dtype([("first_input", "i4"), ("inputs", "i4"), ("records", "i4")])
+RECORD = np.dtype([("row", "i4"), ("size", "u2"), ("flags", "u2")])
+
+
+class Encoding(NamedTuple):
+    """What one entry holds.
+
+    Attributes:
+        rows: The neighbouring output channels that share it, and so share each load.
+        adjacent: The neighbouring inputs that the panel has interleaved into one lane.
+        terms: The rows of the panel, from anywhere in it, that it reads.
+    """
+
+    name: str
+    is_integer: bool
+    rows: int = 1
+    adjacent: int = 1
+    terms: int = 1
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the kernel itself interleaves the bytes of four terms."""
+        return self.is_integer and self.adjacent == 1
+
+    @property
+    def products(self) -> int:
+        """The multiply-adds for each row and vector. Each takes 4 bytes of weights."""
+        return 1 if self.gathers else self.terms
+
+    @property
+    def entry(self) -> np.dtype[np.void]:
+        return np.dtype(
+            [("offsets", "u2", self.terms), ("weights", "u1", 4 * self.rows * self.products)]
+        )
+
+
+FLOAT_SPARSE = Encoding("sparse float", False)
+FLOAT_DENSE = Encoding("dense float", False, rows=4)
+INT8_GATHERED = Encoding("sparse INT8", True, terms=4)
+INT8_BLOCK4 = Encoding("block4 INT8", True, adjacent=4)
+INT8_DENSE = Encoding("dense INT8", True, rows=4, adjacent=4)
+ENCODINGS = (FLOAT_SPARSE, FLOAT_DENSE, INT8_GATHERED, INT8_BLOCK4, INT8_DENSE)
+
+
+class Blocking(NamedTuple):
+    """How a matrix is cut up for the caches and the threads.
+
+    Attributes:
+        pitch: The bytes of a row of the panel.
+        depth: The most rows that the panel has.
+        bands: The runs of output channels, each of which is a product of its own.
+    """
+
+    pitch: int
+    depth: int
+    bands: int
+
+
+class Band(NamedTuple):
+    rows: range
+    blocks: View
+    records: View
+    entries: View
+
+
+@dataclass(frozen=True)
+class Packed:
+    bands: list[Band]
+
+
+def count_entries(nonzero: Array, encoding: Encoding) -> int:
+    """About as many as ``pack`` would make, from the mask of the weights that are not zero."""
+    return ceil_div(int(np.count_nonzero(_occupied(nonzero, encoding))), encoding.terms)
+
+
+def _cells(matrix: Array, encoding: Encoding) -> Array:
+    """Indexed by group of rows, row in the group, lane, and input in the lane."""
+    rows, inputs = matrix.shape
+    if missing := -inputs % encoding.adjacent:
+        matrix = np.pad(matrix, [(0, 0), (0, missing)])
+    return matrix.reshape(rows // encoding.rows, encoding.rows, -1, encoding.adjacent)
+
+
+def _occupied(nonzero: Array, encoding: Encoding) -> Array:
+    cells = np.ascontiguousarray(_cells(nonzero, encoding))
+    lanes = cells.view(f"u{encoding.adjacent}")[..., 0]
+    return np.asarray(lanes.any(axis=1))
+
+
+def pack(
+    matrix: Array, groups: int, encoding: Encoding, blocking: Blocking, target: Target
+) -> Packed:
+    """Each of ``groups`` runs of rows has inputs of its own, as in a grouped convolution."""
+    cells, occupied = _cells(matrix, encoding), _occupied(matrix != 0, encoding)
+    occupied[:, 0] |= ~occupied.any(axis=1)  # a row of zeros still has its bias to write
+    rows, lanes_a_group = occupied.shape
+    row, lane = np.divmod(np.flatnonzero(occupied), lanes_a_group)
+    weights = cells[row, :, lane]
+    lane += row // (rows // groups) * lanes_a_group
+    lanes = groups * lanes_a_group
+    depth = ceil_div(lanes, ceil_div(lanes, blocking.depth))  # so that no block is tiny
+    block, place = np.divmod(lane, depth)
+
+    # Non-zeros come sorted by row and then by block, so each run of both is a record.
+    starts = np.flatnonzero(np.diff(row * lanes + block, prepend=-1))
+    counts = np.diff(starts, append=len(row))
+    offsets = (place * blocking.pitch).astype(np.uint16)[:, None]
+    if encoding.terms > 1:
+        offsets, weights, counts = _joined(offsets, weights, counts, encoding.terms)
+    if encoding.gathers and target.dot == "pairs":
+        offsets, weights = _paired_by_sign(offsets, weights, counts)
+    if encoding.is_integer and target.dot == "pairs":
+        offsets, weights, counts = _without_saturation(offsets, weights, counts)
+    entries = np.empty(len(offsets), encoding.entry)
+    entries["offsets"] = offsets
+    entries["weights"] = np.ascontiguousarray(weights).reshape(len(offsets), -1).view(np.uint8)
+
+    row, block = row[starts], block[starts]
+    flags = FIRST * (np.diff(row, prepend=-1) > 0) + LAST * (np.diff(row, append=rows) > 0)
+    edges = np.linspace(0, rows, min(blocking.bands, rows) + 1).astype(int)
+    band = np.searchsorted(edges, row, side="right") - 1
+    # Alike records run one after another, so that the CPU predicts their branches.
+    order = np.lexsort((counts, flags, block, band))
+    records = np.empty(len(order), RECORD)
+    records["row"], records["flags"] = row[order] * encoding.rows, flags[order]
+    records["size"] = counts[order] * entries.itemsize
+    entries = entries.view(f"V{entries.itemsize}")[_runs(counts, order)]
+
+    all_records, all_entries = constant(records), constant(entries)
+    record_edges = np.searchsorted(band[order], np.arange(len(edges)))
+    entry_edges = np.append(0, np.cumsum(records["size"], dtype=np.int64))[record_edges]
+    bands = []
+    for number, (first, end) in enumerate(itertools.pairwise(record_edges.tolist())):
+        used, sizes = np.unique(block[order[first:end]], return_counts=True)
+        blocks = np.empty(len(used), BLOCK)
+        blocks["first_input"] = used * depth * encoding.adjacent
+        blocks["inputs"] = np.minimum(depth, lanes - used * depth) * encoding.adjacent
+        blocks["records"] = sizes
+        channels = range(*(edges[number : number + 2] * encoding.rows))
+        own_records = moved(all_records, first * RECORD.itemsize)
+        own_entries = moved(all_entries, int(entry_edges[number]))
+        bands.append(Band(channels, constant(blocks), own_records, own_entries))
+    return Packed(bands)
+
+
+def _starts(counts: Array) -> Array:
+    starts: Array = np.cumsum(counts) - counts
+    return starts
+
+
+def _runs(counts: Array, order: Array) -> Array:
+    """The indices that put runs of ``counts`` items into ``order``."""
+    shifts = _starts(counts)[order] - _starts(counts[order])
+    return np.asarray(np.repeat(shifts, counts[order]) + np.arange(counts.sum()))
+
+
+def _joined(offsets: Array, weights: Array, counts: Array, terms: int) -> tuple[Array, ...]:
+    """Join each record's entries ``terms`` at a time, and fill up its last with zeros."""
+    sizes = -(-counts // terms)
+    places = np.repeat(terms * _starts(sizes) - _starts(counts), counts) + np.arange(len(offsets))
+    all_offsets = np.zeros(terms * sizes.sum(), offsets.dtype)
+    all_weights = np.zeros((len(all_offsets), weights[0].size), weights.dtype)
+    all_offsets[places], all_weights[places] = offsets.ravel(), weights.reshape(len(places), -1)
+    return all_offsets.reshape(-1, terms), all_weights.reshape(sizes.sum(), -1), sizes
+
+
+def _paired_by_sign(offsets: Array, weights: Array, counts: Array) -> tuple[Array, Array]:
+    """Put each record's lowest weight beside its highest, and so on inwards.
+
+    Weights of opposite signs cannot saturate a pair's sum, and those left over are the smallest.
+    """
+    sizes = 4 * counts
+    start, size = np.repeat(_starts(sizes), sizes), np.repeat(sizes, sizes)
+    ascending = np.argsort(start * 256 + weights.ravel(), kind="stable")
+    pair, is_second = np.divmod(np.arange(len(start)) - start, 2)
+    order = ascending[start + np.where(is_second, size - 1 - pair, pair)].reshape(-1, 4)
+    return offsets.ravel()[order], weights.ravel()[order]
+
+
+def _without_saturation(offsets: Array, weights: Array, counts: Array) -> tuple[Array, ...]:
+    """Split each entry in which 255 (a + b) could leave 16 bits into two of half the weights."""
+    pair_sums = weights[..., 0::2].astype(np.int16) + weights[..., 1::2]
+    risky = (np.abs(pair_sums) > 128).reshape(len(weights), -1).any(axis=1)
+    offsets, weights = (np.repeat(part, 1 + risky, axis=0) for part in (offsets, weights))
+    first = _starts(np.asarray(1 + risky))[risky]
+    weights[first] //= 2
+    weights[first + 1] -= weights[first]
+    return offsets, weights, counts + np.add.reduceat(risky, _starts(counts), dtype=np.int64)

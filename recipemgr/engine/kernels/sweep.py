@@ -1,0 +1,274 @@
+"""A formula over strided views, which may first be reduced along one axis.
+
+This is all that is not a layer: copies, activations, norms, softmax, and the products of two
+activations in attention, which are a sum along an axis of a broadcast product.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from recipemgr.engine.kernels.code import Code, Value, Variable
+from recipemgr.engine.kernels.formulas import (
+    Epilogue,
+    Evaluator,
+    Expression,
+    Finisher,
+    Formula,
+    Work,
+    epilogue_of,
+    formula_of,
+    substituted,
+    tensors_in,
+)
+from recipemgr.engine.kernels.functions import OPERATIONS
+from recipemgr.engine.kernels.jit import Call
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import LINE, Array, Layout, Shape, View, ceil_div, constant
+
+Combine = Literal["add", "at_least", "at_most"]
+_NEUTRAL = {"add": 0.0, "at_least": -math.inf, "at_most": math.inf}
+
+
+class Reduction(NamedTuple):
+    """``terms`` has the output's axes, and then one of ``length`` along which they combine."""
+
+    combine: Combine
+    terms: Expression
+    length: int
+
+
+def sweep_work(
+    output: View,
+    layout: Layout,
+    expression: Expression,
+    reduction: Reduction | None,
+    threads: int,
+    target: Target,
+) -> Work:
+    """``output`` must be whole rows of a matrix of ``layout``, as vectors spill past their ends."""
+    order = layout.rows + layout.columns
+    expression = _with_views(expression, output.shape, order)
+    views = [output, *tensors_in(expression)]
+    along = False
+    if reduction:
+        shape = (*output.shape, reduction.length)
+        terms = _with_views(reduction.terms, shape, (len(order), *order))
+        reduction = reduction._replace(terms=terms)
+        views += tensors_in(terms)
+        along = _lies_along_vectors(terms, layout)
+    loops = _loops(output.shape, layout, views, along)  # type: ignore[arg-type]
+    rows = 1
+    if reduction and not along:
+        loops, rows = _sharing_loads(loops, tensors_in(reduction.terms))  # type: ignore[arg-type]
+    widest = 1 if along else 3 if rows > 1 and target.registers == 16 else 4
+    shape = _Shape(rows, widest, along)
+    return [
+        [_call(part, output, expression, reduction, shape, target)]
+        for part in _parts(loops, threads)
+    ]
+
+
+class _Loop(NamedTuple):
+    """Over the ``positions`` of some neighbouring axes, of which ``axis`` is the innermost."""
+
+    axis: int | None
+    positions: range
+    is_row: bool
+
+
+class _Shape(NamedTuple):
+    rows: int
+    widest: int
+    along: bool
+
+
+def _with_views(expression: Expression, shape: Shape, order: Sequence[int]) -> Expression:
+    def view(tensor: View | Array) -> View:
+        if isinstance(tensor, np.ndarray):
+            tensor = constant(
+                tensor.reshape((1,) * (len(shape) - tensor.ndim) + tensor.shape), order
+            )
+        return tensor.broadcast(shape)
+
+    return substituted(expression, view)
+
+
+def _lies_along_vectors(terms: Expression, layout: Layout) -> bool:
+    """Whether the reduced axis is the one that is gapless in memory."""
+    views = [view for view in tensors_in(terms) if isinstance(view, View)]
+    columns = [axis for axis in layout.columns if terms.shape[axis] > 1]
+    return all(view.strides[-1] in (0, view.dtype.itemsize) for view in views) and not any(
+        view.strides[axis] == view.dtype.itemsize for view in views for axis in columns[-1:]
+    )
+
+
+def _loops(shape: Shape, layout: Layout, views: Sequence[View], along: bool) -> list[_Loop]:
+    """At least two, outermost first. Axes share a loop if they are evenly spaced in every view."""
+    loops: list[_Loop] = []
+    for axis in layout.rows + layout.columns:
+        size, is_row = shape[axis], axis in layout.rows
+        if size == 1:
+            continue
+        outer = loops[-1].axis if loops and loops[-1].is_row == is_row else None
+        if outer is not None and all(v.strides[outer] == v.strides[axis] * size for v in views):
+            size *= len(loops.pop().positions)
+        loops.append(_Loop(axis, range(size), is_row))
+    once = _Loop(None, range(1), is_row=False)
+    output = views[0]
+    if along or not loops or output.strides[loops[-1].axis or 0] != output.dtype.itemsize:
+        loops.append(once)
+    return loops if len(loops) > 1 else [once, *loops]
+
+
+def _sharing_loads(loops: list[_Loop], terms: Sequence[View]) -> tuple[list[_Loop], int]:
+    """Make innermost a loop over rows that all load the same vectors, and do several at once."""
+    last = loops[-1].axis
+    vectors = [view for view in terms if last is not None and view.strides[last]]
+    for loop in loops[:-1]:
+        if loop.is_row and vectors and not any(view.strides[loop.axis or 0] for view in vectors):
+            others = [other for other in loops[:-1] if other is not loop]
+            return [*others, loop, loops[-1]], 4
+    return loops, 1
+
+
+def _parts(loops: list[_Loop], threads: int) -> Iterator[list[_Loop]]:
+    """Threads may split rows anywhere, and a row at whole lines, so that no spill crosses over."""
+    number, unit = 0, 1
+    columns = [loop for loop in loops if not loop.is_row and loop.axis is not None]
+    if columns == loops[-1:] and len(columns[0].positions) >= threads * LINE:
+        number, unit = len(loops) - 1, LINE
+    elif not loops[0].is_row:
+        threads = 1
+    size = len(loops[number].positions)
+    edges = [size * part // threads // unit * unit for part in range(threads)] + [size]
+    for start, stop in itertools.pairwise(edges):
+        if start < stop:
+            part = loops[number]._replace(positions=range(start, stop))
+            yield [*loops[:number], part, *loops[number + 1 :]]
+
+
+def _call(
+    loops: list[_Loop],
+    output: View,
+    expression: Expression,
+    reduction: Reduction | None,
+    shape: _Shape,
+    target: Target,
+) -> Call:
+    reach = 0
+
+    def looped(view: View) -> View:
+        nonlocal reach
+        strides = [0 if loop.axis is None else view.strides[loop.axis] for loop in loops]
+        if len(view.shape) > len(output.shape):
+            strides.insert(len(loops) if shape.along else -1, view.strides[-1])
+        reach = max(reach, strides[-1] * target.lanes)
+        return View(view.buffer, view.dtype, (1,) * len(strides), tuple(strides), view.offset)
+
+    *outer, rows, columns = (loop.positions for loop in loops)
+    vectors = ceil_div(len(columns), target.lanes)
+    width = ceil_div(vectors, ceil_div(vectors, shape.widest))
+    columns = range(columns.start, columns.start + vectors * target.lanes)
+    bounds = [bound for run in (*outer, rows, columns) for bound in (run.start, run.stop)]
+    epilogue, arguments = epilogue_of(expression, output, looped)
+    reducing = None
+    if reduction:
+        formula, operands = formula_of(reduction.terms, looped)
+        reducing = _Reducing(reduction.combine, formula, shape.along)
+        arguments += [reduction.length, *operands]
+    kernel = SweepKernel(len(loops), min(shape.rows, len(rows)), width, reducing, epilogue)
+    return Call(kernel, [*bounds, *arguments], reach=reach)
+
+
+class _Reducing(NamedTuple):
+    combine: Combine
+    terms: Formula
+    along: bool
+
+
+@dataclass(frozen=True)
+class SweepKernel:
+    """It does ``rows`` rows of ``width`` vectors at a time, in ``loops`` nested loops."""
+
+    family = "elementwise"
+
+    loops: int
+    rows: int
+    width: int
+    reducing: _Reducing | None
+    epilogue: Epilogue
+
+    def write(self, code: Code) -> None:
+        bounds = [code.arguments(2) for _ in range(self.loops)]
+        finish = Finisher(code, self.epilogue)
+        if self.reducing:
+            length, terms = code.argument(), Evaluator(code, self.reducing.terms)
+
+        steps = [*[1] * (self.loops - 2), self.rows, self.width * code.target.lanes]
+        for *outer, row, column in _nested(code, bounds, steps):
+            rows = [(*outer, row + offset) for offset in range(self.rows)]
+            results: Sequence[Sequence[Value | None]]
+            if self.reducing is None:
+                results = [[None] * self.width]
+            elif self.reducing.along:
+                results = [[_along(code, self.reducing.combine, terms, (*rows[0], column), length)]]
+            else:
+                results = self._across(code, self.reducing.combine, terms, rows, column, length)
+            for number, position in enumerate(rows):
+                finish(results[number], (*position, column))
+
+    def _across(
+        self,
+        code: Code,
+        combine: Combine,
+        terms: Evaluator,
+        rows: Sequence[Sequence[Value]],
+        column: Value,
+        length: Value,
+    ) -> list[list[Value]]:
+        """Each lane reduces on its own."""
+        neutral = code.constant(code.floats, _NEUTRAL[combine])
+        totals = [[Variable(neutral) for _ in range(self.width)] for _ in rows]
+        for index in code.range(0, length):
+            for row, own in zip(rows, totals, strict=True):
+                for vector, total in enumerate(own):
+                    term = terms((*row, index, column), vector, None)
+                    total.value = OPERATIONS[combine](total.value, term)
+        return [[total.value for total in own] for own in totals]
+
+
+def _along(
+    code: Code, combine: Combine, terms: Evaluator, position: Sequence[Value], length: Value
+) -> Value:
+    """The lanes reduce together, and each ends with the result."""
+    lanes, join = code.target.lanes, OPERATIONS[combine]
+    neutral = code.constant(code.floats, _NEUTRAL[combine])
+    total = Variable(neutral)
+    for index in code.range(0, length, lanes):
+        inside = code.lane_numbers() < (length - index).to(code.integers.element).splat()
+        total.value = join(total.value, inside.select(terms((*position, index), 0, None), neutral))
+    result = total.value
+    for bit in range(lanes.bit_length() - 1):
+        result = join(result, result.shuffle(lane ^ (1 << bit) for lane in range(lanes)))
+    return result
+
+
+def _nested(
+    code: Code, bounds: Sequence[Sequence[Value]], steps: Sequence[int]
+) -> Iterator[tuple[Value, ...]]:
+    """A last step that would go too far starts earlier, and does some of the work again."""
+    if not bounds:
+        yield ()
+        return
+    (start, stop), step = bounds[0], steps[0]
+    for index in code.range(start, stop, step):
+        first = index if step == 1 else index.at_most(stop - step)
+        for inner in _nested(code, bounds[1:], steps[1:]):
+            yield (first, *inner)

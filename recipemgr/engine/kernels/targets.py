@@ -1,0 +1,77 @@
+"""The instruction sets that there are kernels for, and which of them this CPU has."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set.
+
+    Attributes:
+        features: What the CPU must have, by LLVM's names. Code uses nothing else.
+        lanes: The floats in a vector.
+        registers: The number of vector registers.
+        dot: How four products of bytes are added into 32 bits. ``pairs`` adds two at a time
+            in 16 bits, which can saturate. None leaves INT8 layers to ONNX Runtime.
+    """
+
+    name: str
+    triple: str
+    features: tuple[str, ...]
+    lanes: int
+    registers: int
+    dot: Literal["vnni", "pairs", "sdot"] | None
+
+    @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+def _triple(architecture: str) -> str:
+    """The system's own triple if it is of that architecture, as it decides how calls are made."""
+    host: str = llvm.get_process_triple()
+    is_host = host.replace("arm64", "aarch64").startswith(architecture)
+    return host if is_host else f"{architecture}-unknown-linux-gnu"
+
+
+_X86, _ARM = _triple("x86_64"), _triple("aarch64")
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+# The best comes first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512-vnni", _X86, (*_AVX512, "avx512vnni"), 16, 32, "vnni"),
+        Target("avx512", _X86, _AVX512, 16, 32, "pairs"),
+        Target("avx2-vnni", _X86, (*_AVX2, "avxvnni"), 8, 16, "vnni"),
+        Target("avx2", _X86, _AVX2, 8, 16, "pairs"),
+        Target("neon-dotprod", _ARM, ("neon", "dotprod"), 4, 32, "sdot"),
+        Target("neon", _ARM, ("neon",), 4, 32, None),
+    )
+}
+
+
+@functools.cache
+def host_targets() -> tuple[Target, ...]:
+    """The targets that this CPU can run, best first. Any other would abort the process."""
+    triple = llvm.get_process_triple()
+    try:
+        llvm.check_jit_execution()
+        if triple == _ARM and "apple" in triple:  # all have these, and LLVM may not list them
+            present = {"neon", "dotprod"}
+        else:
+            present = {name for name, has in llvm.get_host_cpu_features().items() if has}
+    except (OSError, RuntimeError):  # the system forbids generated code, or the CPU is unknown
+        return ()
+    return tuple(t for t in TARGETS.values() if t.triple == triple and present >= set(t.features))

@@ -1,0 +1,73 @@
+"""From ONNX nodes to steps of kernels. Each operator has a rule, which may refuse a node."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.reading import Unsupported, consumers_in
+from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.kernels.formulas import DTYPES
+from recipemgr.engine.lowering import elementwise, movement, products, reductions, windows
+from recipemgr.engine.lowering.algebra import Quantized
+from recipemgr.engine.lowering.context import Lowering
+
+RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
+
+_LARGEST_TENSOR = 2**30  # bytes, so that an offset fits the 32 bits of a table
+_LONGEST_FORMULA = 64  # nodes
+
+
+def refusal(node: Node, facts: Facts) -> str | None:
+    """Why the engine cannot run a node, if that shows without trying."""
+    if node.op not in RULES:
+        return "the engine has no such operator"
+    if not facts.is_typed(node):
+        return "its shape is not known before the run"
+    tensors = [facts.types[n] for n in (*node.reads, *node.outputs) if not facts.is_known(n)]
+    if other := [tensor.dtype for tensor in tensors if tensor.dtype not in DTYPES]:
+        return f"it works on {other[0]}"
+    if not all(0 < tensor.nbytes < _LARGEST_TENSOR for tensor in tensors):
+        return "a tensor is empty, or larger than 1 GiB"
+    return None
+
+
+def fusable_values(nodes: Sequence[Node], native: Collection[Node], facts: Facts) -> set[str]:
+    """The values that need no memory, as all of their uses end in one and the same kernel."""
+    consumers = consumers_in(nodes)
+    fusable: set[str] = set()
+    ends: dict[Node, tuple[Node, int]] = {}  # the node whose kernel takes a node in, and how far on
+    for node in reversed(nodes):
+        name, ends[node] = node.outputs[0], (node, 0)
+        users = consumers.get(name, [])
+        if node not in native or name in facts.graph.outputs or not set(users) <= set(native):
+            continue
+        if [(user.op, user.inputs.count(name)) for user in users] in (
+            [("Concat", 1)],
+            [("MatMul", 1)],
+        ):
+            fusable.add(name)
+        elif users and all(_takes_in(user, name, facts) for user in users):
+            found, distance = {ends[u][0] for u in users}, 1 + max(ends[u][1] for u in users)
+            if len(found) == 1 and distance < _LONGEST_FORMULA:
+                fusable.add(name)
+                ends[node] = found.pop(), distance
+    return fusable
+
+
+def _takes_in(user: Node, name: str, facts: Facts) -> bool:
+    same_shape = facts.types[user.outputs[0]].shape == facts.types[name].shape
+    return user.op in elementwise.RULES and same_shape
+
+
+def lower(lowering: Lowering, node: Node) -> None:
+    """Raises ``Unsupported`` if the node's rule refuses it."""
+    lowering.stretch.nodes.append(node)
+    result = RULES[node.op](lowering, node)
+    for name, value in zip(
+        node.outputs, result if isinstance(result, list) else [result], strict=False
+    ):
+        shape = value.codes.shape if isinstance(value, Quantized) else value.shape
+        if shape != lowering.shape(name):
+            raise Unsupported("its inputs do not fit together")
+        lowering.values[name] = value

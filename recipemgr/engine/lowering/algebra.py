@@ -1,0 +1,151 @@
+"""Building expressions, with their constants combined on the way.
+
+A quantized layer scales its sums, adds a bias, clips them and divides by the output's scale.
+Combined, that is one multiplication and one clip, as in an integer kernel that is written by hand.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from recipemgr.engine.kernels.formulas import Apply, Expression, apply
+from recipemgr.engine.kernels.views import Array
+
+
+def real(number: Any) -> Array:
+    return np.asarray(number, np.float32)
+
+
+def _split(expression: Expression, operation: str) -> tuple[Expression, Array | None]:
+    """``(x, c)`` if ``expression`` is that operation of some ``x`` and a constant ``c``."""
+    if isinstance(expression, Apply) and expression.operation == operation:
+        inner, constant = expression.arguments
+        if isinstance(constant, np.ndarray):
+            return inner, constant
+    return expression, None
+
+
+def _keeps_shape(expression: Expression, constant: Array) -> bool:
+    return np.broadcast_shapes(expression.shape, constant.shape) == expression.shape
+
+
+def add(left: Expression, right: Expression) -> Expression:
+    """Of two floats, or of two integers."""
+    if isinstance(left, np.ndarray):
+        left, right = right, left
+    if not isinstance(right, np.ndarray):
+        return apply("add", left, right)
+    left, shift = _split(left, "add")
+    total = np.asarray(right if shift is None else shift + right)
+    return left if not total.any() and _keeps_shape(left, total) else apply("add", left, total)
+
+
+def subtract(left: Expression, right: Expression) -> Expression:
+    if isinstance(right, np.ndarray):
+        return add(left, np.asarray(-right))
+    return apply("subtract", left, right)
+
+
+def multiply(left: Expression, right: Expression) -> Expression:
+    """Of two floats."""
+    if isinstance(left, np.ndarray):
+        left, right = right, left
+    if not isinstance(right, np.ndarray):
+        return apply("multiply", left, right)
+    if (right == 1).all() and _keeps_shape(left, right):
+        return left
+    return _rescaled(left, np.multiply, right) or apply("multiply", left, right)
+
+
+def divide(left: Expression, right: Expression) -> Expression:
+    rescaled = _rescaled(left, np.divide, right) if isinstance(right, np.ndarray) else None
+    return rescaled or apply("divide", left, right)
+
+
+def _rescaled(expression: Expression, how: np.ufunc, by: Array) -> Apply | None:
+    """``how(expression, by)``, if changing the constants in ``expression`` can do it."""
+    if not isinstance(expression, Apply) or not ((by > 0) & (by < np.inf)).all():
+        return None
+    inner, factor = _split(expression, "multiply")
+    if factor is not None:
+        return apply("multiply", inner, real(how(factor, by)))
+    if expression.operation not in ("add", "at_least", "at_most"):
+        return None
+    first, second = (
+        real(how(part, by)) if isinstance(part, np.ndarray) else _rescaled(part, how, by)
+        for part in expression.arguments
+    )
+    return None if first is None or second is None else apply(expression.operation, first, second)
+
+
+def without_factor(expression: Expression) -> tuple[Expression, Array]:
+    """``(x, c)`` such that ``expression`` is ``x`` times the scalar ``c``."""
+    inner, factor = _split(expression, "multiply")
+    if factor is None or factor.size > 1 or inner.shape != expression.shape:
+        return expression, real(1)
+    return inner, factor.reshape(())
+
+
+def clip(expression: Expression, low: Expression | None, high: Expression | None) -> Expression:
+    if isinstance(low, np.ndarray) and isinstance(high, np.ndarray):
+        expression, most = _split(expression, "at_most")
+        expression, least = _split(expression, "at_least")
+        low, high = (
+            low if least is None else np.asarray(np.maximum(least, low)),
+            high if most is None else np.asarray(np.minimum(np.maximum(most, low), high)),
+        )
+    expression = expression if low is None else apply("at_least", expression, low)
+    return expression if high is None else apply("at_most", expression, high)
+
+
+def to_float(integers: Expression) -> Expression:
+    return real(integers) if isinstance(integers, np.ndarray) else apply("to_float", integers)
+
+
+def as_integers(expression: Expression) -> Expression:
+    """Kernels widen every integer that they load to 32 bits, so constants must be as wide."""
+    return expression.astype(np.int32) if isinstance(expression, np.ndarray) else expression
+
+
+class Grid(NamedTuple):
+    """The integers of ``dtype``, each standing for ``(integer - zero_point) * scale``."""
+
+    dtype: np.dtype[Any]
+    scale: Expression
+    zero_point: Expression
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the scale and the zero point are each one constant."""
+        return all(isinstance(part, np.ndarray) and part.size == 1 for part in self[1:])
+
+    def same_as(self, other: Grid) -> bool:
+        return self.is_uniform and other.is_uniform and self == other
+
+    def quantize(self, values: Expression) -> Expression:
+        limits, zero = np.iinfo(self.dtype), to_float(self.zero_point)
+        low, high = (_difference(real(end), zero) for end in (limits.min, limits.max))
+        steps = apply("to_integer", clip(divide(values, self.scale), low, high))
+        return add(steps, as_integers(self.zero_point))
+
+
+def _difference(left: Array, right: Expression) -> Expression:
+    return real(left - right) if isinstance(right, np.ndarray) else apply("subtract", left, right)
+
+
+class Quantized(NamedTuple):
+    """Real values that are still integers, for a user that can work on those."""
+
+    codes: Expression
+    grid: Grid
+
+    def values(self) -> Expression:
+        steps = to_float(subtract(self.codes, as_integers(self.grid.zero_point)))
+        return apply("multiply", steps, self.grid.scale)
+
+
+def uniform_grid(dtype: DTypeLike, scale: float, zero_point: int) -> Grid:
+    return Grid(np.dtype(dtype), real(scale), np.array(zero_point, dtype))

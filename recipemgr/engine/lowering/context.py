@@ -1,0 +1,235 @@
+"""The state of lowering: what each value is so far, and the steps that have been emitted.
+
+A value stays an expression for as long as possible. Only when something needs it in memory is a
+step emitted, which computes the whole expression in one pass.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from recipemgr.engine.graph.layers import Layer
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.reading import Unsupported
+from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.kernels.formulas import (
+    Expression,
+    Producer,
+    Work,
+    producer_in,
+    substituted,
+    tensors_in,
+)
+from recipemgr.engine.kernels.sweep import Reduction, sweep_work
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import Array, Buffer, Layout, Shape, View, allocate, constant
+from recipemgr.engine.lowering.algebra import Quantized
+
+Value = Expression | Quantized
+_AnyProducer = TypeVar("_AnyProducer", bound=Producer)
+_WORTH_SPLITTING = 2**15  # elements: less takes no longer than the threads need to meet
+
+
+class Step(NamedTuple):
+    """``node`` is the one that its time is put down to."""
+
+    node: Node
+    work: Work
+
+    @property
+    def family(self) -> str:
+        return next(call.kernel.family for part in self.work for call in part)
+
+
+@dataclass
+class Stretch:
+    """Steps that run with no return to Python, and the arrays that are copied in and out."""
+
+    nodes: list[Node] = field(default_factory=list)
+    imports: dict[str, View] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    exports: dict[str, View] = field(default_factory=dict)
+
+
+@dataclass
+class Lowering:
+    """What the rule of an operator works with.
+
+    Attributes:
+        fusable: The values that all flow, through elementwise nodes, into one and the same.
+        overwritable: For a buffer, those that the step which writes it may write over.
+        packed: The weights that the steps read.
+    """
+
+    facts: Facts
+    layers: dict[Node, Layer]
+    fusable: Collection[str]
+    target: Target
+    threads: int
+    stretch: Stretch = field(default_factory=Stretch)
+    values: dict[str, Value] = field(default_factory=dict)
+    overwritable: dict[Buffer, list[Buffer]] = field(default_factory=dict)
+    packed: list[object] = field(default_factory=list)
+    _written: list[Expression] = field(default_factory=list)
+    _origins: dict[Producer, Node] = field(default_factory=dict)
+    _stored: dict[object, View] = field(default_factory=dict)
+
+    def shape(self, name: str) -> Shape:
+        return self.facts.types[name].shape
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        return self.facts.types[name].dtype
+
+    def threads_for(self, elements: float) -> int:
+        return self.threads if elements >= _WORTH_SPLITTING else 1
+
+    def static(self, node: Node, number: int, attribute: str = "", default: Any = None) -> Any:
+        """An input that must be known by now, which older opsets give as ``attribute``."""
+        name = node.input(number)
+        if name and not self.facts.is_known(name):
+            raise Unsupported(f"its input {name!r} depends on the data")
+        return self.facts.value(name) if name else node.attributes.get(attribute, default)
+
+    def value(self, name: str) -> Value:
+        if name not in self.values:
+            if self.facts.is_known(name):
+                return self.facts.value(name)
+            imported = allocate(self.shape(name), self.dtype(name))
+            self.values[name] = self.stretch.imports[name] = imported
+        return self.values[name]
+
+    def expression(self, name: str) -> Expression:
+        """For a rule that uses it once."""
+        value = self.value(name)
+        return value.values() if isinstance(value, Quantized) else value
+
+    def settled(self, name: str) -> Expression:
+        """Cheap to read many times: in memory, though perhaps still to be dequantized."""
+        value = self.value(name)
+        if isinstance(value, Quantized):
+            return Quantized(self.store(value.codes, value.grid.dtype), value.grid).values()
+        return value if isinstance(value, np.ndarray) else self.view(name)
+
+    def operands(self, node: Node) -> list[Expression]:
+        """An elementwise node's inputs. Only the latest kernel among them can take the node in."""
+        names = [name for name in node.inputs if name]
+        shape = self.shape(node.outputs[0])
+        found = {
+            name: self.expression(name)
+            if name in self.fusable and self.shape(name) == shape
+            else self.settled(name)
+            for name in names
+        }
+        producers = {producer_in(expression) for expression in found.values()}
+        latest = (
+            next((p for p in reversed(self._origins) if p in producers), None)
+            if len(producers - {None}) > 1
+            else None
+        )
+        return [
+            self.settled(name)
+            if latest and producer_in(found[name]) not in (None, latest)
+            else found[name]
+            for name in names
+        ]
+
+    def view(self, name: str, layout: Layout | None = None) -> View:
+        """The value in memory. If it is not there yet, ``layout`` is the one to prefer."""
+        view = self.store(self.expression(name), self.dtype(name), layout)
+        self.values[name] = view
+        return view
+
+    def defer(self, producer: _AnyProducer) -> _AnyProducer:
+        self._origins[producer] = self.stretch.nodes[-1]
+        return producer
+
+    def store(
+        self, expression: Expression, dtype: DTypeLike = np.float32, layout: Layout | None = None
+    ) -> View:
+        if isinstance(expression, View) and expression.dtype == dtype:
+            return expression
+        if (key := (id(expression), np.dtype(dtype))) not in self._stored:
+            if producer := producer_in(expression):
+                layout = producer.layout
+            layout = layout or layout_of(expression)
+            self.write(expression, allocate(expression.shape, dtype, layout), layout)
+        return self._stored[key]
+
+    def write(self, expression: Expression, output: View, layout: Layout) -> None:
+        """``output`` is whole rows of a matrix of ``layout``, which must be that of any producer."""
+        if producer := producer_in(expression):
+            step = Step(self._origins[producer], producer.work(expression, output))
+        else:
+            step = Step(self.stretch.nodes[-1], self.sweep(output, layout, expression))
+        self.stretch.steps.append(step)
+        self._stored[id(expression), output.dtype] = output
+        self._written.append(expression)  # or another could get its id
+
+    def copy(self, view: View, layout: Layout) -> View:
+        if (view, layout) not in self._stored:
+            output = self._stored[view, layout] = allocate(view.shape, view.dtype, layout)
+            work = sweep_work(output, layout, view, None, self.threads_for(view.size), self.target)
+            self.stretch.steps.append(Step(self.stretch.nodes[-1], work))
+        return self._stored[view, layout]
+
+    def sweep(
+        self,
+        output: View,
+        layout: Layout,
+        expression: Expression,
+        reduction: Reduction | None = None,
+    ) -> Work:
+        def aligned(tensor: View | Array) -> View | Array:
+            """What is broadcast is read many times, so it is transposed once, beforehand."""
+            if isinstance(tensor, np.ndarray) or tensor.size == output.size or not layout.columns:
+                return tensor
+            tensor = tensor.broadcast(_with_rank(tensor.shape, len(output.shape)))
+            is_gathered = tensor.strides[layout.columns[-1]] > tensor.dtype.itemsize
+            return self.copy(tensor, layout) if is_gathered else tensor
+
+        threads = self.threads_for(output.size * (reduction.length if reduction else 1))
+        expression = substituted(expression, aligned)
+        return sweep_work(output, layout, expression, reduction, threads, self.target)
+
+    def as_matrix(self, shape: Shape, layout: Layout) -> Callable[[View | Array], View]:
+        """A function from any tensor that broadcasts to ``shape`` to its rows and columns."""
+
+        def matrix(tensor: View | Array) -> View:
+            if isinstance(tensor, np.ndarray):
+                sizes = list(_with_rank(tensor.shape, len(shape)))
+                for axes in layout:
+                    if math.prod(sizes[axis] for axis in axes) > 1:
+                        sizes = [shape[a] if a in axes else size for a, size in enumerate(sizes)]
+                tensor = constant(np.broadcast_to(tensor, sizes), layout.rows + layout.columns)
+            view = tensor.broadcast(shape)
+            found = view.matrix(layout) or self.copy(view, layout).matrix(layout)
+            assert found
+            return found
+
+        return matrix
+
+
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def layout_of(expression: Expression) -> Layout:
+    """That of its producer, or else of the largest tensor that it reads."""
+    if producer := producer_in(expression):
+        return producer.layout
+    shape = expression.shape
+    views = [t.broadcast(shape) for t in tensors_in(expression) if isinstance(t, View)]
+    if not views:
+        return Layout((), tuple(range(len(shape))))
+
+    def merit(view: View) -> tuple[int, bool]:
+        size = math.prod(n for n, stride in zip(shape, view.strides, strict=True) if stride)
+        return size, any(shape[axis] > 1 for axis in view.layout().rows)
+
+    return max(views, key=merit).layout()

@@ -1,0 +1,273 @@
+"""Convolutions and Linear layers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from recipemgr.engine.costs import cheapest_encoding
+from recipemgr.engine.graph.constants import along
+from recipemgr.engine.graph.layers import CONVOLUTIONS, Layer
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.reading import Unsupported
+from recipemgr.engine.kernels.formulas import (
+    Expression,
+    Producer,
+    Work,
+    apply,
+    epilogue_of,
+    tensors_in,
+)
+from recipemgr.engine.kernels.geometry import Window
+from recipemgr.engine.kernels.packing import Encoding
+from recipemgr.engine.kernels.product import INPUT, Source, blocking_for, product_work
+from recipemgr.engine.kernels.views import (
+    LINE,
+    Array,
+    Layout,
+    Shape,
+    View,
+    allocate,
+    constant,
+    round_up,
+)
+from recipemgr.engine.kernels.window import MOST_INTEGER_TAPS, Planes
+from recipemgr.engine.lowering.algebra import (
+    Quantized,
+    add,
+    as_integers,
+    multiply,
+    real,
+    subtract,
+    to_float,
+)
+from recipemgr.engine.lowering.context import Lowering, Value, layout_of
+from recipemgr.engine.lowering.elementwise import Rule
+from recipemgr.engine.lowering.reductions import multiply_activations
+from recipemgr.engine.lowering.windows import image_layout, slide, window_of
+
+
+class _Activations(NamedTuple):
+    """A layer's input. Floats have no zero point, and an integer operator's input no scale."""
+
+    values: Expression
+    dtype: np.dtype[np.generic]
+    zero_point: View | Array | None = None
+    scale: Array | None = None
+
+
+@dataclass(eq=False)
+class _Product(Producer):
+    lowering: Lowering
+    shape: Shape
+    layout: Layout
+    layer: Layer
+    encoding: Encoding
+    source: Source
+
+    def work(self, expression: Expression, output: View) -> Work:
+        lowering, layer, target = self.lowering, self.layer, self.lowering.target
+        epilogue = epilogue_of(expression, output, lowering.as_matrix(self.shape, self.layout))
+        threads = lowering.threads_for(
+            layer.entries[self.encoding] * max(self.source.columns, 64) / 8
+        )
+        blocking = blocking_for(self.encoding, layer.channels, self.source.columns, threads, target)
+        packed = layer.packed(self.encoding, blocking, target)
+        lowering.packed.append(packed)
+        lowering.overwritable[output.buffer] = _overwritable(expression, output, self.source)
+        return product_work(self.source, packed, self.encoding, blocking, epilogue, threads, target)
+
+
+def _overwritable(expression: Expression, output: View, source: Source) -> list:  # type: ignore[type-arg]
+    """A residual can take the sum, if each of its elements is read only where it is written."""
+    views = [tensor for tensor in tensors_in(expression) if isinstance(tensor, View)]
+    unlike = {
+        view.buffer
+        for view in views
+        if View(output.buffer, view.dtype, view.shape, view.strides, view.offset) != output
+    }
+    return [view.buffer for view in views if view.buffer not in {source.matrix.buffer, *unlike}]
+
+
+def _layer(lowering: Lowering, node: Node) -> Value:
+    layer = lowering.layers.get(node)
+    if layer is None and node.op == "MatMul":
+        return multiply_activations(lowering, node)
+    if layer is None:
+        raise Unsupported("its weights are not constant")
+    if layer.is_integer and lowering.target.dot is None:
+        raise Unsupported("this CPU has no instruction for products of bytes")
+    x, rank = _activations(lowering, layer), len(lowering.shape(node.outputs[0]))
+    if node.op in CONVOLUTIONS:
+        sums, axis = _convolve(lowering, layer, x), 1
+    else:
+        sums, axis = _linear(lowering, layer, x), rank - 1
+    if layer.is_integer and x.scale is None:
+        return sums
+    scale = real(1) if x.scale is None else real(x.scale * along(layer.scale, axis, rank))
+    return _scaled_with_bias(lowering, layer, sums, scale, axis)
+
+
+def _activations(lowering: Lowering, layer: Layer) -> _Activations:
+    node, name = layer.node, layer.node.inputs[0]
+    value, dtype = lowering.value(name), lowering.dtype(name)
+    if not layer.is_integer:
+        return _Activations(lowering.expression(name), dtype)
+    if isinstance(value, Quantized):
+        dtype, scale, zero_point = value.grid
+        return _Activations(value.codes, dtype, np.asarray(zero_point), np.asarray(scale))
+    zero = lowering.settled(node.inputs[2]) if node.input(2) else np.zeros((), dtype)
+    if dtype == np.float32 or not isinstance(zero, View | np.ndarray) or zero.size != 1:
+        raise Unsupported("its input has other than one zero point")
+    return _Activations(value, dtype, zero.reshape(()) if isinstance(zero, np.ndarray) else zero)
+
+
+def _scaled_with_bias(
+    lowering: Lowering, layer: Layer, sums: Expression, scale: Array, axis: int
+) -> Expression:
+    node, graph, rank = layer.node, lowering.facts.graph, len(sums.shape)
+    name, alpha, beta = (
+        node.input(2),
+        node.attributes.get("alpha", 1),
+        node.attributes.get("beta", 1),
+    )
+    if name and node.op in CONVOLUTIONS and lowering.static(node, 2).shape != (layer.channels,):
+        raise Unsupported("its bias is not by channel")
+    if layer.is_integer and name in graph.quantized and alpha == beta == 1:
+        steps, unit = graph.steps(name)
+        # A bias in the units of the sums is added to them exactly.
+        if steps.shape == (layer.channels,) and np.allclose(unit.ravel(), scale.ravel(), 1e-6, 0):
+            sums, name = add(sums, along(steps.astype(np.int32), axis, rank)), ""
+    result = (
+        apply("multiply", to_float(sums), real(scale * alpha))
+        if layer.is_integer
+        else multiply(sums, real(alpha))
+    )
+    if not name:
+        return result
+    bias = lowering.settled(name)
+    if node.op in CONVOLUTIONS:
+        return add(result, along(np.asarray(bias), axis, rank))
+    if np.broadcast_shapes(bias.shape, sums.shape) != sums.shape:
+        raise Unsupported("its bias does not fit its output")
+    return add(
+        result, real(bias * beta) if isinstance(bias, np.ndarray) else multiply(bias, real(beta))
+    )
+
+
+def _linear(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
+    values = x.values
+    if layer.node.attributes.get("transA"):
+        values = lowering.store(values, x.dtype).transposed((1, 0))
+    *tokens, width = values.shape
+    if width != layer.inputs:
+        raise Unsupported("its input does not fit its weights")
+    # The tokens may be in any order, so they keep the one that they have.
+    order = [axis for axes in layout_of(values) for axis in axes if axis < len(tokens)]
+    layout = Layout((len(tokens),), tuple(order))
+    matrix = _matrix(lowering, lowering.store(values, x.dtype, layout), layout)
+    encoding = cheapest_encoding(layer, matrix.shape[1], lowering.target)
+    channels, _ = layer.channels_and_taps(encoding)
+    source = Source(matrix, matrix.shape[1], _inputs(channels * matrix.strides[0], 0))
+    product = _Product(lowering, (*tokens, layer.channels), layout, layer, encoding, source)
+    return _centered(lowering, product, x)
+
+
+def _convolve(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
+    window = window_of(lowering, layer.node, layer.shape[2:])
+    batch, channels, *_ = x.values.shape
+    if channels != layer.groups * layer.shape[1]:
+        raise Unsupported("its input does not fit its weights")
+    layout = image_layout(len(x.values.shape))
+    images = lowering.store(x.values, x.dtype, layout)
+    zero = constant(x.zero_point) if isinstance(x.zero_point, np.ndarray) else x.zero_point
+    if layer.is_depthwise and window.taps <= MOST_INTEGER_TAPS:
+        sums = slide(lowering, Planes(images, zero, constant(real(layer.weights()))), window)
+        return apply("to_integer", sums) if layer.is_integer else sums
+
+    columns = batch * math.prod(window.grid)
+    encoding = cheapest_encoding(layer, columns, lowering.target)
+    source = _unfolded(lowering, images, window, *layer.channels_and_taps(encoding))
+    shape = (batch, layer.channels, *window.grid)
+    product = _Product(lowering, shape, layout, layer, encoding, source._replace(padding=zero))
+    sums = _centered(lowering, product, x)
+    if window.grid == window.outputs:
+        return sums
+    # Where padding does not keep the size, the edge is computed too, and then left out.
+    view = lowering.store(sums, np.int32 if layer.is_integer else np.float32)
+    for axis, size in enumerate(window.outputs, start=2):
+        view = view.sliced(axis, slice(size))
+    return view
+
+
+def _unfolded(
+    lowering: Lowering, images: View, window: Window, channels: Array, taps: Array
+) -> Source:
+    """Each input of a convolution as a row of one matrix, and a shift along it."""
+    phases, phase_of_tap, shifts = window.phases()
+    batch, channel_count = images.shape[:2]
+    if max(window.strides) == 1 and window.grid == window.inputs:
+        matrix = _matrix(lowering, images, image_layout(len(images.shape)))
+    else:
+        matrix = _split_into_phases(lowering, images, window, phases)
+    steps = np.append(np.cumprod(window.grid[:0:-1], dtype=int)[::-1], 1) * images.dtype.itemsize
+    rows = phase_of_tap[taps] * channel_count + channels
+    offsets = rows * matrix.strides[0] + (shifts @ steps)[taps]
+    inside, columns = window.inside(window.grid), matrix.shape[1]
+    reach = int(np.abs(shifts @ steps).max())
+    if window.inside(window.outputs).all():
+        return Source(matrix, columns, _inputs(offsets, 0), reach=reach)
+    masks = np.zeros((window.taps, round_up(columns, LINE) | LINE), np.int8)
+    masks[:, :columns] = -np.tile(inside, batch).view(np.int8)
+    inputs = _inputs(offsets, taps * masks.shape[1])
+    return Source(matrix, columns, inputs, constant(masks), reach=reach)
+
+
+def _split_into_phases(lowering: Lowering, images: View, window: Window, phases: Array) -> View:
+    batch, channels, *_ = images.shape
+    layout = image_layout(len(images.shape))
+    planes = allocate((batch, len(phases) * channels, *window.grid), images.dtype, layout)
+    for number, phase in enumerate(phases.tolist()):
+        source = images
+        output = planes.sliced(1, slice(number * channels, (number + 1) * channels))
+        for axis, (start, stride) in enumerate(zip(phase, window.strides, strict=True), start=2):
+            source = source.sliced(axis, slice(start, None, stride))
+            output = output.sliced(axis, slice(source.shape[axis]))
+        if source.size:
+            lowering.write(source, output, layout)
+    return _matrix(lowering, planes, layout)
+
+
+def _matrix(lowering: Lowering, view: View, layout: Layout) -> View:
+    matrix = view.matrix(layout)
+    if matrix is None or (matrix.strides[1] == 0 and matrix.shape[1] > 1):
+        matrix = lowering.copy(view, layout).matrix(layout)
+    assert matrix
+    return matrix
+
+
+def _inputs(source_offsets: Array, mask_offsets: Array | int) -> View:
+    table = np.empty(len(source_offsets), INPUT)
+    table["source"], table["mask"] = source_offsets, mask_offsets
+    return constant(table)
+
+
+def _centered(lowering: Lowering, product: _Product, x: _Activations) -> Expression:
+    """The sums of integers, less what the input's zero point has added to them."""
+    sums = lowering.defer(product)
+    if x.zero_point is None:
+        return sums
+    totals = along(product.layer.totals, product.layout.rows[0], len(product.shape))
+    # The kernel reads bytes as signed or unsigned, whichever its instruction takes.
+    shift = 128 * ((x.dtype == np.int8) - (lowering.target.dot == "sdot"))
+    zero = as_integers(x.zero_point)
+    if isinstance(zero, np.ndarray):
+        return subtract(sums, np.asarray((zero + shift) * totals, np.int32))
+    zero = View(zero.buffer, zero.dtype, (), (), zero.offset) if isinstance(zero, View) else zero
+    return subtract(sums, apply("multiply", add(zero, np.array(shift, np.int32)), totals))
+
+
+RULES: dict[str, Rule] = dict.fromkeys((*CONVOLUTIONS, "Gemm", "MatMul", "MatMulInteger"), _layer)

@@ -1,0 +1,99 @@
+"""Where a plan's buffers lie in one arena, and the arenas that runs borrow."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from recipemgr.engine.kernels.jit import Call
+from recipemgr.engine.kernels.views import LINE, OVERREAD, Buffer, View, aligned_bytes, round_up
+from recipemgr.engine.lowering.context import Stretch
+
+
+class Arena(NamedTuple):
+    """``size`` includes a margin at each end, for what kernels read around their views."""
+
+    offsets: dict[Buffer, int]
+    size: int
+    scratch: int
+
+
+def calls_in(stretches: Iterable[Stretch]) -> Iterator[Call]:
+    steps = (step for stretch in stretches for step in stretch.steps)
+    return (call for step in steps for part in step.work for call in part)
+
+
+def lay_out(stretches: Sequence[Stretch], overwritable: Mapping[Buffer, Sequence[Buffer]]) -> Arena:
+    """Buffers that are never needed at once share memory, so that it stays in the caches."""
+    moments = [[v.buffer for v in views if v.buffer.data is None] for views in _uses(stretches)]
+    last_use = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
+    calls = list(calls_in(stretches))
+    margin = round_up(OVERREAD + max((call.reach for call in calls), default=0), LINE)
+    offsets: dict[Buffer, int] = {}
+    live: list[Buffer] = []
+    for moment, buffers in enumerate(moments):
+        for buffer in buffers:
+            if buffer in offsets:
+                continue
+            dying = [
+                other
+                for other in overwritable.get(buffer, ())
+                if other in live and last_use[other] == moment and other.size == buffer.size
+            ]
+            taken = sorted((offsets[other], offsets[other] + other.size) for other in live)
+            offsets[buffer] = offsets[dying[0]] if dying else _first_gap(buffer.size, taken, margin)
+            live.append(buffer)
+        live = [buffer for buffer in live if last_use[buffer] > moment]
+    end = max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
+    scratch = round_up(max((call.scratch for call in calls), default=0), LINE)
+    return Arena(offsets, end + margin, scratch)
+
+
+def _uses(stretches: Sequence[Stretch]) -> Iterator[Iterable[View]]:
+    for stretch in stretches:
+        yield stretch.imports.values()
+        for step in stretch.steps:
+            arguments = (
+                argument for part in step.work for call in part for argument in call.arguments
+            )
+            yield [argument for argument in arguments if isinstance(argument, View)]
+        yield stretch.exports.values()
+
+
+def _first_gap(size: int, taken: Iterable[tuple[int, int]], start: int) -> int:
+    for begin, end in taken:
+        if start + size <= begin:
+            break
+        start = max(start, end)
+    return start
+
+
+class Workspace:
+    """The memory of one run. ``bound`` keeps each program's tables for its addresses."""
+
+    def __init__(self, size: int, scratch: int, threads: int) -> None:
+        self.arena = aligned_bytes(size)
+        self.scratch = [aligned_bytes(scratch) for _ in range(threads)]
+        self.bound: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+
+
+class Workspaces:
+    """There are as many as runs have overlapped, and each is large enough for any plan so far."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._idle: list[Workspace] = []
+
+    @contextmanager
+    def borrowed(self, arena: Arena) -> Iterator[Workspace]:
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace(arena.size, arena.scratch, self._threads)
+        size, scratch = len(workspace.arena), len(workspace.scratch[0])
+        if size < arena.size or scratch < arena.scratch:
+            workspace = Workspace(max(size, arena.size), max(scratch, arena.scratch), self._threads)
+        yield workspace
+        self._idle.append(workspace)  # not after an interrupt, when a thread may still be using it

@@ -1,0 +1,101 @@
+"""Which nodes run in the engine, and which in ONNX Runtime.
+
+The nodes are put in a row, and the row is cut where the time that a run of layers saves is more
+than it costs to carry tensors across. One dense layer among sparse ones therefore stays.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from recipemgr.engine import costs
+from recipemgr.engine.graph.layers import CONVOLUTIONS, Layer
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.kernels.targets import Target
+
+
+def schedule(facts: Facts, layers: Mapping[Node, Layer]) -> list[Node]:
+    """First what comes before any layer, such as embeddings and masks; last what has no shape."""
+    after_a_layer: set[str] = set()
+    ranks = {}
+    for node in facts.nodes:
+        is_after = node in layers or not after_a_layer.isdisjoint(node.reads)
+        after_a_layer.update(node.outputs if is_after else ())
+        ranks[node] = int(is_after) if facts.is_typed(node) else 2
+    for node, following in reversed(list(itertools.pairwise(facts.nodes))):
+        if _belongs_to(node, following, facts):
+            ranks[node] = ranks[following]
+    return sorted(facts.nodes, key=ranks.__getitem__)
+
+
+def _belongs_to(node: Node, following: Node, facts: Facts) -> bool:
+    """A dequantizer goes with its one user, or ONNX Runtime could not fuse the two."""
+    return node.op == "DequantizeLinear" and node.outputs[0] not in facts.graph.outputs
+
+
+def columns_of(node: Node, facts: Facts) -> int:
+    output = facts.types[node.outputs[0]]
+    return output.size // max(output.shape[1 if node.op in CONVOLUTIONS else -1], 1)
+
+
+def place(
+    nodes: Sequence[Node],
+    facts: Facts,
+    layers: Mapping[Node, Layer],
+    refused: Mapping[Node, str],
+    target: Target,
+    everything: bool = False,
+) -> set[Node]:
+    """The nodes for the engine. With ``everything`` those are all that it can run."""
+    theirs: dict[Node, float] = {}
+
+    def saving(node: Node) -> float:
+        if node in refused:
+            return -math.inf
+        if everything or node not in layers:
+            return float(everything)
+        layer, columns = layers[node], columns_of(node, facts)
+        theirs[node] = costs.runtime_cycles(layer, columns, target)
+        return theirs[node] - costs.engine_cycles(layer, columns, target)
+
+    crossings = [0.0 if everything else cost for cost in _crossings(nodes, facts)]
+    for number, pair in enumerate(itertools.pairwise(nodes), start=1):
+        if _belongs_to(*pair, facts):
+            crossings[number] = math.inf
+
+    # The best saving so far that ends outside the engine, and inside; and how each came about.
+    outside, inside, entered, left = 0.0, -math.inf, [], []
+    for node, crossing in zip(nodes, crossings, strict=False):
+        entered.append(outside - crossing >= inside)
+        left.append(inside - crossing > outside)
+        outside, inside = max(outside, inside - crossing), max(inside, outside - crossing)
+        inside += saving(node)
+    if max(outside, inside - crossings[-1]) < costs.LEAST_SAVING * sum(theirs.values()):
+        return set()
+    is_inside, chosen = inside - crossings[-1] > outside, set()
+    for node, has_entered, has_left in reversed(list(zip(nodes, entered, left, strict=True))):
+        if is_inside:
+            chosen.add(node)
+        is_inside = not has_entered if is_inside else has_left
+    return chosen
+
+
+def _crossings(nodes: Sequence[Node], facts: Facts) -> list[float]:
+    """What it costs to change sides before each node, and after the last."""
+    born = dict.fromkeys(facts.inputs, 0)
+    born |= {name: at + 1 for at, node in enumerate(nodes) for name in node.outputs}
+    last_read = {name: at for at, node in enumerate(nodes) for name in node.reads}
+    last_read |= dict.fromkeys(facts.graph.outputs, len(nodes))
+    changes = [0] * (len(nodes) + 2)
+    for name in born.keys() & last_read.keys() & facts.types.keys():
+        changes[born[name]] += facts.types[name].nbytes
+        changes[last_read[name] + 1] -= facts.types[name].nbytes
+    live = list(itertools.accumulate(changes[:-1]))
+    # At either end no call of ONNX Runtime is added.
+    return [
+        size * costs.CROSSING_A_BYTE + costs.CROSSING * (0 < at < len(nodes))
+        for at, size in enumerate(live)
+    ]

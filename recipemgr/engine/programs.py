@@ -1,0 +1,144 @@
+"""A stretch of steps as tables that the runner walks in one foreign call."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.kernels.jit import Argument, compiled
+from recipemgr.engine.kernels.runner import RunnerKernel, yield_function
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import Array, Buffer, View
+from recipemgr.engine.lowering.context import Stretch
+from recipemgr.engine.memory import Workspace, calls_in
+
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # which releases the GIL
+
+
+class _Bound(NamedTuple):
+    """A program in one workspace. ``starts`` has the runner's arguments for each thread."""
+
+    imports: list[tuple[str, Array]]
+    exports: list[tuple[str, Array]]
+    counters: Array
+    starts: Array
+    entries: list[tuple[int, int]]
+    tables: tuple[Array, ...]
+
+
+class Program:
+    def __init__(self, stretch: Stretch, offsets: Mapping[Buffer, int], target: Target) -> None:
+        self.nodes = stretch.nodes
+        self._imports, self._exports, self._offsets = stretch.imports, stretch.exports, offsets
+        self._step_nodes = [step.node for step in stretch.steps]
+        self._threads = max((len(step.work) for step in stretch.steps), default=1)
+        self._runner = _Kernel(compiled(RunnerKernel(), target).address)
+
+        calls = list(calls_in([stretch]))
+        arguments = [argument for call in calls for argument in call.arguments]
+        buffers = [a.buffer if isinstance(a, View) else None for a in arguments]
+        self.constants = {buffer for buffer in buffers if buffer and buffer.data is not None}
+        self._arguments = np.array([self._number(argument) for argument in arguments], np.int64)
+        self._in_arena = np.array([buffer in offsets for buffer in buffers], np.int64)
+        self._kernels = [compiled(call.kernel, target).address for call in calls]
+        self._first_arguments = np.cumsum([0, *(len(call.arguments) for call in calls)])[:-1]
+        sizes = [
+            len(step.work[part]) if part < len(step.work) else 0
+            for step in stretch.steps
+            for part in range(self._threads)
+        ]
+        self._parts = np.cumsum([0, *sizes], dtype=np.int64)
+
+    def _number(self, argument: Argument) -> int:
+        if isinstance(argument, View):
+            data = argument.buffer.data
+            start = self._offsets[argument.buffer] if data is None else data.ctypes.data
+            return int(start + argument.offset)
+        if isinstance(argument, np.float32):
+            return int(argument.view(np.uint32))
+        return int(argument)
+
+    def _bind(self, workspace: Workspace) -> _Bound:
+        def arrays(views: Mapping[str, View]) -> list[tuple[str, Array]]:
+            return [
+                (name, np.ndarray(v.shape, v.dtype, workspace.arena, self._number(v), v.strides))
+                for name, v in views.items()
+            ]
+
+        arguments = self._arguments + self._in_arena * workspace.arena.ctypes.data
+        addresses = arguments.ctypes.data + 8 * self._first_arguments
+        calls = np.column_stack([self._kernels, addresses]).astype(np.int64, order="C")
+        counters = np.zeros((len(self._step_nodes), self._threads + 1), np.int64)
+        shared = [calls.ctypes.data, self._parts.ctypes.data, counters.ctypes.data, len(counters)]
+        starts = np.array(
+            [[*shared, self._threads, me, yield_function()] for me in range(self._threads)],
+            np.int64,
+        )
+        entries = [
+            (s.ctypes.data, own.ctypes.data)
+            for s, own in zip(starts, workspace.scratch, strict=False)
+        ]
+        bound = _Bound(
+            arrays(self._imports),
+            arrays(self._exports),
+            counters,
+            starts,
+            entries,
+            (arguments, calls, workspace.arena, *workspace.scratch),
+        )
+        workspace.bound[self] = bound
+        return bound
+
+    def run(self, values: dict[str, Array], workspace: Workspace, helpers: Executor) -> None:
+        bound = workspace.bound.get(self) or self._bind(workspace)
+        for name, array in bound.imports:
+            _copy_in(array, values[name], name)
+        self._launch(bound, helpers)
+        for name, array in bound.exports:
+            values[name] = array.copy()
+
+    def _launch(self, bound: _Bound, helpers: Executor) -> None:
+        bound.counters.fill(0)
+        others = [helpers.submit(self._help, bound, entry) for entry in bound.entries[1:]]
+        self._runner(*bound.entries[0])
+        for other in others:
+            if not other.cancel():
+                other.result()
+
+    def _help(self, bound: _Bound, entry: tuple[int, int]) -> None:
+        """Holding ``bound`` keeps the memory alive, even if the caller is interrupted."""
+        self._runner(*entry)
+
+    def timed(
+        self, values: dict[str, Array], workspace: Workspace, helpers: Executor
+    ) -> Iterator[tuple[Node, float]]:
+        """Run, one step at a time, and give the seconds of each."""
+        bound = self._bind(workspace)
+        del workspace.bound[self]
+        for name, array in bound.imports:
+            _copy_in(array, values[name], name)
+        bound.starts[:, 3] = 1
+        for node in self._step_nodes:
+            start = time.perf_counter()
+            self._launch(bound._replace(counters=bound.counters[0]), helpers)
+            yield node, time.perf_counter() - start
+            bound.starts[:, 1] += 8 * self._threads
+        values.update((name, array.copy()) for name, array in bound.exports)
+
+
+class ShapeMismatch(Exception):
+    """ONNX Runtime gave a value another shape than ONNX's rules do."""
+
+
+def _copy_in(array: Array, value: Array, name: str) -> None:
+    if value.shape != array.shape or value.dtype != array.dtype:
+        raise ShapeMismatch(
+            f"{name!r} is {value.shape} in ONNX Runtime, and {array.shape} by ONNX's rules"
+        )
+    array[...] = value

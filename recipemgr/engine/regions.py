@@ -1,0 +1,109 @@
+"""Runs of nodes that ONNX Runtime does, each as a small model of its own."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
+from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.kernels.views import Array
+from recipemgr.errors import UserError
+from recipemgr.utils.onnx_runtime import open_session
+
+
+def run_session(session: Any, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+    try:
+        outputs: list[Any] = session.run(names, feeds)
+    except Exception as error:  # its errors have no base of their own
+        raise UserError(f"the model cannot run on these inputs: {error}") from error
+    return outputs
+
+
+class Sessions:
+    """Sizes are left open in a region's model, so that plans for other shapes share its session."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._open: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+
+    def of(
+        self, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str], facts: Facts
+    ) -> Any:
+        kinds = [(facts.types[name].dtype, len(facts.types[name].shape)) for name in inputs]
+        key = (*nodes, *inputs, *kinds, *outputs)
+        session = self._open.get(key)
+        if session is None:
+            declared = [
+                helper.make_tensor_value_info(
+                    name, helper.np_dtype_to_tensor_dtype(dtype), [None] * rank
+                )
+                for name, (dtype, rank) in zip(inputs, kinds, strict=True)
+            ]
+            model = _model(facts.graph, nodes, declared, outputs).SerializeToString()
+            try:
+                session = self._open[key] = open_session(model, self._threads, shares_cores=True)
+            except Exception as error:
+                raise Unsupported(
+                    f"ONNX Runtime takes the file only as a whole: {error}"
+                ) from error
+        return session
+
+
+class Region:
+    def __init__(
+        self, nodes: Sequence[Node], needed: Collection[str], facts: Facts, sessions: Sessions
+    ) -> None:
+        """``needed`` has the values that later stages or the caller read."""
+        self.nodes, graph = nodes, facts.graph
+        made = [name for node in nodes for name in node.outputs]
+        self._outputs = [name for name in made if name in needed]
+        consumers = consumers_in(nodes)
+        # A table that is only looked up in is lent, as an initializer would be a second copy.
+        tables = [
+            name
+            for name, users in consumers.items()
+            if name in graph.constants
+            and all(user.op == "Gather" and user.inputs[0] == name for user in users)
+        ]
+        own = set(made)
+        given = [name for name in consumers if name not in own and not graph.is_constant(name)]
+        self._known = {name: facts.value(name) for name in given + tables if facts.is_known(name)}
+        self.inputs = [name for name in given if name not in self._known]
+        self._session = sessions.of(nodes, given + tables, self._outputs, facts)
+
+    def run(self, values: dict[str, Array]) -> None:
+        feeds = self._known | {name: values[name] for name in self.inputs}
+        values.update(
+            zip(self._outputs, run_session(self._session, self._outputs, feeds), strict=True)
+        )
+
+
+def _model(
+    graph: Graph,
+    nodes: Sequence[Node],
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[str],
+) -> onnx.ModelProto:
+    dequantizers = [
+        graph.quantized[name] for name in consumers_in(nodes) if name in graph.quantized
+    ]
+    nodes = [*dequantizers, *nodes]
+    fed = {value.name for value in inputs}
+    constants = [
+        name for name in consumers_in(nodes) if name in graph.constants and name not in fed
+    ]
+    body = helper.make_graph(
+        [node.proto for node in nodes],
+        "region",
+        inputs,
+        [onnx.ValueInfoProto(name=name) for name in outputs],
+        [numpy_helper.from_array(graph.constant(name), name) for name in constants],
+    )
+    version = max(graph.skeleton.ir_version, 4)  # the first in which initializers are not inputs
+    return helper.make_model(body, opset_imports=graph.skeleton.opset_import, ir_version=version)

@@ -1,0 +1,202 @@
+"""The public face of the engine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from recipemgr.engine import costs
+from recipemgr.engine.dispatch import Dispatcher
+from recipemgr.engine.graph.reading import Unsupported, read_graph
+from recipemgr.engine.kernels.targets import host_targets
+from recipemgr.engine.plans import Planner
+from recipemgr.engine.profile import Profile, Row, layers_in_runtime, profile_of, whole_file_row
+from recipemgr.engine.regions import run_session
+from recipemgr.engine.selfcheck import passes
+from recipemgr.engine.signature import Metadata, Signature, ValueInfo
+from recipemgr.errors import UserError
+from recipemgr.utils.files import StrPath
+from recipemgr.utils.onnx_runtime import onnxruntime, open_session
+
+
+class Engine:
+    """Runs an ONNX file on the CPU, and skips the zeros of its weights.
+
+    It stands in for ONNX Runtime's ``InferenceSession``. What it does not support, or would run
+    slower, it hands to ONNX Runtime. The first call at each shape of input makes a plan, and so
+    takes longer. Calls from several Python threads are safe.
+
+    Args:
+        path: The ONNX file.
+        threads: How many threads one call may use.
+
+    Raises:
+        UserError: If the file is missing or damaged, or ONNX Runtime cannot run it either.
+
+    Example:
+        >>> engine = Engine("model.onnx")
+        >>> logits = engine(images)
+        >>> (logits,) = engine.run(None, {"input": images.numpy()})
+        >>> print(engine.profile(images))
+    """
+
+    def __init__(self, path: StrPath, threads: int = 1) -> None:
+        if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
+            raise UserError(f"threads must be a whole number of at least 1, not {threads!r}")
+        path = Path(path).expanduser()
+        self._signature = Signature(_opened(path, 1, optimized=False))
+        self._dispatcher: Dispatcher | None = None
+        self._target = next(iter(host_targets()), None)
+        self._layers: list[Row] = []
+        try:
+            self._dispatcher = Dispatcher(self._planner(path, threads), threads)
+        except Unsupported as reason:
+            self._reason, self._session = str(reason), _opened(path, threads)
+
+    def _planner(self, path: Path, threads: int) -> Planner:
+        if self._target is None:
+            raise Unsupported("the engine has no kernels for this CPU, or may not run them")
+        if any(value.dtype is None for value in self._signature.inputs):
+            raise Unsupported("an input is not a tensor of numbers")
+        planner = Planner(read_graph(path), self._target, threads, passes)
+        if not any(costs.could_gain(layer, self._target) for layer in planner.layers.values()):
+            self._layers = layers_in_runtime(planner.layers, planner.layers, {})
+            raise Unsupported("no layer that the engine can run has enough zeros to gain by")
+        return planner
+
+    def get_inputs(self) -> list[ValueInfo]:
+        """The file's inputs.
+
+        Returns:
+            For each, its ``name``, ``type`` and ``shape``, as ONNX Runtime gives them.
+        """
+        return list(self._signature.inputs)
+
+    def get_outputs(self) -> list[ValueInfo]:
+        """The file's outputs.
+
+        Returns:
+            For each, its ``name``, ``type`` and ``shape``, as ONNX Runtime gives them.
+        """
+        return list(self._signature.outputs)
+
+    def get_modelmeta(self) -> Metadata:
+        """The file's metadata.
+
+        Returns:
+            Its ``custom_metadata_map``, ``producer_name`` and so on, as ONNX Runtime gives them.
+        """
+        return self._signature.metadata
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        """Run the model, as ``InferenceSession.run`` does.
+
+        Args:
+            output_names: The outputs to return, or None for all.
+            input_feed: An array for each input, by name.
+            run_options: Must be None, as the engine has no options for a run.
+
+        Returns:
+            A new array for each output.
+
+        Raises:
+            UserError: If an input is missing, or has a shape or type that the model cannot take.
+        """
+        if run_options is not None:
+            raise UserError("the engine takes no run_options")
+        if self._dispatcher is None:
+            try:  # ONNX Runtime checks the call itself, so ours only words a refusal
+                outputs: list[Any] = self._session.run(output_names, input_feed)
+            except Exception:
+                return self._checked_run(output_names, input_feed)
+            return outputs
+        return self._checked_run(output_names, input_feed)
+
+    def _checked_run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        names = names or self._signature.output_names
+        self._signature.check_outputs(names)
+        feeds = self._signature.checked(feeds)
+        if self._dispatcher is None:
+            return run_session(self._session, names, feeds)
+        if len(feeds) > len(self._signature.inputs):  # an initializer is overridden
+            return run_session(self._dispatcher.session, names, feeds)
+        return self._dispatcher.run(names, feeds)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        """Run the model as a function.
+
+        Args:
+            *inputs: Arrays or torch tensors, in the order of ``get_inputs()``.
+            **named: The same, by name.
+
+        Returns:
+            The output, or a tuple if there are several. They are tensors if an input was.
+
+        Raises:
+            UserError: If an input is missing, or has a shape or type that the model cannot take.
+        """
+        outputs = self.run(None, self._feeds(inputs, named))
+        if any(map(_is_tensor, (*inputs, *named.values()))):
+            outputs = list(map(sys.modules["torch"].from_numpy, outputs))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def profile(self, *inputs: Any, **named: Any) -> Profile:
+        """Say what runs where and why, with each layer's sparsity and time.
+
+        Args:
+            *inputs: Arrays or torch tensors, in the order of ``get_inputs()``.
+            **named: The same, by name.
+
+        Returns:
+            An object that prints as a table. Each of its ``rows`` has a ``name``, ``operator``,
+            ``runs_in``, ``sparsity``, ``seconds`` and ``note``.
+
+        Raises:
+            UserError: If an input is missing, or has a shape or type that the model cannot take.
+        """
+        feeds = self._signature.checked(self._feeds(inputs, named))
+        self.run(None, feeds)
+        if self._dispatcher and len(feeds) == len(self._signature.inputs):
+            return profile_of(self._dispatcher, feeds)
+        reason = "an initializer is overridden" if self._dispatcher else self._reason
+        whole = whole_file_row(lambda: self.run(None, feeds), reason)
+        return Profile([whole, *self._layers], self._target.name if self._target else None)
+
+    def _feeds(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        names = self._signature.input_names
+        feeds = dict(zip(names, inputs, strict=False))
+        if len(inputs) > len(names) or not feeds.keys().isdisjoint(named):
+            raise UserError(f"give each of the model's inputs once: {', '.join(names)}")
+        return {name: _array(name, value) for name, value in (feeds | dict(named)).items()}
+
+
+def _is_tensor(value: object) -> bool:
+    """Whoever has made a tensor has imported torch, so we need not."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _array(name: str, value: Any) -> Any:
+    try:
+        return value.numpy(force=True) if _is_tensor(value) else value
+    except TypeError as error:
+        raise UserError(f"the input {name!r} cannot be {value.dtype}") from error
+
+
+def _opened(path: Path, threads: int, optimized: bool = True) -> Any:
+    """ONNX Runtime reads the file first, so that the engine sees only valid graphs."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file")
+    onnxruntime()
+    try:
+        return open_session(path, threads, optimized=optimized)
+    except Exception as error:  # its errors have no base of their own
+        raise UserError(
+            f"{path} is damaged, or no ONNX model that can run here: {error}"
+        ) from error

@@ -1,0 +1,190 @@
+"""Random layers, on every instruction set that this CPU has."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recipemgr.engine.kernels import packing
+from tests.engine.graphs import (
+    INTEGER_TARGETS,
+    TARGETS,
+    Net,
+    assert_close,
+    in_kernels,
+    in_runtime,
+    plan_of,
+    sparse,
+)
+
+FLOAT = [encoding for encoding in packing.ENCODINGS if not encoding.is_integer]
+INTEGER = [encoding for encoding in packing.ENCODINGS if encoding.is_integer]
+randoms = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+def window(random, pool=False):
+    """The attributes of a window, and the size of an image that it fits."""
+    rank = random.choice([1, 2, 2, 2, 3])
+    kernel = random.integers(1, 8 - 1.5 * rank, rank)
+    dilations = random.choice([1, 1, 2], rank)
+    pads = random.integers(0, np.tile(kernel + (not pool), 2))
+    if random.random() < 0.5:
+        pads = np.tile((kernel - 1) // 2 * (1 if pool else dilations), 2)
+    size = (kernel - 1) * dilations + random.integers(1, [70, 24, 7][rank - 1], rank)
+    strides = random.choice([1, 1, 2, 2, 3], rank)
+    names = ("kernel_shape", "dilations", "pads", "strides")
+    values = (value.tolist() for value in (kernel, dilations, pads, strides))
+    return dict(zip(names, values, strict=True)), size.tolist()
+
+
+def convolution(random):
+    attributes, size = window(random)
+    groups, inputs, outputs = [(1, 3, 8), (1, 24, 12), (1, 5, 7), (3, 4, 4), (2, 1, 3), (9, 1, 1)][
+        random.integers(6)
+    ]
+    x = (random.integers(1, 4), groups * inputs, *size)
+    return (
+        x,
+        (groups * outputs, inputs, *attributes["kernel_shape"]),
+        attributes | {"group": groups},
+    )
+
+
+def extreme(random, shape, dtype, zeros=0.0):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = random.choice([low, high, high, random.integers(low, high)], shape)
+    return (values * (random.random(shape) >= zeros)).astype(dtype)
+
+
+@settings(max_examples=50)
+@given(randoms, st.sampled_from(TARGETS), st.sampled_from(FLOAT), st.integers(1, 3))
+def test_a_float_convolution_agrees_with_onnx_runtime(random, target, encoding, threads):
+    x, w, attributes = convolution(random)
+    net, bias = Net(), random.standard_normal(w[0], np.float32)
+    weights = sparse(random, w, random.choice([0, 0.5, 0.9, 1]))
+    y = net.Conv(net.input(random.standard_normal(x, np.float32)), weights, bias, **attributes)
+    model = net.model(net.Relu(y))
+
+    ours = in_kernels(model, net.feeds, target, threads, encoding)
+
+    assert_close(ours, in_runtime(model, net.feeds))
+
+
+@settings(max_examples=60)
+@given(randoms, st.sampled_from(INTEGER_TARGETS), st.sampled_from(INTEGER), st.integers(1, 3))
+def test_an_integer_convolution_is_exact_at_extreme_values(random, target, encoding, threads):
+    shape, w, attributes = convolution(random)
+    dtype = random.choice([np.uint8, np.int8])
+    x, zero = extreme(random, shape, dtype), extreme(random, (), dtype)
+    weights = extreme(random, w, np.int8, random.choice([0, 0.5, 0.9]))
+    net, exact = Net(), Net()
+    model = net.model(net.ConvInteger(net.input(x), weights, zero, **attributes))
+    # These sums stay under 2^24, so floats hold them exactly.
+    centered = exact.input(x.astype(np.float32) - zero)
+    reference = exact.model(exact.Conv(centered, weights.astype(np.float32), **attributes))
+    (sums,) = in_runtime(reference, exact.feeds)
+
+    (ours,) = in_kernels(model, net.feeds, target, threads, encoding)
+
+    np.testing.assert_array_equal(ours[np.abs(sums) < 2**23], sums[np.abs(sums) < 2**23])
+
+
+@pytest.mark.parametrize("target", INTEGER_TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("encoding", INTEGER, ids=lambda encoding: encoding.name)
+def test_no_sum_of_a_deep_layer_saturates(target, encoding):
+    random = np.random.default_rng(0)
+    x = extreme(random, (150, 2600), np.uint8)
+    x[0] = 255
+    weights = extreme(random, (2600, 12), np.int8, zeros=0.5)
+    weights[:, :4] = [127, -128, 0, 65]
+    net = Net()
+    model = net.model(net.MatMulInteger(net.input(x), weights))
+
+    (ours,) = in_kernels(model, net.feeds, target, 2, encoding)
+
+    np.testing.assert_array_equal(ours, x.astype(np.int64) @ weights)
+
+
+@pytest.mark.parametrize("target", INTEGER_TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_requantization_and_a_residual_round_as_the_graph_does(target, dtype):
+    random, net = np.random.default_rng(0), Net()
+    codes, zero = extreme(random, (2, 16, 9, 9), dtype), dtype(7)
+    weights = extreme(random, (16, 16, 1, 1), np.int8, zeros=0.7)
+    scales, bias = 2.0 ** -random.integers(6, 9, 16), random.integers(-9999, 9999, 16)
+    x = net.DequantizeLinear(net.input(codes), np.float32(0.5), zero)
+    w = net.DequantizeLinear(weights, scales.astype(np.float32), axis=0)
+    b = net.DequantizeLinear(bias.astype(np.int32), (scales / 2).astype(np.float32), axis=0)
+    total = net.Relu(net.Add(net.rounded(net.Conv(x, w, b), 1, dtype(20)), x))
+    model = net.model(net.QuantizeLinear(total, np.float32(2), dtype(3)))
+
+    steps, limits = codes.astype(np.int64) - 7, np.iinfo(dtype)
+    sums = np.einsum("nchw,mc->nhwm", steps, weights[..., 0, 0]) + bias
+    first = np.clip(np.rint(sums * scales / 2) + 20, limits.min, limits.max).transpose(0, 3, 1, 2)
+    second = np.clip(np.rint(np.maximum(first - 20 + steps / 2, 0) / 2) + 3, limits.min, limits.max)
+    np.testing.assert_array_equal(in_kernels(model, net.feeds, target)[0], second)
+
+
+@settings(max_examples=25)
+@given(randoms, st.sampled_from(TARGETS), st.sampled_from(FLOAT), st.integers(1, 3))
+def test_a_linear_agrees_with_onnx_runtime(random, target, encoding, threads):
+    inputs, outputs = random.choice([1, 7, 64, 700]), random.choice([1, 10, 64, 2400])
+    net, weights = Net(), sparse(random, (outputs, inputs), random.choice([0.5, 0.95]))
+    bias = random.standard_normal(outputs, np.float32)
+    if random.random() < 0.5:
+        tokens = random.integers(1, 20, random.integers(0, 3))
+        x = net.input(random.standard_normal((*tokens, inputs), np.float32))
+        y = net.Add(net.MatMul(x, weights.T), bias)
+    else:
+        a, b = random.integers(0, 2, 2).tolist()
+        x = random.standard_normal((random.integers(1, 200), inputs), np.float32)
+        flags = {"transA": a, "transB": b, "alpha": 0.5, "beta": -2.0}
+        y = net.Gemm(net.input(x.T if a else x), weights if b else weights.T, bias, **flags)
+    model = net.model(y)
+
+    ours = in_kernels(model, net.feeds, target, threads, encoding)
+
+    assert_close(ours, in_runtime(model, net.feeds))
+
+
+@settings(max_examples=40)
+@given(randoms, st.sampled_from(TARGETS), st.sampled_from(["MaxPool", "AveragePool"]))
+def test_a_pool_agrees_with_onnx_runtime(random, target, operator):
+    attributes, size = window(random, pool=True)
+    del attributes["dilations"]
+    flag = "count_include_pad" if operator == "AveragePool" else "ceil_mode"
+    attributes[flag] = int(random.integers(2))
+    net = Net(opset=22)
+    x = net.input(random.standard_normal((2, 3, *size), np.float32) - 1)
+    x = net.rounded(x, 0.125, np.uint8(100)) if random.random() < 0.5 else x
+    model = net.model(getattr(net, operator)(x, **attributes))
+
+    assert_close(in_kernels(model, net.feeds, target), in_runtime(model, net.feeds))
+
+
+def test_what_lies_beyond_a_border_never_reaches_a_result():
+    random, net = np.random.default_rng(0), Net()
+    x = random.standard_normal((2, 4, 6, 6), np.float32)
+    x[0] = np.nan
+    model = net.model(net.Conv(net.input(x), sparse(random, (4, 4, 3, 3), 0), pads=[1] * 4))
+
+    (ours,) = in_kernels(model, net.feeds)
+
+    assert np.isnan(ours[0]).all()
+    assert np.isfinite(ours[1]).all()
+
+
+@pytest.mark.parametrize("target", [t for t in TARGETS if t.dot == "vnni"], ids=lambda t: t.name)
+def test_the_pattern_of_the_zeros_chooses_the_kernel(target):
+    random = np.random.default_rng(0)
+    masks = {
+        "sparse INT8": random.random((64, 64, 3, 3)) < 0.1,
+        "block4 INT8": (random.random((64, 16, 3, 3)) < 0.1).repeat(4, axis=1),
+        "dense INT8": np.ones((64, 64, 3, 3), bool),
+    }
+    for family, mask in masks.items():
+        net = Net()
+        x = net.input(np.zeros((1, 64, 14, 14), np.uint8))
+        model = net.model(net.ConvInteger(x, mask.astype(np.int8), pads=[1] * 4))
+
+        assert list(plan_of(model, net.feeds, target).kernels.values()) == [family]
