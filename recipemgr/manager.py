@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,13 +18,14 @@ from recipemgr.modifiers.action import Context, Purpose
 from recipemgr.modifiers.base import Kind, Modifier
 from recipemgr.pruning.masks import zero_pruned
 from recipemgr.recipe import Recipe, compose, dump, load, rescale
-from recipemgr.run import audit, one_shot, state
+from recipemgr.run import audit, one_shot, progress, state
 from recipemgr.run.attachment import Run
 from recipemgr.run.forecast.lints import lints
 from recipemgr.run.optimizer_hooks import ScalerWrapper, Stepper, innermost, stepper_of
 from recipemgr.run.reconcile import reconciled
 from recipemgr.schedule.clock import UNSET, Clock
 from recipemgr.utils.files import StrPath, replacing
+from recipemgr.utils.loggers import flush_all
 
 T = TypeVar("T")
 
@@ -58,6 +59,7 @@ class ScheduledModifierManager:
     - ``distillation_teacher``: the teacher model, ``"self"`` or ``"disable"``.
     - ``example_input``: traces the model, to find which channels are pruned together.
     - ``grad_sampler``: the data and loss of the pruners that sample gradients.
+    - ``loggers``: where to report progress, as for ``initialize_loggers``.
 
     Any other keyword gets a warning, unless the recipe has a modifier class of your own.
 
@@ -89,6 +91,7 @@ class ScheduledModifierManager:
             modifiers if isinstance(modifiers, Recipe) else Recipe.of(modifiers, metadata)
         )
         self._run: Run | None = None
+        self._loggers: list[Any] = []
         # What initialize or apply_structure was given, which modify inherits.
         self.start_epoch = 0.0
         self._options: dict[str, Any] = {}
@@ -330,6 +333,8 @@ class ScheduledModifierManager:
             stepper.lead(inner)
         else:
             run = self._attach(module, clock, "training", {**self._options, **kwargs}, inner)
+            self.initialize_loggers(kwargs.get("loggers"))
+            run.on_step = self._report_if_due
             stepper = Stepper(run, inner)
         result = wrapped if isinstance(wrapped, Optimizer) else ScalerWrapper(wrapped, stepper)
         about = {"wrapped_optimizer": optimizer, "wrapped_module": module, "wrapped_manager": self}
@@ -345,7 +350,7 @@ class ScheduledModifierManager:
         Args:
             module: The model.
             epoch: The epoch at which ``modify`` will start.
-            loggers: Accepted, with no effect.
+            loggers: Loggers for ``initialize_loggers``.
             **kwargs: The modifiers' inputs, which ``modify`` inherits.
 
         Raises:
@@ -355,6 +360,39 @@ class ScheduledModifierManager:
         start = _checked_epoch(epoch)
         self._attach(module, Clock.standing_at(start), "training", kwargs)
         self.start_epoch, self._options = start, kwargs
+        self.initialize_loggers(loggers)
+
+    @property
+    def initialized(self) -> bool:
+        """Whether the recipe is attached to a model, and has not been finalized."""
+        return self._run is not None and not self._run.ended
+
+    def initialize_loggers(self, loggers: Any) -> None:
+        """Report the epoch, learning rates and sparsities ten times an epoch, and at the end.
+
+        Args:
+            loggers: A logger of ``recipemgr.sparseml``, any object with a method
+                ``log_scalar(tag, value, step)``, or a list of them. They replace any earlier
+                loggers, which None keeps.
+        """
+        if loggers is not None:
+            self._loggers = progress.usable_loggers(loggers)
+
+    def _report_if_due(self, context: Context) -> None:
+        if self._loggers and progress.is_due(context):
+            progress.report(context, self._loggers)
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """SparseML's way to step by hand, which is refused.
+
+        :meta private:
+        """
+        raise UserError(
+            "optimizer.step() does the work of update, optimizer_pre_step and optimizer_post_step: "
+            "remove them, and call manager.modify(model, optimizer, steps_per_epoch) beforehand"
+        )
+
+    optimizer_pre_step = optimizer_post_step = update
 
     def apply(
         self,
@@ -369,7 +407,7 @@ class ScheduledModifierManager:
         Args:
             module: The model, which is changed in place.
             epoch: How far into the recipe to go. By default, to its end.
-            loggers: Accepted, with no effect.
+            loggers: Loggers for ``initialize_loggers``.
             finalize: Whether to call ``finalize`` afterwards.
             **kwargs: The modifiers' inputs, such as ``calibration_dataloader``.
 
@@ -379,6 +417,7 @@ class ScheduledModifierManager:
         """
         options = one_shot.share_calibration_data(self._recipe, kwargs)
         self._attach(module, Clock.standing_at(_checked_epoch(epoch)), "one_shot", options)
+        self.initialize_loggers(loggers)
         if finalize:
             self.finalize(module)
 
@@ -395,7 +434,7 @@ class ScheduledModifierManager:
         Args:
             module: The model, which is changed in place.
             epoch: The epoch at which the state dict was saved. ``modify`` will start there.
-            loggers: Accepted, with no effect.
+            loggers: Loggers for ``initialize_loggers``.
             finalize: Whether to call ``finalize`` afterwards.
             **kwargs: The modifiers' inputs, which ``modify`` inherits.
 
@@ -404,6 +443,7 @@ class ScheduledModifierManager:
         """
         start = _checked_epoch(epoch)
         self._attach(module, Clock.standing_at(start), "structure", kwargs)
+        self.initialize_loggers(loggers)
         self.start_epoch, self._options = start, kwargs
         if finalize:
             self.finalize(module)
@@ -416,7 +456,7 @@ class ScheduledModifierManager:
 
         Args:
             module: The attached model. It may be left out.
-            reset_loggers: Accepted, with no effect.
+            reset_loggers: Whether to forget the loggers, after their last report.
 
         Raises:
             UserError: The recipe was never attached, or is attached to another model.
@@ -439,6 +479,9 @@ class ScheduledModifierManager:
             missed = list(audit.missed_targets(run))
             self._final_state = state.capture(self._recipe, run)
             self.start_epoch, self._options = 0.0, {}
+            progress.report(run.context, self._loggers)
+            flush_all(self._loggers)
+            self._loggers = [] if reset_loggers else self._loggers
             run.finalize()
             for finding in missed:
                 warn(finding)

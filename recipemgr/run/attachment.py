@@ -34,6 +34,7 @@ class Run:
         self.position: Position | None = None  # the finished batches, under reconcile
         self.open_batch: Position | None = None  # the position that the next step reaches
         self.on_clock_change: Callable[[], None] = lambda: None
+        self.on_step: Callable[[Context], None] = lambda context: None  # before the clock moves
         self._limit = math.inf  # the step at which the clock waits
         self._due: list[tuple[int, int]] = []  # a heap of (step, index in self.actions)
         # So that a step costs nothing for the actions that have no part in it.
@@ -109,6 +110,7 @@ class Run:
         while context.deferred:
             context.deferred.pop(0)()
         if self.clock.step < self._limit:
+            self.on_step(context)
             self.clock.step += 1
             self.on_clock_change()
         # The batch counts as finished at once, so that a checkpoint made now skips it.
