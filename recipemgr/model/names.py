@@ -8,7 +8,7 @@ from functools import cached_property
 
 from torch import nn
 
-from recipemgr.errors import RecipeError, nearest, raise_together
+from recipemgr.errors import RecipeError, UserError, nearest, raise_together
 from recipemgr.model.layers import is_prunable
 from recipemgr.utils.regexes import matcher
 
@@ -31,6 +31,8 @@ def _wrapped_child(module: nn.Module) -> nn.Module | None:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any DataParallel, DDP and ``torch.compile`` wrappers."""
+    if not isinstance(model, nn.Module):
+        raise UserError(f"expected a torch.nn.Module, not a {type(model).__name__}")
     while (child := _wrapped_child(model)) is not None:
         model = child
     return model

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +15,29 @@ from recipemgr.utils.files import StrPath, replacing
 
 
 def write(path: StrPath, contents: Mapping[str, Any]) -> None:
+    with saving(path) as partial:
+        with partial.open("wb") as file:
+            torch.save(dict(contents), file)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise UserError(
+                f"{path} was not written: it could not be read back safely, as it would hold "
+                f"{', '.join(sorted(unsafe))}; store tensors, numbers, strings, lists and dicts"
+            )
+
+
+@contextmanager
+def saving(path: StrPath) -> Iterator[Path]:
+    """Like ``replacing``, but its error names ``path`` and says if an earlier file is intact."""
     try:
         with replacing(path) as partial:
-            with partial.open("wb") as file:
-                torch.save(dict(contents), file)
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
-                raise UserError(
-                    f"{path} was not written: it could not be read back safely, as it would hold "
-                    f"{', '.join(sorted(unsafe))}; store tensors, numbers, strings, lists and dicts"
-                )
+            yield partial
     except (OSError, RuntimeError) as error:
         # torch's writer fails a second time as it closes, which hides the first cause.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise unwritten(path, cause) from error
-
-
-def unwritten(path: StrPath, cause: OSError) -> OSError:
-    """The error for a failed save, which says whether an earlier file is still there."""
-    kept = "; the earlier file is intact" if Path(path).is_file() else ""
-    return OSError(cause.errno, f"not saved: {cause.strerror}{kept}", str(path))
+        kept = "; the earlier file is intact" if Path(path).is_file() else ""
+        raise OSError(cause.errno, f"not saved: {cause.strerror}{kept}", str(path)) from error
 
 
 def read(path: Path) -> Any:

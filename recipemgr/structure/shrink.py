@@ -46,8 +46,6 @@ def shrink(model: Model, example_input: Any) -> Model:
         >>> shrink(model, torch.randn(1, 4))[0]
         Linear(in_features=4, out_features=5, bias=True)
     """
-    if not isinstance(model, nn.Module):
-        raise UserError(f"expected a torch.nn.Module, not a {type(model).__name__}")
     with torch.inference_mode(False):
         small = copy_model(unwrap(model), "shrinking")
         with evaluating(small):

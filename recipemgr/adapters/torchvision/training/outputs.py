@@ -12,7 +12,6 @@ from typing import Any
 
 from recipemgr.errors import UserError
 from recipemgr.storage import torch_file
-from recipemgr.utils.files import replacing
 
 LATEST = "checkpoint.pth"
 BEST = "checkpoint-best.pth"
@@ -56,11 +55,8 @@ class Outputs:
             partial.unlink()
 
     def write_text(self, name: str, text: str) -> None:
-        try:
-            with replacing(self.folder / name) as partial:
-                partial.write_bytes(text.encode(errors="backslashreplace"))
-        except OSError as error:
-            raise torch_file.unwritten(self.folder / name, error) from error
+        with torch_file.saving(self.folder / name) as partial:
+            partial.write_bytes(text.encode(errors="backslashreplace"))
 
     def write_json(self, name: str, data: Mapping[str, Any]) -> None:
         self.write_text(name, json.dumps(data, indent=2) + "\n")
@@ -72,11 +68,8 @@ class Outputs:
         first, *others = (self.folder / name for name in names)
         torch_file.write(first, contents)
         for path in others:
-            try:
-                with replacing(path) as partial:
-                    shutil.copyfile(first, partial)
-            except OSError as error:
-                raise torch_file.unwritten(path, error) from error
+            with torch_file.saving(path) as partial:
+                shutil.copyfile(first, partial)
         if row is not None:
             scores = {"__loss__": row["val_loss"], "top1acc": row["top1"], "top5acc": row["top5"]}
             lines = {"epoch": row["epoch"] - 1, **scores}
