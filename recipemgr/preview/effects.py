@@ -20,7 +20,7 @@ from recipemgr.schedule.clock import Clock, reached
 
 @dataclass(frozen=True)
 class Share:
-    """What one modifier takes. ``sparsity`` is the target of a pruner, over all its tensors."""
+    """The tensors that one modifier acts on, their size, and a pruner's target over them all."""
 
     modifier: Modifier
     tensors: list[str]
@@ -30,6 +30,8 @@ class Share:
 
 @dataclass(frozen=True)
 class Effects:
+    """What a whole recipe does to a model."""
+
     shares: list[Share]
     unpruned: list[str]  # the prunable tensors that no pruning modifier takes
     weights: int  # how many prunable weights the model ends with

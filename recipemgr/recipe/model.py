@@ -18,8 +18,9 @@ METADATA = "__metadata__"
 
 @dataclass(frozen=True)
 class Recipe:
-    """``stages`` is in file order; its only key is None when the recipe has no stages.
+    """The modifiers of a recipe, by stage, with its metadata.
 
+    ``stages`` is in file order, and its only key is None if the recipe has none.
     The metadata of a stage is kept in ``metadata`` under the stage's name.
     """
 

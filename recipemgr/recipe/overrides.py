@@ -21,9 +21,9 @@ _FIELD = "recipe_variables"
 
 
 def parse_overrides(given: Mapping[str, Any] | str | None) -> dict[str, Any]:
-    """From a mapping, a JSON object in a string, or ``a=1,b=2``."""
+    """New values of variables, from a mapping, a JSON object in a string, or ``a=1,b=2``."""
     if isinstance(given, str):
-        given = _data(given) if given.lstrip().startswith("{") else dict(_assignments(given))
+        given = _parse_value(given) if given.lstrip().startswith("{") else dict(_assignments(given))
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -32,7 +32,7 @@ def parse_overrides(given: Mapping[str, Any] | str | None) -> dict[str, Any]:
     return {str(name): plain(value, _FIELD) for name, value in given.items()}
 
 
-def _data(text: str) -> Any:
+def _parse_value(text: str) -> Any:
     faults = Faults(None)
     try:
         data = Scope(faults).value(parse(text.strip(), faults), _FIELD, literal=True)
@@ -49,7 +49,7 @@ def _assignments(text: str) -> Iterator[tuple[str, Any]]:
         if not name or not rest or not rest[0]:
             hint = "; decimals take a point, not a comma" if part.isdigit() else ""
             raise RecipeError(f"expected name=value, not {part!r:.60}{hint}", field=_FIELD)
-        yield name, _data(rest[0]) if rest[0][0] in "[{'\"" else scalar(rest[0])
+        yield name, _parse_value(rest[0]) if rest[0][0] in "[{'\"" else scalar(rest[0])
 
 
 def _split_at_commas(text: str) -> Iterator[str]:
@@ -83,12 +83,8 @@ def plain(value: Any, field: str, depth: int = 0) -> Any:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, Mapping):
-        return {
-            plain(k if k is None or isinstance(k, numbers.Real) else str(k), field): (
-                plain(v, field, depth + 1)
-            )
-            for k, v in value.items()
-        }
+        keyed = {k if isinstance(k, numbers.Real | None) else str(k): v for k, v in value.items()}
+        return {plain(k, field): plain(v, field, depth + 1) for k, v in keyed.items()}
     if isinstance(value, (list, tuple)):
         return [plain(item, field, depth + 1) for item in value]
     return str(value).encode(errors="backslashreplace").decode()

@@ -66,14 +66,15 @@ class ACDCPruningModifier(PruningModifier):
 
 
 class _Alternate(Pruner[ACDCPruningModifier]):
+    """Prunes as a sparse phase begins, and releases the masks as a dense one does."""
+
     pruned_at = 0.0  # the epoch of the masks that are held
 
     def release_step(self) -> float:
         clock = self.context.clock
         following = self.spec.next_phase(clock, self.pruned_at)
-        return (
-            following if self.spec.is_dense(clock.epoch_of(following)) else super().release_step()
-        )
+        turns_dense = self.spec.is_dense(clock.epoch_of(following))
+        return following if turns_dense else super().release_step()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.pruned_at = self.last_update or 0.0

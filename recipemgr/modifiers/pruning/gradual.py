@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Tag, model_validator
 from torch import nn
@@ -131,7 +131,7 @@ class Ramps(Schedule):
         return {name: s if pattern.gives(s) else 0.0 for name, s in ramps.items()}
 
     def off_pattern(self, clock: Clock) -> Iterable[RecipeError]:
-        """A fault for each ramp with an update at a sparsity that the pattern cannot give."""
+        """A fault for each ramp that passes through a sparsity which N:M cannot give."""
         spec, pattern, clock = self.spec, self.spec.pattern, replace(clock, step=0)
         ramps = {(init, self.finals.get(name, 0.0)): name for name, init in self.inits.items()}
         for (init, final), name in ramps.items():
@@ -211,6 +211,4 @@ class GlobalMagnitudePruningModifier(GradualPruningModifier):
         ... )
     """
 
-    @property
-    def ranks_globally(self) -> bool:
-        return True
+    ranks_globally: ClassVar[bool] = True

@@ -56,10 +56,7 @@ class RigLPruningModifier(PruningModifier):
     """Accepted, with no effect."""
 
     works_sharded: ClassVar[bool] = False
-
-    @property
-    def ranks_globally(self) -> bool:
-        return False
+    ranks_globally: ClassVar[bool] = False
 
     def sparsity_at(self, epoch: float) -> float:
         return self.final_sparsity
@@ -69,6 +66,8 @@ class RigLPruningModifier(PruningModifier):
 
 
 class _Rewire(Pruner[RigLPruningModifier]):
+    """Each update drops the smallest weights, and regrows as many by their gradients."""
+
     def __init__(self, spec: RigLPruningModifier, context: Context) -> None:
         super().__init__(spec, context)
         settings = spec.grad_sampler_kwargs

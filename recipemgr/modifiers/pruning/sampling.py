@@ -43,7 +43,10 @@ def own_randomness(context: Context, *seed: int) -> Iterator[None]:
 
 
 class Sampler:
-    """Under DDP each rank reads its own batch, and a sample is the mean of their gradients."""
+    """Draws gradients of ``params``, each from one batch of the ``grad_sampler``.
+
+    Under DDP each rank reads its own batch, and a sample is the mean of their gradients.
+    """
 
     def __init__(
         self,
@@ -112,9 +115,7 @@ class Sampler:
             raise UserError("loss_function must return one number, as a tensor with a gradient")
         # Unlike backward, this leaves .grad alone, and so no mask and no DDP hook sees it.
         found = torch.autograd.grad(loss, list(self._params.values()), materialize_grads=True)
-        gradients = [
-            gradient.to_dense().to(accumulation_dtype(gradient.dtype)) for gradient in found
-        ]
+        gradients = [g.to_dense().to(accumulation_dtype(g.dtype)) for g in found]
         average_(gradients)
         sample = dict(zip(self._params, gradients, strict=True))
         for name, gradient in sample.items():

@@ -121,8 +121,10 @@ def _attach_coupled(spec: StructuredPruningModifier, context: Context) -> Action
 
 
 class _ChosenGroups:
-    """A group is pruned if ``params`` names any of its layers, and is then masked whole:
-    filters, biases, batch norms, and the weights of the next layers that read its channels.
+    """The groups of coupled channels that the recipe prunes.
+
+    A group is pruned if ``params`` names any of its layers, and is then masked whole: filters,
+    biases, batch norms, and the weights of the next layers that read its channels.
     """
 
     def __init__(
@@ -193,6 +195,7 @@ class _ChosenGroups:
     def choices(
         self, sparsities: Mapping[str, float], *, ranked: bool = True
     ) -> Iterable[tuple[Group, Tensor]]:
+        """Each group with the channels that it keeps: the best if ``ranked``, else any."""
         for group, named in self.groups:
             run = group.width // group.sections
             count = min(round(min(sparsities[name] for name in named) * run), run - 1)
@@ -226,9 +229,7 @@ class _CoupledPruner(Pruner[StructuredPruningModifier]):
         )
 
     def install(self) -> None:
-        if dense := {
-            name: why for name, why in self.chosen.left_dense.items() if why not in _EXPECTED
-        }:
+        if dense := {n: why for n, why in self.chosen.left_dense.items() if why not in _EXPECTED}:
             warn(f"{self.spec.tag} leaves the channels that cannot be removed: {_explain(dense)}")
 
     def prune(self, sparsities: Mapping[str, float]) -> None:

@@ -63,7 +63,7 @@ class TopKASTPruningModifier(PruningModifier):
 
 
 class _TopKAST(Pruner[TopKASTPruningModifier]):
-    """The parameters hold their dense values only during the optimizer's call."""
+    """Holds a forward and a backward mask. Weights are dense only in the optimizer's call."""
 
     def __init__(self, spec: TopKASTPruningModifier, context: Context) -> None:
         super().__init__(spec, context)

@@ -18,6 +18,9 @@ from recipemgr.schedule.clock import reached
 class EpochRangeModifier(Modifier):
     """Says how long the run is, through the manager's `min_epochs` and `max_epochs`.
 
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
     Example:
         >>> modifier = EpochRangeModifier(start_epoch=0, end_epoch=30)
     """
@@ -33,6 +36,9 @@ class EpochRangeModifier(Modifier):
 @register
 class TrainableParamsModifier(Modifier):
     """Freezes or unfreezes parameters at the start, and restores `requires_grad` at the end.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
 
     Example:
         >>> modifier = TrainableParamsModifier(
@@ -92,8 +98,7 @@ class _SetTrainable(Action[TrainableParamsModifier]):
             self._set(self.earlier)
             self.earlier = None
 
-    def finalize(self) -> None:
-        self.withdraw()
+    finalize = withdraw
 
     def state_dict(self) -> dict[str, Any]:
         return {"earlier": self.earlier and list(self.earlier), "present": self._flags()}

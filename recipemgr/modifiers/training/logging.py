@@ -18,6 +18,9 @@ _LOG = logging.getLogger("recipemgr.sparsity")
 class SparsificationLoggingModifier(Modifier):
     """Logs the sparsity of each prunable weight, and of all, to `recipemgr.sparsity` at INFO.
 
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
     Example:
         >>> modifier = SparsificationLoggingModifier(start_epoch=0, update_frequency=0.5)
     """

@@ -42,6 +42,9 @@ _tensor = partial(torch.tensor, dtype=torch.float64)
 class SetParamModifier(Modifier):
     """Copies `val` into parameters once, at `start_epoch`.
 
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
     Example:
         >>> modifier = SetParamModifier(params=["fc.bias"], val=[0.0, 1.0], start_epoch=2)
     """
@@ -66,6 +69,9 @@ class SetParamModifier(Modifier):
 @register
 class GradualParamModifier(Modifier):
     """Moves parameters from `init_val` to `final_val`, writing them at each update.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
 
     Example:
         >>> modifier = GradualParamModifier(

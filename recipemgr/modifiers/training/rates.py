@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
@@ -20,6 +20,9 @@ from recipemgr.schedule.curves import CURVES, blend, cycle_progress, sawtooth
 @register
 class SetLearningRateModifier(Modifier):
     """Sets the learning rate once, at `start_epoch`.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
 
     Example:
         >>> modifier = SetLearningRateModifier(start_epoch=10, learning_rate=0.01)
@@ -45,10 +48,14 @@ class SetLearningRateModifier(Modifier):
 class SetWeightDecayModifier(Modifier):
     """Sets the weight decay once, at `start_epoch`.
 
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
     Example:
         >>> modifier = SetWeightDecayModifier(start_epoch=10, weight_decay=0.0)
     """
 
+    hyperparameter: ClassVar[str] = "weight_decay"
     ignores_end = True
 
     end_epoch: Epoch = UNSET
@@ -60,10 +67,6 @@ class SetWeightDecayModifier(Modifier):
     constant_logging: bool = False
     """Accepted, with no effect."""
 
-    @property
-    def hyperparameter(self) -> str:
-        return "weight_decay"
-
     def attach(self, context: Context) -> Action[Any]:
         return _Setter(self, context, lambda epoch: self.weight_decay)
 
@@ -72,6 +75,9 @@ class SetWeightDecayModifier(Modifier):
 class LearningRateFunctionModifier(Modifier):
     """Moves the learning rate from `init_lr` to `final_lr`, a little at every step.
 
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
+
     Example:
         >>> modifier = LearningRateFunctionModifier(
         ...     start_epoch=0, end_epoch=10, lr_func="cosine", init_lr=0.1, final_lr=0.001
@@ -79,6 +85,7 @@ class LearningRateFunctionModifier(Modifier):
     """
 
     kinds = ("learning_rate",)
+    sets_every_step: ClassVar[bool] = True
 
     start_epoch: Epoch
     """When it starts. -1 is from the beginning."""
@@ -105,10 +112,6 @@ class LearningRateFunctionModifier(Modifier):
             problem = f"must be above start_epoch, {self.start_epoch:g}, not {self.end_epoch:g}"
             raise RecipeError(problem, field="end_epoch")
         return self
-
-    @property
-    def sets_every_step(self) -> bool:
-        return True
 
     def attach(self, context: Context) -> Action[Any]:
         return _Setter(self, context, partial(self._rate_at, context.clock.steps_per_epoch))
@@ -156,6 +159,9 @@ class LearningRateModifier(Modifier):
     `milestones` (absolute epochs) and `gamma` for `MultiStepLR`, and `lr_min` and
     `cycle_epochs` for `CosineAnnealingWarmRestarts`. As in torch, the first three multiply
     whatever learning rate a group has by `gamma`, even if something else has set it.
+
+    Raises:
+        RecipeError: If a field is missing, unknown or out of range.
 
     Example:
         >>> modifier = LearningRateModifier(
@@ -240,7 +246,9 @@ class _WarmRestarts(_Setter[LearningRateModifier]):
 
 
 class _Decay(_Setter[LearningRateModifier]):
-    # Counted, since several decays can fall on one step. The first update sets init_lr.
+    """Sets ``init_lr``, and then multiplies the present learning rate by ``gamma``."""
+
+    # Counted, since several decays can fall on one step.
     updates = 0
 
     def next_update(self) -> int | None:

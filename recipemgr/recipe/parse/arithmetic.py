@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import operator
 import warnings
@@ -68,17 +69,6 @@ class Expression:
     tree: ast.expr
     names: tuple[str, ...]
 
-    @classmethod
-    def parse(cls, text: str) -> Expression:
-        if len(text) > MAX_EXPRESSION_LENGTH:
-            raise RecipeError(f"too long: the limit is {MAX_EXPRESSION_LENGTH:,} characters")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(" ".join(text.split()), mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            raise RecipeError(f"not an expression; {_ALLOWED}") from None
-        return cls(tree, tuple(dict.fromkeys(_names_in(tree))))
-
     def value(self, numbers: Mapping[str, float]) -> float:
         operators = {kind: _bounded(operation) for kind, operation in _OPERATORS.items()}
         evaluator = SimpleEval(operators=operators, functions=_FUNCTIONS, names=numbers)
@@ -90,6 +80,19 @@ class Expression:
             raise RecipeError(_TOO_LARGE) from None
         except TypeError:
             raise RecipeError("a function got the wrong number or kind of arguments") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_expression(text: str) -> Expression:
+    """Parse what stands inside ``eval(...)``, and refuse anything but arithmetic."""
+    if len(text) > MAX_EXPRESSION_LENGTH:
+        raise RecipeError(f"too long: the limit is {MAX_EXPRESSION_LENGTH:,} characters")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(" ".join(text.split()), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise RecipeError(f"not an expression; {_ALLOWED}") from None
+    return Expression(tree, tuple(dict.fromkeys(_names_in(tree))))
 
 
 def _names_in(tree: ast.expr) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from recipemgr.errors import RecipeError, nearest
 from recipemgr.recipe.parse import limits
-from recipemgr.recipe.parse.arithmetic import Expression
+from recipemgr.recipe.parse.arithmetic import parse_expression
 from recipemgr.recipe.parse.faults import Faults
 from recipemgr.recipe.parse.yaml_tree import BROKEN, MERGE, Node, Pairs, entries, scalar
 
@@ -34,7 +34,6 @@ class Scope:
         self._variables: ChainMap[str, _Variable] = (
             root._variables.new_child() if root else ChainMap()
         )
-        self._expressions: dict[str, Expression] = root._expressions if root else {}
         self._results: dict[str, float] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -129,17 +128,12 @@ class Scope:
         if inner in self._variables:
             return self._variables[inner]
         if inner not in self._results:
-            expression = self._expression(inner)
+            expression = parse_expression(inner)
             numbers = {name: self._number(name) for name in expression.names}
             if BROKEN in numbers.values():
                 return _Variable(BROKEN)
             self._results[inner] = expression.value(numbers)
         return _Variable(self._results[inner])
-
-    def _expression(self, text: str) -> Expression:
-        if text not in self._expressions:
-            self._expressions[text] = Expression.parse(text)
-        return self._expressions[text]
 
     def _number(self, name: str) -> Any:
         if name not in self._variables:
@@ -160,7 +154,7 @@ class Scope:
                 yield _inside(value)
             else:
                 with suppress(RecipeError):  # reported when it is evaluated
-                    yield from self._expression(_inside(value)).names
+                    yield from parse_expression(_inside(value)).names
 
 
 def number_in(value: Any, name: str) -> float:
