@@ -9,8 +9,7 @@ from typing import Any
 
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.forecast import SPARSITY
-from recipemgr.run.forecast.simulation import UNKNOWN
-from recipemgr.run.forecast.timeline import Series, Timeline, other_epochs
+from recipemgr.run.forecast.timeline import UNKNOWN, Series, Timeline, other_epochs
 from recipemgr.utils.table import Table
 from recipemgr.utils.text import counted, few
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recipemgr.errors import UserError, require
-from recipemgr.run.forecast.simulation import UNKNOWN
-from recipemgr.run.forecast.timeline import Series, Timeline
+from recipemgr.run.forecast.timeline import UNKNOWN, Series, Timeline
 from recipemgr.utils.files import replacing
 from recipemgr.utils.text import few, one_line
 

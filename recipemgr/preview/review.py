@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from recipemgr.errors import RecipeError, RecipeWarning
+from recipemgr.errors import RecipeError, RecipeWarning, in_file_order
 from recipemgr.model.names import Targets
 from recipemgr.preview.effects import Effects, effects
 from recipemgr.recipe import Recipe, salvage
@@ -21,7 +21,7 @@ from recipemgr.utils.files import StrPath
 
 @dataclass(frozen=True)
 class Review:
-    recipe: Recipe | None  # the modifiers that are sound
+    recipe: Recipe | None  # the modifiers that have no fault
     faults: list[RecipeError]
     warnings: list[RecipeError]
     effects: Effects | None  # only with a model, and no fault
@@ -33,7 +33,7 @@ def review(
     model: nn.Module | None = None,
 ) -> Review:
     """Check a recipe, alone or against ``model``, which keeps the recipe's quantizers."""
-    outcome, warned = None, []
+    found, warned = None, []
     targets = None if model is None else Targets(model)
 
     with warnings.catch_warnings(record=True) as caught:
@@ -46,7 +46,7 @@ def review(
             )
         elif recipe and model is not None:
             try:
-                outcome = effects(recipe, model, recipe.steps_per_epoch or USUAL_STEPS_PER_EPOCH)
+                found = effects(recipe, model, recipe.steps_per_epoch or USUAL_STEPS_PER_EPOCH)
             except RecipeError as error:
                 faults += error.faults
         if recipe and not faults:  # half a recipe would raise false warnings
@@ -54,9 +54,4 @@ def review(
     for message in (warning.message for warning in caught):
         own = isinstance(message, RecipeWarning) and message.finding
         warned.append(own or RecipeError(str(message)))
-    return Review(recipe, _in_order(faults), _in_order(warned), None if faults else outcome)
-
-
-def _in_order(findings: list[RecipeError]) -> list[RecipeError]:
-    distinct = {str(found): found for found in findings}
-    return sorted(distinct.values(), key=lambda found: found.line or 0)
+    return Review(recipe, in_file_order(faults), in_file_order(warned), None if faults else found)

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator
 from recipemgr.errors import RecipeError
 from recipemgr.model.names import ALL_PRUNABLE, Targets
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.pruning.gradual import GradualPruningModifier
 from recipemgr.recipe import Recipe
 from recipemgr.run.forecast.timeline import groups_of, other_epochs, ramps_of, timeline
 from recipemgr.schedule.clock import Window, reached
@@ -27,7 +26,7 @@ def lints(recipe: Recipe, targets: Targets | None) -> list[RecipeError]:
         *_hidden_settings(recipe),
         *_hidden_pruners(pruners, targets),
         *_after_the_run(recipe),
-        *_odd_ramps(pruners),
+        *(found for m in recipe.ordered for lint in m.lints() for found in m.origin.locate(lint)),
     ]
 
 
@@ -156,16 +155,3 @@ def _after_the_run(recipe: Recipe) -> _Findings:
         for field, epoch in other_epochs(modifier):
             if math.isfinite(stated) and not reached(length, epoch):
                 yield finding(modifier, field, f"{epoch:g} is {beyond}")
-
-
-def _odd_ramps(pruners: list[Modifier]) -> _Findings:
-    for pruner in pruners:
-        if not isinstance(pruner, GradualPruningModifier):
-            continue
-        init, final = pruner.init_sparsity, pruner.final_sparsity
-        if math.isinf(pruner.window.end) and init != final:
-            problem = "with -1 the ramp never ends, and so never leaves init_sparsity"
-            yield finding(pruner, "end_epoch", problem)
-        elif isinstance(init, float) and isinstance(final, float) and init > final:
-            problem = f"the sparsity falls, from {init:g} to {final:g}; are the two swapped?"
-            yield finding(pruner, "final_sparsity", problem)

@@ -8,18 +8,25 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.names import Targets
+from recipemgr.modifiers.action import Context
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.forecast import SPARSITY, Planned
 from recipemgr.modifiers.hyperparameters import KEYS
 from recipemgr.recipe import Recipe
-from recipemgr.run.forecast.simulation import optimizer_groups, updates
-from recipemgr.schedule.clock import Clock, reached
+from recipemgr.run.attachment import Run
+from recipemgr.schedule.clock import UNSET, Clock, reached
 
+UNKNOWN = math.inf  # stands for a value that depends on the model's weights
 USUAL_STEPS_PER_EPOCH = 100
-# How many values a plan may work out: by default, and at a steps_per_epoch that was asked for.
+# A plan's work is its steps times the values in each. These are its limits: by default, and at
+# a steps_per_epoch that was asked for.
 _USUAL_WORK, _MAX_WORK = 300_000, 30_000_000
 _WORK_OF_A_STEP = 5
 
@@ -82,39 +89,46 @@ class Timeline:
             if phases and phases[-1].name == name:
                 start = phases.pop().start
             phases.append(Phase(name, start, end))
-        return [
-            *phases,
-            Phase(self.recipe.phase_or_change(self.epochs + 1), self.epochs, self.epochs),
-        ]
+        final = self.recipe.phase_or_change(self.epochs + 1)
+        return [*phases, Phase(final, self.epochs, self.epochs)]
 
     def phase_at(self, epoch: float) -> str:
         return next(phase.name for phase in reversed(self.phases) if reached(epoch, phase.start))
 
 
 def timeline(recipe: Recipe, steps_per_epoch: float | None = None) -> Timeline:
-    """With no ``steps_per_epoch``, the recipe's, or a usual one, or less if the run is long."""
+    """Plan a run. ``steps_per_epoch`` is by default the recipe's or 100, and less in a long run."""
     setters = [m for m in recipe.ordered if m.hyperparameter]
     named = sorted({index for m in setters for index in groups_of(m) or ()})
     ramps, followers = _distinct_ramps(recipe)
-    width = _WORK_OF_A_STEP + len(named) + len(ramps) + len(followers) + _most_at_once(setters)
-    clock = Clock(_step_size(recipe, steps_per_epoch, width))
+    width = _WORK_OF_A_STEP + len(named) + len(ramps) + len(followers) + _most_overlapping(setters)
+    clock = Clock(_steps_to_plan(recipe, steps_per_epoch, width))
     last_step = clock.first_step(max(recipe.max_epochs, 0))
 
-    def series_of(modifier: Modifier, planned: Planned) -> Series:
-        series = Series([*planned.params] or [modifier.tag])
-        for step, value in updates(planned, modifier.window, clock, last_step).items():
-            series.note(step, value)
-        return series
-
     rates, decays = _hyperparameters(setters, named, clock, last_step)
-    curves = [series_of(*ramp) for ramp in ramps]
+    curves = [_scheduled(*ramp, clock, last_step) for ramp in ramps]
     sparsities = [_highest([curves[i] for i in some], names) for some, names in followers.items()]
     others: dict[str, list[Series]] = {}
     for modifier in recipe.ordered:
         for planned in modifier.planned():
             if planned.quantity != SPARSITY:
-                others.setdefault(planned.quantity, []).append(series_of(modifier, planned))
+                series = _scheduled(modifier, planned, clock, last_step)
+                others.setdefault(planned.quantity, []).append(series)
     return Timeline(recipe, clock, rates, decays, _merged(sparsities), others)
+
+
+def _scheduled(modifier: Modifier, planned: Planned, clock: Clock, last_step: int) -> Series:
+    """The values that the updates of ``planned`` set."""
+    window, clock, epoch = modifier.window, Clock(clock.steps_per_epoch), None
+    next_update = planned.next_update or (lambda now, last: window.next_update(now, UNSET, last))
+    series = Series([*planned.params] or [modifier.tag])
+    if next_update(clock, None) != 0:
+        series.note(0, None)
+    while (due := next_update(clock, epoch)) is not None and due <= last_step:
+        clock.step, epoch = due, clock.epoch_of(due)
+        value, holds = planned.value_at(epoch), planned.stays or not window.is_over(epoch)
+        series.note(due, (UNKNOWN if value is None else value) if holds else None)
+    return series
 
 
 def _hyperparameters(
@@ -123,11 +137,19 @@ def _hyperparameters(
     """The learning rates and the weight decays, of the ``named`` groups and of all others."""
     names = [[f"group {index}"] for index in named] + [["other groups"] if named else []]
     found = {key: [Series(name) for name in names] for key in KEYS}
-    run = optimizer_groups([_renumbered(m, named) for m in setters], clock, len(names))
-    for step, groups in zip(range(last_step + 1), run, strict=False):
+    # The code that drives training runs on a stand-in optimizer, in which NaN is "not set".
+    groups = [dict.fromkeys(KEYS, math.nan) for _ in names]
+    optimizer: Any = SimpleNamespace(param_groups=groups)
+    model, clock = nn.Module(), Clock(clock.steps_per_epoch)
+    context = Context(model, Targets(model), clock, "training", {}, optimizer)
+    run = Run([_renumbered(modifier, named) for modifier in setters], context)
+    run.start()
+    while clock.step <= last_step:
+        run.make_due_updates()
         for key in KEYS:
             for series, group in zip(found[key], groups, strict=True):
-                series.note(step, group[key])
+                series.note(clock.step, None if math.isnan(group[key]) else group[key])
+        clock.step += 1
     return [_merged(found[key]) for key in KEYS]
 
 
@@ -183,13 +205,13 @@ def _distinct_ramps(
     return [ramp for _, ramp in ramps.values()], followers
 
 
-def _most_at_once(setters: list[Modifier]) -> int:
+def _most_overlapping(setters: list[Modifier]) -> int:
     spans = [m.window for m in setters if not m.ignores_end]
     edges = sorted([*((w.start, 1) for w in spans), *((w.end, -1) for w in spans)])
     return max(itertools.accumulate(change for _, change in edges), default=0)
 
 
-def _step_size(recipe: Recipe, asked: float | None, width: int) -> float:
+def _steps_to_plan(recipe: Recipe, asked: float | None, width: int) -> float:
     work = max(recipe.max_epochs, 1) * width
     if asked is None:
         wanted = recipe.steps_per_epoch or USUAL_STEPS_PER_EPOCH
@@ -203,7 +225,7 @@ def _step_size(recipe: Recipe, asked: float | None, width: int) -> float:
 
 
 def _merged(candidates: Iterable[Series]) -> list[Series]:
-    """Without the series that are never set, and with equal ones as one."""
+    """Drop the series that are never set, and join those that are equal."""
     distinct: dict[object, Series] = {}
     for series in candidates:
         if series.values != [None]:
