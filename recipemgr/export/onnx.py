@@ -142,9 +142,7 @@ def _guard(portable: bool | None) -> Guard:
 
 
 def _refuse_early(model: nn.Module, path: Path, opset: int) -> None:
-    if not isinstance(model, nn.Module):
-        raise UserError(f"expected a torch.nn.Module, not a {type(model).__name__}")
-    if any(map(is_sharded, model.parameters())):
+    if any(map(is_sharded, unwrap(model).parameters())):
         raise UserError("a sharded model cannot be exported: load its weights into a whole one")
     if path.is_dir():
         raise UserError(f"{path} is a folder: name the file, such as {path / 'model.onnx'}")
