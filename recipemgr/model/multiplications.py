@@ -48,7 +48,7 @@ class _Counter(TorchDispatchMode):
     """Follows each tensor back to the weights that it was made from, or else to the data."""
 
     def __init__(self, weights: Mapping[str, Tensor], inputs: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.counts = Counter[str]()
         self._weights = weights
         self._origins = WeakTensorKeyDictionary()  # constants have no entry
