@@ -535,6 +535,9 @@ class ScheduledModifierManager:
         if optimizer is not None or purpose == "one_shot":
             for finding in audit.passed_over(run):
                 warn(finding)
+        if optimizer is not None:
+            for finding in audit.frozen(run):
+                warn(finding)
         if purpose == "one_shot":
             one_shot.apply_once(run)
         else:

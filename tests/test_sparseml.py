@@ -188,5 +188,5 @@ def test_initialized_holds_from_attaching_to_finalizing():
     assert not manager.initialized
     manager.initialize(model)
     assert manager.initialized
-    manager.finalize()
+    manager.apply(model)
     assert not manager.initialized

@@ -62,7 +62,26 @@ def is_prunable(layer: nn.Module, attribute: str) -> bool:
     """Whether ``__ALL_PRUNABLE__`` takes the parameter that ``layer`` holds as ``attribute``."""
     if isinstance(layer, nn.MultiheadAttention):
         return attribute.endswith("_proj_weight")
-    return attribute == "weight" and (isinstance(layer, (Conv, *EMBEDDINGS)) or is_linear(layer))
+    if attribute != "weight" or is_box_decoder(layer):
+        return False
+    return isinstance(layer, (Conv, *EMBEDDINGS)) or is_linear(layer)
+
+
+def is_box_decoder(layer: nn.Module) -> bool:
+    """Whether it has the constant weights 0, 1, 2, ..., which turn bins into a box's distance.
+
+    YOLO's heads end in such a convolution. Any change to it moves every box.
+    """
+    weight = layer._parameters.get("weight") if isinstance(layer, Conv) else None
+    if type(weight) is not nn.Parameter or weight.is_meta or layer.bias is not None:
+        return False
+    bins = weight.shape[1]
+    return weight.numel() == bins > 2 and weight.flatten().tolist() == list(range(bins))
+
+
+def is_frozen_norm(layer: nn.Module) -> bool:
+    """A batch norm with only buffers, as in detectors. Each library has its own class for it."""
+    return any("FrozenBatchNorm" in name for name in class_names(layer))
 
 
 def is_weight(layer: nn.Module, attribute: str, param: Tensor) -> bool:

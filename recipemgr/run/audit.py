@@ -63,6 +63,22 @@ def passed_over(run: Run) -> Iterator[RecipeError]:
         yield finding(pruner, "params", problem)
 
 
+def frozen(run: Run) -> Iterator[RecipeError]:
+    """The frozen weights that ``__ALL_PRUNABLE__`` takes along with weights that train."""
+    targets = run.context.targets
+    if targets.adapters or any(action.spec.freezes_parameters for action in run.actions):
+        return  # the adapters make up for the pruning, or the recipe decides what trains
+    for pruner, effect in run.pruning_effects:
+        if effect.sparsities and ALL_PRUNABLE in (getattr(pruner, "params", ()) or [ALL_PRUNABLE]):
+            names = [name for name in effect.tensors if not targets.parameters[name].requires_grad]
+            if 0 < len(names) < len(effect.tensors):
+                problem = (
+                    f"{pruner.tag} prunes {few(names, 5)}, which is frozen, so training cannot "
+                    "repair it: to spare a constant, name the other weights in params"
+                )
+                yield finding(pruner, "params", problem)
+
+
 def replaced(run: Run) -> Iterator[str]:
     """The weights that the recipe acts on, and whose place in the model others have taken."""
     before = run.context.targets

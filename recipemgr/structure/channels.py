@@ -15,6 +15,7 @@ from recipemgr.model.layers import (
     RunningNorm,
     Side,
     is_depthwise,
+    is_frozen_norm,
     output_axis,
     width_attribute,
 )
@@ -61,6 +62,8 @@ def size_attributes(layer: nn.Module) -> dict[Side, str]:
     """The attribute that holds the width of each side; none if the layer cannot be resized."""
     if isinstance(layer, nn.PReLU):
         return {"out": "num_parameters"}
+    if is_frozen_norm(layer):
+        return {"out": "num_features"}
     if not isinstance(layer, (Conv, nn.Linear, RunningNorm)):
         return {}
     sides: tuple[Side, ...] = ("in", "out") if mixes_channels(layer) else ("out",)
@@ -68,6 +71,8 @@ def size_attributes(layer: nn.Module) -> dict[Side, str]:
 
 
 def widths(layer: nn.Module) -> dict[Side, int]:
+    if is_frozen_norm(layer):  # which need not state its width
+        return {"out": len(layer.get_buffer("running_mean"))}
     return {side: getattr(layer, name) for side, name in size_attributes(layer).items()}
 
 
@@ -105,7 +110,7 @@ def _plane(layer: Any, side: Side, keep: Tensor) -> Tensor:
 
 def masks(layer: Any, kept: Mapping[Side, Tensor]) -> dict[str, Tensor]:
     """For each parameter of ``layer`` that ``kept`` touches, a mask that broadcasts to it."""
-    if layer.weight is None or isinstance(layer, nn.PReLU):
+    if layer.weight is None or isinstance(layer, nn.PReLU) or is_frozen_norm(layer):
         return {}
     found = {"weight": torch.ones((), dtype=torch.bool, device=layer.weight.device)}
     for side, keep in kept.items():

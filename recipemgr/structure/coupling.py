@@ -151,9 +151,9 @@ class _Graph:
                 continue
             for edge in node.dependencies:
                 if edge.is_triggered_by(handler):
-                    moved = indices
-                    for mapping in filter(None, edge.index_mapping):
-                        moved = mapping(moved)
+                    if (moved := _along(edge, indices)) is None:
+                        why = why or _INEXACT
+                        continue
                     known = seen.setdefault((edge.target, edge.handler), set())
                     if new := set(moved) - known:
                         known.update(new)
@@ -196,6 +196,16 @@ class _Graph:
         if width % runs or width == runs:
             return "each group of a grouped convolution has only one of them"
         return Group(tuple(ports), runs)
+
+
+def _along(edge: Any, indices: list[_Index]) -> list[_Index] | None:
+    """Where an edge takes ``indices``. None if the graph failed to size its split or cat."""
+    try:
+        for mapping in filter(None, edge.index_mapping):
+            indices = mapping(indices)
+    except (IndexError, TypeError):
+        return None
+    return indices
 
 
 def _is_single(layer: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from recipemgr.errors import UserError
 from recipemgr.model.calling import call_model, copy_model, map_tensors, tensors_in
-from recipemgr.model.layers import Conv, RunningNorm, channel_axis
+from recipemgr.model.layers import Conv, RunningNorm, channel_axis, is_frozen_norm
 from recipemgr.model.names import named_modules
 from recipemgr.model.torch_compat import is_view
 from recipemgr.structure.channels import (
@@ -70,9 +70,14 @@ class Probe:
     def __init__(self, model: nn.Module, example: Any) -> None:
         self._random = torch.Generator().manual_seed(0)
         self._example = example
-        stand_ins = {
+        stand_ins: dict[int, Any] = {
             id(param): nn.Parameter(_as_float(param), requires_grad=param.is_floating_point())
             for param in model.parameters()
+        }
+        # torch-pruning would take a frozen batch norm for elementwise arithmetic.
+        stand_ins |= {
+            id(norm): nn.BatchNorm2d(widths(norm)["out"])
+            for norm in filter(is_frozen_norm, model.modules())
         }
         self.model = copy_model(model, "shrinking", stand_ins).to("cpu", torch.float32)
         self.layers = dict(named_modules(self.model))

@@ -122,3 +122,32 @@ def test_modify_says_the_likely_mistakes():
     model = MLP()
     with pytest.warns(UserWarning, match="SetLearningRateModifier is hidden by the LearningRate"):
         manager.modify(model, torch.optim.SGD(model.parameters()), STEPS)
+
+
+SWEEP = """
+- !GMPruningModifier {params: PARAMS, init_sparsity: 0.75, final_sparsity: 0.75,
+    start_epoch: 0, end_epoch: 1, update_frequency: 1}
+"""
+
+
+def beside_a_constant(weights):
+    constant = nn.Conv2d(len(weights), 1, 1, bias=False).requires_grad_(False)
+    constant.weight.copy_(weights.view_as(constant.weight))
+    return nn.Sequential(nn.Conv2d(3, len(weights), 2), constant)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("params", ["__ALL_PRUNABLE__"])
+@pytest.mark.parametrize("bins", [8, 17])
+def test_a_box_decoder_keeps_its_constants(params, bins):
+    model = beside_a_constant(torch.arange(float(bins)))
+    ScheduledModifierManager.from_yaml(SWEEP.replace("PARAMS", params)).apply(model)
+    assert model[1].weight.flatten().tolist() == list(range(bins))
+    assert (model[0].weight == 0).float().mean() == 0.75
+
+
+def test_any_other_frozen_weight_among_those_that_train_is_named():
+    model = beside_a_constant(torch.tensor([0.3, 0.6, 0.1]))
+    manager = ScheduledModifierManager.from_yaml(SWEEP.replace("PARAMS", "__ALL_PRUNABLE__"))
+    with pytest.warns(UserWarning, match=r"prunes 1\.weight, which is frozen"):
+        manager.modify(model, torch.optim.SGD(model.parameters()), 1)

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.nn import Conv2d, Linear, Sequential
 from torchvision import models
+from torchvision.ops import FrozenBatchNorm2d
 
-from recipemgr import RecipeError, shrink
+from recipemgr import RecipeError, load_checkpoint, save_checkpoint, shrink
 from tests.structure.nets import IMAGES, UNet, Wired, assert_same_outputs, block, pruned, size
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -217,3 +218,36 @@ def test_a_head_that_the_example_misses_is_named():
 def test_a_tuple_or_mapping_is_spread_as_arguments(example):
     small = shrink(pruned(with_extra_head(lambda _, extra: extra), example), example)
     assert small.extra.in_channels == 4
+
+
+def yolo_head(m, x):
+    x = m.body(x)
+    bins = m.box(x).view(len(x), 4, 8, -1).transpose(2, 1).softmax(1)
+    near, far = m.decoder(bins).view(len(x), 4, -1).chunk(2, 1)
+    return cat(cat(far - near, far + near) * 8, m.classes(x).flatten(2).sigmoid())
+
+
+def test_a_detectors_body_shrinks_behind_a_box_decoder():
+    decoder = Conv2d(8, 1, 1, bias=False)
+    decoder.weight.data = torch.arange(8.0).view(1, 8, 1, 1)
+    model = Wired(yolo_head, body=block(3, 8), box=conv(8, 32), decoder=decoder, classes=conv(8, 3))
+    with pytest.warns(UserWarning, match=r"box.weight \(.*softmax"):
+        pruned(model)
+    small = shrink(model, IMAGES)
+    assert outputs_of(small) == [4, 32, 1, 3]
+    assert_same_outputs(model, small)
+
+
+def test_frozen_batch_norms_shrink_and_load_again(tmp_path):
+    def build():
+        return UNet(FrozenBatchNorm2d)
+
+    model = build()
+    for buffer in model.buffers():
+        buffer.uniform_(0.2, 1.0)
+    small = shrink(pruned(model), IMAGES)
+    assert outputs_of(small) == [4, 8, 6, 4, 2]
+    assert_same_outputs(model, small)
+    save_checkpoint(tmp_path / "small.pth", small, None)
+    load_checkpoint(tmp_path / "small.pth", fresh := build())
+    assert_same_outputs(model, fresh)
