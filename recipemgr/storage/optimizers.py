@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from recipemgr.errors import UserError
@@ -14,6 +16,7 @@ NAME = "recipemgr.optimizer"  # a checkpoint's key for the name of the algorithm
 # Settings that tell torch's optimizers apart, and that no scheduler or trainer adds to a group.
 _TELLING = {"betas", "momentum", "alpha", "history_size", "amsgrad", "momentum_decay", "lr_decay"}
 _TELLING |= {"rho", "etas", "lambd", "d"}
+_MOMENTS = ("momentum_buffer", "exp_avg", "square_avg", "sum")
 
 
 def inner(optimizer: Optimizer) -> Optimizer:
@@ -44,6 +47,21 @@ def check_fit(optimizer: Optimizer, saved: Mapping[str, Any], path: Path) -> Non
             f"{path} is of an optimizer with groups of {saved_sizes} parameters, "
             f"but this one has {sizes}"
         )
+    # Shrinking changes shapes as the file loads, and other libraries factor their moments.
+    if not saved.get("layout") and hasattr(torch.optim, name):
+        _check_shapes(saved["optimizer"], ours, path)
+
+
+def _check_shapes(saved: Mapping[str, Any], groups: list[dict[str, Any]], path: Path) -> None:
+    """State goes to the parameters by their places, whatever they are."""
+    for theirs, ours in zip(saved["param_groups"], groups, strict=True):
+        for index, param in zip(theirs["params"], ours["params"], strict=True):
+            for moment in map(saved["state"].get(index, {}).get, _MOMENTS):
+                if torch.is_tensor(moment) and not is_lazy(param) and moment.shape != param.shape:
+                    raise UserError(
+                        f"{path} is of an optimizer of other parameters, or in another order: "
+                        f"its number {index} is {list(moment.shape)}, not {list(param.shape)}"
+                    )
 
 
 def _settings(group: Mapping[str, Any]) -> tuple[set[str], bool]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
+from torch import Tensor
 
 from recipemgr.errors import UserError
 from recipemgr.storage import onnx_file, packing, torch_file
@@ -24,6 +25,7 @@ _DESCRIPTIONS: dict[Kind, str] = {
     "weights": "a plain state dict",
     "onnx": "an ONNX file",
 }
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
 
 
 def read(path: StrPath, *kinds: Kind) -> SavedModel:
@@ -75,13 +77,29 @@ def _parse(path: Path, start: bytes) -> SavedModel:
 
 
 def _plain_weights(path: Path, saved: Mapping[str, Any]) -> SavedModel:
-    """A state dict that another program saved, perhaps under one of the usual keys."""
-    nests = [saved.get(key) for key in ("state_dict", "model_state_dict", "model")]
-    state = next((nest for nest in nests if isinstance(nest, Mapping)), saved)
-    if not state or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in state.items()):
+    """A state dict that another program saved, perhaps under a key among other things."""
+    found = dict(_state_dicts(saved))
+    if not found:
         raise UserError(f"{path} holds neither a checkpoint nor a state dict")
+    usual = next((key for key in _USUAL_KEYS if key in found), None)
+    if usual is not None or len(found) == 1:
+        state = next(iter(found.values())) if usual is None else found[usual]
+    else:  # the model that it is loaded into will pick its own, by the prefix
+        state = {f"{name}.{key}": t for name, part in found.items() for key, t in part.items()}
     state = {plain_key(key): value for key, value in state.items()}
     for prefix in ("module.", "model."):  # of DDP, and of a LightningModule
         if all(key.startswith(prefix) for key in state):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
     return SavedModel(path, state)
+
+
+def _state_dicts(
+    saved: Mapping[Any, Any], place: str = "", depth: int = 3
+) -> Iterator[tuple[str, Mapping[str, Tensor]]]:
+    """Each mapping of names to tensors in ``saved``, with the dotted keys that lead to it."""
+    if saved and all(isinstance(k, str) and torch.is_tensor(v) for k, v in saved.items()):
+        yield place, saved
+    elif depth and "param_groups" not in saved:  # an optimizer's state holds no weights
+        for key, value in saved.items():
+            if isinstance(value, Mapping):
+                yield from _state_dicts(value, f"{place}.{key}" if place else str(key), depth - 1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from recipemgr.errors import UserError
+from recipemgr.errors import UserError, warn
 from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.names import unwrap
 from recipemgr.quantization import is_quantizer_key
@@ -83,6 +83,26 @@ class SavedModel:
             return SparsityReport(tuple(self.onnx_layers or self._layers()))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{self.path} is damaged, or was not written by recipemgr") from error
+
+    def weights_of(self, model: nn.Module) -> Mapping[str, Tensor]:
+        """The state dict, or the part of another program's that has ``model`` under a prefix."""
+        state = self.state_dict
+        keys = [key for key in weights.state_of(model) if not key.endswith("num_batches_tracked")]
+        if self.kind != "weights" or not keys or keys[0] in state:
+            return state
+        starts = (key.removesuffix(keys[0]) for key in state if key.endswith(f".{keys[0]}"))
+        prefixes = [start for start in starts if all(start + key in state for key in keys)]
+        if not prefixes:
+            return state
+        if len(prefixes) > 1 and "model." not in prefixes:
+            raise UserError(
+                f"{self.path} holds several such models, under {abridged(prefixes)}: "
+                "save the state_dict of the one you mean"
+            )
+        prefix = "model." if "model." in prefixes else prefixes[0]
+        if others := [key for key in state if not key.startswith(prefix)]:
+            warn(f"{self.path} has the model under {prefix!r}; not used: {abridged(others)}")
+        return {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
 
     def restore(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,24 @@ import torch
 
 from recipemgr.errors import UserError
 from recipemgr.utils.files import StrPath, replacing
+
+# What training scripts save beside their weights: their arguments, paths and best scores.
+_BYSTANDERS = (
+    *("argparse.Namespace", "types.SimpleNamespace", "datetime.datetime"),
+    *(f"pathlib{m}.{kind}Path" for m in ("", "._local") for kind in ("Posix", "Windows")),
+    *(f"numpy.{m}.multiarray.{f}" for m in ("core", "_core") for f in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray"),
+)
+
+
+class _Skipped:
+    """Is built in place of a bystander, so that none of its code runs."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 def write(path: StrPath, contents: Mapping[str, Any]) -> None:
@@ -49,4 +68,9 @@ def read(path: Path) -> Any:
                 if computed and (damaged := archive.testzip()):
                     raise zipfile.BadZipFile(f"wrong checksum of {damaged}")
         file.seek(0)
-        return torch.load(file, map_location="cpu", weights_only=True)
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            file.seek(0)
+            with torch.serialization.safe_globals([(_Skipped, name) for name in _BYSTANDERS]):
+                return torch.load(file, map_location="cpu", weights_only=True)

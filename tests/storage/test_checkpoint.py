@@ -237,6 +237,14 @@ def test_another_optimizer_is_refused_before_anything_changes(saved, given, name
     assert_same(same.train(3).model, run_with(saved, 0).train(3).model)
 
 
+def test_an_optimizer_of_the_parameters_in_another_order_is_refused(path):
+    model = network()
+    optimizer = torch.optim.Adagrad(model.parameters())
+    save_checkpoint(path, model, None, optimizer)
+    with pytest.raises(UserError, match="or in another order"):
+        load_checkpoint(path, model, None, torch.optim.Adagrad([*model.parameters()][::-1]))
+
+
 def test_a_subclass_takes_the_state_of_its_torch_optimizer(path):
     class Logged(torch.optim.SGD):
         pass

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.adapters.torchvision import models
-from recipemgr.adapters.torchvision.data import datasets, folders
+from recipemgr.adapters.torchvision.data import datasets, folders, layout
 from recipemgr.adapters.torchvision.data.batches import BatchBuilder, Loader, in_batches, shuffled
 from recipemgr.adapters.torchvision.data.images import Labelled, Splits
 from recipemgr.adapters.torchvision.preprocessing import Preprocessing, default_preprocessing
@@ -97,7 +97,13 @@ class Classifier:
         if isinstance(dataset, Splits):
             data = dataset
         elif name is None and path is not None:
-            trained = folders.Trained(seed, fraction, extra.get("data_fingerprint"))
+            trained = folders.Trained(
+                args.get("dataset_path"),
+                seed,
+                fraction,
+                extra.get("data_fingerprint"),
+                extra.get("seen_images"),
+            )
             classes = self.class_names or models.class_count(self.model)
             return folders.read_for_model(Path(path).expanduser(), split, classes, trained)
         else:
@@ -115,8 +121,8 @@ class Classifier:
             raise UserError(f"the model has {count} classes, and the data {len(names)}")
         if self.class_names is not None and list(self.class_names) != list(names):
             raise UserError(
-                f"the model has the classes {folders.quote_names(self.class_names)}, "
-                f"but the data has {folders.quote_names(names)}"
+                f"the model has the classes {layout.quote_names(self.class_names)}, "
+                f"but the data has {layout.quote_names(names)}"
             )
 
 
@@ -152,17 +158,18 @@ def rebuild_classifier(
 ) -> Classifier:
     """``data`` helps to choose the preprocessing for a file that has none."""
     arch_key = _architecture(checkpoint, arch_key)
-    state = models.without_extra_heads(checkpoint.state_dict)
-    checkpoint = dataclasses.replace(checkpoint, state_dict=state)
     if checkpoint.preprocessing is not None:
         preprocessing = Preprocessing.stored(checkpoint.preprocessing, checkpoint.path)
     else:
-        stem = state.get("conv1.weight") if arch_key == "small_cnn" else None
+        stems = (t for key, t in checkpoint.state_dict.items() if key.endswith("conv1.weight"))
+        stem = next(stems, None) if arch_key == "small_cnn" else None
         preprocessing = default_preprocessing(
             arch_key, data, channels=None if stem is None else stem.shape[1]
         )
     with torch.random.fork_rng(devices=[]):
         model = models.build_model(arch_key, shape=preprocessing.shape)
+        state = models.without_extra_heads(checkpoint.weights_of(model))
+        checkpoint = dataclasses.replace(checkpoint, state_dict=state)
         scores = state.get(f"{models.head(model)[0]}.weight")
         if scores is not None:
             models.replace_head(model, len(scores))

@@ -7,7 +7,7 @@ from pathlib import Path
 from recipemgr.adapters.torchvision import models
 from recipemgr.adapters.torchvision.classifier import Classifier, read_model, rebuild_classifier
 from recipemgr.adapters.torchvision.data.datasets import load_dataset
-from recipemgr.adapters.torchvision.data.images import Splits
+from recipemgr.adapters.torchvision.data.images import Labelled, Splits
 from recipemgr.adapters.torchvision.evaluation import Scores, totals
 from recipemgr.adapters.torchvision.flags import TEST, Flags, flags_with
 from recipemgr.adapters.torchvision.preprocessing import default_preprocessing
@@ -18,7 +18,7 @@ from recipemgr.errors import UserError
 from recipemgr.storage.saved import SavedModel
 
 
-def score_weights(request: Request, ranks: Ranks) -> tuple[Classifier, Scores]:
+def score_weights(request: Request, ranks: Ranks) -> tuple[Classifier, Labelled, Scores]:
     flags, data = request.flags, request.data
     for name in sorted(request.given - flags_with(TEST)):
         ranks.warn(f"`{name}`: no effect with `test_only`")
@@ -28,10 +28,11 @@ def score_weights(request: Request, ranks: Ranks) -> tuple[Classifier, Scores]:
     classifier = _load(flags, request.resumed, data)
     preprocessing = classifier.preprocessing.overridden(vars(flags))
     model = classifier.model.to(ranks.device)
-    loader = validation_loader(classifier.images(data or folder), preprocessing, flags, ranks)
+    images = classifier.images(data or folder)
+    loader = validation_loader(images, preprocessing, flags, ranks)
     example = classifier.example_input.new_zeros(1, *preprocessing.shape, device=ranks.device)
     models.check_input(model, example, classifier.arch_key)
-    return classifier, Scores.of(ranks.total(totals(model, loader)))
+    return classifier, images, Scores.of(ranks.total(totals(model, loader)))
 
 
 def _load(flags: Flags, resumed: SavedModel | None, data: Splits | None) -> Classifier:

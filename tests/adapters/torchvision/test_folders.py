@@ -106,7 +106,8 @@ def test_a_checkpoint_finds_its_own_validation_images_again(tmp_path):
     result = trained(photos, seed=3, output_dir=tmp_path)
     found = load_classifier(result.checkpoint)
     assert found.images(None).paths == load_dataset(path=photos, seed=3).val.paths
-    assert len(found.images(album(tmp_path / "new", count=3))) == 6
+    with pytest.warns(UserWarning, match="trained on 5 of the validation images"):
+        assert len(found.images(album(tmp_path / "copies", count=3))) == 6
 
 
 @pytest.mark.parametrize("augment", ["none", "crop"])

@@ -132,8 +132,13 @@ def _known_labels(images: Labelled) -> Tensor | None:
     return labels.long() if isinstance(labels, Tensor) else None
 
 
-def hold_out(images: Any, fraction: float, seed: int) -> tuple[Labelled, Labelled]:
-    """Split each class at random. A class of two images or more has some in both parts."""
+def hold_out(
+    images: Any, fraction: float, seed: int, used: Tensor | None = None
+) -> tuple[Labelled, Labelled]:
+    """Split each class at random. A class of two images or more has some in both parts.
+
+    Images that are marked as ``used`` for training are not held out, unless all of them are.
+    """
     labels = _known_labels(images)
     if labels is None:
         labels = torch.zeros(len(images))
@@ -141,7 +146,10 @@ def hold_out(images: Any, fraction: float, seed: int) -> tuple[Labelled, Labelle
     held = torch.zeros(len(labels), dtype=torch.bool)
     for label in labels.unique():
         members = order[labels[order] == label]
-        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+        count = min(max(1, round(fraction * len(members))), len(members) - 1)
+        if used is not None and not used.all():
+            members = members[~used[members]]
+        held[members[:count]] = True
     train, val = (~held).nonzero().flatten(), held.nonzero().flatten()
     if hasattr(images, "subset"):
         return images.subset(train), images.subset(val)

@@ -16,6 +16,7 @@ from recipemgr.adapters.torchvision.training.optimizers import rate_at
 from recipemgr.adapters.torchvision.training.outputs import Outputs
 from recipemgr.adapters.torchvision.training.stopping import Stop
 from recipemgr.adapters.torchvision.training.trainer import Trainer
+from recipemgr.errors import UserError
 from recipemgr.report import sparsity_report
 
 
@@ -42,12 +43,19 @@ class Loop:
                 trainer.manager.finalize(trainer.model)
                 progress.finalized = True
             row = self._epoch_row() | {"seconds": time.perf_counter() - started}
+            saving.check_finite(trainer, [row["val_loss"]], weights=True)
             progress.history.append({k: v for k, v in row.items() if k != "layers"})
             self.metrics.log(row)
             self._save(row)
             self.metrics.show_epoch(row, trainer.epochs)
             if not progress.finalized and self.stop.is_wanted():
                 self._leave()
+        if self.outputs is not None and self.outputs.working != self.outputs.folder:
+            self.outputs.sweep()
+            raise UserError(
+                f"the run has finished already, so nothing replaces that in {self.outputs.folder}",
+                setting="overwrite",
+            )
 
     def _train_epoch(self, epoch: int) -> None:
         trainer, flags = self.trainer, self.trainer.flags
@@ -116,6 +124,7 @@ class Loop:
             self.metrics.log({"kind": "val", **self._now(), **vars(self._validate())})
         if self.stop.is_wanted():
             self._tally()
+            saving.check_finite(trainer, weights=True)
             self._save()
             self._leave()
 
@@ -140,6 +149,8 @@ class Loop:
             weighted = sum(loss * size for loss, size in zip(values, sizes, strict=True))
             sums += sums.new_tensor([weighted, int(hits.sum()), sum(sizes)])
         new: list[float] = self.trainer.ranks.total(sums).tolist()
+        if self.trainer.scaler is None:  # a scaler skips the step of a loss that overflows
+            saving.check_finite(self.trainer, new)
         progress = self.trainer.progress
         progress.sums = [old + more for old, more in zip(progress.sums, new, strict=True)]
         return new
@@ -177,7 +188,11 @@ class Loop:
 
     def _save(self, row: dict[str, Any] | None = None) -> None:
         self.trainer.progress.logged_bytes = self.metrics.size
-        saving.save(self.trainer, self.outputs, row)
+        outputs = self.outputs
+        saving.save(self.trainer, outputs, row)
+        if outputs is not None and outputs.working != outputs.folder:
+            with self.metrics.moving_to(outputs.folder):
+                outputs.replace_earlier_run()
 
     def _leave(self) -> None:
         self.trainer.ranks.gather(None)  # a launcher kills the first rank as soon as another ends

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import sys
 import time
@@ -15,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
-from recipemgr.adapters.torchvision.training.outputs import BOARD, METRICS
+from recipemgr.adapters.torchvision.training.outputs import BOARD, METRICS, as_json
 from recipemgr.errors import printable, require
 
 _REFRESH_SECONDS = 0.5
@@ -47,7 +46,7 @@ class MetricsLog:
                 with (self._folder / METRICS).open("ab") as file:
                     file.truncate(min(size, file.tell()))
                 self._board = self._writer(self._folder / BOARD, purge_step=step + 1)
-                stack.enter_context(self._board)
+                stack.callback(lambda: self._board.close())
             if not self._quiet and sys.stdout.isatty():
                 columns = TextColumn("{task.description}"), BarColumn(20), TimeRemainingColumn()
                 bar = Progress(*columns, console=Console(), auto_refresh=False, transient=True)
@@ -57,6 +56,13 @@ class MetricsLog:
                 stack.enter_context(_show_log(logging.getLogger("recipemgr.sparsity")))
             yield
 
+    @contextmanager
+    def moving_to(self, folder: Path) -> Iterator[None]:
+        """Close the logs while they are moved, and go on with them in ``folder``."""
+        self._board.close()
+        yield
+        self._folder, self._board = folder, type(self._board)(folder / BOARD)
+
     def say(self, text: str) -> None:
         if not self._quiet:
             print(printable(text), flush=True)
@@ -65,7 +71,7 @@ class MetricsLog:
         if self._folder is None:
             return
         with (self._folder / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+            file.write(as_json(row))
         layers = {f"sparsity/{name}": value for name, value in row.get("layers", {}).items()}
         scalars = {f"{row['kind']}/{name}": value for name, value in row.items()} | layers
         for tag, value in scalars.items():

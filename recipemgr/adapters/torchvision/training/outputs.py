@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-import os
+import math
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from recipemgr.errors import UserError
+from recipemgr.adapters.torchvision.training.launch import Ranks
+from recipemgr.errors import UserError, require
 from recipemgr.storage import torch_file
 
 LATEST = "checkpoint.pth"
@@ -21,15 +22,52 @@ REPORT = "report.json"
 BOARD = "tensorboard"
 ORIGINAL_RECIPE = "original_recipe.yaml"
 FINAL_RECIPE = "final_recipe.yaml"
+STAGING = ".replacement"  # where a run that overwrites another writes until its first checkpoint
+_LOCK = ".recipemgr.lock"
 
 _PHASES = ("dense", "pruned", "dense_quantized", "pruned_quantized", "quantized_pruned")
 _KINDS = ("", "-best", "-ema", *(f"-best-{phase}" for phase in _PHASES))
 _CHECKPOINTS = [f"checkpoint{kind}.pth" for kind in _KINDS]
 
 
-@dataclass(frozen=True)
+def holds_run(folder: Path) -> bool:
+    return (folder / ARGS).is_file() and (folder / BOARD).is_dir()
+
+
+def as_json(data: Mapping[str, Any], indent: int | None = None) -> str:
+    """A line of JSON, which has no NaN or infinity: such a figure is null."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in data.items()
+    }
+    return json.dumps(finite, indent=indent) + "\n"
+
+
 class Outputs:
-    folder: Path
+    """A run's folder. An earlier run there stays whole until this one has a checkpoint."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.working = folder  # where files are written for now
+        self._kept: dict[Path, Path] = {}  # what the run reads here, and its name from then on
+
+    @contextmanager
+    def locked(self, ranks: Ranks) -> Iterator[None]:
+        """Keep other runs out of the folder. All ranks must call."""
+        filelock = require("filelock", "vision")
+        with ExitStack() as stack:
+            is_taken = False
+            if ranks.leads:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(filelock.FileLock(self.folder / _LOCK, timeout=0))
+                except filelock.Timeout:
+                    is_taken = True
+            if any(ranks.gather(is_taken)):
+                raise UserError(
+                    f"another run is using {self.folder}: wait for it, or give another `output_dir`"
+                )
+            yield
 
     def check_free(self) -> None:
         for name in _CHECKPOINTS:
@@ -39,40 +77,79 @@ class Outputs:
                     "`overwrite` to replace it, or another `output_dir`"
                 )
 
-    def clear(self, spare: Sequence[str]) -> None:
-        """Remove the files of an earlier run, by name, except those that this one reads."""
+    def begin(self, sources: Iterable[Path]) -> None:
+        """Make room for a new run, which reads ``sources``."""
+        self.sweep()
+        read = {(path / LATEST if path.is_dir() else path).resolve() for path in sources}
+        self._kept = {
+            path.resolve(): path.absolute().with_name(f"source-{path.name}")
+            for path in self._files_of_run()
+            if path.resolve() in read
+        }
+        if any(path.name in _CHECKPOINTS for path in self._files_of_run()):
+            self.working = self.folder / STAGING
+            self.working.mkdir()
+        else:
+            self._clear()
+
+    def lasting_path(self, source: str) -> str:
+        """Where a file that the run reads will be, once the earlier run is replaced."""
+        path = Path(source).resolve()
+        return str(self._kept.get(path) or self._kept.get(path / LATEST, source))
+
+    def replace_earlier_run(self) -> None:
+        """Move the run's files in. The latest checkpoint goes last, so that there always is one."""
+        self._clear()
+        staged = [path for path in self.working.rglob("*") if path.is_file()]
+        for path in sorted(staged, key=lambda path: path.name == LATEST):
+            place = self.folder / path.relative_to(self.working)
+            place.parent.mkdir(exist_ok=True)
+            path.replace(place)
+        shutil.rmtree(self.working)
+        self.working = self.folder
+
+    def _clear(self) -> None:
+        for source, copy in self._kept.items():
+            _copy(source, copy)
+        for path in self._files_of_run():
+            if path.name != LATEST and path.resolve() not in self._kept:
+                path.unlink()
+
+    def _files_of_run(self) -> list[Path]:
         scores = [name.replace(".pth", ".txt") for name in _CHECKPOINTS]
-        names = (*_CHECKPOINTS, *scores, REPORT, METRICS, ORIGINAL_RECIPE, FINAL_RECIPE)
-        paths = [self.folder / name for name in names]
-        spared = {os.path.realpath(source) for source in spare}
-        for path in (*paths, *self.folder.glob(f"{BOARD}/events.out.tfevents.*")):
-            if os.path.realpath(path) not in spared:
-                path.unlink(missing_ok=True)
+        names = (REPORT, *_CHECKPOINTS, *scores, METRICS, ORIGINAL_RECIPE, FINAL_RECIPE)
+        found = [self.folder / name for name in names if (self.folder / name).exists()]
+        return [*found, *self.folder.glob(f"{BOARD}/events.out.tfevents.*")]
 
     def sweep(self) -> None:
-        """Remove the half-written checkpoint that a killed run leaves behind."""
+        """Remove the half-written files that a killed run leaves behind."""
+        shutil.rmtree(self.folder / STAGING, ignore_errors=True)
         for partial in self.folder.glob(".checkpoint*.partial"):
             partial.unlink()
 
     def write_text(self, name: str, text: str) -> None:
-        with torch_file.saving(self.folder / name) as partial:
+        with torch_file.saving(self.working / name) as partial:
             partial.write_bytes(text.encode(errors="backslashreplace"))
 
     def write_json(self, name: str, data: Mapping[str, Any]) -> None:
-        self.write_text(name, json.dumps(data, indent=2) + "\n")
+        self.write_text(name, as_json(data, indent=2))
 
     def write_checkpoint(
         self, names: Sequence[str], contents: Mapping[str, Any], row: Mapping[str, Any] | None
     ) -> None:
         """Write it under each name in turn, with the scores of ``row`` in a text file beside it."""
-        first, *others = (self.folder / name for name in names)
+        first, *others = (self.working / name for name in names)
         torch_file.write(first, contents)
         for path in others:
-            with torch_file.saving(path) as partial:
-                shutil.copyfile(first, partial)
+            _copy(first, path)
         if row is not None:
             scores = {"__loss__": row["val_loss"], "top1acc": row["top1"], "top5acc": row["top5"]}
             lines = {"epoch": row["epoch"] - 1, **scores}
             text = "".join(f"{key}: {value}\n" for key, value in lines.items())
             for name in names:
                 self.write_text(name.replace(".pth", ".txt"), text)
+
+
+def _copy(source: Path, path: Path) -> None:
+    with torch_file.saving(path) as partial:
+        shutil.copyfile(source, partial)

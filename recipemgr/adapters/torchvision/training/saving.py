@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from recipemgr import quantization
@@ -14,6 +16,7 @@ from recipemgr.adapters.torchvision.training.outputs import (
     FINAL_RECIPE,
     LATEST,
     ORIGINAL_RECIPE,
+    REPORT,
     Outputs,
 )
 from recipemgr.adapters.torchvision.training.trainer import Trainer
@@ -23,15 +26,40 @@ from recipemgr.storage import checkpoint
 
 def prepare_folder(trainer: Trainer, outputs: Outputs) -> None:
     flags, resumed = trainer.flags, trainer.request.resumed
-    outputs.folder.mkdir(parents=True, exist_ok=True)
-    outputs.sweep()
     if resumed is None or not trainer.request.continues_in(outputs.folder):
         sources = (flags.checkpoint_path, flags.distill_teacher, flags.recipe, flags.resume)
-        outputs.clear(spare=[str(source) for source in sources if source])
-    outputs.write_json(ARGS, trainer.request.args)
+        paths = (os.path.expanduser(source) for source in sources if source)  # noqa: PTH111
+        outputs.begin([Path(path) for path in paths if os.path.exists(path)])  # noqa: PTH110 (a recipe may be any text)
+    else:
+        outputs.sweep()
+        if not trainer.progress.finalized:  # a report says that the run has finished
+            (outputs.folder / REPORT).unlink(missing_ok=True)
+    outputs.write_json(ARGS, _args(trainer, outputs))
     if trainer.schedule.original is not None:
         outputs.write_text(ORIGINAL_RECIPE, trainer.schedule.original)
         outputs.write_text(FINAL_RECIPE, trainer.schedule.printed)
+
+
+def _args(trainer: Trainer, outputs: Outputs) -> dict[str, Any]:
+    """The flags. A resumed run reads its teacher again, which may have been in this folder."""
+    args = trainer.request.args
+    teacher = args["distill_teacher"]
+    return args | {"distill_teacher": teacher and outputs.lasting_path(teacher)}
+
+
+def check_finite(trainer: Trainer, losses: Iterable[float] = (), weights: bool = False) -> None:
+    """Stop a run that has diverged, before it replaces a good checkpoint."""
+    state = trainer.model.state_dict() if weights else {}
+    # A quantizer's range is infinite until it has seen data.
+    finite = all(
+        t.isfinite().all() for k, t in state.items() if not quantization.is_quantizer_key(k)
+    )
+    if not (all(map(math.isfinite, losses)) and all(trainer.ranks.gather(finite))):
+        raise UserError(
+            f"the run has diverged: its {'loss is' if finite else 'weights are'} no longer finite "
+            f"at step {trainer.step}. Nothing was saved since the last good checkpoint, if any: "
+            "lower the learning rate, or give `clip_grad_norm`"
+        )
 
 
 def phase(trainer: Trainer) -> str | None:
@@ -48,11 +76,6 @@ def phase(trainer: Trainer) -> str | None:
 
 def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | None = None) -> None:
     """Save the run as it stands: after an epoch with its scores in ``row``, or in mid-epoch."""
-    if not all(param.isfinite().all() for param in trainer.model.parameters()):
-        raise UserError(
-            f"the weights are no longer finite at step {trainer.step}, and were not saved: "
-            "lower the learning rate, or give `clip_grad_norm`"
-        )
     best = _best_names(trainer, row) if row else []
     random = trainer.ranks.gather(trainer.ranks.random_state())
     if outputs is None:
@@ -60,6 +83,7 @@ def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | Non
     contents = checkpoint.contents(trainer.model, trainer.manager, trainer.optimizer) | _metadata(
         trainer, row
     )
+    contents["args"] = _args(trainer, outputs)
     if trainer.average is not None:
         with trainer.average.applied(trainer.model):
             averaged = {key: value.clone() for key, value in trainer.model.state_dict().items()}
@@ -69,6 +93,7 @@ def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | Non
         "structure": trainer.structure,
         "progress": vars(trainer.progress),
         "random": random,
+        "seen_before": trainer.seen_before,
         "average": trainer.average and vars(trainer.average),
     }
     if trainer.average is not None and row:
@@ -108,8 +133,8 @@ def _metadata(trainer: Trainer, row: Mapping[str, Any] | None) -> dict[str, Any]
         "arch_key": trainer.arch_key,
         "class_names": trainer.data.class_names,
         "preprocessing": dataclasses.asdict(trainer.data.preprocessing),
-        "args": trainer.request.args,
         "data_fingerprint": trainer.data.fingerprint,
+        "seen_images": trainer.seen,
         "epoch": -1 if progress.finalized else trainer.schedule.earlier_epochs + progress.epoch - 1,
         "top1": row and row["top1"],
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, overload
@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, Protocol, overload
 import torch
 from torch import nn
 
+from recipemgr.adapters.torchvision.data.folders import Files
 from recipemgr.adapters.torchvision.flags import Flags
 from recipemgr.adapters.torchvision.request import Request, check_request
 from recipemgr.adapters.torchvision.scoring import score_weights
@@ -19,9 +20,10 @@ from recipemgr.adapters.torchvision.training import saving
 from recipemgr.adapters.torchvision.training.launch import Ranks, join_ranks
 from recipemgr.adapters.torchvision.training.loop import Loop
 from recipemgr.adapters.torchvision.training.metrics import MetricsLog
-from recipemgr.adapters.torchvision.training.outputs import LATEST, REPORT, Outputs
+from recipemgr.adapters.torchvision.training.outputs import LATEST, REPORT, STAGING, Outputs
 from recipemgr.adapters.torchvision.training.stopping import Stop
 from recipemgr.adapters.torchvision.training.trainer import Trainer
+from recipemgr.errors import UserError
 from recipemgr.report import sparsity_report
 
 P = ParamSpec("P")
@@ -89,7 +91,8 @@ def train(**settings: Any) -> Result:
 
     Raises:
         UserError: A setting, the recipe, the data or a checkpoint cannot be used. This is found
-            before anything is written. Also if the weights stop being finite, or the disk is full.
+            before anything is written. Also if another run is using the folder, the run diverges,
+            or the disk is full.
 
     Example:
         >>> data = {"dataset": "digits", "arch_key": "small_cnn", "quiet": True}
@@ -103,25 +106,44 @@ def train(**settings: Any) -> Result:
         outputs = Outputs(flags.output_dir.expanduser()) if flags.output_dir else None
         if flags.test_only:
             return _test(request, ranks, outputs)
-        if outputs and not flags.overwrite and not request.continues_in(outputs.folder):
-            outputs.check_free()
-        return _train(request, ranks, outputs)
+        _check_free(request, outputs)
+        trainer = Trainer(request, ranks)
+        lock = outputs.locked(ranks) if outputs else nullcontext()
+        with lock, Stop(ranks).listening() as stop:
+            _check_free(request, outputs)  # another run may have come and gone meanwhile
+            return _train(trainer, outputs, stop)
 
 
-def _train(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
-    trainer = Trainer(request, ranks)
-    flags, progress = trainer.flags, trainer.progress
+def _check_free(request: Request, outputs: Outputs | None) -> None:
+    if outputs and not request.flags.overwrite and not request.continues_in(outputs.folder):
+        outputs.check_free()
+
+
+def _train(trainer: Trainer, outputs: Outputs | None, stop: Stop) -> Result:
+    request, ranks, flags, progress = (
+        trainer.request,
+        trainer.ranks,
+        trainer.flags,
+        trainer.progress,
+    )
+    if outputs and request.continues_in(outputs.folder) and (outputs.folder / STAGING).exists():
+        problem = (
+            f"the run that was to overwrite {outputs.folder} stopped before its first checkpoint, "
+            "so the folder still holds the earlier one"
+        )
+        if progress.finalized:
+            raise UserError(f"{problem}, which has finished: start again with `overwrite`")
+        ranks.warn(problem)
     writes = outputs if ranks.leads else None
-    metrics = MetricsLog(writes.folder if writes else None, flags.quiet or not ranks.leads)
+    if writes:
+        saving.prepare_folder(trainer, writes)
+    metrics = MetricsLog(writes.working if writes else None, flags.quiet or not ranks.leads)
     if flags.resume and not request.resumed:
         metrics.say(f"there is no {flags.resume} yet, so the run starts from its beginning")
     metrics.say(trainer.summary)
-    with Stop(ranks).listening() as stop:
-        if writes:
-            saving.prepare_folder(trainer, writes)
-        with metrics.opened(progress.logged_bytes, trainer.step):
-            loop = Loop(trainer, writes, metrics, stop)
-            loop.fit()
+    with metrics.opened(progress.logged_bytes, trainer.step):
+        loop = Loop(trainer, writes, metrics, stop)
+        loop.fit()
 
     last = progress.history[-1]
     path = outputs.folder / LATEST if outputs else None
@@ -143,14 +165,18 @@ def _train(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
 
 
 def _test(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
-    found, scores = score_weights(request, ranks)
+    found, images, scores = score_weights(request, ranks)
     report = sparsity_report(found.model)
     result = Result(found.model, scores.top1, report.sparsity, report.quantized, None)
     if outputs and ranks.leads and not (outputs.folder / LATEST).exists():  # a run keeps its report
         figures = {"top1": scores.top1, "top5": scores.top5, "val_loss": scores.loss}
         figures |= {"val_images": scores.count, "sparsity": report.sparsity}
-        outputs.write_json(REPORT, figures | {"quantized": report.quantized})
-    MetricsLog(None, request.flags.quiet or not ranks.leads).say(_outcome(result, scores.count))
+        with outputs.locked(Ranks(ranks.device)):
+            outputs.write_json(REPORT, figures | {"quantized": report.quantized})
+    metrics = MetricsLog(None, request.flags.quiet or not ranks.leads)
+    if isinstance(images, Files):
+        metrics.say(f"validation: {images}")
+    metrics.say(_outcome(result, scores.count))
     return result
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from recipemgr.adapters.torchvision import models
 from recipemgr.adapters.torchvision.classifier import read_model
-from recipemgr.adapters.torchvision.data import folders
+from recipemgr.adapters.torchvision.data import decoding, folders, layout
 from recipemgr.adapters.torchvision.data.datasets import load_dataset
 from recipemgr.adapters.torchvision.data.images import Splits
 from recipemgr.adapters.torchvision.modifier_inputs import modifier_inputs
@@ -52,7 +52,11 @@ class Trainer:
         self.progress = Progress(self.flags.start_epoch)
         source = self._read_source()
         self._load_recipe(source)
-        splits = self._load_splits()
+        # The digests of the images that the starting weights were trained on.
+        self.seen_before: Tensor | None = source.extra.get("seen_images") if source else None
+        if request.resumed is not None:
+            self.seen_before = request.resumed.extra["run"].get("seen_before")
+        self.splits = splits = self._load_splits()
         self._prepare_data(splits, self._build_model(source, splits))
         self._check_model(source)
         self._attach_recipe()
@@ -75,8 +79,14 @@ class Trainer:
             f"{ranks.count} processes on {ranks.device.type}" if ranks.count > 1 else ranks.device
         )
         since = f", from epoch {self.step / data.steps_per_epoch:.4g}" if self.step else ""
+        found = ""
+        if isinstance(self.splits.train, folders.Files):
+            found = (
+                f"training: {self.splits.train}\nvalidation: {self.splits.val}\n"
+                f"classes: {layout.quote_names(data.class_names, 20)}\n"
+            )
         return (
-            f"{self.arch_key}, {len(data.class_names)} classes, {data.size:,} images at "
+            f"{found}{self.arch_key}, {len(data.class_names)} classes, {data.size:,} images at "
             f"{data.preprocessing.train_crop_size} px, {counted(self.epochs, 'epoch')} of "
             f"{counted(data.steps_per_epoch, 'step')}, {where}{since}"
         )
@@ -112,6 +122,15 @@ class Trainer:
         flags, own = self.flags, self.request.data
         if own is not None:
             return own.holding_out(flags.val_fraction, flags.seed) if flags.val_fraction else own
+        if flags.dataset is None and flags.dataset_path is not None:
+            root, output = flags.dataset_path.expanduser(), flags.output_dir
+            return folders.read_folders(
+                root,
+                flags.seed,
+                flags.val_fraction,
+                self.seen_before,
+                output and output.expanduser(),
+            )
         return load_dataset(
             flags.dataset, flags.dataset_path, val_fraction=flags.val_fraction, seed=flags.seed
         )
@@ -136,9 +155,14 @@ class Trainer:
         return preprocessing
 
     def _prepare_data(self, splits: Splits, preprocessing: Preprocessing) -> None:
-        resumed = self.request.resumed
+        resumed, train = self.request.resumed, splits.train
+        self.seen: Tensor | None = resumed.extra.get("seen_images") if resumed else self.seen_before
         if resumed is None:  # a bad file should stop the run now, not hours in
-            folders.check_readable([splits.train, splits.val], self.ranks)
+            files = [part for part in (train, splits.val) if isinstance(part, folders.Files)]
+            decoding.check_readable([path for part in files for path in part.paths], self.ranks)
+            if isinstance(train, folders.Files) and train.is_part:
+                earlier = [] if self.seen is None else [self.seen]
+                self.seen = torch.cat([train.digests(), *earlier]).unique()
         self.data = TrainingData(splits, preprocessing, self.flags, self.ranks)
         if resumed is not None and resumed.extra["data_fingerprint"] != self.data.fingerprint:
             raise UserError(
