@@ -96,6 +96,19 @@ def test_validation_takes_no_training_image_whatever_is_renamed(tmp_path):
         assert {Path(path).read_bytes() for path in images.paths} == held_out
 
 
+def test_files_that_trade_names_are_noticed(tmp_path):
+    photos, run = album(tmp_path / "photos"), tmp_path / "run"
+    trained(photos, output_dir=run)
+    data = load_dataset(path=photos)
+    seen, unseen = Path(data.train.paths[0]), Path(data.val.paths[0])
+    contents = seen.read_bytes()
+    unseen.replace(seen)
+    unseen.write_bytes(contents)
+    assert set(load_classifier(run).images(None).paths) == {str(seen), *data.val.paths[1:]}
+    with pytest.raises(UserError, match="have changed"):
+        trained(photos, resume=run, epochs=2)
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "low", "high"),
     [

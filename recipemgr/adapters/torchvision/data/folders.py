@@ -53,6 +53,13 @@ def _digest(path: str) -> int:
         raise UserError(f"cannot read the image {path}: {error.strerror}") from error
 
 
+def all_seen(images: Labelled, seen: Tensor | None) -> bool:
+    """False if files have traded names, or been edited, since ``seen`` took their digests."""
+    if seen is None or not isinstance(images, Files) or not images.is_part:
+        return True
+    return bool(torch.isin(images.digests(), seen).all())
+
+
 class Trained(NamedTuple):
     """Where a model's training data was, and how it was split."""
 
@@ -108,7 +115,7 @@ def read_for_model(
         return _files(classes_in(val_root), names, val_root)
     whole = _files(classes, names, train_root)
     train, val = hold_out(whole, trained.val_fraction or _VAL_FRACTION, trained.seed)
-    if fingerprint(names, train, val) == trained.fingerprint:
+    if fingerprint(names, train, val) == trained.fingerprint and all_seen(train, trained.seen):
         return train if split == "train" else val
     is_same_place = trained.root is not None and Path(trained.root).resolve() == root.resolve()
     count = 0

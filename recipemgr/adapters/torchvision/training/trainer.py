@@ -164,7 +164,10 @@ class Trainer:
                 earlier = [] if self.seen is None else [self.seen]
                 self.seen = torch.cat([train.digests(), *earlier]).unique()
         self.data = TrainingData(splits, preprocessing, self.flags, self.ranks)
-        if resumed is not None and resumed.extra["data_fingerprint"] != self.data.fingerprint:
+        if resumed is not None and (
+            resumed.extra["data_fingerprint"] != self.data.fingerprint
+            or not folders.all_seen(train, self.seen)
+        ):
             raise UserError(
                 f"the images or their classes have changed since {resumed.path} was saved: "
                 "start a new run from it with `checkpoint_path`"
