@@ -9,7 +9,7 @@ from functools import cached_property
 from torch import nn
 
 from recipemgr.errors import RecipeError, UserError, nearest, raise_together
-from recipemgr.model.layers import is_prunable
+from recipemgr.model.layers import is_box_decoder, is_prunable
 from recipemgr.utils.regexes import matcher
 
 ALL = "__ALL__"
@@ -85,6 +85,7 @@ class Targets:
         self.parameters: dict[str, nn.Parameter] = {}
         self._first_names: dict[str, str] = {}
         self._prunable: set[str] = set()
+        self._constants: set[str] = set()
         self.adapters: set[str] = set()
         by_identity: dict[int, str] = {}
         adapter_paths = adapter_modules(self.modules)
@@ -97,6 +98,8 @@ class Targets:
                     self.adapters.add(name)
                 elif is_prunable(module, attribute):
                     self._prunable.add(first)
+                elif is_box_decoder(module):
+                    self._constants.add(first)
         aliases = {without_peft(name): first for name, first in self._first_names.items()}
         self._first_names = aliases | self._first_names
 
@@ -115,11 +118,13 @@ class Targets:
         """The parameters that ``entries`` name, in the model's order.
 
         Without ``adapters``, an entry takes peft's only if it says "lora" or matches nothing else.
+        It takes a box decoder's constants only if it matches nothing else.
         """
         matches = {entry: self._match(entry) for entry in entries}
         for entry, names in matches.items():
             if not adapters and "lora" not in entry:
-                matches[entry] = names - self.adapters or names
+                names = names - self.adapters or names
+            matches[entry] = names - self._constants or names
         if strict:
             raise_together(self._unmatched(e, field) for e, names in matches.items() if not names)
         return self._in_model_order(set().union(*matches.values()))

@@ -137,7 +137,7 @@ def beside_a_constant(weights):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("params", ["__ALL_PRUNABLE__"])
+@pytest.mark.parametrize("params", ["__ALL_PRUNABLE__", "__ALL__", "['re:.*weight']"])
 @pytest.mark.parametrize("bins", [8, 17])
 def test_a_box_decoder_keeps_its_constants(params, bins):
     model = beside_a_constant(torch.arange(float(bins)))
