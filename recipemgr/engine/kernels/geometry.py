@@ -56,9 +56,11 @@ class Window:
         return inside
 
 
-def grid_offsets(shape: Shape, strides: ArrayLike, lanes: int = 1) -> Array:
-    """The offset of each vector that covers ``shape``, row by row."""
-    positions = np.indices((*shape[:-1], ceil_div(shape[-1], lanes))).reshape(len(shape), -1)
-    positions[-1] *= lanes
-    offsets: Array = np.asarray(strides) @ positions
-    return offsets
+def strides_of(shape: ArrayLike) -> Array:
+    """Of an array with no gaps, in elements."""
+    return np.append(np.cumprod(np.asarray(shape)[:0:-1], dtype=int)[::-1], 1)
+
+
+def grid_offsets(shape: Shape, strides: ArrayLike) -> Array:
+    """The offset of each position of ``shape``, in order."""
+    return np.asarray(np.asarray(strides) @ np.indices(shape).reshape(len(shape), -1))

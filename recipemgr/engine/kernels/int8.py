@@ -71,6 +71,8 @@ def _zip(first: Value, second: Value, element: Type) -> list[Value]:
 def narrow(code: Code, vectors: Sequence[Value], signed: bool) -> Value:
     """Up to four vectors of integers, which each fit a byte, as one vector of bytes."""
     lanes = code.target.lanes
+    if len(vectors) == 1:
+        return vectors[0].to(I8)
     a, b, c, d = (*vectors, *[vectors[-1]] * (4 - len(vectors)))
     if code.target.is_x86:
         name = "llvm.x86.avx2.{}" if lanes == 8 else "llvm.x86.avx512.{}.512"

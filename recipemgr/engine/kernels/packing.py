@@ -28,35 +28,23 @@ class Encoding(NamedTuple):
     Attributes:
         rows: The neighbouring output channels that share it, and so share each load.
         adjacent: The neighbouring inputs that the panel has interleaved into one lane.
-        terms: The rows of the panel, from anywhere in it, that it reads.
+        gathered: The inputs, from anywhere in the panel, that the kernel itself interleaves.
     """
 
     name: str
     is_integer: bool
     rows: int = 1
     adjacent: int = 1
-    terms: int = 1
-
-    @property
-    def gathers(self) -> bool:
-        """Whether the kernel itself interleaves the bytes of four terms."""
-        return self.is_integer and self.adjacent == 1
-
-    @property
-    def products(self) -> int:
-        """The multiply-adds for each row and vector. Each takes 4 bytes of weights."""
-        return 1 if self.gathers else self.terms
+    gathered: int = 1
 
     @property
     def entry(self) -> np.dtype[np.void]:
-        return np.dtype(
-            [("offsets", "u2", self.terms), ("weights", "u1", 4 * self.rows * self.products)]
-        )
+        return np.dtype([("offsets", "u2", (self.gathered,)), ("weights", "u1", (4 * self.rows,))])
 
 
 FLOAT_SPARSE = Encoding("sparse float", False)
 FLOAT_DENSE = Encoding("dense float", False, rows=4)
-INT8_GATHERED = Encoding("sparse INT8", True, terms=4)
+INT8_GATHERED = Encoding("sparse INT8", True, gathered=4)
 INT8_BLOCK4 = Encoding("block4 INT8", True, adjacent=4)
 INT8_DENSE = Encoding("dense INT8", True, rows=4, adjacent=4)
 ENCODINGS = (FLOAT_SPARSE, FLOAT_DENSE, INT8_GATHERED, INT8_BLOCK4, INT8_DENSE)
@@ -90,7 +78,7 @@ class Packed:
 
 def count_entries(nonzero: Array, encoding: Encoding) -> int:
     """About as many as ``pack`` would make, from the mask of the weights that are not zero."""
-    return ceil_div(int(np.count_nonzero(_occupied(nonzero, encoding))), encoding.terms)
+    return ceil_div(int(np.count_nonzero(_occupied(nonzero, encoding))), encoding.gathered)
 
 
 def _cells(matrix: Array, encoding: Encoding) -> Array:
@@ -125,10 +113,10 @@ def pack(
     starts = np.flatnonzero(np.diff(row * lanes + block, prepend=-1))
     counts = np.diff(starts, append=len(row))
     offsets = (place * blocking.pitch).astype(np.uint16)[:, None]
-    if encoding.terms > 1:
-        offsets, weights, counts = _joined(offsets, weights, counts, encoding.terms)
-    if encoding.gathers and target.dot == "pairs":
-        offsets, weights = _paired_by_sign(offsets, weights, counts)
+    if encoding.gathered > 1:
+        offsets, weights, counts = _in_fours(offsets, weights, counts)
+        if target.dot == "pairs":
+            offsets, weights = _paired_by_sign(offsets, weights, counts)
     if encoding.is_integer and target.dot == "pairs":
         offsets, weights, counts = _without_saturation(offsets, weights, counts)
     entries = np.empty(len(offsets), encoding.entry)
@@ -174,14 +162,13 @@ def _runs(counts: Array, order: Array) -> Array:
     return np.asarray(np.repeat(shifts, counts[order]) + np.arange(counts.sum()))
 
 
-def _joined(offsets: Array, weights: Array, counts: Array, terms: int) -> tuple[Array, ...]:
-    """Join each record's entries ``terms`` at a time, and fill up its last with zeros."""
-    sizes = -(-counts // terms)
-    places = np.repeat(terms * _starts(sizes) - _starts(counts), counts) + np.arange(len(offsets))
-    all_offsets = np.zeros(terms * sizes.sum(), offsets.dtype)
-    all_weights = np.zeros((len(all_offsets), weights[0].size), weights.dtype)
-    all_offsets[places], all_weights[places] = offsets.ravel(), weights.reshape(len(places), -1)
-    return all_offsets.reshape(-1, terms), all_weights.reshape(sizes.sum(), -1), sizes
+def _in_fours(offsets: Array, weights: Array, counts: Array) -> tuple[Array, Array, Array]:
+    """Join each record's entries four at a time, and fill up its last with zeros."""
+    sizes = -(-counts // 4)
+    places = np.repeat(4 * _starts(sizes) - _starts(counts), counts) + np.arange(len(offsets))
+    all_offsets, all_weights = (np.zeros((sizes.sum(), 4), a.dtype) for a in (offsets, weights))
+    all_offsets.ravel()[places], all_weights.ravel()[places] = offsets.ravel(), weights.ravel()
+    return all_offsets, all_weights, sizes
 
 
 def _paired_by_sign(offsets: Array, weights: Array, counts: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ inputs. Where a shift crosses the image's border, a mask puts the padding in.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,12 +35,13 @@ from recipemgr.engine.kernels.packing import (
     Packed,
 )
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import View, ceil_div
+from recipemgr.engine.kernels.views import LINE, View, ceil_div
 
 INPUT = np.dtype([("source", "i8"), ("mask", "i8")])
 """Where an input's first column is: the bytes from the start of the source, and of the masks."""
 
-KNOBS = {"T": 0, "panel": 36864, "partial": 2**19, "pf": 1, "pfo": 1}
+_ENTRIES_AHEAD = 1024  # bytes
+_PARTIAL_SUMS = 2**18  # the bytes of a band's, which stay in the second-level cache
 
 
 class Source(NamedTuple):
@@ -63,16 +64,9 @@ class Source(NamedTuple):
 
 def widest_tile(encoding: Encoding, target: Target) -> int:
     """In vectors of sums for each row."""
-    if KNOBS["T"]:
-        return KNOBS["T"]
     if encoding.rows > 1:
         return 3 if target.registers == 16 else 4
-    return 4 if target.lanes == 16 and not encoding.gathers else 8
-
-
-def _granule(encoding: Encoding) -> int:
-    """The vectors of sums that one vector of the panel feeds."""
-    return 4 if encoding.gathers else 1
+    return 5 if target.lanes == 16 and encoding.gathered == 1 else 8
 
 
 def blocking_for(
@@ -80,13 +74,13 @@ def blocking_for(
 ) -> Blocking:
     widest = widest_tile(encoding, target)
     vectors = ceil_div(columns, target.lanes)
-    if 2 * vectors <= widest:
-        widest = max(widest // 2, _granule(encoding))
-    pitch = widest // _granule(encoding) * target.vector_bytes
-    bands = ceil_div(channels * widest * target.vector_bytes, KNOBS["partial"])
+    if vectors <= 4 < widest:  # a narrower panel can be deeper
+        widest = 4
+    pitch = widest // encoding.gathered * target.vector_bytes
+    bands = ceil_div(channels * widest * target.vector_bytes, _PARTIAL_SUMS)
     if vectors < 2 * threads * widest:
         bands = ceil_div(bands, threads) * threads
-    return Blocking(pitch, KNOBS["panel"] // pitch, bands)
+    return Blocking(pitch, min(target.cache * 7 // 8, 2**16) // pitch, bands)
 
 
 def product_work(
@@ -99,14 +93,14 @@ def product_work(
     target: Target,
 ) -> Work:
     """Threads take a run of columns each or, where there are too few of those, of bands."""
-    widest = blocking.pitch // target.vector_bytes * _granule(encoding)
+    widest = blocking.pitch // target.vector_bytes * encoding.gathered
     vectors = ceil_div(source.columns, target.lanes)
     flips = (source.matrix.dtype == np.int8) != int8.takes_signed_activations(target)
     masks, padding = source.masks or source.inputs, source.padding or source.inputs
 
     def calls(bands: Sequence[Band], columns: range) -> Iterator[Call]:
         for band in bands:
-            for width, tiles in _tiles(columns, widest, _granule(encoding)):
+            for width, tiles in _tiles(columns, widest, encoding.gathered):
                 kernel = ProductKernel(
                     encoding,
                     width,
@@ -200,8 +194,6 @@ class ProductKernel:
         mask = tile.masks + code.load(I64, table_row + 8)
         size, lanes = code.target.vector_bytes, code.target.lanes
         count = ceil_div(self.width, 4) if self.encoding.is_integer else self.width
-        if self.prefetches and KNOBS["pf"]:
-            code.prefetch(source + count * size, count * size)
         vectors = []
         for number in range(count):
             if self.encoding.is_integer:
@@ -236,18 +228,10 @@ class ProductKernel:
                 total.value = code.load(kind, kept + number * size)
 
         first_entry = next_entry.value
+        code.prefetch(first_entry + _ENTRIES_AHEAD, 2 * LINE)  # weights are seldom still cached
         next_entry.value += code.load_offset(I16, record + 4, signed=False)
-        # Each further term has sums of its own, so that it does not wait for the one before.
-        spare = [
-            [Variable(code.constant(kind, 0)) for _ in sums]
-            for _ in range(self.encoding.products - 1)
-        ]
-        by_row = [sums[i * self.width : (i + 1) * self.width] for i in range(rows)]
         for entry in code.range(first_entry, next_entry.value, self.encoding.entry.itemsize):
-            self._add_entry(code, entry, by_row + spare)
-        for others in spare:
-            for total, other in zip(sums, others, strict=True):
-                total.value += other.value
+            self._add_entry(code, entry, sums)
 
         with code.branches((flags & LAST).compare("==", 0)) as (more_to_come, complete):
             with more_to_come:
@@ -258,28 +242,30 @@ class ProductKernel:
                     position = (row + offset, column)
                     own = sums[offset * self.width : (offset + 1) * self.width]
                     finish([total.value for total in own], position)
-                    if self.prefetches and KNOBS["pfo"]:
+                    if self.prefetches:
                         finish.prefetch(position, self.width)
 
-    def _add_entry(self, code: Code, entry: Value, sums: Sequence[Sequence[Variable]]) -> None:
+    def _add_entry(self, code: Code, entry: Value, sums: Sequence[Variable]) -> None:
         encoding, size = self.encoding, code.target.vector_bytes
-        offsets = (code.load_offset(I16, entry + 2 * i, False) for i in range(encoding.terms))
-        if encoding.gathers:
-            starts = [code.scratch + offset for offset in offsets]
-            fours = (
-                [code.load(code.bytes, start + number * size) for start in starts]
+        offsets = (code.load_offset(I16, entry + 2 * i, False) for i in range(encoding.gathered))
+        starts = [code.scratch + offset for offset in offsets]
+        weights, kind = entry + 2 * encoding.gathered, I32 if encoding.is_integer else F32
+        vectors: Iterable[Value]
+        if encoding.gathered == 1:
+            start, full = code.in_register(starts[0]), vector_of(kind, code.target.lanes)
+            vectors = [code.load(full, start + number * size) for number in range(self.width)]
+        else:  # lazily: four vectors must be used before the next are loaded, or registers run out
+            vectors = (
+                vector
                 for number in range(ceil_div(self.width, 4))
+                for vector in int8.interleave(
+                    [code.load(code.bytes, start + number * size) for start in starts]
+                )
             )
-            terms = [[vector for four in fours for vector in int8.interleave(four)]]
-        else:
-            kind = code.integers if encoding.is_integer else code.floats
-            starts = [code.in_register(code.scratch + offset) for offset in offsets]
-            terms = [[code.load(kind, at + i * size) for i in range(self.width)] for at in starts]
-
-        weights = entry + 2 * encoding.terms
-        for number, own in enumerate(sums):
-            weight = code.load(I32 if encoding.is_integer else F32, weights + 4 * number).splat()
-            for total, vector in zip(own, terms[number % len(terms)], strict=False):
+        for row in range(encoding.rows):
+            weight = code.load(kind, weights + 4 * row).splat()
+            own = sums[row * self.width : (row + 1) * self.width]
+            for total, vector in zip(own, vectors, strict=False):
                 if encoding.is_integer:
                     total.value = int8.add_dot4(code, total.value, vector, weight)
                 else:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import llvmlite.binding as llvm
@@ -19,6 +21,7 @@ class Target:
         registers: The number of vector registers.
         dot: How four products of bytes are added into 32 bits. ``pairs`` adds two at a time
             in 16 bits, which can saturate. None leaves INT8 layers to ONNX Runtime.
+        cache: The bytes of a core's first-level data cache.
     """
 
     name: str
@@ -27,6 +30,7 @@ class Target:
     lanes: int
     registers: int
     dot: Literal["vnni", "pairs", "sdot"] | None
+    cache: int = 2**15
 
     @property
     def vector_bytes(self) -> int:
@@ -74,4 +78,16 @@ def host_targets() -> tuple[Target, ...]:
             present = {name for name, has in llvm.get_host_cpu_features().items() if has}
     except (OSError, RuntimeError):  # the system forbids generated code, or the CPU is unknown
         return ()
-    return tuple(t for t in TARGETS.values() if t.triple == triple and present >= set(t.features))
+    usable = (t for t in TARGETS.values() if t.triple == triple and present >= set(t.features))
+    return tuple(
+        dataclasses.replace(target, cache=_cache_size() or target.cache) for target in usable
+    )
+
+
+def _cache_size() -> int:
+    """0 where the system does not say, as only Linux does."""
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text()
+        return 1024 * int(size.strip().removesuffix("K"))
+    except (OSError, ValueError):
+        return 0

@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from recipemgr.engine.kernels.formulas import Apply, Expression, apply
 from recipemgr.engine.kernels.views import Array
@@ -102,6 +101,8 @@ def clip(expression: Expression, low: Expression | None, high: Expression | None
 
 
 def to_float(integers: Expression) -> Expression:
+    if isinstance(integers, Apply) and integers.operation == "to_integer":
+        return apply("round", *integers.arguments)
     return real(integers) if isinstance(integers, np.ndarray) else apply("to_float", integers)
 
 
@@ -145,7 +146,3 @@ class Quantized(NamedTuple):
     def values(self) -> Expression:
         steps = to_float(subtract(self.codes, as_integers(self.grid.zero_point)))
         return apply("multiply", steps, self.grid.scale)
-
-
-def uniform_grid(dtype: DTypeLike, scale: float, zero_point: int) -> Grid:
-    return Grid(np.dtype(dtype), real(scale), np.array(zero_point, dtype))

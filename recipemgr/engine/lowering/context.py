@@ -198,7 +198,7 @@ class Lowering:
         return sweep_work(output, layout, expression, reduction, threads, self.target)
 
     def as_matrix(self, shape: Shape, layout: Layout) -> Callable[[View | Array], View]:
-        """A function from any tensor that broadcasts to ``shape`` to its rows and columns."""
+        """A function that gives rows and columns of what broadcasts to ``shape``."""
 
         def matrix(tensor: View | Array) -> View:
             if isinstance(tensor, np.ndarray):

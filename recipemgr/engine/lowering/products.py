@@ -21,7 +21,7 @@ from recipemgr.engine.kernels.formulas import (
     epilogue_of,
     tensors_in,
 )
-from recipemgr.engine.kernels.geometry import Window
+from recipemgr.engine.kernels.geometry import Window, strides_of
 from recipemgr.engine.kernels.packing import Encoding
 from recipemgr.engine.kernels.product import INPUT, Source, blocking_for, product_work
 from recipemgr.engine.kernels.views import (
@@ -185,7 +185,7 @@ def _convolve(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
     images = lowering.store(x.values, x.dtype, layout)
     zero = constant(x.zero_point) if isinstance(x.zero_point, np.ndarray) else x.zero_point
     if layer.is_depthwise and window.taps <= MOST_INTEGER_TAPS:
-        sums = slide(lowering, Planes(images, zero, constant(real(layer.weights()))), window)
+        sums = slide(lowering, Planes(images, zero, layer.weights()), window)
         return apply("to_integer", sums) if layer.is_integer else sums
 
     columns = batch * math.prod(window.grid)
@@ -213,7 +213,7 @@ def _unfolded(
         matrix = _matrix(lowering, images, image_layout(len(images.shape)))
     else:
         matrix = _split_into_phases(lowering, images, window, phases)
-    steps = np.append(np.cumprod(window.grid[:0:-1], dtype=int)[::-1], 1) * images.dtype.itemsize
+    steps = strides_of(window.grid) * images.dtype.itemsize
     rows = phase_of_tap[taps] * channel_count + channels
     offsets = rows * matrix.strides[0] + (shifts @ steps)[taps]
     inside, columns = window.inside(window.grid), matrix.shape[1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,9 +94,7 @@ def _average_pool(lowering: Lowering, node: Node) -> Value:
         if node.attributes.get("ceil_mode"):
             raise Unsupported("it counts its padding, and may reach beyond that")
         counts[...] = window.taps
-    ones = constant(
-        np.ones((lowering.shape(node.inputs[0])[1], math.prod(window.kernel)), np.float32)
-    )
+    ones = np.ones((lowering.shape(node.inputs[0])[1], *window.kernel))
     factor = real(1 / (counts if np.ptp(counts) else counts.max()))
     if isinstance(value, Quantized) and value.grid.is_uniform:
         codes = lowering.store(value.codes, value.grid.dtype, layout)
