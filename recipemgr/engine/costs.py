@@ -14,31 +14,38 @@ from recipemgr.engine.kernels.packing import Encoding
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import ceil_div
 
-CROSSING = 30_000  # a return to Python between the engine and ONNX Runtime
+CROSSING = 60_000  # a return to Python between the engine and ONNX Runtime
 CROSSING_A_BYTE = 0.6  # to copy a tensor out, and for the other side to rearrange it
+COPY_A_BYTE = 0.15  # of the caller's inputs and outputs
 LEAST_SAVING = 0.1  # the share of the time that the engine must be expected to save
 
+_RUNTIME_NODE = 5_000  # what ONNX Runtime takes to start any kernel
 _MEMORY_BYTES_A_CYCLE = 16  # weights that are used once come no faster
 
 
 def _entry_cycles(encoding: Encoding, target: Target) -> float:
     by_pairs = target.dot == "pairs"
     return {
-        packing.FLOAT_SPARSE: 1.25 if target.lanes == 16 else 1.0,
-        packing.FLOAT_DENSE: 2.2,
-        packing.INT8_GATHERED: 2.4 if by_pairs else 2.0,
-        packing.INT8_BLOCK4: 1.9 if by_pairs else 1.25,
-        packing.INT8_DENSE: 6.0 if by_pairs else 2.2,
+        packing.FLOAT_SPARSE: 1.0,
+        packing.FLOAT_DENSE: 2.3,
+        packing.INT8_GATHERED: (2.0 if target.quick_shuffles else 2.6) - 0.6 * (not by_pairs),
+        packing.INT8_BLOCK4: 1.8 if by_pairs else 1.0,
+        packing.INT8_DENSE: 6.0 if by_pairs else 2.3,
     }[encoding]
 
 
 def _product_cycles(layer: Layer, encoding: Encoding, columns: int, target: Target) -> float:
     vectors = max(ceil_div(columns, target.lanes), 2)  # one alone waits for its own sums
-    entries = layer.entries[encoding]
-    panel = layer.inputs * layer.groups * (0.7 if layer.is_integer else 2.0)
-    epilogue = layer.channels * 4.0
-    arithmetic = vectors * (entries * _entry_cycles(encoding, target) + panel + epilogue)
-    return max(arithmetic, entries * encoding.entry.itemsize / _MEMORY_BYTES_A_CYCLE)
+    entries, bytes_each = layer.entries[encoding], 1 if layer.is_integer else 4
+    panel = layer.inputs * layer.groups * bytes_each * 0.6
+    # A record ends in an epilogue, or its sums wait in memory for the next block.
+    records = layer.channels * (1 + layer.inputs * bytes_each / 800)
+    cycles = vectors * (entries * _entry_cycles(encoding, target) + panel + 4 * records)
+    return max(cycles, entries * encoding.entry.itemsize / _MEMORY_BYTES_A_CYCLE)
+
+
+def _depthwise_cycles(layer: Layer, columns: int, target: Target) -> float:
+    return columns / target.lanes * layer.channels * (layer.inputs + 6)
 
 
 def cheapest_encoding(layer: Layer, columns: int, target: Target) -> Encoding:
@@ -48,23 +55,24 @@ def cheapest_encoding(layer: Layer, columns: int, target: Target) -> Encoding:
 def engine_cycles(layer: Layer, columns: int, target: Target) -> float:
     """``columns`` counts the outputs of each channel: pixels or tokens, of the whole batch."""
     if layer.is_depthwise:
-        return columns / target.lanes * layer.channels * (layer.inputs + 8)
+        return _depthwise_cycles(layer, columns, target)
     return _product_cycles(layer, cheapest_encoding(layer, columns, target), columns, target)
 
 
 def runtime_cycles(layer: Layer, columns: int, target: Target) -> float:
-    weights = math.prod(layer.shape)
     if layer.is_depthwise:
-        return columns / target.lanes * layer.channels * (layer.inputs + 8)
-    cycles = 0.55
+        return _RUNTIME_NODE + _depthwise_cycles(layer, columns, target)
+    weights, each = math.prod(layer.shape), 0.55
     if layer.is_quantized:
-        cycles = (1.2 if target.dot == "pairs" else 0.6) / 4
-    arithmetic = columns / target.lanes * (weights * cycles + layer.channels * 3.0)
-    return max(arithmetic, weights * (1 if layer.is_quantized else 4) / _MEMORY_BYTES_A_CYCLE)
+        each = 0.3 if target.dot == "pairs" else 0.16
+        each *= 2 if layer.shape[1] < 8 else 1  # its kernels want many input channels
+    cycles = columns / target.lanes * (weights * each + layer.channels * 4)
+    memory = weights * (1 if layer.is_quantized else 4) / _MEMORY_BYTES_A_CYCLE
+    return _RUNTIME_NODE + max(cycles, memory)
 
 
 def could_gain(layer: Layer, target: Target) -> bool:
-    """Whether the layer alone would be faster here on some large input."""
-    columns = 2**12
+    """Whether the layer's zeros would make it faster here, on some large input."""
+    columns = 2**14
     saving = 1 - engine_cycles(layer, columns, target) / runtime_cycles(layer, columns, target)
-    return saving > LEAST_SAVING
+    return layer.sparsity > 0.25 and saving > LEAST_SAVING

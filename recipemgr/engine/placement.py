@@ -94,8 +94,5 @@ def _crossings(nodes: Sequence[Node], facts: Facts) -> list[float]:
         changes[born[name]] += facts.types[name].nbytes
         changes[last_read[name] + 1] -= facts.types[name].nbytes
     live = list(itertools.accumulate(changes[:-1]))
-    # At either end no call of ONNX Runtime is added.
-    return [
-        size * costs.CROSSING_A_BYTE + costs.CROSSING * (0 < at < len(nodes))
-        for at, size in enumerate(live)
-    ]
+    between = [costs.CROSSING + size * costs.CROSSING_A_BYTE for size in live[1:-1]]
+    return [live[0] * costs.COPY_A_BYTE, *between, live[-1] * costs.COPY_A_BYTE]

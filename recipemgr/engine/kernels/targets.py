@@ -10,6 +10,8 @@ from typing import Literal
 
 import llvmlite.binding as llvm
 
+_USUAL_CACHE = 2**15
+
 
 @dataclass(frozen=True)
 class Target:
@@ -22,6 +24,7 @@ class Target:
         dot: How four products of bytes are added into 32 bits. ``pairs`` adds two at a time
             in 16 bits, which can saturate. None leaves INT8 layers to ONNX Runtime.
         cache: The bytes of a core's first-level data cache.
+        quick_shuffles: Whether a core does several shuffles a cycle, as AMD's do.
     """
 
     name: str
@@ -30,7 +33,8 @@ class Target:
     lanes: int
     registers: int
     dot: Literal["vnni", "pairs", "sdot"] | None
-    cache: int = 2**15
+    cache: int = _USUAL_CACHE
+    quick_shuffles: bool = False
 
     @property
     def vector_bytes(self) -> int:
@@ -79,15 +83,14 @@ def host_targets() -> tuple[Target, ...]:
     except (OSError, RuntimeError):  # the system forbids generated code, or the CPU is unknown
         return ()
     usable = (t for t in TARGETS.values() if t.triple == triple and present >= set(t.features))
-    return tuple(
-        dataclasses.replace(target, cache=_cache_size() or target.cache) for target in usable
-    )
+    core = {"cache": _cache_size(), "quick_shuffles": llvm.get_host_cpu_name().startswith("znver")}
+    return tuple(dataclasses.replace(target, **core) for target in usable)
 
 
 def _cache_size() -> int:
-    """0 where the system does not say, as only Linux does."""
+    """Only Linux says."""
     try:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text()
         return 1024 * int(size.strip().removesuffix("K"))
     except (OSError, ValueError):
-        return 0
+        return _USUAL_CACHE

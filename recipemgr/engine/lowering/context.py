@@ -162,7 +162,7 @@ class Lowering:
         return self._stored[key]
 
     def write(self, expression: Expression, output: View, layout: Layout) -> None:
-        """``output`` is whole rows of a matrix of ``layout``, which must be that of any producer."""
+        """``output`` is whole rows of a matrix of ``layout``, which is that of any producer."""
         if producer := producer_in(expression):
             step = Step(self._origins[producer], producer.work(expression, output))
         else:
