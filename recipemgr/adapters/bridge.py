@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from recipemgr.errors import UserError, warn
 from recipemgr.manager import ScheduledModifierManager, checked_steps_per_epoch
-from recipemgr.model.calling import map_tensors
+from recipemgr.model.devices import move_optimizer_state
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
 from recipemgr.quantization.install import is_quantizer_key, quantizers
@@ -41,11 +41,16 @@ class TrainerBridge:
         self.stated_steps: float | None = self.options.pop("steps_per_epoch", None)
         self._goal = 0
         self._lead: int | None = None  # how far the clock is ahead of the trainer's count
-        self._added: list[Tensor] = []  # the parameters that the recipe gave the optimizer
+        self._added_places = slice(0)  # in the optimizer's first group
 
     @property
     def has_begun(self) -> bool:
         return hasattr(self, "run")
+
+    @property
+    def _added(self) -> list[Tensor]:
+        """The parameters that the recipe gave the optimizer. It replaces those that move."""
+        return list(self.run.context.groups[0]["params"][self._added_places])
 
     def steps_per_epoch(self, batches: float, accumulation: int, max_steps: float) -> float:
         """From the keyword, the loader's length, the recipe, or else ``max_steps``."""
@@ -95,12 +100,14 @@ class TrainerBridge:
         assert manager.run is not None
         self.run, self._lead, self._goal = manager.run, None, manager.run.clock.step
         self.end(last=False)  # holds the clock until the first begin
-        self._added = [param for param in inner.param_groups[0]["params"] if param not in own]
+        first = inner.param_groups[0]["params"]
+        self._added_places = slice(sum(param in own for param in first), len(first))
         self._hook = inner.register_state_dict_post_hook(self._leave_out_added)
         if saved is not None:
             _load_quantizers(model, saved["quantizers"])
             for param, moments in zip(self._added, saved["moments"], strict=False):
-                inner.state[param] = _on_device_of(param, moments)
+                inner.state[param] = dict(moments)
+                move_optimizer_state(inner, param)
 
     def warn_if_cut_short(self, steps_left: float) -> None:
         clock = self.run.clock
@@ -165,7 +172,3 @@ def _load_quantizers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
             buffer.copy_(saved[key])
     for _, quantizer in quantizers(model):
         quantizer.refresh(force=True)
-
-
-def _on_device_of(param: Tensor, moments: Any) -> Any:
-    return map_tensors(moments, lambda t: t.to(param.device) if t.dim() else t)

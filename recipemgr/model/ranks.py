@@ -24,7 +24,7 @@ def average_(tensors: Sequence[Tensor]) -> None:
     if world_size() == 1 or not tensors:
         return
     with torch.no_grad():
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        flat = torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors])
         dist.all_reduce(flat)
         flat /= world_size()
         for tensor, mean in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
@@ -90,7 +90,10 @@ class Shards:
         return 0 if self._group is None else dist.get_rank(self._group)
 
     def gather(self, value: T) -> list[T]:
-        """The ``value`` of each rank, in the order of their rows."""
+        """The ``value`` of each rank, in the order of their rows.
+
+        It is pickled, so a device's tensor in it would land on the sender's GPU on every rank.
+        """
         if self._group is None:
             return [value]
         values = [value] * dist.get_world_size(self._group)

@@ -7,7 +7,10 @@ it. That includes the private attributes of ``nn.Module`` and ``Tensor`` that ar
 from __future__ import annotations
 
 import ctypes
+import itertools
+import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -47,6 +50,21 @@ def drop_compiled_call(module: nn.Module) -> None:
 def in_backward_pass() -> bool:
     """Whether autograd is running, as it is when a checkpointed forward pass is repeated."""
     return torch._C._current_graph_task_id() != -1
+
+
+ReplicaId = tuple[int, int]
+_replica_numbers = itertools.count()
+
+
+def replica_id(module: nn.Module) -> ReplicaId | None:
+    """None, unless DataParallel made ``module``. Ids sort as the parts of the batch do."""
+    if not getattr(module, "_is_replica", False):
+        return None
+    # The threads end in any order, but are made, and so numbered, in that of the parts.
+    thread = re.match(r"Thread-(\d+)", threading.current_thread().name)
+    fresh = int(thread[1]) if thread else 0, next(_replica_numbers)
+    known: ReplicaId = vars(module).setdefault("_replica_id", fresh)
+    return known
 
 
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:

@@ -47,7 +47,16 @@ def zero_moments(
     for key in keys:
         moment = state.get(key)
         if isinstance(moment, Tensor) and moment.shape == param.shape:
-            zero_pruned(moment, keep)
+            _zero_moment(local(moment), local(keep))
+
+
+def _zero_moment(moment: Tensor, keep: Tensor) -> None:
+    if type(moment).dequantize is Tensor.dequantize:
+        zero_pruned(moment, keep)
+    else:  # torchao's optimizers hold it in 8 or 4 bits
+        values = moment.dequantize()
+        zero_pruned(values, keep)
+        moment.copy_(values)
 
 
 @dataclass

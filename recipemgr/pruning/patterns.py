@@ -186,10 +186,11 @@ class WholeChannels(Pattern):
         In a tensor k times as wide as the narrowest, k consecutive channels form one unit.
         """
         width = min(keep.shape[self.axis] for _, keep in ranked)
-        norms = [self.norms(scores).view(width, -1).mean(1) for scores, _ in ranked]
+        device = ranked[0][1].device  # a model may span several
+        norms = [self.norms(scores).view(width, -1).mean(1).to(device) for scores, _ in ranked]
         refuse_nan([s.name for (s, _), n in zip(ranked, norms, strict=True) if n.isnan().any()])
         runs = [keep.movedim(self.axis, 0).unflatten(0, (width, -1)) for _, keep in ranked]
-        kept = torch.stack([run.flatten(1).amax(1) for run in runs]).amax(0)
+        kept = torch.stack([run.flatten(1).amax(1).to(device) for run in runs]).amax(0)
         total = Saliency(ranked[0][0].name, torch.stack(norms).sum(0))
         prune_lowest([(total, kept)], number if width > 1 else 0, shards)
         for run in runs:

@@ -27,18 +27,8 @@ def count(flags: Array) -> int:
     return int(flags.sum() if isinstance(flags, Tensor) else np.count_nonzero(flags))
 
 
-def concatenate(arrays: list[Array]) -> Array:
-    if all(isinstance(part, np.ndarray) for part in arrays):
-        return np.concatenate(arrays)
-    device = next(part.device for part in arrays if isinstance(part, Tensor))
-    return torch.cat([torch.as_tensor(part, device=device) for part in arrays])
-
-
-def kth_smallest(values: Array, k: int) -> float:
-    """The ``k``-th smallest value, where the smallest is the first."""
-    if isinstance(values, Tensor):
-        return float(values.kthvalue(k).values)
-    return float(np.partition(values, k - 1)[k - 1])
+def on_host(values: Array) -> np.ndarray[Any, Any]:
+    return values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
 
 
 @dataclass(frozen=True)
@@ -61,7 +51,9 @@ class Saliency:
         return values.abs() if self.absolute else values
 
     def at(self, positions: np.ndarray[Any, Any], dtype: torch.dtype) -> Array:
-        taken = self.values.take(torch.from_numpy(positions).to(self.values.device))
+        index = torch.from_numpy(positions).to(self.values.device)
+        # MPS has no take. On a CPU it spares a copy of a tensor that is not contiguous.
+        taken = self.values.take(index) if index.is_cpu else self.values.reshape(-1)[index]
         return self._read(taken, dtype)
 
     def pieces(self, keep: Tensor, dtype: torch.dtype) -> Iterator[tuple[Array, Array]]:

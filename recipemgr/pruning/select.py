@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from recipemgr.errors import UserError
+from recipemgr.model.devices import has_float64
 from recipemgr.model.ranks import Shards
-from recipemgr.pruning.scores import Array, Saliency, concatenate, count, kth_smallest
+from recipemgr.pruning.scores import Array, Saliency, count, on_host
 
 _TOO_FEW_TO_SAMPLE = 1 << 15
 # Half the bracket, in standard deviations of the sample's quantile. The last cannot miss.
@@ -29,6 +30,7 @@ def prune_lowest(ranked: Sequence[tuple[Saliency, Tensor]], number: int, shards:
     Among equal scores, those that their mask already prunes go first, then the earliest.
     """
     wide = any(scores.dtype == torch.float64 for scores, _ in ranked)
+    wide = wide and all(has_float64(keep.device) for _, keep in ranked)
     pool = _Pool(ranked, shards, torch.float64 if wide else torch.float32)
     total = shards.total(sum(keep.numel() for _, keep in ranked))
     if not 0 < number < total:
@@ -42,7 +44,7 @@ def prune_lowest(ranked: Sequence[tuple[Saliency, Tensor]], number: int, shards:
         up_to_low, inside = _probe(pool, low, high)
         place = number - up_to_low
         threshold = (
-            low if place <= 0 else high if place > len(inside) else kth_smallest(inside, place)
+            low if place <= 0 else high if place > len(inside) else _kth_smallest(inside, place)
         )
         if threshold < high and count(inside <= threshold) == place:  # no tie at the cut
             for scores, keep in pool.pieces():
@@ -80,8 +82,14 @@ class _Pool:
         refuse_nan([name for names in self.shards.gather(invalid) for name in names])
 
     def collect(self, parts: list[Array]) -> Array:
-        """The ``parts`` of all ranks, end to end."""
-        return concatenate(self.shards.gather(concatenate(parts or [np.empty(0, np.float32)])))
+        """The ``parts`` of all ranks and devices, end to end. They are few, so on the host."""
+        own = np.concatenate([np.empty(0, np.float32), *map(on_host, parts)])
+        return np.concatenate(self.shards.gather(own))
+
+
+def _kth_smallest(values: Array, k: int) -> float:
+    """The ``k``-th smallest value, where the smallest is the first."""
+    return float(np.partition(values, k - 1)[k - 1])
 
 
 def _bracket(pool: _Pool, share: float, total: int, margin: float) -> tuple[float, float]:
@@ -100,8 +108,8 @@ def _bracket(pool: _Pool, share: float, total: int, margin: float) -> tuple[floa
     reach = margin * math.sqrt(len(sample) * share * (1 - share)) + margin
     first, last = int(len(sample) * share - reach), int(len(sample) * share + reach)
     return (
-        kth_smallest(sample, first) if first >= 1 else -math.inf,
-        kth_smallest(sample, last) if last <= len(sample) else math.inf,
+        _kth_smallest(sample, first) if first >= 1 else -math.inf,
+        _kth_smallest(sample, last) if last <= len(sample) else math.inf,
     )
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from recipemgr.model.devices import float64_device, moved_to
 from recipemgr.pruning.fisher import FisherBlocks, InverseFisher
 
 # Bytes for each weight: the vectors that last through an update, and those of one solve.
@@ -54,7 +55,7 @@ class Surgeon:
         self, weights: Mapping[str, Tensor], approximation: Approximation, samples: int
     ) -> None:
         self._weights, self._approximation = weights, approximation
-        self._device = next(iter(weights.values())).device
+        self._device = float64_device(next(iter(weights.values())).device)
         self._alive = self._end_to_end(weights) != 0
         self._places = self._alive.nonzero().flatten() if approximation.across_tensors else None
         size = len(self._alive if self._places is None else self._places)
@@ -90,14 +91,14 @@ class Surgeon:
     def _gathered(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """The vector that the matrix acts on."""
         flat = self._end_to_end(tensors)
-        return flat.mul_(self._alive) if self._places is None else flat.take(self._places)
+        return flat.mul_(self._alive) if self._places is None else flat[self._places]
 
     def _scattered(self, vector: Tensor) -> dict[str, Tensor]:
         if self._places is not None:
-            vector = vector.new_zeros(len(self._alive)).put_(self._places, vector)
+            vector = vector.new_zeros(len(self._alive)).index_copy_(0, self._places, vector)
         parts = vector.split([weight.numel() for weight in self._weights.values()])
         return {
-            name: part.view(weight.shape).to(weight.device)
+            name: moved_to(part.view(weight.shape), weight.device)
             for (name, weight), part in zip(self._weights.items(), parts, strict=True)
         }
 

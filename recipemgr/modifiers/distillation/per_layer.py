@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,17 +10,18 @@ import torch.nn.functional as F
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from recipemgr.errors import RecipeError, UserError
+from recipemgr.errors import RecipeError, UserError, warn
 from recipemgr.model.dtypes import accumulation_dtype
-from recipemgr.model.hooks import Hooks
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.distillation.projections import Projections, channels_last, output_width
+from recipemgr.modifiers.distillation.recording import Recorder
 from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, run_teacher
 from recipemgr.modifiers.fields import Frequency, Many, Name, NonNegative
 from recipemgr.modifiers.pruning.layers import resolve_layers
 from recipemgr.schedule.clock import UNSET
+from recipemgr.utils.text import few
 
 
 @register
@@ -74,31 +74,6 @@ def _layers(spec: Modifier, modules: Mapping[str, nn.Module], *fields: str) -> l
     return [name for name, layer in modules.items() if isinstance(layer, (nn.Conv2d, nn.Linear))]
 
 
-class _Recorder:
-    """The latest output of each of some layers."""
-
-    def __init__(self) -> None:
-        self.outputs: dict[str, Tensor] = {}
-        self._hooks = Hooks()
-
-    def watch(self, modules: Mapping[str, nn.Module], names: list[str]) -> None:
-        self.stop()
-        for name in modules.keys() & names:
-            self._hooks.add(modules[name], "_forward_hooks", partial(self._record, name))
-
-    def stop(self) -> None:
-        self._hooks.remove()
-        self.outputs.clear()
-
-    def _record(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Mapping):
-            output = list(output.values())
-        if isinstance(output, (list, tuple)):
-            output = output[0]
-        if isinstance(output, Tensor):
-            self.outputs[name] = output.clone()  # an in-place ReLU may come next
-
-
 class _OnLayers(Distiller[PerLayerDistillationModifier]):
     def __init__(self, spec: PerLayerDistillationModifier, context: Context) -> None:
         super().__init__(spec, context)
@@ -118,7 +93,8 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
         ]
         shapes = [(taught.channels, own.channels) for own, taught in self._widths]
         self._projections = Projections(context, shapes if spec.project_features else [])
-        self._recorder = _Recorder()
+        self._recorder = Recorder()
+        self._warned = False
 
     def install(self) -> None:
         self._projections.add_to_optimizer()
@@ -133,20 +109,22 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
 
     def distill(self, loss: Tensor, teacher: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
         batch = self.needed(inputs, "teacher_inputs", "student_inputs")
-        recorder = _Recorder()
+        recorder = Recorder()
         try:
             recorder.watch(dict(named_modules(teacher)), self._teacher_names)
             run_teacher(unwrap(teacher), batch)  # once compiled, it would skip new hooks
-            taught = dict(recorder.outputs)
+            with torch.no_grad():
+                taught = {n: recorder.output(n) for n in self._teacher_names if n in recorder}
         finally:
             recorder.stop()
         self._projections.follow_zero_grad()
-        own, errors = self._recorder.outputs, []
+        own, errors = self._recorder, []
         for place, (mine, theirs) in enumerate(
             zip(self._student_names, self._teacher_names, strict=True)
         ):
             if mine in own and theirs in taught:
-                errors.append(self._error(place, own[mine], taught[theirs]))
+                output = own.output(mine, batch_size=len(torch.atleast_1d(taught[theirs])))
+                errors.append(self._error(place, output, taught[theirs]).to(loss.device))
             elif self.spec.student_layer_names or self.spec.teacher_layer_names:
                 who, name = ("teacher", theirs) if mine in own else ("student", mine)
                 raise UserError(f"the {who}'s layer {name} {_NO_OUTPUT}")
@@ -161,8 +139,7 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
             mine, theirs = self._widths[place]
             s, t = channels_last(s, mine), channels_last(t, theirs)
             if s.shape[:-1] == t.shape[:-1]:
-                weight = self._projections.of(place, (t.shape[-1], s.shape[-1]))
-                s = F.linear(s, weight.to(dtype)).to(dtype)
+                s = F.linear(s, self._projections.between(place, s, t)).to(dtype)
         if s.shape != t.shape:
             free = "but the channels " if self.spec.project_features else ""
             raise UserError(
@@ -176,11 +153,17 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
     def before_optimizer(self) -> None:
         super().before_optimizer()
         self._projections.stepping = True
+        if self._recorder.unreached and not self._warned:
+            self._warned = True
+            warn(
+                f"{self.spec.tag} cannot teach {few(self._recorder.unreached, 5)}, which ran "
+                "without gradients: name other layers, or checkpoint with use_reentrant=False"
+            )
 
     def after_step(self) -> None:
         super().after_step()
         self._projections.drop_used_gradients()
-        self._recorder.outputs.clear()
+        self._recorder.clear()
         if self.window.is_over(self.context.clock.epoch):
             self._recorder.stop()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.devices import move_optimizer_state
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.layers import Width, width_of
 from recipemgr.model.ranks import average_
@@ -43,18 +44,30 @@ class Projections:
         like = next(context.model.parameters(), torch.empty(0))
         dtype = accumulation_dtype(like.dtype)
         self._weights = [
-            nn.Parameter(torch.eye(*shape, dtype=dtype, device=like.device)) for shape in shapes
+            _trained(torch.eye(*shape, dtype=dtype, device=like.device)) for shape in shapes
         ]
-        for weight in self._weights:
-            weight.register_post_accumulate_grad_hook(_average_gradient)
         self.stepping = False
 
-    def of(self, place: int, shape: tuple[int, int]) -> Tensor:
-        """A projection, resized first if a block's output is not as wide as its last layer's."""
-        weight = self._weights[place]
-        if weight.shape != shape:
-            weight.data = torch.eye(*shape).to(weight)
-        return weight
+    def between(self, place: int, own: Tensor, taught: Tensor) -> Tensor:
+        """The projection from the last axis of ``own`` to that of ``taught``, beside ``own``."""
+        weight, shape = self._weights[place], (taught.shape[-1], own.shape[-1])
+        with torch.inference_mode(False):  # a validation loop may be the first to ask
+            if weight.shape != shape:  # a block's output is not as wide as its last layer's
+                weight.data = torch.eye(*shape).to(weight)
+            if (weight.device, weight.dtype) != (own.device, own.dtype):
+                self._move(place, own)
+        return self._weights[place]
+
+    def _move(self, place: int, like: Tensor) -> None:
+        """As a new parameter, since not every device's tensor can take the place of another's."""
+        old, optimizer = self._weights[place], self._context.optimizer
+        new = self._weights[place] = _trained(old.detach().to(like))
+        new.grad = None if old.grad is None else old.grad.to(like)
+        for group in self._context.groups[:1]:
+            group["params"][:] = [new if param is old else param for param in group["params"]]
+        if optimizer is not None and old in optimizer.state:
+            optimizer.state[new] = optimizer.state.pop(old)
+            move_optimizer_state(optimizer, new)
 
     def add_to_optimizer(self) -> None:
         self.remove_from_optimizer()
@@ -102,6 +115,12 @@ class Projections:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         for i, weight in enumerate(self._weights):
             weight.data = state[str(i)].to(weight, copy=True)
+
+
+def _trained(values: Tensor) -> nn.Parameter:
+    weight = nn.Parameter(values)
+    weight.register_post_accumulate_grad_hook(_average_gradient)
+    return weight
 
 
 def _average_gradient(weight: Tensor) -> None:

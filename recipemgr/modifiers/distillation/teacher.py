@@ -16,8 +16,10 @@ from recipemgr.model.calling import (
     copy_model,
     device_of,
     evaluating,
+    map_tensors,
     to_device,
 )
+from recipemgr.model.devices import CPU, ModelMoves, Placement, move_module
 from recipemgr.model.layers import RunningNorm
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.model.ranks import average_, is_sharded
@@ -79,6 +81,7 @@ class Distiller(Action[M]):
         teacher = context.options["distillation_teacher"]
         self.given: nn.Module | None = teacher if isinstance(teacher, nn.Module) else None
         self._copy = _StudentCopy(context) if self.given is None else None
+        self._given = None if self.given is None else _GivenTeacher(self.given, context.model)
         self._loss_update_called = False
 
     def distill(self, loss: Tensor, teacher: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
@@ -88,9 +91,11 @@ class Distiller(Action[M]):
         self._loss_update_called = True
         if not self.window.holds(epoch):
             return loss
-        teacher = self.given if self._copy is None else self._copy.teacher()
-        assert teacher is not None
-        return self.distill(loss, teacher, inputs)
+        if self._copy is not None:
+            return self.distill(loss, self._copy.teacher(), inputs)
+        assert self._given is not None
+        batch = self._given.prepare(inputs.get("student_inputs"))
+        return self.distill(loss, self._given.module, {**inputs, "student_inputs": batch})
 
     def needed(self, inputs: Mapping[str, Any], *names: str) -> Any:
         """The value of the first of the keywords ``names`` that loss_update was given."""
@@ -127,6 +132,43 @@ class Distiller(Action[M]):
             self._copy.load_state_dict(state["teacher"])
 
 
+class _GivenTeacher:
+    """The user's teacher, which a trainer leaves behind when it moves or converts the student."""
+
+    def __init__(self, module: nn.Module, student: nn.Module) -> None:
+        self.module, self._student = module, student
+        self._student_device = device_of(student)  # when last seen
+        # Accelerate's hooks send the inputs to where they have put each layer.
+        self._stays = any(hasattr(layer, "_hf_hook") for layer in module.modules())
+
+    def prepare(self, batch: Any) -> Any:
+        """Bring the teacher to the student, and return the student's ``batch`` in its type.
+
+        The teacher itself is never converted, as that would round the user's weights.
+        """
+        own = Placement.of(self.module)
+        self._follow_student(own.device)
+        first = next((p for p in self._student.parameters() if p.is_floating_point()), None)
+        if first is None or own.dtype in (None, first.dtype):
+            return batch
+        if torch.is_autocast_enabled(first.device.type) and own.dtype != torch.float64:
+            return batch
+        return map_tensors(batch, lambda t: t.to(own.dtype) if t.dtype == first.dtype else t)
+
+    def _follow_student(self, present: torch.device | None) -> None:
+        """A teacher on another accelerator than the student's, or on several, was put there."""
+        before, now = self._student_device, device_of(self._student)
+        self._student_device = now
+        if self._stays or present == now or present not in (CPU, before):
+            return
+        try:
+            move_module(self.module, now, None)
+        except torch.OutOfMemoryError:
+            move_module(self.module, present, None)
+            self._stays = True
+            warn(f"distillation_teacher does not fit on {now}, so it runs on {present}")
+
+
 class _StudentCopy:
     """The "self" teacher. Its state has every layer, even those removed when it was taken."""
 
@@ -134,11 +176,13 @@ class _StudentCopy:
         self._student, self._layers = context.model, context.targets.modules
         self._teacher: nn.Module | None = None
         self._copies: dict[str, nn.Module] = {}
+        self._moves = ModelMoves(self._student)
         self._removed = [False] * len(self._layers)
         self._at_attach = self._versions(), copy.deepcopy(self._statistics(self._layers))
 
     def teacher(self) -> nn.Module:
         if self._teacher is not None:
+            self._moves.repeat_on(self._teacher)
             return self._teacher
         teacher = self.take()
         versions, statistics = self._at_attach
@@ -182,7 +226,7 @@ class _StudentCopy:
                 self._copies[parent]._modules[child] = RemovedLayer() if out else layer
             layer.eval().requires_grad_(False)
         self._removed = list(removed)
-        self._teacher = self._copies[""]
+        self._teacher, self._moves = self._copies[""], ModelMoves(self._student)
         return self._teacher
 
     def _tensors(self, layers: Mapping[str, nn.Module]) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from recipemgr.errors import RecipeError, raise_together
 from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.model.ranks import local
 from recipemgr.modifiers.action import Action, Context
@@ -37,6 +38,12 @@ class ConstantPruningModifier(Modifier):
 
     def attach(self, context: Context) -> Action[Any]:
         params = context.targets.select(self.params or [ALL_PRUNABLE])
+        # A layer that holds integers has packed or shifted them, so its 0 is no zero weight.
+        raise_together(
+            RecipeError(f"cannot prune {name}: its type is {weight.dtype}", field="params")
+            for name, weight in context.targets.prunable.items()
+            if name in params and not weight.is_floating_point()
+        )
         return _KeepZeros(self, context, params)
 
 

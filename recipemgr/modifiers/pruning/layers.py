@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError, nearest, raise_together, warn
+from recipemgr.model.devices import ModelMoves, move_optimizer_state
 from recipemgr.model.hooks import Hooks
 from recipemgr.model.names import without_prefixes
 from recipemgr.modifiers.action import Action, Context
@@ -74,6 +75,7 @@ class _LayerRemoval(Action[LayerPruningModifier]):
         names = resolve_layers(modules, spec.layers, "layers")
         self._layers = {name: modules[name] for name in names}
         self._removed = False
+        self._moves = ModelMoves(context.model)
         self._not_loaded: list[str] = []
         self._hooks = Hooks()
 
@@ -132,9 +134,17 @@ class _LayerRemoval(Action[LayerPruningModifier]):
 
     def _set_removed(self, removed: bool) -> None:
         if removed or self._removed:
+            self._follow_model()
             for name in self._layers:
                 (self._take_out if removed else self._put_back)(name)
         self._removed = removed
+
+    def _follow_model(self) -> None:
+        """Give the layers that are out the device and type that the model has had since."""
+        absent = [layer for name, layer in self._layers.items() if self._is_out(name)]
+        if self._moves.repeat_on(*absent):
+            for param in nn.ModuleList(absent).parameters():
+                move_optimizer_state(self.context.optimizer, param)
 
     def _place(self, name: str) -> tuple[dict[str, Any], str]:
         parent, _, child = name.rpartition(".")
@@ -149,6 +159,7 @@ class _LayerRemoval(Action[LayerPruningModifier]):
             return
         siblings, child = self._place(name)
         siblings[child] = RemovedLayer().train(siblings[child].training)
+        self._moves = ModelMoves(self.context.model)
         # model.zero_grad() no longer reaches these, but the optimizer still does.
         for param in set(self._layers[name].parameters()) - set(self.context.model.parameters()):
             param.grad = None
@@ -164,6 +175,7 @@ class _LayerRemoval(Action[LayerPruningModifier]):
 
     def _before_load(self, weights: dict[str, Any], prefix: str, *_: Any) -> None:
         """Let weights load whether or not the layers were in the model that saved them."""
+        self._follow_model()
         clock, window = self.context.clock, self.window
         # Weights saved just before the start step, or the end step, show the model before it.
         before_start = 0 < clock.step == clock.first_step(window.start)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from recipemgr.model.devices import refuse_offloaded
 from recipemgr.modifiers.action import Action, Context, M, check_fit
 from recipemgr.pruning.masks import keep_all, zero_moments, zero_pruned
 
@@ -17,6 +18,8 @@ class MaskHolder(Action[M]):
 
     def __init__(self, spec: M, context: Context, params: dict[str, nn.Parameter]) -> None:
         super().__init__(spec, context)
+        if context.purpose != "structure":
+            refuse_offloaded(params, "prune")
         self.params = params
 
     @property

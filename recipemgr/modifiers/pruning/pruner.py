@@ -146,7 +146,7 @@ class PruningModifier(Modifier):
             yield "mask_type", f"it is sharded, which {self.mask_type} does not support"
         elif self.ranks_globally and not Shards(param).like(first):
             yield "params", "ranking globally needs all tensors sharded alike, or none"
-        elif context.purpose == "one_shot" and local(param).isnan().any():
+        elif context.purpose == "one_shot" and not param.is_meta and local(param).isnan().any():
             yield "params", "it has NaN weights"
 
     @property

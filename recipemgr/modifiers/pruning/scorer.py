@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.devices import moved_to
 from recipemgr.model.ranks import local
 from recipemgr.modifiers.action import Context
 from recipemgr.pruning.scores import Saliency
@@ -123,7 +124,7 @@ class Scorer:
             got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
             wanted = f"a tensor of shape {list(shape)} for {name}"
             raise UserError(f"{self.spec.tag} must return {wanted}, not {got}")
-        return Saliency(name, scores.detach().to(self.params[name].device), self.absolute)
+        return Saliency(name, moved_to(scores.detach(), self.params[name].device), self.absolute)
 
     def magnitudes(self, name: str) -> Saliency:
         """The weights' magnitudes, for a score that falls back on them.

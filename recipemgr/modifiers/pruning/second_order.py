@@ -9,6 +9,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError
+from recipemgr.model.devices import float64_device
 from recipemgr.model.ranks import zero_fraction
 from recipemgr.modifiers.action import Context
 from recipemgr.modifiers.base import register
@@ -53,7 +54,7 @@ class SecondOrder(Scorer):
         weights = sum(self.sizes.values())
         needed = max(self.approximation.peak_bytes(self.sizes, n) for n in self.counts.values())
         needed += copies * 4 * max(self.counts.values()) * weights
-        device = next(iter(self.params.values())).device
+        device = float64_device(next(iter(self.params.values())).device)
         if needed > (free := free_bytes(device)):
             raise RecipeError(
                 f"{self.spec.tag} needs about {needed / 1e9:,.1f} GB of memory for "

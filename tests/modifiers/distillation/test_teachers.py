@@ -182,3 +182,24 @@ def test_a_compiled_student_trains_alike(kind):
         each(batch(0)[0])
     losses = train(compiled, attach([kind()], compiled, "self")[1], range(3))
     assert losses == train(twin, attach([kind()], twin, "self")[1], range(3))
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("given", [False, True], ids=["self", "given"])
+def test_a_student_may_change_its_type_and_a_given_teacher_is_not_rounded(kind, dtype, given):
+    model, teacher = net(), net(seed=1)
+    before = copy.deepcopy(teacher)
+    _, optimizer = attach([kind()], model, teacher if given else "self")
+    train(model, optimizer, range(3))
+    wanted = distilled(model, optimizer, 3)[1]
+
+    x, y = batch(3)
+    outputs = model.to(dtype)(x := x.to(dtype))
+    optimizer.load_state_dict(optimizer.state_dict())  # converts the moments
+    loss = torch.nn.functional.cross_entropy(outputs, y)
+    got = optimizer.loss_update(loss, student_outputs=outputs, student_inputs=x)
+    torch.testing.assert_close(got.float(), wanted, rtol=0.05, atol=0)
+    got.backward()
+    optimizer.step()
+    assert_same_weights(teacher, before)

@@ -6,6 +6,7 @@ from torch import nn
 
 from recipemgr import RecipeError, ScheduledModifierManager
 from recipemgr.modifiers import GlobalMagnitudePruningModifier, LayerPruningModifier
+from tests.toys import ConvNet, Training, entry
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
 
@@ -150,3 +151,12 @@ def test_an_unknown_layer_is_named_before_any_is_removed():
     assert not is_removed(model)
     with pytest.raises(RecipeError, match="layers"):
         removal(layers=[])
+
+
+def test_a_layer_comes_back_in_the_type_that_the_model_has_taken_since():
+    recipe = entry("LayerPruningModifier", layers=["mix"], start_epoch=0.5, end_epoch=1.5)
+    run = Training(recipe, ConvNet()).until(4)
+    run.model.double()
+    run.optimizer.load_state_dict(run.optimizer.state_dict())  # converts the moments
+    weight = run.until(9).model.mix.weight
+    assert weight.dtype == run.optimizer.state[weight]["momentum_buffer"].dtype == torch.float64

@@ -167,13 +167,15 @@ class Loader:
                 )
             )
         moves = self.device.type != "cpu"
+        # CUDA keeps a batch until it is copied. MPS would read it after it has been freed.
+        overlaps = self.device.type == "cuda"
         try:
             for batch in batches:
                 if isinstance(batch, UserError):
                     raise batch
                 images, labels = batch
                 if moves:
-                    images, labels = (part.to(self.device, non_blocking=True) for part in batch)
+                    images, labels = (part.to(self.device, non_blocking=overlaps) for part in batch)
                 yield images, labels
         finally:
             if self.workers:  # nothing else would end them, as they ignore SIGTERM
