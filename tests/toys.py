@@ -63,7 +63,8 @@ def falling_rate(end_epoch=4):
 
 def batch(model, number):
     x = torch.randn(16, *model.input_shape, generator=torch.Generator().manual_seed(number))
-    return x.to(next(model.parameters()).dtype), x.flatten(1)[:, :4].argmax(1)
+    like = next(model.parameters())
+    return x.to(like), x.flatten(1)[:, :4].argmax(1).to(like.device)
 
 
 def sgd(model):
@@ -96,7 +97,7 @@ def assert_same(first, second):
 def through_disk(state):
     file = io.BytesIO()
     torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
 
 
 def one_shot(recipe, model, **options):

@@ -3,8 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+from recipemgr.modifiers.base import REGISTRY
 from tests.toys import ConvNet, Training, batch, entry
 
+TAGS = sorted(tag for tag, spec in REGISTRY.items() if spec.__module__.startswith("recipemgr."))
 SPAN = {"start_epoch": 1, "end_epoch": 3}
 PRUNER = SPAN | {"params": ["conv.weight", "fc.weight"], "update_frequency": 0.5}
 GRADUAL = PRUNER | {"init_sparsity": 0.25, "final_sparsity": 0.75}

@@ -11,11 +11,16 @@ import pytest
 import torch
 
 from recipemgr import ScheduledModifierManager
-from recipemgr.modifiers.base import REGISTRY
-from tests.modifiers.contract.examples import LAST_STEP, example, fresh_model, supplies, training
+from tests.modifiers.contract.examples import (
+    LAST_STEP,
+    TAGS,
+    example,
+    fresh_model,
+    supplies,
+    training,
+)
 from tests.toys import STEPS, assert_same, backward, entry, predict, sgd, snapshot
 
-TAGS = sorted(tag for tag, spec in REGISTRY.items() if spec.__module__.startswith("recipemgr."))
 STOPS = {"attach": 0, "before": 2, "start": 4, "during": 7, "phase": 8, "end": 12, "after": 14}
 IDLE = entry("EpochRangeModifier", start_epoch=0, end_epoch=1)
 each_tag = pytest.mark.parametrize("tag", TAGS)

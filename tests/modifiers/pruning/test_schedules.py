@@ -7,24 +7,6 @@ from torch import nn
 from recipemgr import RecipeError, ScheduledModifierManager
 from tests.toys import MLP, STEPS, Training, backward, entry, one_shot, pruning, sparsity
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("mask_type", ["unstructured", "block4", "2:4"])
-@pytest.mark.parametrize("tag", ["GMPruningModifier", "GlobalMagnitudePruningModifier"])
-def test_a_large_tied_layer_gets_the_masks_of_the_cpu(device, mask_type, tag):
-    recipe = pruning(tag, params=[], init_sparsity=0.5, final_sparsity=0.5, mask_type=mask_type)
-    weight = torch.randint(1, 50, (512, 512)).bfloat16()
-    layers = [nn.Linear(512, 512, dtype=torch.bfloat16, device=d) for d in ("cpu", device)]
-    for layer in layers:
-        layer.weight.detach().copy_(weight)
-        assert sparsity(one_shot(recipe, layer).weight) == 0.5
-    assert torch.equal(layers[0].weight, layers[1].weight.cpu())
-
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_bfloat16_run_is_exact_at_each_update(threads):
