@@ -18,7 +18,7 @@ from recipemgr.errors import UserError, warn
 from recipemgr.model.torch_compat import in_distributed_checkpoint, optimizer_step_depth, uncompiled
 from recipemgr.run import audit
 from recipemgr.run.attachment import Run
-from recipemgr.run.other_optimizers import OutsideMasks, share_parameters
+from recipemgr.run.other_optimizers import OutsideMasks, parameters_of, share_parameters
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _AUDIT_GAP = 200  # the fewest steps between two walks through the model
@@ -107,9 +107,11 @@ class Stepper:
     def admits(self, other: Optimizer) -> bool:
         """Whether ``other`` trains another part of the model, rather than taking over."""
         rival = stepper_of(other)
-        is_free = rival is None or rival.run.ended
-        has_begun = self.run.ended or self.steps_taken > 0
-        return is_free and not has_begun and not share_parameters(self._optimizer, other)
+        if self.run.ended or self.steps_taken or (rival and not rival.run.ended):
+            return False
+        # Once its parameters have been replaced, this optimizer will never step.
+        own, present = set(parameters_of(self._optimizer)), self.run.context.model.parameters()
+        return own.isdisjoint(parameters_of(other)) and not own.isdisjoint(present)
 
     def lead(self, follower: Optimizer) -> None:
         """Give another optimizer the recipe's rates and decays. Its steps do not move the clock."""

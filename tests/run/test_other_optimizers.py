@@ -50,3 +50,12 @@ def test_the_masks_of_an_abandoned_run_give_way_and_finalize_leaves_no_hook():
     manager.finalize()
     assert len(_global_optimizer_post_hooks) <= hooks
     assert not abandoned.run.ended
+
+
+def test_the_optimizer_of_new_parameters_takes_over():
+    model = MLP()
+    manager = trained(model, [model], pruning(), 1, steps=0)
+    model.load_state_dict(MLP().state_dict(), assign=True)
+    optimizer = manager.modify(model, torch.optim.SGD(model.parameters()), STEPS)
+    optimizer.step()
+    assert (manager.epoch, sparsity(model.fc1.weight)) == (1 / STEPS, 0.25)

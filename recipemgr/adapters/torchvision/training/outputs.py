@@ -95,7 +95,7 @@ class Outputs:
     def lasting_path(self, source: str) -> str:
         """Where a file that the run reads will be, once the earlier run is replaced."""
         path = Path(source).resolve()
-        return str(self._kept.get(path) or self._kept.get(path / LATEST, source))
+        return str(self._kept.get(path) or self._kept.get(path / LATEST) or source)
 
     def replace_earlier_run(self) -> None:
         """Move the run's files in. The latest checkpoint goes last, so that there always is one."""
