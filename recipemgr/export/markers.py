@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from recipemgr.errors import UserError
 from recipemgr.model.layers import output_axis
-from recipemgr.quantization import grid, layers
-from recipemgr.quantization.control import has_seen_data
+from recipemgr.quantization import rounding
 from recipemgr.quantization.coverage import Use
-from recipemgr.quantization.forward import Quantizer, Setup, range_key
+from recipemgr.quantization.forward import Quantizer
 from recipemgr.quantization.install import quantizers
 
 DOMAIN = "recipemgr"
@@ -52,19 +51,22 @@ class Markers:
     large_share: dict[int, float] = field(default_factory=dict)
 
 
-class _Marker(Quantizer):
+@dataclass
+class _Marker(rounding.Rounding):
     """Marks while tracing, and rounds otherwise. ``indices`` omits uncalibrated activations."""
 
     name: str
     indices: dict[str, int]
     marks: Markers
 
-    def weight(self, setup: Setup, path: str) -> Tensor:
+    def weight(self, quantizer: Quantizer, path: str, weight: Tensor) -> Tensor:
         if not torch.compiler.is_exporting():
-            return super().weight(setup, path)
-        return _mark(WEIGHT, getattr(*layers.holder_of(self.module, path)), self.indices[path])
+            return super().weight(quantizer, path, weight)
+        return _mark(WEIGHT, weight, self.indices[path])
 
-    def activation(self, setup: Setup, name: str, values: Tensor) -> Tensor:
+    def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
+        if quantizer.format_of(name).dynamic:
+            return super().activation(quantizer, name, values)
         if name not in self.indices:
             raise UserError(
                 f"the quantizer at {name} of {self.name or 'the model'} has never seen data, so "
@@ -73,7 +75,7 @@ class _Marker(Quantizer):
             )
         if torch.compiler.is_exporting():
             return _mark(ACTIVATION, values, self.indices[name])
-        rounded = super().activation(setup, name, values)
+        rounded = super().activation(quantizer, name, values)
         if rounded.numel():
             share = (rounded >= rounded.max() / 2).count_nonzero() / rounded.numel()
             self.marks.large_share[self.indices[name]] = float(share)
@@ -94,17 +96,15 @@ def mark(model: nn.Module) -> Markers:
         if (setup := quantizer.active) is None:
             continue
         indices = {}
-        for place, site in setup.plan.sites.items():
-            if has_seen_data(observed := quantizer.buffer(range_key(place, site))):
-                points, form = grid.activation_grid(observed, site.format, 0, 1), site.format
+        for place, (form, axis, points) in quantizer.activations().items():
+            if points is not None:
                 scale, zero = tuple(points.scale.tolist()), tuple(points.zero.int().tolist())
-                rounding = Rounding(scale, zero, form.bits, form.symmetric, site.axis)
-                indices[place] = roundings.setdefault(rounding, len(roundings))
+                static = Rounding(scale, zero, form.bits, form.symmetric, axis)
+                indices[place] = roundings.setdefault(static, len(roundings))
         for path in setup.plan.weights:
             indices[path] = len(marks.weights)
             marks.weights.append(_weight(f"{name}.{path}".lstrip("."), Use(quantizer, setup, path)))
-        quantizer.__class__ = _Marker
-        vars(quantizer).update(name=name, indices=indices, marks=marks)
+        quantizer.rounding = _Marker(name, indices, marks)
     marks.roundings = list(roundings)
     return marks
 

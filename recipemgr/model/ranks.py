@@ -31,12 +31,18 @@ def average_(tensors: Sequence[Tensor]) -> None:
             tensor.copy_(mean.view(tensor.shape))
 
 
+def from_all_ranks(value: T) -> list[T]:
+    """The ``value`` of each rank. All ranks must call."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def is_same_everywhere(tensors: Sequence[Tensor]) -> bool:
     """Whether the ranks' copies agree, going by their sums. All ranks must call."""
     sums = [float(t.detach().float().sum()) for t in tensors if not is_sharded(t)]
-    of_ranks = [sums] * world_size()
-    dist.all_gather_object(of_ranks, sums)
-    return len(set(map(repr, of_ranks))) == 1  # as text, NaN equals NaN
+    return len(set(map(repr, from_all_ranks(sums)))) == 1  # as text, NaN equals NaN
 
 
 def is_sharded(tensor: Tensor) -> bool:

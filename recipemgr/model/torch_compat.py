@@ -67,6 +67,20 @@ def replica_id(module: nn.Module) -> ReplicaId | None:
     return known
 
 
+def checkpoint_scope() -> object:
+    """A value that changes on entering a checkpointed function that will be run again."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    is_checkpoint = getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+    # The reentrant kind runs inside an autograd function, which turns forward gradients off.
+    is_reentrant = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return pack if is_checkpoint else None, is_reentrant
+
+
+def function_modes() -> list[Any]:
+    """This thread's ``TorchFunctionMode`` objects, outermost first."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return,no-untyped-call]
+
+
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
     """The hooks that ``register_post_accumulate_grad_hook`` has added."""
     return list((param._post_accumulate_grad_hooks or {}).values())

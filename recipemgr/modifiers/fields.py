@@ -75,5 +75,6 @@ Epoch = Annotated[
 Frequency = Epoch  # in epochs; -1 is every step
 Many = Annotated[tuple[T, ...], BeforeValidator(as_list)]
 Name = Annotated[str, BeforeValidator(_name)]
-Params = Many[Annotated[Name, AfterValidator(_name_or_pattern)]]
+NameOrPattern = Annotated[Name, AfterValidator(_name_or_pattern)]
+Params = Many[NameOrPattern]
 Ramp = Literal["linear", "cubic", "inverse_cubic"]

@@ -1,8 +1,8 @@
 """Fake quantization of a model in place. It knows nothing of recipes."""
 
-from recipemgr.quantization.control import adapt, is_quantized, remove_quantizers, suspended
+from recipemgr.quantization.control import adapt, is_quantized, suspended
 from recipemgr.quantization.description import describe, rebuild
-from recipemgr.quantization.install import is_quantizer_key
+from recipemgr.quantization.install import is_quantizer_key, remove_quantizers
 
 __all__ = [
     "adapt",

@@ -3,43 +3,97 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from recipemgr.model.calling import (
     batches_from,
     call_model,
     device_of,
     evaluating,
+    map_tensors,
     split_batch,
     to_device,
 )
-from recipemgr.model.ranks import reshard
+from recipemgr.model.ranks import from_all_ranks, reshard
 from recipemgr.model.torch_compat import force_eager
-from recipemgr.quantization.control import in_mode
+from recipemgr.quantization.control import rounding_by
+from recipemgr.quantization.forward import Quantizer
+from recipemgr.quantization.grid import has_seen_data
+from recipemgr.quantization.harm import warn_if_wrecked
+from recipemgr.quantization.install import quantizers
+from recipemgr.quantization.rounding import Rounding
+from recipemgr.quantization.statistics import Method, Statistics
+
+DEFAULT_METHOD: Method = "mse"
+
+
+class _Gathering(Rounding):
+    """Leaves activations as they are, so that no range depends on the batches before."""
+
+    def __init__(self, method: Method) -> None:
+        self.method = method
+        self.found: dict[Quantizer, dict[str, Statistics]] = defaultdict(dict)
+
+    def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
+        site, found = quantizer.setup.plan.sites[name], self.found[quantizer]
+        if not site.format.dynamic and (batch := Statistics.of(values, site, self.method)):
+            found[name] = found[name] + batch if name in found else batch
+        return values
 
 
 def calibrate(
-    model: nn.Module, loader: Iterable[Any], steps: int | None, function: Callable[..., Any] | None
+    model: nn.Module,
+    loader: Iterable[Any],
+    steps: int | None,
+    function: Callable[..., Any] | None,
+    method: Method = DEFAULT_METHOD,
 ) -> None:
-    """Run ``steps`` batches, going round ``loader`` as needed; with None, go through it once."""
+    """Set the ranges from the batches of all ranks, and warn if the outputs are then wrecked.
+
+    It runs ``steps`` batches, going round ``loader`` as needed; with None, it goes through once.
+    """
     if steps is not None and isinstance(loader, Iterator):
         loader = itertools.cycle(loader)  # it can be read only once, so its batches are kept
     batches = batches_from(lambda: loader, "calibration_dataloader", endless=steps is not None)
+    first_call: list[Any] = []
+
+    def keep(_: nn.Module, args: Any, kwargs: Any) -> None:
+        first_call[:] = first_call or map_tensors((args, kwargs), Tensor.clone)
+
     with ExitStack() as stack:
         stack.callback(reshard, model)
         stack.enter_context(evaluating(model))
-        stack.enter_context(in_mode(model, "calibrating"))
         # A loader draws a random seed. A resumed run skips calibration, so the draw is undone.
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(force_eager())
-        for batch in itertools.islice(batches, steps):
-            if function is None:
-                inputs, _ = split_batch(model, batch)
-                call_model(model, to_device(inputs, device_of(model)))
-            else:
-                function(batch, module=model)
+        with (
+            model.register_forward_pre_hook(keep, prepend=True, with_kwargs=True),
+            rounding_by(model, gathering := _Gathering(method)),
+        ):
+            for batch in itertools.islice(batches, steps):
+                if function is None:
+                    inputs, _ = split_batch(model, batch)
+                    call_model(model, to_device(inputs, device_of(model)))
+                else:
+                    function(batch, module=model)
+        _set_ranges(model, gathering)
+        if first_call:
+            warn_if_wrecked(model, *first_call)
+
+
+def _set_ranges(model: nn.Module, gathering: _Gathering) -> None:
+    members = [quantizer for _, quantizer in quantizers(model) if quantizer.active]
+    of_ranks = from_all_ranks([gathering.found[quantizer] for quantizer in members])
+    for quantizer, *found in zip(members, *of_ranks, strict=True):
+        for name, site in quantizer.setup.plan.sites.items():
+            if parts := [own[name] for own in found if name in own]:
+                observed = quantizer.range_of(name)
+                if not (quantizer.ranges_fixed and has_seen_data(observed)):
+                    observed.copy_(sum(parts[1:], parts[0]).range(site.format, gathering.method))
+        quantizer.refresh(force=True)

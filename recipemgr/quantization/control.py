@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Literal
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from recipemgr.model.ranks import average_, world_size
-from recipemgr.quantization.forward import Quantizer, range_key
-from recipemgr.quantization.grid import normalized
-from recipemgr.quantization.install import install, policies, quantizers, remove
+from recipemgr.quantization.description import describe, rebuild
+from recipemgr.quantization.forward import Quantizer
+from recipemgr.quantization.grid import has_seen_data, normalized
+from recipemgr.quantization.install import install, is_quantizer_key, policies, quantizers
 from recipemgr.quantization.policy import Policy
+from recipemgr.quantization.rounding import Rounding
 
 
 def switch_on(
@@ -45,22 +46,30 @@ def has_come_on(members: Iterable[Quantizer], policy: Policy) -> bool:
     return False
 
 
-def ranges_of(quantizer: Quantizer) -> list[Tensor]:
-    """The observed ranges of the activation quantizers that are on."""
-    sites = quantizer.active.plan.sites if quantizer.active else {}
-    return [quantizer.buffer(range_key(name, site)) for name, site in sites.items()]
+def take_ranges_seen_in_eval(members: Iterable[Quantizer]) -> None:
+    """Before an optimizer step: a module in eval mode, such as a frozen backbone, saw its batch."""
+    for quantizer in members:
+        if not quantizer.seen_in_eval:
+            continue
+        static = quantizer.ranges()
+        if not quantizer.module.training:
+            for name in [name for name in quantizer.seen_in_eval if name in static]:
+                quantizer.move_range(name, quantizer.seen_in_eval.pop(name))
 
 
-def has_seen_data(observed: Tensor) -> bool:
-    return bool(observed[2, 0] > 0)
+def fill_ranges_seen_in_eval(members: Iterable[Quantizer]) -> None:
+    """After training: a layer that only evaluation calls takes the range that it last saw."""
+    for quantizer in members:
+        seen = quantizer.seen_in_eval or {}
+        for name, observed in quantizer.ranges().items():
+            if name in seen and not has_seen_data(observed):
+                quantizer.move_range(name, seen[name])
 
 
 def agree_on_ranges(members: Iterable[Quantizer]) -> None:
     """Average the moving ranges over the ranks. All ranks must call."""
     if world_size() > 1:
-        ranges = [
-            r for quantizer in members if not quantizer.ranges_fixed for r in ranges_of(quantizer)
-        ]
+        ranges = [r for q in members if not q.ranges_fixed for r in q.ranges().values()]
         average_(ranges)
         for observed in ranges:
             observed.copy_(normalized(observed))
@@ -74,7 +83,7 @@ def is_quantized(model: nn.Module) -> bool:
 
 def is_calibrated(model: nn.Module) -> bool:
     """False if activations are to be quantized, and no quantizer has seen any."""
-    ranges = [observed for _, q in quantizers(model) for observed in ranges_of(q)]
+    ranges = [observed for _, q in quantizers(model) for observed in q.ranges().values()]
     return not ranges or any(map(has_seen_data, ranges))
 
 
@@ -87,25 +96,33 @@ def adapt(model: nn.Module) -> None:
             switch_on(members, policy)
 
 
-def remove_quantizers(model: nn.Module) -> None:
-    """Make the model a float one again. Its weights were never rounded."""
-    remove(model, [q for _, q in quantizers(model)])
+def mirror(source: nn.Module, copy: nn.Module) -> None:
+    """Give a copy of a model, such as its moving average, the same quantizers in the same state."""
+    rebuild(copy, describe(source))
+    originals = dict(quantizers(source))
+    for name, quantizer in quantizers(copy):
+        for key in filter(is_quantizer_key, quantizer.module._buffers):
+            quantizer.buffer(key).copy_(originals[name].buffer(key))
+        quantizer.refresh(force=True)
+
+
+def suspended(model: nn.Module) -> AbstractContextManager[None]:
+    """Within the block, the model computes in float."""
+    return _with_attribute(model, "suspended", True)
+
+
+def rounding_by(model: nn.Module, rounding: Rounding) -> AbstractContextManager[None]:
+    """Within the block, ``rounding`` gets every weight and activation that is quantized."""
+    return _with_attribute(model, "rounding", rounding)
 
 
 @contextmanager
-def in_mode(model: nn.Module, mode: Literal["calibrating", "suspended"]) -> Iterator[None]:
-    before = {quantizer: quantizer.mode for _, quantizer in quantizers(model)}
+def _with_attribute(model: nn.Module, name: str, value: object) -> Iterator[None]:
+    before = {quantizer: getattr(quantizer, name) for _, quantizer in quantizers(model)}
     try:
         for quantizer in before:
-            quantizer.mode = mode
+            setattr(quantizer, name, value)
         yield
     finally:
         for quantizer, earlier in before.items():
-            quantizer.mode = earlier
-
-
-@contextmanager
-def suspended(model: nn.Module) -> Iterator[None]:
-    """Within the block, the model computes in float."""
-    with in_mode(model, "suspended"):
-        yield
+            setattr(quantizer, name, earlier)

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from recipemgr.model.names import Targets
 from recipemgr.quantization import layers
-from recipemgr.quantization.control import has_seen_data, is_calibrated, ranges_of
+from recipemgr.quantization.control import is_calibrated
 from recipemgr.quantization.forward import Quantizer, Setup
-from recipemgr.quantization.grid import Grid
+from recipemgr.quantization.grid import Grid, has_seen_data
 from recipemgr.quantization.install import policies, quantizers
-from recipemgr.quantization.placement import Coverage
+from recipemgr.quantization.placement.schemes import Coverage
 from recipemgr.quantization.policy import Format
 from recipemgr.utils.text import abridged
 
@@ -43,6 +43,10 @@ class Use(NamedTuple):
         return self.quantizer.weight_grid(self.setup, self.path, weight)
 
     @property
+    def is_pinned(self) -> bool:
+        return self.path in self.setup.plan.pinned
+
+    @property
     def is_read_by_parent(self) -> bool:
         """Whether a parent module reads the weight, instead of calling its layer."""
         return self.path not in layers.weight_names(self.quantizer.module)
@@ -50,7 +54,7 @@ class Use(NamedTuple):
     @property
     def is_uncalibrated(self) -> bool:
         """Whether its layer has activation observers, none of which has seen data."""
-        ranges = ranges_of(self.quantizer)
+        ranges = self.quantizer.ranges().values()
         return bool(ranges) and not any(map(has_seen_data, ranges))
 
 
@@ -131,4 +135,4 @@ def float_operations(model: nn.Module) -> Iterator[str]:
             found[type(quantizer.module).__name__, obstacle].append(name or "the model")
     for (kind, obstacle), names in found.items():
         where = abridged(names, most=1)
-        yield f"Any add, cat or pool written in {kind} ({where}) stays in float: {obstacle}"
+        yield f"Any add, gate, cat or pool written in {kind} ({where}) stays in float: {obstacle}"

@@ -12,10 +12,8 @@ from torch import nn
 
 from recipemgr.errors import UserError
 from recipemgr.model.names import named_modules
-from recipemgr.quantization.control import remove_quantizers
-from recipemgr.quantization.flow import Flow
 from recipemgr.quantization.forward import Setup
-from recipemgr.quantization.install import policies, put, quantizers
+from recipemgr.quantization.install import policies, put, quantizers, remove_quantizers
 from recipemgr.quantization.plan import Plan
 from recipemgr.quantization.policy import Policy
 
@@ -64,7 +62,7 @@ def rebuild(model: nn.Module, description: dict[str, Any] | None) -> None:
     plans = [] if description is None else _fitted(model, description)
     remove_quantizers(model)
     if plans:
-        put(model, Flow(model), plans)
+        put(model, plans)
 
 
 def _fitted(model: nn.Module, description: Any) -> list[tuple[nn.Module, Policy, Plan]]:

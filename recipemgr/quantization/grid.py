@@ -1,6 +1,6 @@
 """The arithmetic: ranges, grids, and rounding with a straight-through gradient.
 
-Nothing here reads a value back from the device.
+A training step reads no value back from the device.
 """
 
 from __future__ import annotations
@@ -16,19 +16,36 @@ EPSILON = torch.finfo(torch.float32).eps
 
 
 class Grid(NamedTuple):
-    """A scale and a zero point: the values ``(code - zero) * scale``, ``least <= code <= most``."""
+    """A scale and a zero point: the values ``(code - zero) * scale``, ``least <= code <= most``.
+
+    With a ``group_size``, each scale serves that many neighbours along ``group_axis``.
+    """
 
     scale: Tensor
     zero: Tensor
     least: int
     most: int
+    group_size: int | None = None
+    group_axis: int = 1
+
+    def spread(self, values: Tensor) -> Grid:
+        """The same grid without groups, so that it broadcasts against ``values``."""
+        if self.group_size is None:
+            return self
+        axis, size = self.group_axis, self.group_size
+        scale, zero = (
+            part.repeat_interleave(size, axis).narrow(axis, 0, values.shape[axis])
+            for part in (self.scale, self.zero)
+        )
+        return Grid(scale, zero, self.least, self.most)
 
     def steps(self, values: Tensor) -> Tensor:
         """The signed distance from zero of the nearest point, in units of ``scale``."""
-        return (values / self.scale).round_().clamp_(self.least - self.zero, self.most - self.zero)
+        scale, zero, least, most, *_ = self.spread(values)
+        return (values / scale).round_().clamp_(least - zero, most - zero)
 
 
-def _grid(low: Tensor, high: Tensor, form: Format) -> Grid:
+def grid_between(low: Tensor, high: Tensor, form: Format) -> Grid:
     least, most = -(2 ** (form.bits - 1)), 2 ** (form.bits - 1) - 1
     low, high = low.clamp(max=0), high.clamp(min=0)
     span = 2 * torch.maximum(-low, high) if form.symmetric else high - low
@@ -56,6 +73,8 @@ def weight_grid(weight: Tensor, form: Format, axis: int, gain: Tensor | None = N
     ``gain`` is what a fused batch norm multiplies each channel by. It matters only to a
     per-tensor grid, whose channels must share one scale after the batch norm is folded in.
     """
+    if form.group_size is not None:
+        return _grouped(weight, form, form.group_size, 1 - axis)
     low, high = extremes(weight, axis)
     if form.per_channel:
         return _spanning(low, high, form)
@@ -70,52 +89,84 @@ def weight_grid(weight: Tensor, form: Format, axis: int, gain: Tensor | None = N
     return folded._replace(scale=scale, zero=torch.where(dead, own.zero, folded.zero))
 
 
+def _grouped(weight: Tensor, form: Format, size: int, axis: int) -> Grid:
+    rows = weight.movedim(axis, 1).float()
+    # Every grid holds zero, so filling up the last group with zeros changes nothing.
+    padding = [0, 0] * (rows.dim() - 2) + [0, -rows.shape[1] % size]
+    groups = torch.nn.functional.pad(rows, padding).unflatten(1, (-1, size)).flatten(2)
+    shape = (*groups.shape[:2], *[1] * (weight.dim() - 2))
+    low, high = (end.view(shape).movedim(1, axis) for end in (groups.amin(2), groups.amax(2)))
+    return _spanning(low, high, form)._replace(group_size=size, group_axis=axis)
+
+
+def pinned_grid(scale: Tensor, zero: Tensor, form: Format, axis: int) -> Grid:
+    """A grid that was chosen for a weight. Symmetric INT8 does without -128, so signs can flip."""
+    half = 2 ** (form.bits - 1)
+    least = -127 if form.symmetric and form.bits == 8 else -half
+    return Grid(scale.float(), zero.float(), least, half - 1, form.group_size, 1 - axis)
+
+
 def _spanning(low: Tensor, high: Tensor, form: Format) -> Grid:
     if not form.symmetric:
-        return _grid(low, high, form)
+        return grid_between(low, high, form)
     most = 2 ** (form.bits - 1) - 1
     scale = (torch.maximum(-low, high) / most).clamp(min=EPSILON)
     return Grid(scale, torch.zeros_like(scale), -most, most)
 
 
-class _RoundWeight(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
+    """Takes the value of ``rounded``, and hands the gradient to ``values`` where ``inside``."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, grid: Grid, symmetric: bool) -> Tensor:
-        exact = weight.float()
-        steps = (exact / grid.scale).round_() if symmetric else grid.steps(exact)
-        return steps.mul_(grid.scale).to(weight.dtype)
+    def forward(values: Tensor, rounded: Tensor, inside: Tensor | None) -> Tensor:
+        return rounded.detach()  # unlike the tensor itself, this may be changed in place
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[2])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient, None, None
-
-
-def round_weight(weight: Tensor, grid: Grid, form: Format) -> Tensor:
-    """Fake-quantize weights. None is clamped, so the straight-through gradient needs no mask."""
-    rounded: Tensor = _RoundWeight.apply(weight, grid, form.symmetric)
-    return rounded
-
-
-class _RoundActivation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, scale: Tensor, below: Tensor, above: Tensor) -> Tensor:
-        steps = (values.float() / scale).round_()
-        clamped = steps.clamp(below, above)
-        if ctx.needs_input_grad[0]:
-            ctx.save_for_backward((clamped == steps).view(torch.uint8))
-        return clamped.mul_(scale).to(values.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (inside,) = ctx.saved_tensors
-        return gradient * inside, None, None, None
+        return gradient if inside is None else gradient * inside, None, None
+
+
+def _needs_gradient(values: Tensor) -> bool:
+    """A file from ``torch.jit.trace`` cannot hold Python functions."""
+    return values.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+
+
+def round_weight(weight: Tensor, grid: Grid, clamps: bool = True) -> Tensor:
+    """Fake-quantize with a gradient of 1. A symmetric grid that spans the values never clamps."""
+    exact, grid = weight.detach().float(), grid.spread(weight)
+    steps = grid.steps(exact) if clamps else (exact / grid.scale).round_()
+    rounded = steps.mul_(grid.scale).to(weight.dtype)
+    return _StraightThrough.apply(weight, rounded, None) if _needs_gradient(weight) else rounded
 
 
 def round_activation(values: Tensor, grid: Grid) -> Tensor:
     """Fake-quantize activations. The gradient is 1 where nothing was clamped, else 0."""
-    below, above = grid.least - grid.zero, grid.most - grid.zero
-    rounded: Tensor = _RoundActivation.apply(values, grid.scale, below, above)
+    if not _needs_gradient(values):
+        return round_weight(values, grid)
+    steps = (values.detach().float() / grid.scale).round_()
+    clamped = steps.clamp(grid.least - grid.zero, grid.most - grid.zero)
+    inside = (clamped == steps).view(torch.uint8)
+    rounded: Tensor = _StraightThrough.apply(
+        values, clamped.mul_(grid.scale).to(values.dtype), inside
+    )
     return rounded
+
+
+def round_dynamically(values: Tensor, form: Format) -> Tensor:
+    """Fake-quantize on a grid that spans the present values, or those of each token."""
+    exact = values.detach()
+    if form.per_token:
+        low, high = exact.amin(-1, keepdim=True).float(), exact.amax(-1, keepdim=True).float()
+    else:
+        low, high = extremes(exact, None)
+    return round_weight(values, _spanning(low, high, form), clamps=not form.symmetric)
 
 
 # A range is three rows: w * minimum, w * maximum and w, which is 0 until it has seen data and
@@ -131,13 +182,18 @@ def normalized(weighted: Tensor) -> Tensor:
     return weighted / weighted[2].clamp(min=torch.finfo(torch.float32).tiny)
 
 
-def observe_(
-    weighted: Tensor, values: Tensor, form: Format, axis: int | None, fixed: Tensor
-) -> None:
-    """A moving-average min-max observer. It skips a batch that holds NaN or infinity."""
+def has_seen_data(weighted: Tensor) -> bool:
+    return bool(weighted[2, 0] > 0)
+
+
+def range_of_batch(values: Tensor, axis: int | None) -> Tensor:
     low, high = extremes(values.detach(), axis)
-    batch = torch.stack((low, high, torch.ones_like(low))).view(3, -1)
-    before = normalized(weighted)
+    return torch.stack((low, high, torch.ones_like(low))).view(3, -1)
+
+
+def move_range_(weighted: Tensor, batch: Tensor, form: Format, fixed: Tensor) -> None:
+    """A moving-average min-max observer. It skips a batch that holds NaN or infinity."""
+    before, batch = normalized(weighted), batch.to(weighted.device)
     after = torch.where(before[2] > 0, before + form.averaging * (batch - before), batch)
     weighted.copy_(torch.where(batch.isfinite().all() & (fixed == 0), after, weighted))
 
@@ -145,4 +201,4 @@ def observe_(
 def activation_grid(weighted: Tensor, form: Format, axis: int | None, rank: int) -> Grid:
     shape = [] if axis is None else [-1] + [1] * (rank - 1 - axis % rank)
     low, high, _ = normalized(weighted)
-    return _grid(low.view(shape), high.view(shape), form)
+    return grid_between(low.view(shape), high.view(shape), form)

@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from recipemgr.model.calling import device_of
 from recipemgr.model.layers import BatchNorm
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.quantization import layers
-from recipemgr.quantization.flow import Flow
-from recipemgr.quantization.forward import (
-    ATTRIBUTE,
-    PREFIX,
-    Quantizer,
-    Setup,
-    quantizer_of,
-    range_key,
-)
-from recipemgr.quantization.grid import unset_range
-from recipemgr.quantization.placement import Coverage, place
-from recipemgr.quantization.plan import Plan
+from recipemgr.quantization.forward import ATTRIBUTE, Quantizer, Setup, quantizer_of
+from recipemgr.quantization.grid import Grid, unset_range
+from recipemgr.quantization.interception import stop_watching, watch_children
+from recipemgr.quantization.placement.flow import Flow
+from recipemgr.quantization.placement.rules import place
+from recipemgr.quantization.placement.schemes import Coverage
+from recipemgr.quantization.plan import PINNED, PREFIX, Plan, flags_key, pin_keys
 from recipemgr.quantization.policy import Policy
-from recipemgr.quantization.programs import Programs
 
 _HOOKS = "_quantizer_load_hooks"
+_Stored = dict[nn.Module, dict[str, Tensor]]  # the quantizers' buffers in a state dict
 
 
 def quantizers(model: nn.Module) -> Iterator[tuple[str, Quantizer]]:
@@ -41,8 +37,16 @@ def quantizers(model: nn.Module) -> Iterator[tuple[str, Quantizer]]:
 
 
 def policies(model: nn.Module) -> list[Policy]:
-    setups = (setup for _, quantizer in quantizers(model) for setup in quantizer.setups)
-    return list(dict.fromkeys(setup.policy for setup in setups))
+    """In the order in which they were installed, where that matters to any module."""
+    ranks: dict[Policy, int] = {}
+    for _, quantizer in quantizers(model):
+        for index, setup in enumerate(quantizer.setups):
+            ranks[setup.policy] = max(index, ranks.get(setup.policy, 0))
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def members_of(model: nn.Module, policy: Policy) -> list[Quantizer]:
+    return [q for _, q in quantizers(model) if any(s.policy == policy for s in q.setups)]
 
 
 def is_quantizer_key(key: str) -> bool:
@@ -54,24 +58,29 @@ def install(model: nn.Module, policy: Policy) -> list[Quantizer]:
     """Add the quantizers of ``policy``, switched off. Those already there are kept."""
     flow = Flow(model)
     planned = place(flow, Coverage(model, policy))
-    put(model, flow, ((module, policy, plan) for module, plan in planned.items()))
-    return [q for _, q in quantizers(model) if any(s.policy == policy for s in q.setups)]
+    put(model, ((module, policy, plan) for module, plan in planned.items()), flow)
+    return members_of(model, policy)
 
 
-def put(model: nn.Module, flow: Flow, plans: Iterable[tuple[nn.Module, Policy, Plan]]) -> None:
+def put(
+    model: nn.Module, plans: Iterable[tuple[nn.Module, Policy, Plan]], flow: Flow | None = None
+) -> None:
+    """Add a setup for each plan whose module has none of that policy yet."""
     model = unwrap(model)
     modules = dict(named_modules(model))
     device = device_of(model)
     for module, policy, plan in plans:
         quantizer = quantizer_of(module) or module.__dict__.setdefault(ATTRIBUTE, Quantizer(module))
-        if all(setup.policy != policy for setup in quantizer.setups):
-            links = {name: modules[name] for name in filter(None, (plan.norm, *plan.repeats))}
-            setups = [*quantizer.setups, Setup(policy, plan, links)]
-            _arrange(quantizer, setups, device_of(module) or device)
+        if any(setup.policy == policy for setup in quantizer.setups):
+            continue
         if plan.rewrites:
-            quantizer.programs = quantizer.programs or Programs(module)
-            for (arguments, training), traced in flow.traces[module].items():
-                quantizer.programs.learn(module, arguments, training, traced)
+            if plan.functions is None:
+                flow = flow or Flow(model)
+                plan.functions = flow.functions(module)
+            watch_children(module, plan.functions)
+        links = {name: modules[name] for name in filter(None, (plan.norm, *plan.repeats))}
+        setups = [*quantizer.setups, Setup(policy, plan, links)]
+        _arrange(quantizer, setups, device_of(module) or device)
     if _HOOKS not in vars(model):
         vars(model)[_HOOKS] = (
             model.register_load_state_dict_pre_hook(_supply_missing_keys),
@@ -85,8 +94,40 @@ def remove(model: nn.Module, members: Iterable[Quantizer], policy: Policy | None
         _arrange(quantizer, [s for s in quantizer.setups if policy not in (None, s.policy)], None)
     if not policies(model):
         for _, module in named_modules(model):
+            stop_watching(module)
             for handle in vars(module).pop(_HOOKS, ()):
                 handle.remove()
+
+
+def remove_quantizers(model: nn.Module) -> None:
+    """Make the model a float one again. Its weights were never rounded."""
+    remove(model, [q for _, q in quantizers(model)])
+
+
+def pin(quantizer: Quantizer, path: str, grid: Grid) -> None:
+    """Round a weight on ``grid`` from now on, instead of on one that spans its values."""
+    _pin_for(quantizer, path, quantizer.setup)
+    for key, part in zip(pin_keys(path), (grid.scale, grid.zero), strict=True):
+        quantizer.buffer(key).copy_(part.detach().reshape(quantizer.buffer(key).shape))
+
+
+def _pin_for(quantizer: Quantizer, path: str, owner: Setup | None) -> None:
+    """A weight has one stored grid at most, which serves one setup."""
+    for key in pin_keys(path):
+        quantizer.module._buffers.pop(key, None)
+    for setup in quantizer.setups:
+        others = [pinned for pinned in setup.plan.pinned if pinned != path]
+        setup.plan.pinned = tuple(sorted([*others, path] if setup is owner else others))
+    _arrange(quantizer, quantizer.setups, device_of(quantizer.module))
+
+
+def move(quantizer: Quantizer, module: nn.Module) -> None:
+    """Hand a quantizer and its state to the module that has replaced its own."""
+    setups, buffers = quantizer.setups, dict(quantizer.module._buffers)
+    _arrange(quantizer, [], None)
+    module._buffers.update({key: b for key, b in buffers.items() if key.startswith(PREFIX)})
+    quantizer.module, quantizer.acts, vars(module)[ATTRIBUTE] = module, False, quantizer
+    _arrange(quantizer, setups, device_of(module))
 
 
 def _arrange(quantizer: Quantizer, setups: list[Setup], device: torch.device | None) -> None:
@@ -95,23 +136,35 @@ def _arrange(quantizer: Quantizer, setups: list[Setup], device: torch.device | N
     old = {k: module._buffers.pop(k) for k in list(module._buffers) if k.startswith(PREFIX)}
     for index, setup in enumerate(setups):
         flags = old.get(setup.key, torch.zeros(3, dtype=torch.float32, device=device))
-        setup.key = f"{PREFIX}flags{index or ''}"
+        setup.key = flags_key(index)
         module.register_buffer(setup.key, flags)
-        for name, site in setup.plan.sites.items():
-            key = range_key(name, site)
-            module.register_buffer(key, old.get(key, unset_range(site.channels, device)))
+        for name, key in setup.plan.range_keys().items():
+            unset = unset_range(setup.plan.sites[name].channels, device)
+            module.register_buffer(key, old.get(key, unset))
+        for path in setup.plan.pinned:
+            for key, part in zip(
+                pin_keys(path), _derived_grid(quantizer, setup, path), strict=True
+            ):
+                module.register_buffer(key, old.get(key, part))
     quantizer.setups = setups
     quantizer.refresh(force=True)
     if not quantizer.acts and any(_needs_forward(module, setup.plan) for setup in setups):
         quantizer.inner, quantizer.acts = vars(module).get("forward"), True
-        vars(module).update(forward=quantizer, _replicate_for_data_parallel=quantizer.replicate)
+        vars(module).update(quantizer.overrides())
     # If something has wrapped the quantizer since, it stays, and passes calls through.
     if not setups and (not quantizer.acts or vars(module).get("forward") is quantizer):
         vars(module).pop(ATTRIBUTE, None)
-        if quantizer.acts:
-            del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
+        for name in quantizer.overrides() if quantizer.acts else ():
+            vars(module).pop(name, None)
         if quantizer.inner is not None:
             vars(module)["forward"] = quantizer.inner
+
+
+def _derived_grid(quantizer: Quantizer, setup: Setup, path: str) -> tuple[Tensor, Tensor]:
+    unpinned = dataclasses.replace(setup, plan=dataclasses.replace(setup.plan, pinned=()))
+    weight = getattr(*layers.holder_of(quantizer.module, path))
+    scale, zero, *_ = quantizer.weight_grid(unpinned, path, weight)
+    return scale.contiguous(), zero.contiguous()
 
 
 def _needs_forward(module: nn.Module, plan: Plan) -> bool:
@@ -122,9 +175,55 @@ def _needs_forward(module: nn.Module, plan: Plan) -> bool:
 def _supply_missing_keys(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A complete float state dict switches the quantizers off. A partial one leaves them."""
     if all(prefix + name in state for name, _ in model.named_parameters()):
+        stored = _stored_buffers(model, state, prefix)
+        _follow_stored_sites(model, stored)
+        _follow_stored_pins(stored)
         for name, buffer in model.named_buffers(remove_duplicate=False):
             if is_quantizer_key(name):
                 state.setdefault(prefix + name, torch.zeros_like(buffer))
+
+
+def _stored_buffers(model: nn.Module, state: Mapping[str, Any], prefix: str) -> _Stored:
+    modules = dict(model.named_modules())
+    stored: _Stored = {module: {} for module in modules.values()}
+    for key, value in state.items():
+        name, _, buffer = key.removeprefix(prefix).rpartition(".")
+        if key.startswith(prefix) and is_quantizer_key(key) and name in modules:
+            stored[modules[name]][buffer] = value
+    return stored
+
+
+def _follow_stored_sites(model: nn.Module, stored: _Stored) -> None:
+    """Put the sites where a state dict has its ranges: another release may have placed them."""
+    ranges = {module: _range_names(own) for module, own in stored.items() if flags_key(0) in own}
+    if all(names == _range_names(m._buffers) and quantizer_of(m) for m, names in ranges.items()):
+        return
+    members = [quantizer for _, quantizer in quantizers(model)]
+    saved = {s.policy for q in members for s in q.setups if s.key in stored[q.module]}
+    used, flow = policies(model), Flow(model)
+    for quantizer in members:
+        _arrange(quantizer, [], None)
+    for policy in used:
+        known = {m: sorted(names) for m, names in ranges.items()} if policy in saved else None
+        planned = place(flow, Coverage(model, policy), known)
+        put(model, ((module, policy, plan) for module, plan in planned.items()), flow)
+
+
+def _range_names(buffers: Iterable[str]) -> set[str]:
+    names = {key.removeprefix(PREFIX) for key in buffers if key.startswith(PREFIX)}
+    return {n for n in names if not n.startswith("flags") and not n.endswith(PINNED)}
+
+
+def _follow_stored_pins(stored: _Stored) -> None:
+    for module, own in stored.items():
+        if (quantizer := quantizer_of(module)) is None:
+            continue
+        for path in {path for setup in quantizer.setups for path in setup.plan.weights}:
+            key = pin_keys(path)[0]
+            if key in own or key in module._buffers:
+                users = [setup for setup in quantizer.setups if path in setup.plan.weights]
+                on = [setup for setup in users if setup.key in own and own[setup.key][0]]
+                _pin_for(quantizer, path, (on or users)[-1] if key in own else None)
 
 
 def _follow_loaded_flags(model: nn.Module, _: Mapping[str, Any]) -> None:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import re
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from recipemgr.model.layers import (
     EMBEDDINGS,
@@ -20,21 +23,35 @@ from recipemgr.model.layers import (
     width_of,
 )
 
-Kind = Literal["conv", "linear", "norm", "relu", "pool", "max", "softmax", "passive", "other"]
+Kind = Literal[
+    "conv", "linear", "attention", "norm", "layer_norm", "relu", "activation", "pool", "max",
+    "softmax", "passive", "other",
+]  # fmt: skip
 POOLS = ("pool", "max")
 
 # These only move, drop or score values. The last three are torchvision's and timm's.
 _PASSIVE = {"Identity", "Flatten", "Unflatten", "_DropoutNd", "_Loss"}
 _PASSIVE |= {"Permute", "StochasticDepth", "DropPath"}
 _POOLS = {"_AvgPoolNd", "_AdaptiveMaxPoolNd", "_AdaptiveAvgPoolNd"}
+# The activations that have integer kernels, besides ReLU.
+_ACTIVATIONS = (nn.SiLU, nn.Hardswish, nn.Sigmoid, nn.Hardsigmoid, nn.LeakyReLU)
+# Each library has its own classes for these, so they are told by name.
+_FROZEN_NORM = re.compile("FrozenBatchNorm")
+_LAYER_NORM = re.compile(r"(layer|rms)norm(\dd)?$", re.IGNORECASE)
 
 
 def kind_of(module: nn.Module) -> Kind:
     names = set(class_names(module))
     if isinstance(module, Conv):
         return "conv"
-    if isinstance(module, BatchNorm):
+    if isinstance(module, BatchNorm) or any(map(_FROZEN_NORM.search, names)):
         return "norm"
+    if any(map(_LAYER_NORM.search, names)):
+        return "layer_norm"
+    if isinstance(module, nn.MultiheadAttention):
+        return "attention"
+    if isinstance(module, _ACTIVATIONS):
+        return "activation"
     if isinstance(module, (nn.ReLU, nn.ReLU6)):
         return "relu"
     if isinstance(module, (nn.Softmax, nn.LogSoftmax)):
@@ -84,7 +101,7 @@ def per_channel_width(module: nn.Module, side: Side) -> Width | None:
 
 def gain_of(norm: Any) -> Tensor:
     """What a batch norm multiplies each channel by, once it is folded."""
-    gain = torch.rsqrt(norm.running_var.float() + norm.eps)
+    gain = torch.rsqrt(norm.running_var.float() + getattr(norm, "eps", 1e-5))
     return gain if norm.weight is None else gain * norm.weight.detach()
 
 
@@ -103,3 +120,36 @@ def stand_in(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
         name, _, rest = path.partition(".")
         twin.__dict__[name] = stand_in(getattr(twin, name), {rest: value}) if rest else value
     return twin
+
+
+def changed(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any]) -> Any:
+    """``run(module)`` with some attributes changed, which other threads must not see."""
+    if not changes or is_dynamo_compiling():
+        return swapped(module, changes, run)
+    twin = stand_in(module, changes)
+    given = dict(vars(twin))
+    result = run(twin)
+    vars(module).update({k: v for k, v in vars(twin).items() if given.get(k, twin) is not v})
+    return result
+
+
+def swapped(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any]) -> Any:
+    """The same for code that is bound to ``module``, which is changed and then changed back."""
+    if not changes:
+        return run(module)
+    before = {path: _exchange(module, path, value) for path, value in changes.items()}
+    try:
+        return run(module)
+    finally:
+        for path, value in before.items():
+            _exchange(module, path, value)
+
+
+def _exchange(module: nn.Module, path: str, value: Any) -> Any:
+    holder, name = holder_of(module, path)
+    before = getattr(holder, name)
+    if name in holder._parameters:
+        holder._parameters[name] = value
+    else:
+        setattr(holder, name, value)
+    return before

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from recipemgr.model.names import REGEX
+from recipemgr.utils.regexes import matcher
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,14 @@ class Format:
     symmetric: bool = False
     per_channel: bool = False
     averaging: float = 0.01  # how far a range moves towards that of each batch
+    group_size: int | None = None  # a weight has a scale for this many inputs of each channel
+    dynamic: bool = False  # an activation's range is that of the present values
+    per_token: bool = False  # and of each vector along the last axis
+    # Where tokens differ too much for one static range, the quantizer may go by token instead.
+    adaptive: bool = field(default=False, compare=False)
+
+    def by_token(self) -> Format:
+        return Format(self.bits, symmetric=True, dynamic=True, per_token=True)
 
 
 @dataclass(frozen=True)
@@ -25,9 +37,24 @@ class Scheme:
     outputs: Format | None = None
 
 
-def is_under(name: str, ancestor: str) -> bool:
+def lineage(name: str) -> list[str]:
+    """The names of a module's ancestors, from the model itself on, and its own."""
+    return ["", *accumulate(name.split("."), "{}.{}".format)] if name else [""]
+
+
+def _named_ancestor(entry: str, name: str) -> str | None:
+    """The outermost name in the lineage that ``entry`` is, or matches as a ``re:`` pattern."""
+    matches = matcher(entry.removeprefix(REGEX)) if entry.startswith(REGEX) else entry.__eq__
+    return next((ancestor for ancestor in lineage(name) if matches(ancestor)), None)
+
+
+def is_under(name: str, entry: str) -> bool:
     """Whole name parts only: ``layer10`` is not under ``layer1``."""
-    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+    return _named_ancestor(entry, name) is not None
+
+
+def names_exactly(entry: str, name: str) -> bool:
+    return _named_ancestor(entry, name) == name
 
 
 @dataclass(frozen=True)
@@ -54,5 +81,5 @@ class Policy:
         schemes = dict(self.overrides)
         names = [] if self.listed_classes_only else [e for e in schemes if is_under(name, e)]
         if names:
-            return schemes[max(names, key=len)]
+            return schemes[max(names, key=lambda entry: len(_named_ancestor(entry, name) or ""))]
         return next((schemes[entry] for entry in classes if entry in schemes), None)

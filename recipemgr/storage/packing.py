@@ -96,7 +96,7 @@ def _as_integers(weight: Tensor, uses: Sequence[Use]) -> Parts | None:
     parts = {"values": steps.to(torch.int8 if fits else torch.int16), "scale": points.scale}
 
     def rounded(values: Tensor, use: Use) -> Tensor:
-        return grid.round_weight(values, use.grid_of(values), use.format)
+        return grid.round_weight(values, use.grid_of(values))
 
     def is_faithful(attempt: Parts) -> bool:
         unpacked = unpack(attempt, weight.shape).to(weight.dtype)

@@ -16,7 +16,7 @@ from recipemgr.errors import UserError, warn
 from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.names import unwrap
 from recipemgr.quantization import is_quantizer_key
-from recipemgr.quantization.forward import PREFIX
+from recipemgr.quantization.plan import flags_key
 from recipemgr.quantization.policy import Format
 from recipemgr.report import LayerReport, SparsityReport
 from recipemgr.storage import optimizers, weights
@@ -146,7 +146,7 @@ def _quantized_weights(state: Mapping[str, Any], structure: Structure) -> Iterat
     plans_so_far = Counter[str]()  # a module has one buffer of flags for each of its plans
     for module, _, plan in (structure.quantization or {}).get("plans", ()):
         prefix = f"{module}." if module else ""
-        flags = state.get(f"{prefix}{PREFIX}flags{plans_so_far[module] or ''}")
+        flags = state.get(prefix + flags_key(plans_so_far[module]))
         if flags is not None and flags[0]:
             for name, integers in plan.get("weights", {}).items():
                 yield prefix + name, Format(**integers).bits

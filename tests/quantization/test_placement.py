@@ -156,5 +156,6 @@ def test_what_a_layer_stores_on_itself_is_kept():
             return super().forward(x)
 
     layer = quantized(nn.Sequential(Counting(2, 2)), torch.randn(4, 2))[0]
+    calls = layer.calls
     layer(torch.randn(2))
-    assert layer.calls == 2
+    assert layer.calls == calls + 1

@@ -40,8 +40,18 @@ def test_it_says_why_a_layer_is_in_float():
 
 
 def test_it_names_the_code_that_could_not_be_traced():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.head(x + x.relu() if x.sum() > 0 else x)
+
+    (note,) = sparsity_report(quantized(Branching(), torch.ones(3, 4))).notes
+    assert "Branching (the model) stays in float: torch.fx cannot trace" in note
     report = sparsity_report(quantized(LanguageModel(), LanguageModel.input()))
-    assert "LanguageModel (the model) stays in float: torch.fx cannot trace" in report.notes[0]
+    assert not report.notes  # a transformer's adds are meant to be in float
     assert {layer.note for layer in report.layers} == {""}  # each layer also runs on its own
 
 

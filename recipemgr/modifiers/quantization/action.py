@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 
 from recipemgr.errors import RecipeError, nearest, raise_together, warn
 from recipemgr.model.layers import class_names
-from recipemgr.model.names import without_prefixes
+from recipemgr.model.names import REGEX, without_prefixes
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.forecast import Effect
 from recipemgr.quantization import control
 from recipemgr.quantization.calibration import calibrate
-from recipemgr.quantization.install import install, policies, remove
+from recipemgr.quantization.grid import has_seen_data
+from recipemgr.quantization.install import install, members_of, remove
+from recipemgr.quantization.policy import is_under
+from recipemgr.quantization.replaced import NormPlace, follow_replaced_norms, norm_places
 from recipemgr.report import sparsity_report
 from recipemgr.schedule.clock import reached
 
@@ -32,7 +35,8 @@ class Quantize(Action["QuantizationModifier"]):
         super().__init__(spec, context)
         self._policy = spec._policy()
         self._freezes = spec._freezes
-        self._members: list[Quantizer] = []
+        self._installed: list[Quantizer] = []
+        self._norms: list[NormPlace] = []
         self._loader = context.options.get("calibration_dataloader")
         raise_together([*self._unmatched_names(), *self._missing_inputs()])
 
@@ -47,11 +51,15 @@ class Quantize(Action["QuantizationModifier"]):
                 )
         for field, entries, valid, nothing in checks:
             for entry in entries:
-                if entry not in valid and without_prefixes(entry) not in valid:
-                    problem = f"'{entry}' matches {nothing} of the model"
-                    yield RecipeError(
-                        problem, field=field, suggestion=nearest(entry, sorted(valid))
-                    )
+                if entry in valid or without_prefixes(entry) in valid:
+                    continue
+                if entry.startswith(REGEX) and any(is_under(name, entry) for name in modules):
+                    continue
+                hint = "" if field == "submodules" else " (`strict: false` allows that)"
+                longer = sorted(name for name in classes if name.startswith(entry))
+                guess = nearest(entry, sorted(valid)) or next(iter(longer), None)
+                problem = f"'{entry}' matches {nothing} of the model{hint}"
+                yield RecipeError(problem, field=field, suggestion=guess)
 
     def _missing_inputs(self) -> Iterator[RecipeError]:
         model, method = self.context.model, self.spec._fuse_method
@@ -70,15 +78,29 @@ class Quantize(Action["QuantizationModifier"]):
         if method and method not in (done := vars(model).setdefault(_PREPARED, [])):
             getattr(model, method)(**(self.spec.model_fuse_fn_kwargs or {}))
             done.append(method)
-        self._members = install(model, self._policy)
+        self._take(install(model, self._policy))
         plans = [s.plan for q in self._members for s in q.setups if s.policy == self._policy]
         if not any(plan.sites or plan.weights for plan in plans):
             warn("QuantizationModifier finds nothing to quantize")
+
+    @property
+    def _members(self) -> list[Quantizer]:
+        """The modules that the policy has a plan for. Loading a file may put in new quantizers."""
+        if not all(quantizer.setups for quantizer in self._installed):
+            self._take(members_of(self.context.model, self._policy) or self._installed)
+        return self._installed
+
+    def _take(self, members: list[Quantizer]) -> None:
+        self._installed, self._norms = members, norm_places(self.context.model)
+        if self.context.optimizer is not None:
+            for quantizer in members:
+                quantizer.seen_in_eval = {}
 
     def next_update(self) -> int | None:
         return self.at([self.window.start, *self._freezes])
 
     def update(self, epoch: float) -> None:
+        self._norms = follow_replaced_norms(self.context.model, self._norms)
         if self.last_update is None or self._is_off():
             self._start()
         self._freeze(epoch)
@@ -86,7 +108,12 @@ class Quantize(Action["QuantizationModifier"]):
         if trains and reached(self.window.start, self._freezes[0]) and self.last_update is None:
             self._warn_if_uncalibrated("fixes its ranges as soon as it starts")
 
+    def see_gradients(self) -> None:
+        if self.last_update is not None:
+            control.take_ranges_seen_in_eval(self._members)
+
     def after_step(self) -> None:
+        self._norms = follow_replaced_norms(self.context.model, self._norms)
         if self.last_update is None:
             return
         if self._is_off():  # a float checkpoint has been loaded since the start
@@ -107,24 +134,30 @@ class Quantize(Action["QuantizationModifier"]):
         return Effect([layer.name for layer in layers if layer.quantized and layer.name in known])
 
     def _is_off(self) -> bool:
-        return bool(self._members) and self._members[0].active is None
+        return bool(self._members) and not any(quantizer.active for quantizer in self._members)
 
     def _start(self) -> None:
         model = self.context.model
-        if self._policy not in policies(model):  # loading a checkpoint took the quantizers away
-            self._members = install(model, self._policy)
-        was_on = all(q.active and q.active.policy == self._policy for q in self._members)
+        if not members_of(model, self._policy):  # loading a checkpoint took the quantizers away
+            self._take(install(model, self._policy))
+        on = [quantizer.active for quantizer in self._members if quantizer.active]
+        was_on = bool(on) and all(setup.policy == self._policy for setup in on)
         control.switch_on(self._members, self._policy)
         steps = self.spec.num_calibration_steps
         if self._loader is None or steps == 0 or self.context.purpose == "structure":
             return
-        ranges = filter(None, map(control.ranges_of, self._members))
-        seen = [any(map(control.has_seen_data, own)) for own in ranges]
+        has_ranges = any(q.setup.plan.range_keys() for q in self._members if q.active)
+        if has_ranges and not (was_on and self._is_calibrated()):
+            function = self.context.options.get("calibration_function")
+            calibrate(model, self._loader, steps, function, self.spec.calibration_method)
+
+    def _is_calibrated(self) -> bool:
+        ranges = [own.values() for quantizer in self._members if (own := quantizer.ranges())]
+        seen = [any(map(has_seen_data, own)) for own in ranges]
         # Training will feed any observer that has seen no data. One-shot must calibrate them all.
-        enough = any if self.context.purpose == "training" else all
-        if seen and not (was_on and enough(seen)):
-            calibrate(model, self._loader, steps, self.context.options.get("calibration_function"))
-            control.agree_on_ranges(self._members)
+        if self.context.purpose == "training":
+            return not seen or any(seen)
+        return bool(seen) and all(seen)
 
     def _freeze(self, epoch: float) -> None:
         ranges, statistics = (math.isfinite(e) and reached(epoch, e) for e in self._freezes)
@@ -137,17 +170,23 @@ class Quantize(Action["QuantizationModifier"]):
     def _warn_if_uncalibrated(self, because: str) -> None:
         if not control.is_calibrated(self.context.model):
             warn(
-                f"QuantizationModifier {because}, so activations stay in float and the model "
-                "cannot be exported: pass calibration_dataloader="
+                f"QuantizationModifier {because}, so activations stay in float: "
+                "pass calibration_dataloader="
             )
 
+    def _has_come_on(self) -> bool:
+        was_replaced = self.last_update is not None and not self._is_off()
+        return was_replaced or control.has_come_on(self._members, self._policy)
+
     def withdraw(self) -> None:
-        if not control.has_come_on(self._members, self._policy):
+        for quantizer in self._members:
+            quantizer.seen_in_eval = None
+        if not self._has_come_on():
             remove(self.context.model, self._members, self._policy)
 
     def finalize(self) -> None:
-        trained = self.context.optimizer is not None
-        if trained and self._members and not control.has_come_on(self._members, self._policy):
+        control.fill_ranges_seen_in_eval(self._members)
+        if self.context.optimizer is not None and self._members and not self._has_come_on():
             warn(
                 f"QuantizationModifier was to start at epoch {self.window.start:g}, but the run "
                 f"stopped at epoch {self.context.clock.epoch:g} before a step used it, so it had "

@@ -11,10 +11,12 @@ from recipemgr.errors import RecipeError
 from recipemgr.model.names import without_prefixes
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
-from recipemgr.modifiers.fields import Epoch, Index, Many, Name
+from recipemgr.modifiers.fields import Epoch, Index, Many, Name, NameOrPattern
 from recipemgr.modifiers.quantization.action import Quantize
 from recipemgr.modifiers.quantization.schemes import Bits, SchemeField, SchemeSpec, make_format
+from recipemgr.quantization.calibration import DEFAULT_METHOD
 from recipemgr.quantization.policy import Format, Policy, Scheme
+from recipemgr.quantization.statistics import Method
 from recipemgr.schedule.clock import UNSET, reached
 
 _FREEZES = ("disable_quantization_observer_epoch", "freeze_bn_stats_epoch")
@@ -65,14 +67,21 @@ class QuantizationModifier(Modifier):
     num_calibration_steps: Index | None = Field(
         None, description="Batches of `calibration_dataloader` to run at the start; null: all."
     )
+    calibration_method: Method = Field(
+        DEFAULT_METHOD,
+        description="How calibration sets a range: `minmax`, `percentile` or `mse` (least error).",
+    )
 
     scheme: SchemeField = Field(
         None, description="`default`, `deepsparse`, `tensorrt`, or a mapping of formats."
     )
-    scheme_overrides: dict[Name, SchemeField] | None = Field(
-        None, description="Schemes by module or class name. The longest module name has priority."
+    scheme_overrides: dict[NameOrPattern, SchemeField] | None = Field(
+        None,
+        description="Schemes by module name, `re:` pattern or class. The innermost match wins.",
     )
-    ignore: Many[Name] | None = Field(None, description="Module or class names left in float.")
+    ignore: Many[NameOrPattern] | None = Field(
+        None, description="Module names, `re:` patterns or class names left in float."
+    )
     strict: bool = Field(True, description="Whether a name that matches nothing is an error.")
 
     submodules: Many[Name] | None = Field(None, description="Legacy: the subtrees to quantize.")

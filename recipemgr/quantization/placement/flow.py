@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -12,15 +13,35 @@ from torch import fx, nn
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.quantization.forward import quantizer_of
 from recipemgr.quantization.layers import POOLS, holder_of, is_leaf, kind_of, weight_names
-from recipemgr.quantization.operations import name_operands, operands_of, operation_of
-from recipemgr.quantization.tracing import Trace, attribute_reads, outline, trace, usual_outline
+from recipemgr.quantization.placement.operands import (
+    functions_in,
+    name_operands,
+    operands_of,
+    operation_of,
+)
+from recipemgr.quantization.placement.tracing import (
+    Trace,
+    attribute_reads,
+    outline,
+    trace,
+    usual_outline,
+)
+from recipemgr.quantization.plan import Functions
+
+
+class Reach(enum.IntEnum):
+    """What becomes of a value."""
+
+    OUTPUT = 0  # it only feeds the model's output
+    UNKNOWN = 1  # it goes into code that cannot be traced
+    LAYER = 2  # it reaches a layer that has weights
 
 
 @dataclass(eq=False)
 class Call:
     """One use of a layer, or one function in the ``forward`` of ``module``."""
 
-    kind: str  # a layer's kind, an operation, or "unknown"
+    kind: str  # a layer's kind, an operation, "output" or "unknown"
     module: nn.Module | None = None
     is_layer: bool = False
     turn: int = 0  # how many calls of ``module`` came before
@@ -28,6 +49,10 @@ class Call:
     users: list[Call] = field(default_factory=list)
     operand_names: list[str] = field(default_factory=list)
     is_feature: bool = False  # data that layers make or take, as a mask or a shape is not
+    is_plain: bool = False  # features as layers make them, not decoded into boxes or the like
+    reach: Reach = Reach.OUTPUT
+    # The modules that return its result, innermost first, each with its turn.
+    returned_by: list[tuple[nn.Module, int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.kind != "not_data":
@@ -52,14 +77,19 @@ class Flow:
         self._covered: set[nn.Module] = set()
         for _, module in named_modules(model):
             if module not in self._covered and type(module).forward is not nn.Module.forward:
-                self._survey(module)
+                self._survey(module, is_model=module is unwrap(model))
         self._find_features()
+        self._find_reaches()
 
-    def _survey(self, top: nn.Module) -> None:
+    def functions(self, module: nn.Module) -> Functions:
+        traces = self.traces[module].items()
+        return functions_in(module, [(training, found.graph) for (_, training), found in traces])
+
+    def _survey(self, top: nn.Module, is_model: bool) -> None:
         self._callers, self._evaluated = defaultdict(list), Counter()
         arguments = usual_outline(top)
         result = self._enter(top, arguments, [Call("unknown") for _ in arguments[1][1:]], [])
-        Call("unknown", inputs=[result])
+        Call("output", inputs=[result], reach=Reach.OUTPUT if is_model else Reach.UNKNOWN)
         self._count_evaluated(top, arguments)
         for module, stacks in self._callers.items():
             # If evaluation calls it less often, its turns cannot be told apart by counting.
@@ -82,7 +112,8 @@ class Flow:
         graph = both[training].graph if both[not training].graph else None
         if is_leaf(module):
             lone = graph and len(graph.nodes) - len(graph.find_nodes(op="placeholder")) == 2
-            return graph if graph and lone and name_operands(graph, module) else None
+            names = name_operands(graph, module) if graph and lone else {}
+            return graph if any(operation_of(node) != "mul" for node in names) else None
         if obstacle := both[0].obstacle or both[1].obstacle:
             self.obstacles[module] = obstacle
         return graph
@@ -132,7 +163,11 @@ class Flow:
                 values[node] = self._add(call)
         output = graph.output_node()
         result = calls([output.args[0]])[0]
-        return result or self._add(Call("other", inputs=calls(output.all_input_nodes)))
+        if result is None:
+            return self._add(Call("other", inputs=calls(output.all_input_nodes)))
+        if result not in inputs:
+            result.returned_by.append((module, turn))
+        return result
 
     def _add(self, call: Call) -> Call:
         self.calls.append(call)
@@ -157,6 +192,16 @@ class Flow:
             if call.kind != "not_data":
                 call.is_feature |= any(s.is_feature for s in filter(None, call.inputs))
 
+    def _find_reaches(self) -> None:
+        for call in reversed(self.calls):
+            modules = call.module.modules() if call.is_layer and call.module else ()
+            has_weights = any(weight_names(module) for module in modules)
+            onward = max((user.reach for user in call.users), default=Reach.OUTPUT)
+            call.reach = Reach.LAYER if has_weights else onward
+        for call in self.calls:
+            sources = (s is not None and (s.is_plain or s.kind == "unknown") for s in call.inputs)
+            call.is_plain = call.is_layer or (call.kind != "other" and all(sources))
+
 
 def _may_be_an_operation(module: nn.Module) -> bool:
     """Many models wrap a bare add or cat in a module."""
@@ -166,9 +211,7 @@ def _may_be_an_operation(module: nn.Module) -> bool:
 def _trace_unless_replaced(module: nn.Module, arguments: Any, training: bool) -> Trace:
     quantizer = quantizer_of(module)
     replacement = quantizer.inner if quantizer and quantizer.acts else vars(module).get("forward")
-    if replacement is None:
-        return trace(module, arguments, training)
-    inner = inspect.unwrap(replacement)
-    only_wrapped = getattr(inner, "__func__", inner) is inspect.unwrap(type(module).forward)
-    graph = trace(module, arguments, training).graph if only_wrapped else None
-    return Trace(graph, "its forward has been replaced")
+    inner = inspect.unwrap(replacement or type(module).forward)
+    if getattr(inner, "__func__", inner) is not inspect.unwrap(type(module).forward):
+        return Trace(None, "its forward has been replaced")
+    return trace(module, arguments, training)

@@ -1,14 +1,18 @@
-"""Tracing one module's ``forward`` with ``torch.fx``, its children left as calls."""
+"""Tracing one module's ``forward`` with ``torch.fx``, its children left as calls.
+
+A trace only advises, so it may miss a branch or a ``with`` block. It must leave no mark.
+"""
 
 from __future__ import annotations
 
 import builtins
 import copy
+import dataclasses
 import dis
 import inspect
 import itertools
-import operator
 import random
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,56 +56,44 @@ def usual_outline(module: nn.Module) -> Any:
 
 @dataclass
 class Trace:
-    """``graph`` shows the data flow. With an ``obstacle`` it cannot stand in for the code."""
+    """The data flow, or the obstacle that hides it."""
 
     graph: fx.Graph | None
     obstacle: str | None = None
 
 
-def in_place(name: str, target: Any, other: Any) -> Any:
-    return getattr(operator, name)(target, other)
-
-
 class _Value(fx.Proxy):
-    """Unlike fx's own proxy, it keeps ``+=`` apart from ``+``."""
+    """Unlike fx's own proxy, it knows how many parts ``chunk`` gives."""
 
+    def _parts(self) -> int | None:
+        count = self.node.args[1] if len(self.node.args) > 1 else None
+        is_chunk = self.node.target in ("chunk", torch.chunk)
+        return count if is_chunk and isinstance(count, int) else None
 
-for _name in ("iadd", "isub", "imul", "itruediv"):
-    setattr(
-        _Value,
-        f"__{_name}__",
-        lambda self, other, name=_name: self.tracer.create_proxy(
-            "call_function", in_place, (name, self, other), {}
-        ),
-    )
-
-
-def _numeric_modes() -> tuple[bool, int]:
-    torch.autocast_increment_nesting()
-    return torch.is_grad_enabled(), torch.autocast_decrement_nesting()
+    def __len__(self) -> int:
+        if (count := self._parts()) is None:
+            raise fx.proxy.TraceError("it takes the length of a value")
+        return count
 
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
+    trace_asserts = True
+
     def __init__(self, arguments: Any) -> None:
         super().__init__()
-        self.obstacle: str | None = None
         self._arguments = arguments
-        self._modes = _numeric_modes()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        if _numeric_modes() != self._modes:
-            self.obstacle = "its forward switches autocast or gradients"
         return _Value(node, self)
 
-    def create_arg(self, a: Any) -> Any:
-        if isinstance(a, torch.device) or (isinstance(a, dict) and type(a) is not dict):
-            self.obstacle = f"its forward uses a {type(a).__name__}"
-        return super().create_arg(a)
+    def iter(self, obj: Any) -> Iterator[Any]:
+        count = obj._parts() if isinstance(obj, _Value) else None
+        return super().iter(obj) if count is None else iter([obj[i] for i in range(count)])
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         args, kwargs = self._placeholders(self._arguments)
@@ -116,7 +108,7 @@ class _Tracer(fx.Tracer):
         if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](map(self._placeholders, items))
         value = self.create_proxy("placeholder", f"argument_{len(self.graph.nodes)}", (), {})
-        value.node.meta["is_tensor"] = part == TENSOR
+        value.node.meta["outline"] = part
         return value
 
 
@@ -124,45 +116,38 @@ def _isinstance(value: Any, classes: Any) -> bool:
     """A proxy is no tensor, so the built-in would send the trace down the wrong branch."""
     if not builtins.isinstance(value, fx.Proxy) or classes is fx.Proxy:
         return builtins.isinstance(value, classes)
-    if value.node.meta.get("is_tensor"):
+    if value.node.meta.get("outline") == TENSOR:
         return issubclass(Tensor, classes)
     raise fx.proxy.TraceError("it tests the type of a value")
 
 
-def _random_state() -> tuple[Any, ...]:
-    return torch.get_rng_state(), random.getstate(), np.random.get_state()
-
-
 @contextmanager
-def _tracing(forward: Callable[..., Any], tracer: _Tracer) -> Iterator[None]:
+def _tracing(forward: Callable[..., Any]) -> Iterator[None]:
     names = getattr(inspect.unwrap(forward), "__globals__", {})
     ours = names.setdefault("isinstance", _isinstance) is _isinstance
-    before = _random_state()
+    python, numpy = random.getstate(), np.random.get_state()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             yield
     finally:
         if ours:
             del names["isinstance"]
-        after = _random_state()
-        same = torch.equal(before[0], after[0]) and before[1] == after[1]
-        if not (same and all(map(np.array_equal, before[2], after[2]))):
-            tracer.obstacle = "its forward draws random numbers in Python"
-            torch.set_rng_state(before[0])
-            random.setstate(before[1])
-            np.random.set_state(before[2])
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
-def _contents(module: nn.Module) -> list[Any]:
-    """The identities of its attributes, and of the items of those that are collections."""
-
-    def items(value: Any) -> Any:
-        if isinstance(value, (list, set, dict)):
-            return list(map(id, value.values() if isinstance(value, dict) else value))
-        return id(value)
-
-    return [(name, items(value)) for name, value in vars(module).items()]
+def _scratch_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
+    """A copy for a trace to write on. It shares the tensors, and no module or collection."""
+    if module not in copies:
+        twin = copies[module] = stand_in(module, {})
+        for name, value in vars(module).items():
+            is_record = dataclasses.is_dataclass(value) and not isinstance(value, (type, nn.Module))
+            if is_record or isinstance(value, (list, set, dict, types.SimpleNamespace)):
+                vars(twin)[name] = copy.copy(value)
+        for name, child in module._modules.items():
+            if child is not None and not isinstance(child, torch.jit.ScriptModule):
+                twin._modules[name] = _scratch_copy(child, copies)
+    return copies[module]
 
 
 def attribute_reads(module: nn.Module) -> Iterator[str]:
@@ -184,15 +169,11 @@ def attribute_reads(module: nn.Module) -> Iterator[str]:
 
 def trace(module: nn.Module, arguments: Any, training: bool) -> Trace:
     """Trace for arguments of the given ``outline``. The module is left as it was."""
-    own = {k: copy.copy(v) for k, v in vars(module).items() if isinstance(v, (list, set, dict))}
-    twin = stand_in(module, {**own, "training": training})
-    before, tracer = _contents(twin), _Tracer(arguments)
+    twin = _scratch_copy(module, {})
+    twin.training = training
     try:
-        with _tracing(type(module).forward, tracer):
-            graph = tracer.trace(twin)
+        with _tracing(type(module).forward):
+            return Trace(_Tracer(arguments).trace(twin))
     except Exception as error:  # whatever the user's code makes of a proxy
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0]
         return Trace(None, f"torch.fx cannot trace it: {reason[:100]}")
-    if _contents(twin) != before:
-        return Trace(graph, "its forward stores a value or makes a constant tensor")
-    return Trace(graph, tracer.obstacle)

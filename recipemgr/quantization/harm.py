@@ -1,0 +1,87 @@
+"""Comparing a quantized model with its float self, and naming the layers that do the harm."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.errors import warn
+from recipemgr.model.calling import map_tensors, tensors_in
+from recipemgr.model.layers import is_linear
+from recipemgr.quantization.control import rounding_by, suspended
+from recipemgr.quantization.forward import Quantizer
+from recipemgr.quantization.install import quantizers
+from recipemgr.quantization.rounding import Rounding
+
+_WRECKED = 0.5  # the error of an output, relative to its float self
+_MOST_NAMED = 5
+
+
+class _Measuring(Rounding):
+    """Rounds as usual, and keeps each module's worst loss, with what it was of."""
+
+    def __init__(self) -> None:
+        self.losses: dict[Quantizer, tuple[float, str]] = defaultdict(lambda: (0.0, ""))
+
+    def weight(self, quantizer: Quantizer, path: str, weight: Tensor) -> Tensor:
+        rounded = super().weight(quantizer, path, weight)
+        self._note(quantizer, "weight", _loss(weight, rounded, 1))
+        return rounded
+
+    def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
+        rounded = super().activation(quantizer, name, values)
+        axis = -1 if is_linear(quantizer.module) or values.dim() < 2 else 1
+        self._note(quantizer, "activations", _loss(values, rounded, axis))
+        return rounded
+
+    def _note(self, quantizer: Quantizer, what: str, loss: float) -> None:
+        self.losses[quantizer] = max(self.losses[quantizer], (loss, what))
+
+
+def _loss(exact: Tensor, rounded: Tensor, channel_axis: int) -> float:
+    """The relative error of a typical channel or position. A total would show only the largest."""
+    exact, rounded = (
+        torch.atleast_1d(t).float().movedim(channel_axis, 0) for t in (exact, rounded)
+    )
+    error, power = ((t.square().reshape(len(t), -1)) for t in (rounded - exact, exact))
+    shares = ((error.sum(axis) / power.sum(axis)).clamp(max=1).nanmean() for axis in (0, 1))
+    return max(float(share.nan_to_num().sqrt()) for share in shares)
+
+
+def _error(exact: Tensor, rounded: Tensor) -> float:
+    if exact.shape != rounded.shape or not exact.is_floating_point() or exact.numel() < 2:
+        return 0.0
+    finite = exact.isfinite()
+    exact, rounded = (torch.where(finite, t.float(), 0) for t in (exact, rounded))
+    if exact.dim() <= 3 and exact.shape[-1] > 1:  # an offset that logits share means nothing
+        exact, rounded = (t - t.mean(-1, keepdim=True) for t in (exact, rounded))
+    if not exact.any():
+        return 0.0
+    return float(((rounded - exact).norm() / exact.norm()).nan_to_num(torch.inf))
+
+
+def warn_if_wrecked(model: nn.Module, args: Any, kwargs: Any) -> None:
+    """Call the model, which must be in eval mode, with and without its quantizers."""
+
+    def outputs() -> list[Tensor]:
+        given, named = map_tensors((args, kwargs), Tensor.clone)
+        with torch.random.fork_rng(devices=[]):
+            return list(tensors_in(model(*given, **named)))
+
+    with suspended(model):
+        exact = outputs()
+    with rounding_by(model, measuring := _Measuring()):
+        error = max(map(_error, exact, outputs()), default=0.0)
+    if error <= _WRECKED:
+        return
+    losses = sorted(((*measuring.losses[q], name) for name, q in quantizers(model)), reverse=True)
+    worst = [entry for entry in losses[:_MOST_NAMED] if entry[0] >= losses[0][0] / 3]
+    names = ", ".join(f"{name or 'the model'} ({what}, {loss:.0%})" for loss, what, name in worst)
+    warn(
+        f"quantization changes the model's output by {error:.0%} on a calibration batch. The "
+        f"layers that lose the most are {names}. List them under `ignore`, give them more bits "
+        "or a dynamic range under `scheme_overrides`, or train with quantization"
+    )

@@ -1,0 +1,1 @@
+"""Deciding where quantizers go. Traces give advice here, and are never executed."""

@@ -1,0 +1,245 @@
+"""Where a policy puts quantizers, given the data flow.
+
+Each consumer rounds its own input. Consumers of one value see the same data and so hold the
+same range, which lets the export merge them. A layer without weights rounds only where that
+keeps a chain of integer kernels unbroken: not in a transformer, and not on the way to the output.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from recipemgr.model.layers import BatchNorm, output_axis
+from recipemgr.quantization import layers
+from recipemgr.quantization.placement.flow import Call, Flow, Reach
+from recipemgr.quantization.placement.schemes import Coverage
+from recipemgr.quantization.plan import LATER_CALL, OUT_PROJ, PER_CHANNEL, Plan, Site, site_name
+from recipemgr.quantization.policy import Format, Scheme
+
+_MATRIX_PRODUCTS = ("linear", "attention")
+
+
+def place(
+    flow: Flow, coverage: Coverage, stored: Mapping[nn.Module, list[str]] | None = None
+) -> dict[nn.Module, Plan]:
+    """A plan for each module that needs one.
+
+    ``stored`` has the ranges that a state dict holds for some modules. They overrule the rules,
+    which may have changed since it was saved.
+    """
+    placement = _Placement(flow, coverage)
+    calls = [(call, call.module) for call in flow.calls if call.module is not None]
+    for call, module in reversed(calls):
+        placement.inputs(call, module)
+    for call, module in calls:
+        if call.is_layer:
+            placement.weights(call, module)
+            placement.output(call, module)
+    for module, paths in flow.borrowed.items():
+        placement.borrowed(module, paths)
+    for module, ranges in (stored or {}).items():
+        placement.adopt(module, ranges)
+    placement.bookkeeping()
+    return dict(placement.plans)
+
+
+class _Placement:
+    def __init__(self, flow: Flow, coverage: Coverage) -> None:
+        self.flow, self.coverage, self.policy = flow, coverage, coverage.policy
+        self.plans: dict[nn.Module, Plan] = defaultdict(Plan)
+        self._input_formats: dict[Call, Format] = {}
+        self._uncounted: set[nn.Module] = set()
+
+    def inputs(self, call: Call, module: nn.Module) -> None:
+        if call.is_layer:
+            form = self._layer_scheme(call, module).inputs
+            places = [f"input{i}" for i in range(len(layers.input_names(module)))]
+            places += [OUT_PROJ] if call.kind == "attention" else []
+        else:
+            form, places = self.coverage.scheme(module).inputs, call.operand_names
+        if not form or not places or not self._gains_by_rounding(call, module, form):
+            return
+        self._input_formats[call] = form
+        if not self._rounds_afterwards(call, form):
+            for place in places:
+                self._put(module, call.turn, place, form)
+
+    def _gains_by_rounding(self, call: Call, module: nn.Module, form: Format) -> bool:
+        if call.is_layer and self._is_fused_on(call):
+            return False
+        if call.is_layer and (layers.weight_names(module) or self.coverage.is_named(module)):
+            return True
+        if form.dynamic or self.coverage.is_in_transformer(module):
+            return False
+        if call.is_layer:
+            # One range would have to serve all uses of an activation that blocks share.
+            return call.reach > Reach.OUTPUT and not self._is_shared(module)
+        leads_on = call.reach == Reach.LAYER or (call.reach == Reach.UNKNOWN and call.is_plain)
+        return leads_on and module not in self.flow.obstacles and _joins_features(call)
+
+    def _is_shared(self, module: nn.Module) -> bool:
+        return len(self.coverage.names[module]) > 1
+
+    def _next_fused(self, call: Call) -> Call | None:
+        """The batch norm or ReLU that makes one unit with ``call``."""
+        if not self.policy.fuse or len(call.users) != 1:
+            return None
+        user = call.users[0]
+        if user.kind == "norm":
+            folds = call.kind == "conv" and getattr(user.module, "running_var", None) is not None
+            return user if folds else None
+        fuses = user.kind == "relu" and call.kind in ("conv", "linear", "norm", "add")
+        return user if fuses else None
+
+    def _is_fused_on(self, call: Call) -> bool:
+        source = call.inputs[0] if call.inputs else None
+        if source is None or source.kind == "unknown":  # a ReLU loses nothing by going first
+            return self.policy.fuse and call.kind == "relu"
+        return self._next_fused(source) is call
+
+    def _rounds_afterwards(self, call: Call, form: Format) -> bool:
+        """Rounding a maximum is rounding its inputs, so the export moves that grid before it."""
+        source, users = call.inputs[0] if call.inputs else None, list(_consumers(call))
+        if call.kind != "max" or form.per_channel or source is None or len(source.users) > 1:
+            return False
+        return bool(users) and all(self._input_formats.get(user) == form for user in users)
+
+    def _layer_scheme(self, call: Call, module: nn.Module) -> Scheme:
+        named = self.policy.listed_classes_only and self.coverage.override(module)
+        return (
+            Scheme() if call.kind == "unknown" and not named else self.coverage.layer_scheme(module)
+        )
+
+    def _put(self, module: nn.Module, turn: int, place: str, form: Format) -> None:
+        is_operand = not place.startswith(("input", "output"))
+        is_product = layers.kind_of(module) in _MATRIX_PRODUCTS and not is_operand
+        if form.per_token and not is_product:  # only a matrix product has tokens
+            form = dataclasses.replace(form, per_token=False)
+        adapts = is_product and place != "output" and self.coverage.is_in_transformer(module)
+        site = Site(dataclasses.replace(form, adaptive=form.adaptive and adapts))
+        if form.per_channel and not is_operand:
+            width = layers.per_channel_width(module, "out" if place == "output" else "in")
+            site = Site(site.format, *(width or (None, 1)))
+        plan = self.plans[module]
+        plan.sites[site_name(place, turn if turn < self.flow.turns[module] else 0)] = site
+        plan.rewrites |= is_operand
+
+    def weights(self, call: Call, module: nn.Module) -> None:
+        form = self._layer_scheme(call, module).weights
+        if form is None or not (names := layers.weight_names(module)):
+            return
+        plan, fused = self.plans[module], self._next_fused(call)
+        plan.weights = dict.fromkeys(names, form)
+        single = not self.flow.turns[module] and output_axis(module) == 0
+        if fused and fused.module and fused.kind == "norm" and single and not form.per_channel:
+            plan.norm = self.coverage.names[fused.module][0]
+
+    def output(self, call: Call, module: nn.Module) -> None:
+        """Round what a scheme asks for, and what an integer convolution needs behind it."""
+        source = call.inputs[0] if call.inputs else None
+        if source and source.is_layer and self._next_fused(source) is call:
+            return
+        unit = self._unit(call)
+        form = self._layer_scheme(call, module).outputs
+        is_float = self.coverage.is_in_transformer(module) and not layers.weight_names(module)
+        if form and (not is_float or self.coverage.is_named(module)):
+            self._round_behind(unit, form)
+        elif call.kind == "conv" and self._needs_integer_output(call, module):
+            while self._leads_to_layers(unit[-1]):
+                self._round_behind(unit, self._input_formats[call])
+                # An activation between convolutions has an integer kernel too.
+                user, *others = unit[-1].users
+                if others or user.kind != "activation" or self.coverage.is_in_transformer(module):
+                    break
+                unit = [user]
+
+    def _unit(self, call: Call) -> list[Call]:
+        unit = [call]
+        while fused := self._next_fused(unit[-1]):
+            unit.append(fused)
+        return unit
+
+    def _needs_integer_output(self, call: Call, module: nn.Module) -> bool:
+        """TensorRT, which takes symmetric activations, gives float outputs, as do legacy fields."""
+        form, scheme = self._input_formats.get(call), self.coverage.layer_scheme(module)
+        if form is None or scheme.weights is None or self.policy.listed_classes_only:
+            return False
+        return not (form.symmetric or form.dynamic or form.per_channel)
+
+    def _leads_to_layers(self, call: Call) -> bool:
+        return any(user.reach == Reach.LAYER for user in call.users) or any(
+            user.kind in ("activation", "layer_norm") and user.reach == Reach.UNKNOWN
+            for user in call.users
+        )
+
+    def _round_behind(self, unit: list[Call], form: Format) -> None:
+        if all(self._input_formats.get(user) == form for user in _consumers(unit[-1])):
+            return
+        # Rounding before a functional ReLU gives the same grid, if a wider one.
+        for part in reversed(unit):
+            own = [(part.module, part.turn)] if part.is_layer and part.module else []
+            for module, turn in (*own, *part.returned_by):
+                if layers.weight_names(module) or not self._is_shared(module):
+                    if part.users:
+                        self._put(module, turn, "output", form)
+                    return
+            if part.kind == "norm":  # nothing may come between it and its convolution
+                return
+
+    def borrowed(self, module: nn.Module, paths: set[str]) -> None:
+        for path in sorted(paths):
+            if form := self.coverage.layer_scheme(layers.holder_of(module, path)[0]).weights:
+                self.plans[module].weights[path] = form
+
+    def adopt(self, module: nn.Module, ranges: list[str]) -> None:
+        """Give ``module`` a site for each stored range, and no other static one."""
+        if self.coverage.exclusion(module):
+            return
+        plan = self.plans[module]
+        placed, plan.sites, plan.rewrites = plan.sites, {}, False
+        for name in (key.removesuffix(PER_CHANNEL) for key in ranges):
+            place, _, call = name.rpartition(LATER_CALL)
+            place, turn = (place, int(call) - 1) if call.isdigit() else (name, 0)
+            is_operand = not place.startswith(("input", "output"))
+            scheme = (self.coverage.scheme if is_operand else self.coverage.layer_scheme)(module)
+            form = scheme.outputs if place == "output" else scheme.inputs
+            if form := placed[name].format if name in placed else form:
+                self._put(module, turn, place, form)
+        plan.sites |= {name: site for name, site in placed.items() if site.format.dynamic}
+        if _has_later_calls(placed) and not _has_later_calls(plan.sites):
+            self._uncounted.add(module)
+
+    def bookkeeping(self) -> None:
+        """Plans for the modules that round nothing themselves."""
+        for counter, modules in self.flow.repeats.items():
+            rounding = [m for m in modules if m in self.plans and self.plans[m].sites]
+            if counted := [m for m in rounding if m not in self._uncounted]:
+                self.plans[counter].repeats = [self.coverage.names[m][0] for m in counted]
+        for module in self.coverage.names:
+            covered = self.coverage.scheme(module).inputs is not None
+            if covered and module in self.flow.obstacles:
+                is_float = self.coverage.is_in_transformer(module)
+                self.plans[module].obstacle = None if is_float else self.flow.obstacles[module]
+            if isinstance(module, BatchNorm) or layers.slow_path(module):
+                self.plans[module].bystander = self.coverage.exclusion(module) is not None
+
+
+def _has_later_calls(sites: Mapping[str, Site]) -> bool:
+    return any(name.rpartition(LATER_CALL)[2].isdigit() for name in sites)
+
+
+def _joins_features(call: Call) -> bool:
+    """Arithmetic with a mask, a bias, a layer scale or a number is left exact."""
+    features = [source is not None and source.is_feature for source in call.inputs]
+    if call.kind in ("add", "mul"):
+        return all(features) and all(user.kind != "softmax" for user in call.users)
+    return any(features)
+
+
+def _consumers(call: Call) -> Iterator[Call]:
+    for user in call.users:
+        yield from _consumers(user) if user.kind == "passive" else [user]

@@ -1,0 +1,69 @@
+"""The scheme that a policy gives to each module of a model."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from torch import nn
+
+from recipemgr.model.layers import class_names
+from recipemgr.model.names import named_modules
+from recipemgr.quantization import layers
+from recipemgr.quantization.policy import Policy, Scheme, lineage, names_exactly
+
+
+class Coverage:
+    def __init__(self, model: nn.Module, policy: Policy) -> None:
+        self.policy = policy
+        self.names: dict[nn.Module, list[str]] = defaultdict(list)
+        self._classes: dict[str, list[str]] = {}
+        # Under each name: how many layers are of transformers (True), and how many batch norms.
+        self._norms: dict[str, Counter[bool]] = defaultdict(Counter)
+        for name, module in named_modules(model):
+            self.names[module].append(name)
+            above = self._classes[name.rpartition(".")[0]] if name else []
+            self._classes[name] = [*class_names(module), *above]
+            if (kind := layers.kind_of(module)) in ("norm", "layer_norm", "attention"):
+                for ancestor in lineage(name):
+                    self._norms[ancestor][kind != "norm"] += 1
+
+    def exclusion(self, module: nn.Module) -> str | None:
+        """A module with several names is ignored under any, and is inside under any."""
+        names = self.names[module]
+        if not any(map(self.policy.includes, names)):
+            return "outside the recipe's submodules"
+        entries = filter(None, (self.policy.ignoring(n, self._classes[n]) for n in names))
+        return next((f"ignored by the recipe ({entry})" for entry in entries), None)
+
+    def override(self, module: nn.Module) -> Scheme | None:
+        if self.policy.listed_classes_only:
+            return self.policy.override("", class_names(module))
+        found = (self.policy.override(name, self._classes[name]) for name in self.names[module])
+        return next(filter(None, found), None)
+
+    def is_named(self, module: nn.Module) -> bool:
+        """Whether an override names this very module, or its class."""
+        return any(
+            entry in class_names(module) or any(names_exactly(entry, n) for n in self.names[module])
+            for entry, _ in self.policy.overrides
+        )
+
+    def is_in_transformer(self, module: nn.Module) -> bool:
+        """Whether the nearest norms around it are mostly layer norms, and not batch norms."""
+        around = reversed(lineage(self.names[module][0]))
+        norms = next((self._norms[name] for name in around if name in self._norms), Counter())
+        return norms[True] >= max(1, norms[False])
+
+    def scheme(self, module: nn.Module) -> Scheme:
+        """For the functions in its forward."""
+        if self.exclusion(module):
+            return Scheme()
+        return self.override(module) or self.policy.scheme
+
+    def layer_scheme(self, module: nn.Module) -> Scheme:
+        kind, override = layers.kind_of(module), self.override(module)
+        unlisted = self.policy.listed_classes_only and kind not in layers.POOLS
+        # A softmax often takes masked scores, whose range leaves nothing of the others.
+        if kind == "passive" or (override is None and (unlisted or kind == "softmax")):
+            return Scheme()
+        return self.scheme(module)
