@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from recipemgr.model.layers import is_box_decoder
 from recipemgr.model.names import Targets
 from recipemgr.quantization import layers
 from recipemgr.quantization.control import is_calibrated
@@ -122,6 +123,8 @@ def _why_float(module: nn.Module, attribute: str, coverages: list[Coverage]) -> 
             if computed
             else f"no integer form for this {type(module).__name__}"
         )
+    if is_box_decoder(module):
+        return "it decodes boxes, which must stay exact"
     if any(coverage.layer_scheme(module).weights for coverage in coverages):
         return "quantization has not started for it"
     return coverages[-1].exclusion(module) or "its scheme leaves weights in float"

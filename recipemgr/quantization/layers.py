@@ -18,6 +18,7 @@ from recipemgr.model.layers import (
     Side,
     Width,
     class_names,
+    is_frozen_norm,
     is_linear,
     is_prunable,
     width_of,
@@ -36,7 +37,6 @@ _POOLS = {"_AvgPoolNd", "_AdaptiveMaxPoolNd", "_AdaptiveAvgPoolNd"}
 # The activations that have integer kernels, besides ReLU.
 _ACTIVATIONS = (nn.SiLU, nn.Hardswish, nn.Sigmoid, nn.Hardsigmoid, nn.LeakyReLU)
 # Each library has its own classes for these, so they are told by name.
-_FROZEN_NORM = re.compile("FrozenBatchNorm")
 _LAYER_NORM = re.compile(r"(layer|rms)norm(\dd)?$", re.IGNORECASE)
 
 
@@ -44,7 +44,7 @@ def kind_of(module: nn.Module) -> Kind:
     names = set(class_names(module))
     if isinstance(module, Conv):
         return "conv"
-    if isinstance(module, BatchNorm) or any(map(_FROZEN_NORM.search, names)):
+    if isinstance(module, BatchNorm) or is_frozen_norm(module):
         return "norm"
     if any(map(_LAYER_NORM.search, names)):
         return "layer_norm"

@@ -68,6 +68,7 @@ class Policy:
     fuse: bool = True
     # The overrides list the only classes to quantize; ``scheme`` serves adds, cats and pools.
     listed_classes_only: bool = False
+    tensorrt: bool = field(default=False, compare=False)  # the export is meant for it
 
     def includes(self, name: str) -> bool:
         return self.within is None or any(is_under(name, top) for top in self.within)

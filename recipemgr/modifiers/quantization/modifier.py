@@ -166,6 +166,7 @@ class QuantizationModifier(Modifier):
             tuple((without_prefixes(name), (own or scheme).resolved()) for name, own in overrides),
             ignore=tuple(map(without_prefixes, self.ignore or ())),
             fuse=self._fuses(scheme.target_hardware == "tensorrt"),
+            tensorrt=scheme.target_hardware == "tensorrt",
         )
 
     def _legacy_format(self, kind: str, symmetric: bool) -> Format:
@@ -198,6 +199,7 @@ class QuantizationModifier(Modifier):
             within=tuple(map(without_prefixes, self.submodules)) if self.submodules else None,
             fuse=self._fuses(self.tensorrt),
             listed_classes_only=True,
+            tensorrt=self.tensorrt,
         )
 
     def attach(self, context: Context) -> Action[Any]:
