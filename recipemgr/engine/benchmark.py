@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,9 +14,9 @@ from recipemgr.engine.signature import ValueInfo
 from recipemgr.errors import UserError, nearest
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.onnx_runtime import open_session
+from recipemgr.utils.timing import in_turns
 
 _USUAL_SIDE, _USUAL_LENGTH = 224, 128  # of an image, and of a sequence
-_TURN = 0.05  # seconds
 
 
 @dataclass(frozen=True)
@@ -66,20 +64,6 @@ def _usual_shape(value: ValueInfo, named: Mapping[str, int], batch_size: int | N
         axis if isinstance(axis, int) else named.get(axis or "", default)
         for axis, default in zip(value.shape, usual, strict=False)
     ]
-
-
-def in_turns(contenders: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """The median seconds of each. They take turns, so that a change in the load hits all."""
-    times: list[list[float]] = [[] for _ in contenders]
-    deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline or min(map(len, times)) < 5:
-        for contender, own in zip(contenders, times, strict=True):
-            contender()  # off the clock, as the one before has taken the caches
-            end = time.perf_counter() + _TURN
-            while (start := time.perf_counter()) < end:
-                contender()
-                own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
 
 
 def compare(
