@@ -40,6 +40,18 @@ def test_a_teacher_on_another_accelerator_than_its_student_stays(device, tag):
     assert devices(teacher) == {device}
 
 
+def test_a_teacher_does_not_follow_offloaded_weights(device):
+    student, teacher = MLP(), MLP()
+    pytest.importorskip("accelerate").cpu_offload(student.fc1, torch.device("cpu"))
+    optimizer = torch.optim.SGD(student.fc2.parameters())
+    run = Training(
+        entry("DistillationModifier"), student, lambda _: optimizer, distillation_teacher=teacher
+    )
+    x = torch.randn(4, 16)
+    run.optimizer.loss_update(x.sum(), student_outputs=student(x), student_inputs=x)
+    assert devices(teacher) == {x.device}
+
+
 def test_a_teacher_that_does_not_fit_stays_on_the_cpu(device):
     if device.type != "cuda":
         pytest.skip("only CUDA's memory can be limited")

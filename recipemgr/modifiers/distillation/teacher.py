@@ -140,6 +140,7 @@ class _GivenTeacher:
         self._student_device = device_of(student)  # when last seen
         # Accelerate's hooks send the inputs to where they have put each layer.
         self._stays = any(hasattr(layer, "_hf_hook") for layer in module.modules())
+        self._stays |= any(map(is_sharded, module.parameters()))
 
     def prepare(self, batch: Any) -> Any:
         """Bring the teacher to the student, and return the student's ``batch`` in its type.
@@ -160,6 +161,8 @@ class _GivenTeacher:
         before, now = self._student_device, device_of(self._student)
         self._student_device = now
         if self._stays or present == now or present not in (CPU, before):
+            return
+        if now is not None and now.type == "meta":  # the student's first layer is offloaded
             return
         try:
             move_module(self.module, now, None)
