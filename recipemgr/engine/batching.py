@@ -15,7 +15,7 @@ from recipemgr.engine.kernels.views import ceil_div
 from recipemgr.engine.lowering import RULES
 
 _LARGEST_STORED = 2**21  # bytes of a piece's largest tensor
-_SMALLEST_SHARE = 2**19  # less than this for each thread is not worth waking it
+_SMALLEST_SHARE = 2**20  # less than this for each thread is not worth waking it
 _NORMS = ("Softmax", "LayerNormalization", "RMSNormalization")
 _TAKE_A_SHAPE = ("Reshape", "Expand", "Resize")
 

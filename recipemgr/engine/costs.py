@@ -7,6 +7,7 @@ figures are for one vector of outputs, which makes them much alike from one CPU 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from recipemgr.engine.graph.layers import Layer
 from recipemgr.engine.kernels import packing
@@ -19,6 +20,7 @@ CROSSING_A_BYTE = 0.6  # to copy a tensor out, and for the other side to rearran
 COPY_A_BYTE = 0.15  # of the caller's inputs and outputs
 LEAST_SAVING = 0.1  # the share of the time that the engine must be expected to save
 
+_WORTH_THREADS = 2_000_000, 200_000  # of a run, and of its mean layer
 _RUNTIME_NODE = 5_000  # what ONNX Runtime takes to start any kernel
 _MEMORY_BYTES_A_CYCLE = 16  # weights that are used once come no faster
 
@@ -69,6 +71,12 @@ def runtime_cycles(layer: Layer, columns: int, target: Target) -> float:
     cycles = columns / target.lanes * (weights * each + layer.channels * 4)
     memory = weights * (1 if layer.is_quantized else 4) / _MEMORY_BYTES_A_CYCLE
     return _RUNTIME_NODE + max(cycles, memory)
+
+
+def is_worth_threads(layer_cycles: Sequence[float]) -> bool:
+    """Waking a thread takes time, and so does handing each layer's output to another core."""
+    whole, each = _WORTH_THREADS
+    return sum(layer_cycles) > max(whole, each * len(layer_cycles))
 
 
 def could_gain(layer: Layer, target: Target) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from recipemgr.engine.graph.shapes import Facts, TensorType
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.memory import Workspaces
 from recipemgr.engine.plans import Plan, Planner, whole_file
-from recipemgr.engine.programs import ShapeMismatch
+from recipemgr.engine.programs import ShapeMismatch, together
 from recipemgr.engine.regions import run_session
 from recipemgr.errors import warn
 from recipemgr.utils.onnx_runtime import open_session
@@ -105,18 +105,11 @@ class Dispatcher:
     ) -> list[Any]:
         waiting, results = iter(list(enumerate(route.pieces))), {}
 
-        def take() -> None:
+        def take(_: int) -> None:
             for number, (plan, images) in waiting:
                 own = {name: array[images] for name, array in feeds.items()}
                 results[number] = self._run_plan(plan, names, own)
 
-        self._together(take, route.takers)
+        together(take, route.takers, self.helpers)
         in_order = (results[number] for number in sorted(results))
         return [np.concatenate(parts) for parts in zip(*in_order, strict=True)]
-
-    def _together(self, job: Callable[[], None], threads: int) -> None:
-        others = [self.helpers.submit(job) for _ in range(threads - 1)]
-        job()
-        for other in others:
-            if not other.cancel():
-                other.result()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from recipemgr.engine import placement
+from recipemgr.engine import costs, placement
 from recipemgr.engine.graph.layers import find_layers
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
@@ -90,7 +90,8 @@ class Planner:
             if not native:
                 return whole_file(refused)
             fusable = fusable_values(nodes, native, facts)
-            lowering = Lowering(facts, self.layers, fusable, self.target, threads)
+            used = threads if self._is_worth_threads(native, facts) else 1
+            lowering = Lowering(facts, self.layers, fusable, self.target, used)
             count = len(refused)
             parts = list(_lowered(lowering, nodes, native, refused))
             stretches = [part for part in parts if isinstance(part, Stretch)]
@@ -113,6 +114,13 @@ class Planner:
         known = {name: facts.value(name) for name in self.graph.outputs if facts.is_known(name)}
         kernels = {step.node: step.family for step in steps}
         return Plan(stages, arena, refused, kernels, known, lowering.packed)
+
+    def _is_worth_threads(self, native: set[Node], facts: Facts) -> bool:
+        cycles = [
+            costs.engine_cycles(self.layers[node], placement.columns_of(node, facts), self.target)
+            for node in native & self.layers.keys()
+        ]
+        return self._everything or costs.is_worth_threads(cycles)
 
 
 def whole_file(refused: dict[Node, str]) -> Plan:

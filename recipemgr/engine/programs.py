@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.jit import Argument, compiled
-from recipemgr.engine.kernels.runner import RunnerKernel, yield_function
+from recipemgr.engine.kernels.runner import PROGRESS_BYTES, RunnerKernel, yield_function
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, View
 from recipemgr.engine.lowering.context import Stretch
@@ -22,14 +22,20 @@ _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # which releas
 
 
 class _Bound(NamedTuple):
-    """A program in one workspace. ``starts`` has the runner's arguments for each thread."""
+    """A program in one workspace.
+
+    Attributes:
+        orders: The runner's arguments, for each thread.
+        entries: For each thread, the addresses of those and of its scratch memory.
+        memory: All else that an address points into.
+    """
 
     imports: list[tuple[str, Array]]
     exports: list[tuple[str, Array]]
-    counters: Array
-    starts: Array
+    progress: Array
+    orders: Array
     entries: list[tuple[int, int]]
-    tables: tuple[Array, ...]
+    memory: tuple[Array, ...]
 
 
 class Program:
@@ -74,71 +80,62 @@ class Program:
         arguments = self._arguments + self._in_arena * workspace.arena.ctypes.data
         addresses = arguments.ctypes.data + 8 * self._first_arguments
         calls = np.column_stack([self._kernels, addresses]).astype(np.int64, order="C")
-        counters = np.zeros((len(self._step_nodes), self._threads + 1), np.int64)
-        shared = [calls.ctypes.data, self._parts.ctypes.data, counters.ctypes.data, len(counters)]
-        starts = np.array(
-            [[*shared, self._threads, me, yield_function()] for me in range(self._threads)],
-            np.int64,
+        progress = np.zeros((self._threads, PROGRESS_BYTES // 8), np.int64)
+        tables = [table.ctypes.data for table in (calls, self._parts, progress)]
+        shared = [*tables, 0, len(self._step_nodes), self._threads]
+        orders = np.array(
+            [[*shared, me, yield_function()] for me in range(self._threads)], np.int64
         )
-        entries = [
-            (s.ctypes.data, own.ctypes.data)
-            for s, own in zip(starts, workspace.scratch, strict=False)
-        ]
-        bound = _Bound(
-            arrays(self._imports),
-            arrays(self._exports),
-            counters,
-            starts,
-            entries,
-            (arguments, calls, workspace.arena, *workspace.scratch),
+        each = zip(orders, workspace.scratch, strict=False)
+        entries = [(order.ctypes.data, scratch.ctypes.data) for order, scratch in each]
+        memory = (arguments, calls, workspace.arena, *workspace.scratch)
+        return _Bound(
+            arrays(self._imports), arrays(self._exports), progress, orders, entries, memory
         )
-        workspace.bound[self] = bound
-        return bound
 
     def run(self, values: dict[str, Array], workspace: Workspace, helpers: Executor) -> None:
-        bound = workspace.bound.get(self) or self._bind(workspace)
-        for name, array in bound.imports:
-            _copy_in(array, values[name], name)
+        """Read the inputs from ``values``, and add the outputs to it."""
+        bound = workspace.bound.get(self) or workspace.bound.setdefault(self, self._bind(workspace))
+        _copy_in(bound, values)
+        bound.progress.fill(0)
         self._launch(bound, helpers)
         for name, array in bound.exports:
             values[name] = array.copy()
 
-    def _launch(self, bound: _Bound, helpers: Executor) -> None:
-        bound.counters.fill(0)
-        others = [helpers.submit(self._help, bound, entry) for entry in bound.entries[1:]]
-        self._runner(*bound.entries[0])
-        for other in others:
-            if not other.cancel():
-                other.result()
-
-    def _help(self, bound: _Bound, entry: tuple[int, int]) -> None:
-        """Holding ``bound`` keeps the memory alive, even if the caller is interrupted."""
-        self._runner(*entry)
-
     def timed(
         self, values: dict[str, Array], workspace: Workspace, helpers: Executor
     ) -> Iterator[tuple[Node, float]]:
-        """Run, one step at a time, and give the seconds of each."""
+        """Run one step at a time, and give the seconds of each."""
         bound = self._bind(workspace)
-        del workspace.bound[self]
-        for name, array in bound.imports:
-            _copy_in(array, values[name], name)
-        bound.starts[:, 3] = 1
-        for node in self._step_nodes:
+        _copy_in(bound, values)
+        for step, node in enumerate(self._step_nodes):
+            bound.orders[:, 3:5] = step, step + 1
             start = time.perf_counter()
-            self._launch(bound._replace(counters=bound.counters[0]), helpers)
+            self._launch(bound, helpers)
             yield node, time.perf_counter() - start
-            bound.starts[:, 1] += 8 * self._threads
         values.update((name, array.copy()) for name, array in bound.exports)
+
+    def _launch(self, bound: _Bound, helpers: Executor) -> None:
+        # Each thread holds ``bound``, which keeps the memory alive if the caller is interrupted.
+        together(lambda me: self._runner(*bound.entries[me]), self._threads, helpers)
+
+
+def together(job: Callable[[int], object], threads: int, helpers: Executor) -> None:
+    """``job(0)`` runs here. It must do whatever the others have not begun, as they may never."""
+    others = [helpers.submit(job, number) for number in range(1, threads)]
+    job(0)
+    for other in others:
+        if not other.cancel():
+            other.result()
 
 
 class ShapeMismatch(Exception):
     """ONNX Runtime gave a value another shape than ONNX's rules do."""
 
 
-def _copy_in(array: Array, value: Array, name: str) -> None:
-    if value.shape != array.shape or value.dtype != array.dtype:
-        raise ShapeMismatch(
-            f"{name!r} is {value.shape} in ONNX Runtime, and {array.shape} by ONNX's rules"
-        )
-    array[...] = value
+def _copy_in(bound: _Bound, values: Mapping[str, Array]) -> None:
+    for name, array in bound.imports:
+        value = values[name]
+        if value.shape != array.shape or value.dtype != array.dtype:
+            raise ShapeMismatch(f"{name!r} has the shape {value.shape}, not {array.shape}")
+        array[...] = value

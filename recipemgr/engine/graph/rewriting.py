@@ -69,17 +69,23 @@ def _spelt_out(node: Node, arrays: dict[str, Array]) -> Iterator[Node]:
         return
     output, operands = node.outputs[0], []
     is_by_rows = form.op == "Conv" or node.attributes.get("transB")
+
+    def axis_of(scale: str, axis: int) -> dict[str, int]:
+        """Opsets before 13 have no such attribute."""
+        return {} if scale in arrays and arrays[scale].size == 1 else {"axis": axis}
+
     for start in range(len(node.inputs))[form.operands]:
         operands.append(f"{output}/operand{start}")
-        axis = -2 if start == 0 else 0 if is_by_rows else -1
-        yield make_node("DequantizeLinear", node.inputs[start : start + 3], operands[-1], axis=axis)
+        axis = axis_of(node.inputs[start + 1], -2 if start == 0 else 0 if is_by_rows else -1)
+        yield make_node("DequantizeLinear", node.inputs[start : start + 3], operands[-1], **axis)
     if form.bias and node.input(form.bias):
         operands.append(f"{output}/bias")
         scale, alpha = f"{output}/scale", f"{output}/alpha"
         arrays[alpha] = np.array(node.attributes.get("alpha", 1), np.float32)
         yield make_node("Mul", [node.inputs[1], node.inputs[4]], f"{scale}s")
         yield make_node("Mul", [f"{scale}s", alpha], scale)
-        yield make_node("DequantizeLinear", [node.inputs[form.bias], scale], operands[-1], axis=-1)
+        axis = axis_of(node.inputs[4], -1)
+        yield make_node("DequantizeLinear", [node.inputs[form.bias], scale], operands[-1], **axis)
     real = onnx.helper.make_node(form.op, operands, [f"{output}/real"], node.proto.name)
     real.attribute.extend(
         a for a in node.proto.attribute if a.name not in ("channels_last", "opset")

@@ -14,6 +14,7 @@ inputs. Where a shift crosses the image's border, a mask puts the padding in.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -69,16 +70,31 @@ def widest_tile(encoding: Encoding, target: Target) -> int:
     return 5 if target.lanes == 16 and encoding.gathered == 1 else 8
 
 
+def _shares(encoding: Encoding, columns: int, threads: int, target: Target) -> list[range]:
+    """The vectors of each thread, or all as one if they are too few to share out evenly.
+
+    A thread that keeps to its columns, layer after layer, finds their inputs in its own cache. But
+    with fewer than four lines each, the cores' prefetchers take each other's lines.
+    """
+    vectors = ceil_div(columns, target.lanes)
+    unit = LINE // target.lanes // (1 if encoding.is_integer else 4)
+    edges = [round(vectors * part / threads / unit) * unit for part in range(threads)] + [vectors]
+    shares = [range(*pair) for pair in itertools.pairwise(edges)]
+    sizes = list(map(len, shares))
+    is_even = min(sizes) >= 4 * unit and max(sizes) <= 1.25 * vectors / threads
+    return shares if is_even else [range(vectors)]
+
+
 def blocking_for(
     encoding: Encoding, channels: int, columns: int, threads: int, target: Target
 ) -> Blocking:
     widest = widest_tile(encoding, target)
-    vectors = ceil_div(columns, target.lanes)
-    if vectors <= 4 < widest:  # a narrower panel can be deeper
+    shares = _shares(encoding, columns, threads, target)
+    if max(map(len, shares)) <= 4 < widest:  # a narrower panel can be deeper
         widest = 4
     pitch = widest // encoding.gathered * target.vector_bytes
     bands = ceil_div(channels * widest * target.vector_bytes, _PARTIAL_SUMS)
-    if vectors < 2 * threads * widest:
+    if len(shares) < threads:
         bands = ceil_div(bands, threads) * threads
     return Blocking(pitch, min(target.cache * 7 // 8, 2**16) // pitch, bands)
 
@@ -94,7 +110,6 @@ def product_work(
 ) -> Work:
     """Threads take a run of columns each or, where there are too few of those, of bands."""
     widest = blocking.pitch // target.vector_bytes * encoding.gathered
-    vectors = ceil_div(source.columns, target.lanes)
     flips = (source.matrix.dtype == np.int8) != int8.takes_signed_activations(target)
     masks, padding = source.masks or source.inputs, source.padding or source.inputs
 
@@ -107,7 +122,7 @@ def product_work(
                     blocking.pitch,
                     masked=source.masks is not None,
                     flips_sign=encoding.is_integer and flips,
-                    prefetches=vectors > widest,
+                    prefetches=len(columns) > widest,
                     epilogue=epilogue[0],
                 )
                 panel = blocking.pitch * blocking.depth
@@ -121,11 +136,10 @@ def product_work(
                 ]
                 yield Call(kernel, arguments, panel + len(band.rows) * row_bytes, source.reach)
 
-    if vectors < 2 * threads * widest:
-        shares = [packed.bands[part::threads] for part in range(threads)]
-        return [list(calls(bands, range(vectors))) for bands in shares]
-    edges = [vectors * part // threads // 4 * 4 for part in range(threads)] + [vectors]
-    return [list(calls(packed.bands, range(*edges[part : part + 2]))) for part in range(threads)]
+    shares = _shares(encoding, source.columns, threads, target)
+    if len(shares) == threads:
+        return [list(calls(packed.bands, share)) for share in shares]
+    return [list(calls(packed.bands[part::threads], shares[0])) for part in range(threads)]
 
 
 def _tiles(vectors: range, widest: int, granule: int) -> list[tuple[int, range]]:

@@ -142,7 +142,7 @@ def _parts(loops: list[_Loop], threads: int) -> Iterator[list[_Loop]]:
     """Threads may split rows anywhere, and a row at whole lines, so that no spill crosses over."""
     number, unit = 0, 1
     columns = [loop for loop in loops if not loop.is_row and loop.axis is not None]
-    if columns == loops[-1:] and len(columns[0].positions) >= threads * LINE:
+    if columns == loops[-1:] and len(columns[0].positions) >= 4 * threads * LINE:
         number, unit = len(loops) - 1, LINE
     elif not loops[0].is_row:
         threads = 1
