@@ -81,8 +81,6 @@ def spread(model, device):
 
 @each_tag
 def test_it_trains_a_model_that_spans_two_devices(tag, device):
-    if tag == "QuantizationModifier":
-        pytest.xfail("a quantizer reads its input before Accelerate's hook has moved it")
     model = spread(fresh_model(0), device)
     assert_ends_as_on_the_cpu(Training(example(tag), model, **supplies(model)), tag)
 
@@ -90,8 +88,6 @@ def test_it_trains_a_model_that_spans_two_devices(tag, device):
 @each_tag
 @pytest.mark.filterwarnings("ignore:.*without training")
 def test_in_one_shot_it_gives_what_the_cpu_gives(tag, device):
-    if tag == "QuantizationModifier":
-        pytest.xfail("a quantizer reads its input before Accelerate's hook has moved it")
 
     def applied(model):
         options = supplies(model) | {"calibration_dataloader": [batch(fresh_model(0), 0)]}
