@@ -46,7 +46,7 @@ class Layer:
             node.op in CONVOLUTIONS and 1 < self.groups == self.channels and self.shape[1] == 1
         )
         nonzero = self._as_matrix(weights != 0)
-        self.sparsity = 1 - np.count_nonzero(nonzero) / nonzero.size
+        self.sparsity = 1 - int(np.count_nonzero(nonzero)) / nonzero.size
         if self.is_integer:
             self.totals: Array = weights.reshape(self.channels, -1).sum(axis=1, dtype=np.int32)
         self.entries = {
