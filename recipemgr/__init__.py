@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recipemgr.errors import RecipeError, RecipeWarning, UserError
+from recipemgr.errors import RecipeError, UserError
 from recipemgr.utils.version import __version__
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 __all__ = [
     "RecipeError",
-    "RecipeWarning",
     "ScheduledModifierManager",
     "ScheduledOptimizer",
     "UserError",

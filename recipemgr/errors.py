@@ -89,28 +89,15 @@ class RecipeError(UserError):
         return "\n".join([printable(text), *map(str, self._others)])
 
 
-class RecipeWarning(UserWarning):
-    """The category of all of recipemgr's warnings: something works, but was probably not meant.
-
-    Args:
-        finding: What was found. The attribute of that name always holds a ``RecipeError``,
-            which has the file and line if the cause is in a recipe.
-
-    Example:
-        >>> warnings.simplefilter("error", RecipeWarning)  # doctest: +SKIP
-    """
-
-    def __init__(self, finding: RecipeError | str) -> None:
-        super().__init__(finding)
-        self.finding = RecipeError(finding) if isinstance(finding, str) else finding
-
-
 def warn(finding: RecipeError | str) -> None:
-    """Give a ``RecipeWarning`` that points at the caller's nearest line outside the library."""
+    """Give a ``UserWarning`` that points at the caller's nearest line outside the library.
+
+    Its one argument is ``finding``, so that ``check`` can tell a recipe's file and line from it.
+    """
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("recipemgr", "torch"):
         level, frame = level + 1, frame.f_back
-    warnings.warn(RecipeWarning(finding), stacklevel=level)
+    warnings.warn(UserWarning(finding), stacklevel=level)
 
 
 def in_file_order(errors: Iterable[RecipeError]) -> list[RecipeError]:

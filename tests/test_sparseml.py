@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from recipemgr import (
-    RecipeWarning,
     ScheduledModifierManager,
     ScheduledOptimizer,
     UserError,
@@ -100,10 +99,10 @@ def test_a_disabled_logger_writes_nothing(tmp_path):
 
 
 def test_what_cannot_log_is_named(monkeypatch):
-    with pytest.warns(RecipeWarning, match="a Logger has no log_scalar"):
+    with pytest.warns(UserWarning, match="a Logger has no log_scalar"):
         run([logging.getLogger("plain")])
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.warns(RecipeWarning, match="wandb is not installed"):
+    with pytest.warns(UserWarning, match="wandb is not installed"):
         SparsificationGroupLogger(wandb_=True)
 
 
@@ -162,11 +161,11 @@ def test_the_exporters_checkpoint_loads_both_ways(as_text, tmp_path):
 
 def test_the_exporter_takes_an_old_scripts_arguments(tmp_path):
     exporter = ModuleExporter(run(None)[0], tmp_path / "new")
-    with pytest.warns(RecipeWarning) as said:
+    with pytest.warns(UserWarning) as said:
         exporter.export_onnx(
             torch.randn(1, 4), "a.onnx", 11, output_names=["y"], verbose=False, training=True
         )
-    assert [str(w.message) for w in said if w.category is RecipeWarning] == [
+    assert [str(w.message) for w in said if w.category is UserWarning] == [
         "opset 11 is too old to write, so the file has opset 13",
         "export_onnx has no training=, so it is left out",
     ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from recipemgr.errors import RecipeError, RecipeWarning, in_file_order
+from recipemgr.errors import RecipeError, in_file_order
 from recipemgr.model.names import Targets
 from recipemgr.preview.effects import Effects, effects
 from recipemgr.recipe import Recipe, salvage
@@ -52,6 +52,6 @@ def review(
         if recipe and not faults:  # half a recipe would raise false warnings
             warned = lints(recipe, targets)
     for message in (warning.message for warning in caught):
-        own = isinstance(message, RecipeWarning) and message.finding
-        warned.append(own or RecipeError(str(message)))
+        own = (part for part in getattr(message, "args", ()) if isinstance(part, RecipeError))
+        warned.append(next(own, RecipeError(str(message))))
     return Review(recipe, in_file_order(faults), in_file_order(warned), None if faults else found)

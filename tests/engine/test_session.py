@@ -8,14 +8,14 @@ import numpy as np
 import onnx
 import pytest
 
-from recipemgr import RecipeWarning, UserError
+from recipemgr import UserError
 from recipemgr.engine import Engine, dispatch, selfcheck, session
 from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.jit import compiled
 from recipemgr.utils.onnx_runtime import open_session
 from tests.engine.graphs import Net, assert_close, sparse
 
-pytestmark = pytest.mark.filterwarnings("error::recipemgr.RecipeWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def images(*shape):
@@ -265,7 +265,7 @@ def test_a_kernel_that_fails_its_check_is_not_used(tmp_path, monkeypatch):
     for cache in caches:
         cache.cache_clear()
     try:
-        with pytest.warns(RecipeWarning, match="sparse INT8 kernels give wrong results"):
+        with pytest.warns(UserWarning, match="sparse INT8 kernels give wrong results"):
             y = Engine(path)(x)
     finally:
         for cache in caches:

@@ -9,7 +9,7 @@ from recipemgr import ScheduledModifierManager, UserError
 from recipemgr.modifiers import SetLearningRateModifier
 from tests.toys import MLP, STEPS, Training, entry, falling_rate, one_shot, pruning, sgd, sparsity
 
-pytestmark = pytest.mark.filterwarnings("error::recipemgr.errors.RecipeWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 load = ScheduledModifierManager.from_yaml
 ALL = pruning(params="__ALL_PRUNABLE__")

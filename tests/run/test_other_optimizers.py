@@ -7,7 +7,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from recipemgr import ScheduledModifierManager
 from tests.toys import MLP, STEPS, assert_same, backward, falling_rate, pruning, sparsity
 
-pytestmark = pytest.mark.filterwarnings("error::recipemgr.errors.RecipeWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def trained(model, parts, recipe, attached, order=1, steps=3 * STEPS):

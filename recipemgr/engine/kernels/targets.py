@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 
 _USUAL_CACHE = 2**15
 
@@ -76,15 +77,23 @@ def host_targets() -> tuple[Target, ...]:
     triple = llvm.get_process_triple()
     try:
         llvm.check_jit_execution()
-        if triple == _ARM and "apple" in triple:  # all have these, and LLVM may not list them
-            present = {"neon", "dotprod"}
-        else:
-            present = {name for name, has in llvm.get_host_cpu_features().items() if has}
+        present = _arm_features() if triple == _ARM else _x86_features()
     except (OSError, RuntimeError):  # the system forbids generated code, or the CPU is unknown
         return ()
     usable = (t for t in TARGETS.values() if t.triple == triple and present >= set(t.features))
     core = {"cache": _cache_size(), "quick_shuffles": llvm.get_host_cpu_name().startswith("znver")}
     return tuple(dataclasses.replace(target, **core) for target in usable)
+
+
+def _x86_features() -> set[str]:
+    return {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
+
+
+def _arm_features() -> set[str]:
+    """LLVM does not look for the dot product on Linux. numpy does, on every system."""
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    return {"neon", "dotprod"} if "ASIMDDP" in found else {"neon"}
 
 
 def _cache_size() -> int:

@@ -13,7 +13,7 @@ from recipemgr.adapters.torchvision.data.decoding import read_image
 from recipemgr.errors import UserError
 from tests.adapters.torchvision.runs import album, assert_same, photograph, short
 
-pytestmark = pytest.mark.filterwarnings("error::recipemgr.errors.RecipeWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def trained(root, **settings):
