@@ -92,12 +92,14 @@ class RecipeError(UserError):
 def warn(finding: RecipeError | str) -> None:
     """Give a ``UserWarning`` that points at the caller's nearest line outside the library.
 
-    Its one argument is ``finding``, so that ``check`` can tell a recipe's file and line from it.
+    It carries ``finding`` as an attribute, from which ``check`` takes a recipe's file and line.
     """
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("recipemgr", "torch"):
         level, frame = level + 1, frame.f_back
-    warnings.warn(UserWarning(finding), stacklevel=level)
+    warning = UserWarning(str(finding))
+    vars(warning)["finding"] = RecipeError(finding) if isinstance(finding, str) else finding
+    warnings.warn(warning, stacklevel=level)
 
 
 def in_file_order(errors: Iterable[RecipeError]) -> list[RecipeError]:

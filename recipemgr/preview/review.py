@@ -52,6 +52,5 @@ def review(
         if recipe and not faults:  # half a recipe would raise false warnings
             warned = lints(recipe, targets)
     for message in (warning.message for warning in caught):
-        own = (part for part in getattr(message, "args", ()) if isinstance(part, RecipeError))
-        warned.append(next(own, RecipeError(str(message))))
+        warned.append(getattr(message, "finding", None) or RecipeError(str(message)))
     return Review(recipe, in_file_order(faults), in_file_order(warned), None if faults else found)
