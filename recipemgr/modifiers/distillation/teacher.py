@@ -23,9 +23,8 @@ from recipemgr.model.devices import CPU, ModelMoves, Placement, move_module
 from recipemgr.model.layers import RunningNorm
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.model.ranks import average_, is_sharded
-from recipemgr.modifiers.action import Action, Context
+from recipemgr.modifiers.action import Action, Context, check_fit
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.pruning.layers import check_fit
 from recipemgr.quantization import is_quantizer_key
 from recipemgr.structure.removed import RemovedLayer
 
