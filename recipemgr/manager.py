@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recipemgr.errors import RecipeError, UserError, nearest, warn
-from recipemgr.model.names import Targets, unwrap, without_prefixes
+from recipemgr.model.names import Targets, unwrap
 from recipemgr.model.ranks import reshard
 from recipemgr.model.torch_compat import uncompiled
 from recipemgr.modifiers.action import Context, Purpose
 from recipemgr.modifiers.base import Kind, Modifier
-from recipemgr.pruning.masks import zero_pruned
 from recipemgr.recipe import Recipe, compose, dump, load, rescale
 from recipemgr.run import audit, one_shot, progress, state
 from recipemgr.run.attachment import Run
+from recipemgr.run.copies import compress_copy
 from recipemgr.run.forecast.lints import lints
 from recipemgr.run.optimizer_hooks import ScalerWrapper, Stepper, innermost, stepper_of
 from recipemgr.run.reconcile import reconciled
@@ -611,22 +611,18 @@ class ScheduledModifierManager:
         return self._attached("loss_update", ended_too=True).loss_update(loss, epoch, **kwargs)
 
     def apply_masks(self, other_model: nn.Module) -> None:
-        """Zero the pruned weights in a copy of the model, such as its moving average.
+        """Give a copy of the model, such as its moving average, the zeros and the quantizers.
+
+        The copy also loses the layers that the model has lost. Call it before the copy is
+        evaluated or saved. If the copy is older than ``modify``, also call it right after that.
 
         Args:
-            other_model: The copy, which is changed in place.
+            other_model: The copy, or an ``AveragedModel``. It is changed in place.
 
         Raises:
-            UserError: The recipe was never attached, or the copy lacks a masked parameter.
+            UserError: The recipe was never attached, or the copy is of another architecture.
         """
-        masks = list(self._attached("apply_masks", ended_too=True).context.masks.items())
-        params = {without_prefixes(n): p for n, p in Targets(other_model).parameters.items()}
-        for name, keep in masks:
-            param = params.get(without_prefixes(name))
-            if param is None or param.shape != keep.shape:
-                raise UserError(f"the other model has no {name} of shape {list(keep.shape)}")
-        for name, keep in masks:
-            zero_pruned(params[without_prefixes(name)], keep)
+        compress_copy(self._attached("apply_masks", ended_too=True), other_model)
 
     def state_dict(self) -> dict[str, Any]:
         """Capture what is needed to resume the run exactly.

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from recipemgr import quantization
 from recipemgr.adapters.bridge import TrainerBridge
@@ -31,7 +35,8 @@ class RecipeCallback(Callback):
     """Makes Lightning's ``trainer.fit`` follow a recipe.
 
     It works out ``steps_per_epoch``, logs ``sparsity``, saves its state in the trainer's
-    checkpoints, and finalizes when training ends.
+    checkpoints, and finalizes when training ends. The copies that Lightning's weight averaging
+    keeps get the zeros and the quantizers.
 
     Args:
         recipe: A manager, or the path, text or bundled name of a recipe.
@@ -85,6 +90,7 @@ class RecipeCallback(Callback):
         saved = self.state_dict() if done else None
         bridge.attach(pl_module, trainer.optimizers[0], steps, done, saved or None)
         self._saved = None
+        self._compress_averages(trainer, pl_module)
         if not getattr(trainer, "fast_dev_run", False) and pl_module.automatic_optimization:
             total = trainer.estimated_stepping_batches
             bridge.warn_if_cut_short(total - done if total > 0 else math.inf)
@@ -99,6 +105,8 @@ class RecipeCallback(Callback):
         self._bridge.begin(before, after)
         if after > before:  # Lightning's closure would do it too, but after rates are logged
             self._bridge.run.make_due_updates()
+        if self._bridge.run.may_remove_layers:  # averages pair their tensors up by position
+            self._compress_averages(trainer, pl_module)
 
     def _clock_step(self, trainer: Trainer, batch_idx: int, more: int) -> int:
         """Where the clock belongs ``more`` batches after the start of this one."""
@@ -119,11 +127,22 @@ class RecipeCallback(Callback):
         if trainer.loggers and trainer._logger_connector.should_update_logs:
             pl_module.log("sparsity", self._bridge.sparsity(), batch_size=1)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.manager.initialized:
+            self._compress_averages(trainer, pl_module)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._compress_averages(trainer, pl_module)
         pl_module.log("sparsity", self._bridge.sparsity(), sync_dist=trainer.world_size > 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bridge.finalize()
+        self._compress_averages(trainer, pl_module)
+
+    def _compress_averages(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        part = pl_module if self._bridge.module is None else self._bridge.module
+        for average in _averages_of(part, trainer, pl_module):
+            self.manager.apply_masks(average)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saved is not None:  # the checkpoint left nothing to train
@@ -141,9 +160,12 @@ class RecipeCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Add what lets ``recipemgr.load_checkpoint`` read the file too."""
+        if self.manager.initialized:  # the checkpoint shares their tensors
+            self._compress_averages(trainer, pl_module)
         ours = contents(pl_module, None, None)
         checkpoint.update({key: ours[key] for key in _OWN_KEYS}, recipe=str(self.manager))
-        if not quantization.is_quantized(pl_module):  # then a plain module can load it
+        averaged = any(True for _ in _averages_of(pl_module, trainer, pl_module))
+        if not averaged and not quantization.is_quantized(pl_module):  # a plain module can load it
             checkpoint["quantization"] = None
             for key in filter(quantization.is_quantizer_key, list(checkpoint["state_dict"])):
                 del checkpoint["state_dict"][key]
@@ -152,7 +174,7 @@ class RecipeCallback(Callback):
         # Only the module itself sees a checkpoint before its weights are loaded, strictly.
         self._saved = None
         _stop_intercepting(pl_module)
-        hook = _Interception(self._prepare_for, pl_module, stage == "fit")
+        hook = _Interception(self._prepare_for, trainer, pl_module, stage == "fit")
         vars(pl_module)["on_load_checkpoint"] = hook
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -164,7 +186,11 @@ class RecipeCallback(Callback):
         _stop_intercepting(pl_module)
 
     def _prepare_for(
-        self, pl_module: LightningModule, resuming: bool, checkpoint: dict[str, Any]
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        resuming: bool,
+        checkpoint: dict[str, Any],
     ) -> None:
         _stop_intercepting(pl_module)
         pl_module.on_load_checkpoint(checkpoint)
@@ -172,16 +198,38 @@ class RecipeCallback(Callback):
             return
         structure = Structure.from_dict(checkpoint)
         self._layout = structure.layout
-        (structure._replace(layout=None) if resuming else structure).apply(pl_module)
+        for module in (pl_module, *_averages_of(pl_module, trainer, pl_module)):
+            (structure._replace(layout=None) if resuming else structure).apply(module)
         # The optimizer must be built with the removed layers, whose weights the manager has.
         removed = tuple(f"{name}." for name in (self._layout or {}).get("removed", ()))
         for key, value in pl_module.state_dict().items():
             if key.startswith(removed):
                 checkpoint["state_dict"].setdefault(key, value)
+                checkpoint.get("current_model_state", {}).setdefault(key, value)  # of averaging
+
+
+def _averages_of(
+    part: nn.Module, trainer: Trainer, pl_module: LightningModule
+) -> Iterator[nn.Module]:
+    """The averaged copies of ``part`` that the callbacks, or the module's other parts, hold."""
+    path = next((name for name, module in pl_module.named_modules() if module is part), "")
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    held = [value for callback in callbacks for value in vars(callback).values()]
+    held += [] if part is pl_module else pl_module.children()
+    copies = [value.module for value in held if isinstance(value, AveragedModel)]
+    # StochasticWeightAveraging keeps a bare copy.
+    for copy in (*copies, *(getattr(callback, "_average_model", None) for callback in callbacks)):
+        if isinstance(copy, type(pl_module)):
+            yield copy.get_submodule(path)
+        elif isinstance(copy, type(part)):
+            yield copy
 
 
 class _Interception(functools.partial[None]):
     """Tells our stand-in for a module's ``on_load_checkpoint`` from the user's."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # averaging copies the module, and must not copy the trainer with it
 
 
 def _stop_intercepting(pl_module: LightningModule) -> None:
