@@ -15,6 +15,7 @@ from recipemgr.model.calling import Model, copy_model, evaluating, tensors_in
 from recipemgr.model.layers import channel_axis
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.quantization import is_quantized, suspended
+from recipemgr.quantization.coverage import weight_uses
 from recipemgr.structure.channels import Group, Port, by_layer, magnitudes, mixes_channels
 from recipemgr.structure.coupling import find_coupling
 from recipemgr.structure.probe import call_seeded, distance
@@ -38,7 +39,8 @@ def shrink(model: Model, example_input: Any) -> Model:
 
     Raises:
         UserError: If the model is sharded, cannot be copied, does not run on ``example_input``
-            or gives different outputs on each call, or if it has activation ranges per channel.
+            or gives different outputs on each call, or if its quantizers have activation
+            ranges per channel, or stored or grouped scales.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -55,6 +57,8 @@ def shrink(model: Model, example_input: Any) -> Model:
 
 def _shrink_in_place(model: nn.Module, example: Any) -> None:
     layers, quantized = dict(named_modules(model)), is_quantized(model)
+    uses = (use for some in weight_uses(model).values() for use in some)
+    fixed_scales = {use.holder for use in uses if use.is_pinned or use.format.group_size}
     # In float, since a sum taken in another order may round to the next integer.
     with suspended(model):
         coupling = find_coupling(model, example)
@@ -64,6 +68,11 @@ def _shrink_in_place(model: nn.Module, example: Any) -> None:
         ]
         _warn_of_leftovers(choices, layers)
         for name, kept in by_layer(layers, [c for c in choices if not c[1].all()]).items():
+            if layers[name] in fixed_scales:
+                raise UserError(
+                    f"{name} is quantized with scales that are stored or shared by groups of "
+                    "channels, so it cannot shrink: shrink first, then quantize"
+                )
             resize(layers[name], kept)
         gap = distance(wanted, _outputs(model, example))
     if gap > _tolerance(model):

@@ -79,8 +79,14 @@ def test_it_runs_in_onnx_runtime(name, tmp_path):
     torch.testing.assert_close(got, wanted, rtol=0, atol=1e-5 if name == "float" else 0.02)
 
 
-def test_ranges_kept_by_channel_are_refused():
-    scheme = {"input_activations": {"strategy": "channel"}}
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"input_activations": {"strategy": "channel"}},
+        {"weights": {"strategy": "group", "group_size": 4}},
+    ],
+)
+def test_ranges_kept_by_channel_and_scales_by_group_are_refused(scheme):
     with pytest.raises(UserError, match="shrink first, then quantize"):
         shrink(quantized(pruned(Residual()), scheme=scheme), IMAGES)
 
