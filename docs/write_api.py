@@ -22,6 +22,7 @@ MODULES = (
     "recipemgr.adapters.torchvision",
     "recipemgr.adapters.lightning",
     "recipemgr.adapters.transformers",
+    "recipemgr.adapters.ultralytics",
     "recipemgr.sparseml",
 )
 

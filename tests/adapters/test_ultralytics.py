@@ -1,0 +1,227 @@
+"""Recipes in Ultralytics' trainer, on a tiny detector built from a config, offline."""
+
+import csv
+import os
+import pickle
+import shutil
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+from benchmarks.shapes import QUIET, offline_yolo, write_dataset
+from recipemgr import UserError, sparsity_report
+from recipemgr.adapters.ultralytics import RecipeCallback, export_yolo
+from recipemgr.engine import Engine
+from recipemgr.sparseml import get_prunable_layers, tensor_sparsity
+from tests.toys import entry
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+SIZE, BATCHES, EPOCHS = 64, 4, 4
+CONFIG = {
+    "nc": 3,
+    "backbone": [
+        [-1, 1, "Conv", [8, 5, 4]],
+        [-1, 1, "Conv", [16, 3, 2]],
+        [-1, 1, "C2f", [16, True]],
+    ],
+    "head": [[[2], 1, "Detect", ["nc"]]],
+}
+RAMP = {"start_epoch": 0, "end_epoch": 2, "update_frequency": 0.5}
+PRUNE = entry(
+    "GMPruningModifier",
+    params="__ALL_PRUNABLE__",
+    init_sparsity=0.25,
+    final_sparsity=0.75,
+    inter_func="linear",
+    **RAMP,
+)
+RATE = entry("SetLearningRateModifier", learning_rate=0.003, start_epoch=1)
+RECIPE = PRUNE + RATE + entry("QuantizationModifier", start_epoch=2)
+IMAGES = torch.rand(1, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("yolo")
+    write_dataset(folder, SIZE, train=2 * BATCHES, val=2)
+    (folder / "tiny.yaml").write_text(yaml.safe_dump(CONFIG))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def yolo(folder):
+    """``YOLO``. What Ultralytics changes in the process is put back for the other tests."""
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(torch, "save", torch.save),
+        mock.patch.object(Image, "open", Image.open),
+        np.printoptions(),
+        torch.backends.nnpack.flags(enabled=True),
+    ):
+        yield offline_yolo(folder)
+    torch.set_printoptions(profile="default")
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def train(yolo, folder):
+    def trained(callback, start="tiny.yaml", handlers=(), **flags):
+        model = yolo(folder / start)
+        callback.attach(model)
+        for event, handler in dict(handlers).items():
+            model.add_callback(event, handler)
+        # The warm-up takes the accumulation from 1 batch to 3, which does not divide an epoch.
+        flags = {"epochs": EPOCHS, "batch": 2, "nbs": 6, "warmup_epochs": 2, **QUIET, **flags}
+        model.train(data=folder / "shapes.yaml", imgsz=SIZE, project=folder, device="cpu", **flags)
+        return model
+
+    return trained
+
+
+@pytest.fixture(scope="module")
+def unbroken(train, folder):
+    callback, steps = RecipeCallback(RECIPE), []
+
+    def watch_steps(trainer):
+        def record(optimizer, *_):
+            rates = {group["lr"] for group in optimizer.param_groups}
+            steps.append((trainer.epoch, trainer.accumulate, rates))
+
+        trainer.optimizer.register_step_post_hook(record)
+
+    def keep_checkpoint(trainer):
+        shutil.copy(trainer.last, folder / f"after-{trainer.epoch + 1}.pt")
+
+    handlers = {"on_train_start": watch_steps, "on_model_save": keep_checkpoint}
+    return train(callback, handlers=handlers), callback, steps
+
+
+def assert_compressed(network):
+    for name, layer in get_prunable_layers(network):
+        assert tensor_sparsity(layer.weight) == pytest.approx(0.75, abs=0.005), name
+    assert sparsity_report(network).layers[1].quantized
+    assert network.model[-1].dfl.conv.weight.flatten().tolist() == list(range(16))
+
+
+def test_the_average_and_both_saved_files_are_compressed(unbroken, yolo):
+    trainer = unbroken[0].trainer
+    assert_compressed(trainer.ema.ema)
+    for path in (trainer.best, trainer.last):
+        assert_compressed(network := yolo(path).model)
+        assert not hasattr(network, "recipe_state")
+
+
+def test_the_recipe_keeps_time_while_the_accumulation_changes(unbroken):
+    model, callback, steps = unbroken
+    assert {accumulation for _, accumulation, _ in steps} == {1, 2, 3}
+    assert callback.manager.epoch == EPOCHS and not callback.manager.initialized
+    with model.trainer.csv.open() as file:
+        logged = [float(row["sparsity"]) for row in csv.DictReader(file)]
+    assert logged == pytest.approx([0.375, 0.625, 0.75, 0.75], abs=0.001)
+
+
+def test_the_recipes_rate_wins_over_the_warm_up_once_it_is_set(unbroken):
+    for epoch, _, rates in unbroken[2]:
+        assert (rates == {0.003}) == (epoch >= 1)
+
+
+def test_predicting_does_not_fuse_the_quantized_layers(unbroken, yolo):
+    model = yolo(unbroken[0].trainer.best)
+    before = model.model(IMAGES)[0]
+    model.predict(IMAGES)
+    assert hasattr(model.predictor.model.model.model[0], "bn")
+    torch.testing.assert_close(model.predictor.model(IMAGES)[0], before, rtol=1e-3, atol=1e-6)
+
+
+def test_the_export_is_int8_and_runs_in_the_engine_and_in_ultralytics(unbroken, yolo):
+    model, path = unbroken[0], unbroken[0].trainer.best.with_suffix(".onnx")
+    assert any(t.data_type == onnx.TensorProto.INT8 for t in onnx.load(path).graph.initializer)
+    wanted = yolo(model.trainer.best).model(IMAGES)[0]
+    (got,) = Engine(path).run(None, {"images": IMAGES.numpy()})
+    torch.testing.assert_close(torch.from_numpy(got), wanted, rtol=0.02, atol=0.01)
+    assert yolo(path).predict(IMAGES)[0].names == model.names
+
+
+@pytest.mark.parametrize("stop", [1, 3])  # while pruning, and once quantized
+def test_it_resumes_with_its_masks_and_ranges(unbroken, train, yolo, folder, stop):
+    saved, seen = yolo(folder / f"after-{stop}.pt").model, []
+    callback = RecipeCallback(RECIPE, export=False)
+
+    def compare(trainer):
+        seen.append(callback.manager.epoch)
+        for network in (trainer.model, trainer.ema.ema):
+            torch.testing.assert_close(
+                network.state_dict(), saved.state_dict(), rtol=1e-3, atol=1e-4
+            )
+
+    handlers = {"on_train_start": compare}
+    model = train(callback, f"after-{stop}.pt", handlers, resume=True, save_dir=folder / str(stop))
+    assert seen == [stop] and callback.manager.epoch == EPOCHS
+    assert_compressed(model.model)
+
+
+def test_better_epochs_before_the_compression_neither_win_nor_stop_the_run(train):
+    def score_worse_each_epoch(trainer):
+        validate = trainer.validator.get_stats
+        trainer.validator.get_stats = lambda: {**validate(), "fitness": 0.9 - 0.1 * trainer.epoch}
+
+    handlers = {"on_train_start": score_worse_each_epoch}
+    model = train(RecipeCallback(RECIPE, export=False), handlers=handlers, patience=1, epochs=6)
+    assert (model.trainer.epoch, model.ckpt["train_metrics"]["fitness"]) == (3, 0.7)
+    assert_compressed(model.model)
+
+
+def test_an_epoch_that_is_redone_after_a_nan_is_redone_by_the_recipe(train):
+    spoiled = []
+
+    def spoil_once(trainer):
+        if trainer.epoch == 2 and not spoiled:
+            spoiled.append(trainer.loss.detach().fill_(torch.nan))
+
+    callback = RecipeCallback(RECIPE, export=False)
+    model = train(callback, handlers={"on_train_epoch_end": spoil_once})
+    assert spoiled and callback.manager.epoch == EPOCHS
+    assert_compressed(model.model)
+
+
+def test_pruned_channels_are_cut_out_of_the_export(train):
+    fields = {"init_sparsity": 0.5, "final_sparsity": 0.5, "params": [r"re:model\.[01]\.conv"]}
+    recipe = entry("StructuredPruningModifier", param_groups="auto", **fields, **RAMP)
+    with pytest.warns(UserWarning, match="trainer stops at epoch 1"):
+        model = train(RecipeCallback(recipe), epochs=1)
+    graph = onnx.load(model.trainer.best.with_suffix(".onnx")).graph
+    assert [4, 3, 5, 5] in [list(tensor.dims) for tensor in graph.initializer]
+
+
+def test_the_bundled_recipe_spares_the_layers_at_either_end(yolo):
+    network = yolo("yolo11n.yaml").model
+    RecipeCallback("yolo").manager.apply(network, epoch=25)
+    for name, layer in get_prunable_layers(network):
+        spared = name == "model.0.conv" or layer.groups > 1 or layer.bias is not None
+        assert tensor_sparsity(layer.weight) == pytest.approx(0 if spared else 0.75, abs=0.01), name
+    assert network.model[-1].dfl.conv.weight.flatten().tolist() == list(range(16))
+
+
+def test_attaching_again_replaces_the_recipe_and_can_be_sent_to_other_ranks(yolo, folder):
+    model = yolo(folder / "tiny.yaml")
+    RecipeCallback(RECIPE).attach(model)
+    latest = RecipeCallback(PRUNE).attach(model)
+    handlers = pickle.loads(pickle.dumps(model.callbacks))["on_train_start"]
+    recipes = [str(each.__self__.manager) for each in handlers if hasattr(each, "__self__")]
+    assert recipes == [str(latest.manager)]
+
+
+def test_what_cannot_work_is_refused_at_once(yolo, folder):
+    model = yolo(folder / "tiny.yaml")
+    with pytest.raises(UserError, match="distill_model="):
+        RecipeCallback(entry("DistillationModifier", start_epoch=0))
+    with pytest.raises(UserError, match="not a DetectionModel"):
+        RecipeCallback(RECIPE).attach(model.model)
+    with pytest.raises(UserError, match="multiple of the model's stride, 8"):
+        export_yolo(model, folder / "odd.onnx", imgsz=(64, 60))
