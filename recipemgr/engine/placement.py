@@ -25,15 +25,15 @@ def schedule(facts: Facts, layers: Mapping[Node, Layer]) -> list[Node]:
         is_after = node in layers or not after_a_layer.isdisjoint(node.reads)
         after_a_layer.update(node.outputs if is_after else ())
         ranks[node] = int(is_after) if facts.is_typed(node) else 2
-    for node, following in reversed(list(itertools.pairwise(facts.nodes))):
-        if _belongs_to(node, following, facts):
-            ranks[node] = ranks[following]
+    for node in filter(_goes_with_its_user, reversed(facts.nodes)):
+        users = facts.graph.consumers.get(node.outputs[0], ())
+        ranks[node] = min((ranks[user] for user in users if user in ranks), default=ranks[node])
     return sorted(facts.nodes, key=ranks.__getitem__)
 
 
-def _belongs_to(node: Node, following: Node, facts: Facts) -> bool:
-    """A dequantizer goes with its one user, or ONNX Runtime could not fuse the two."""
-    return node.op == "DequantizeLinear" and node.outputs[0] not in facts.graph.outputs
+def _goes_with_its_user(node: Node) -> bool:
+    """Apart from it, ONNX Runtime could not fuse a dequantizer into an integer kernel."""
+    return node.op == "DequantizeLinear"
 
 
 def columns_of(node: Node, facts: Facts) -> int:
@@ -62,8 +62,8 @@ def place(
         return theirs[node] - costs.engine_cycles(layer, columns, target)
 
     crossings = [0.0 if everything else cost for cost in _crossings(nodes, facts)]
-    for number, pair in enumerate(itertools.pairwise(nodes), start=1):
-        if _belongs_to(*pair, facts):
+    for number, node in enumerate(nodes[:-1], start=1):
+        if _goes_with_its_user(node) and node.outputs[0] not in facts.graph.outputs:
             crossings[number] = math.inf
 
     # The best saving so far that ends outside the engine, and inside; and how each came about.

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from recipemgr.engine import costs, placement
 from recipemgr.engine.graph.layers import find_layers
 from recipemgr.engine.graph.nodes import Node
-from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
+from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.kernels.packing import Packed
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array
-from recipemgr.engine.lowering import fusable_values, lower, refusal
-from recipemgr.engine.lowering.context import Lowering, Stretch
+from recipemgr.engine.lowering import Part, fusable_values, lower, refusal
+from recipemgr.engine.lowering.context import Lowering, Step, Stretch
 from recipemgr.engine.memory import Arena, Workspace, lay_out
 from recipemgr.engine.programs import Program
 from recipemgr.engine.regions import Region, Sessions
@@ -29,6 +29,7 @@ class Plan:
         refused: Why the engine cannot run a node. The others in a region would be no faster in it.
         kernels: The family of kernels that does each node's work.
         known: The outputs that do not depend on the data.
+        packed: Its weights, which other plans can share for as long as it holds them.
     """
 
     stages: list[Program | Region]
@@ -36,7 +37,7 @@ class Plan:
     refused: dict[Node, str]
     kernels: dict[Node, str]
     known: dict[str, Array]
-    kept: list[object]
+    packed: list[Packed]
 
     @property
     def nbytes(self) -> int:
@@ -83,36 +84,42 @@ class Planner:
         refused = {node: reason for node in nodes if (reason := refusal(node, facts))}
         refused |= self._refused_layers
         # A rule refuses a node only when it sees its inputs, and that can move the best cuts.
-        while True:
-            native = placement.place(
-                nodes, facts, self.layers, refused, self.target, self._everything
-            )
-            if not native:
-                return whole_file(refused)
-            fusable = fusable_values(nodes, native, facts)
+        while native := placement.place(
+            nodes, facts, self.layers, refused, self.target, self._everything
+        ):
             used = threads if self._is_worth_threads(native, facts) else 1
+            fusable = fusable_values(nodes, native, facts)
             lowering = Lowering(facts, self.layers, fusable, self.target, used)
-            count = len(refused)
-            parts = list(_lowered(lowering, nodes, native, refused))
-            stretches = [part for part in parts if isinstance(part, Stretch)]
-            steps = [step for stretch in stretches for step in stretch.steps]
-            for step in steps:
+            parts, newly_refused = lower(lowering, nodes, native)
+            for step in _steps(parts):
                 if not self._is_sound(step.family, self.target):
-                    refused[step.node] = f"the {step.family} kernels failed their check"
-            if len(refused) == count:
-                break
+                    newly_refused[step.node] = f"the {step.family} kernels failed their check"
+            if not newly_refused:
+                return self._assembled(parts, lowering, refused, self._sessions[threads])
+            refused |= newly_refused
+        return whole_file(refused)
 
-        arena = lay_out(stretches, lowering.overwritable)
+    def _assembled(
+        self,
+        parts: Sequence[Part],
+        lowering: Lowering,
+        refused: dict[Node, str],
+        sessions: Sessions,
+    ) -> Plan:
+        facts = lowering.facts
+        arena = lay_out(
+            [part for part in parts if isinstance(part, Stretch)], lowering.overwritable
+        )
         needed, stages = set(self.graph.outputs), list[Program | Region]()
         for part in reversed(parts):
             if isinstance(part, Stretch):
                 stages.insert(0, Program(part, arena.offsets, self.target))
                 needed.update(part.imports)
             elif any(name in needed for node in part for name in node.outputs):
-                stages.insert(0, region := Region(part, needed, facts, self._sessions[threads]))
+                stages.insert(0, region := Region(part, needed, facts, sessions))
                 needed.update(region.inputs)
         known = {name: facts.value(name) for name in self.graph.outputs if facts.is_known(name)}
-        kernels = {step.node: step.family for step in steps}
+        kernels = {step.node: step.family for step in _steps(parts)}
         return Plan(stages, arena, refused, kernels, known, lowering.packed)
 
     def _is_worth_threads(self, native: set[Node], facts: Facts) -> bool:
@@ -127,37 +134,5 @@ def whole_file(refused: dict[Node, str]) -> Plan:
     return Plan([], Arena({}, 0, 0), refused, {}, {}, [])
 
 
-def _lowered(
-    lowering: Lowering, nodes: Sequence[Node], native: set[Node], refused: dict[Node, str]
-) -> Iterator[Stretch | list[Node]]:
-    """Nodes that turn out to be unsupported are added to ``refused``, and the result is void."""
-    runs = [list(run) for _, run in itertools.groupby(nodes, native.__contains__)]
-    outside = set(lowering.facts.inputs)
-    for run, following in itertools.pairwise([*runs, []]):
-        if run[0] not in native:
-            outside.update(name for node in run for name in node.outputs)
-            yield run
-            continue
-        stretch = lowering.stretch = Stretch()
-        for node in run:
-            try:
-                lower(lowering, node)
-            except Unsupported as reason:
-                refused[node] = str(reason)
-        wanted = [
-            *consumers_in(following),
-            *(lowering.facts.graph.outputs if _is_last(run, runs, native) else ()),
-        ]
-        for name in wanted:
-            if (
-                name in lowering.values
-                and name not in outside
-                and not lowering.facts.is_known(name)
-            ):
-                stretch.exports[name] = lowering.view(name)
-                outside.add(name)
-        yield stretch
-
-
-def _is_last(run: list[Node], runs: Sequence[list[Node]], native: set[Node]) -> bool:
-    return run is next(other for other in reversed(runs) if other[0] in native)
+def _steps(parts: Sequence[Part]) -> list[Step]:
+    return [step for part in parts if isinstance(part, Stretch) for step in part.steps]

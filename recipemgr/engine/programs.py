@@ -44,7 +44,6 @@ class Program:
         self._imports, self._exports, self._offsets = stretch.imports, stretch.exports, offsets
         self._step_nodes = [step.node for step in stretch.steps]
         self._threads = max((len(step.work) for step in stretch.steps), default=1)
-        self._runner = _Kernel(compiled(RunnerKernel(), target).address)
 
         calls = list(calls_in([stretch]))
         arguments = [argument for call in calls for argument in call.arguments]
@@ -52,7 +51,10 @@ class Program:
         self.constants = {buffer for buffer in buffers if buffer and buffer.data is not None}
         self._arguments = np.array([self._number(argument) for argument in arguments], np.int64)
         self._in_arena = np.array([buffer in offsets for buffer in buffers], np.int64)
-        self._kernels = [compiled(call.kernel, target).address for call in calls]
+        # The code is unmapped once neither a program nor the cache holds it.
+        self._runner_code = compiled(RunnerKernel(), target)
+        self._runner = _Kernel(self._runner_code.address)
+        self._code = [compiled(call.kernel, target) for call in calls]
         self._first_arguments = np.cumsum([0, *(len(call.arguments) for call in calls)])[:-1]
         sizes = [
             len(step.work[part]) if part < len(step.work) else 0
@@ -79,7 +81,9 @@ class Program:
 
         arguments = self._arguments + self._in_arena * workspace.arena.ctypes.data
         addresses = arguments.ctypes.data + 8 * self._first_arguments
-        calls = np.column_stack([self._kernels, addresses]).astype(np.int64, order="C")
+        calls = np.column_stack([[code.address for code in self._code], addresses]).astype(
+            np.int64, order="C"
+        )
         progress = np.zeros((self._threads, PROGRESS_BYTES // 8), np.int64)
         tables = [table.ctypes.data for table in (calls, self._parts, progress)]
         shared = [*tables, 0, len(self._step_nodes), self._threads]

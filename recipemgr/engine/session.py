@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from recipemgr.engine import costs
 from recipemgr.engine.dispatch import Dispatcher
 from recipemgr.engine.graph.reading import Unsupported, read_graph
@@ -144,7 +146,8 @@ class Engine:
         """
         outputs = self.run(None, self._feeds(inputs, named))
         if any(map(_is_tensor, (*inputs, *named.values()))):
-            outputs = list(map(sys.modules["torch"].from_numpy, outputs))
+            as_tensor = sys.modules["torch"].from_numpy
+            outputs = [as_tensor(out) if isinstance(out, np.ndarray) else out for out in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def profile(self, *inputs: Any, **named: Any) -> Profile:

@@ -35,6 +35,7 @@ class Node:
             for attribute in proto.attribute
         }
         self.reads: tuple[str, ...] = tuple(dict.fromkeys(_reads(proto)))
+        self._evaluator: Any = None
 
     def input(self, number: int) -> str:
         return self.inputs[number] if number < len(self.inputs) else ""
@@ -57,6 +58,20 @@ class Node:
             proto.name = ""  # names must differ
         return Node(proto)
 
+    def folded(self, inputs: Sequence[Array], opset: int) -> list[Array] | None:
+        """The outputs, given ``reads``. None leaves the node, and any error, to the run."""
+        if self.op not in _FOLDABLE:
+            return None
+        from onnx.reference import ReferenceEvaluator  # slow to import, and many files need none
+
+        try:
+            self._evaluator = self._evaluator or ReferenceEvaluator(self.proto, {"": opset})
+            with np.errstate(all="ignore"):
+                outputs = self._evaluator.run(None, dict(zip(self.reads, inputs, strict=True)))
+        except Exception:  # whatever numpy makes of inputs that do not fit
+            return None
+        return [np.asarray(output) for output in outputs]
+
 
 def make_node(op: str, inputs: Sequence[str], output: str, **attributes: Any) -> Node:
     return Node(onnx.helper.make_node(op, inputs, [output], **attributes))
@@ -72,22 +87,3 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
             used = [name for inner in graph.node for name in _reads(inner)]
             used += [value.name for value in graph.output]
             yield from (name for name in used if name not in own)
-
-
-def folded(node: Node, inputs: Sequence[Array], opset: int) -> list[Array] | None:
-    """The outputs, given ``node.reads``. None leaves the node, and any error, to the run."""
-    if node.op not in _FOLDABLE:
-        return None
-    try:
-        with np.errstate(all="ignore"):
-            outputs = _evaluator(node, opset).run(None, dict(zip(node.reads, inputs, strict=True)))
-    except Exception:  # whatever numpy makes of inputs that do not fit
-        return None
-    return [np.asarray(output) for output in outputs]
-
-
-@functools.lru_cache(maxsize=2048)
-def _evaluator(node: Node, opset: int) -> Any:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and many files need none
-
-    return ReferenceEvaluator(node.proto, opsets={"": opset})

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from recipemgr.engine.graph import rewriting
 from recipemgr.engine.graph.constants import Constant, along
-from recipemgr.engine.graph.nodes import Node, folded
+from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.views import Array
 
 _OLDEST_OPSET = 7  # the first that broadcasts as numpy does
@@ -70,7 +70,7 @@ class Graph:
                 dequantizer = quantized[node.inputs[0]]
                 quantized[node.outputs[0]] = rewriting.transposed(dequantizer, node, arrays)
             elif is_constant and (
-                outputs := folded(node, [arrays[n] for n in node.reads], self.opset)
+                outputs := node.folded([arrays[n] for n in node.reads], self.opset)
             ):
                 arrays.update(zip(node.outputs, outputs, strict=True))
             else:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from recipemgr.engine.graph.nodes import Node, folded
+from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.kernels.views import Array, Shape
 
@@ -79,7 +79,7 @@ class Facts:
         if node.op == "Size":
             return [np.array(self.types[node.inputs[0]].size, np.int64)]
         if all(map(self.is_known, node.reads)):
-            return folded(node, [self.value(name) for name in node.reads], self.graph.opset)
+            return node.folded([self.value(name) for name in node.reads], self.graph.opset)
         return None
 
     def _infer(self, node: Node) -> list[TensorType]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipemgr.engine.kernels.code import F32, I8, I32, Code, Type, Value, vector_of
+from recipemgr.engine.kernels.code import F32, I8, I32, Code, Value, vector_of
 from recipemgr.engine.kernels.functions import OPERATIONS
 from recipemgr.engine.kernels.int8 import narrow
 from recipemgr.engine.kernels.jit import Argument, Call
@@ -64,13 +64,12 @@ def apply(operation: str, *arguments: Expression) -> Apply:
     return Apply(operation, arguments, shape, producers.pop() if producers else None)
 
 
-def tensors_in(expression: Expression) -> list[View | Array]:
-    """What ``expression`` reads from memory."""
-    return [leaf for leaf in _in_order(expression) if _is_tensor(leaf)]  # type: ignore[misc]
+def views_in(expression: Expression) -> list[View]:
+    return [leaf for leaf in _in_order(expression) if isinstance(leaf, View)]
 
 
 def substituted(expression: Expression, change: Callable[[Any], Expression]) -> Expression:
-    """``expression`` with each of ``tensors_in(expression)`` put through ``change``."""
+    """``expression`` with each view and each array of several elements put through ``change``."""
     new: dict[int, Expression] = {}
     for node in _in_order(expression):
         if isinstance(node, Apply):
@@ -209,7 +208,7 @@ class Evaluator:
             if isinstance(source, Access):
                 self.cursors[number] = Cursor(code, source)
             elif isinstance(source, str):
-                self._scalars[number] = code.argument(_element(source))
+                self._scalars[number] = code.argument(_ELEMENTS[source])
 
     def __call__(self, position: Sequence[Value], vector: int, result: Value | None) -> Value:
         """Its value at the vector of that number after ``position``."""
@@ -225,10 +224,6 @@ class Evaluator:
                 values.append(OPERATIONS[operation](*(values[index] for index in source)))
         last: Value = values[-1]
         return last
-
-
-def _element(dtype: str) -> Type:
-    return _ELEMENTS[dtype]
 
 
 class Epilogue(NamedTuple):

@@ -46,10 +46,10 @@ class Call(NamedTuple):
 
 class Compiled(NamedTuple):
     address: int
-    owner: Any  # the code is unmapped when this is collected
+    owner: Any
 
 
-@functools.cache
+@functools.lru_cache(maxsize=512)
 def compiled(kernel: Kernel, target: Target) -> Compiled:
     owner = llvm.create_mcjit_compiler(*_optimized(kernel, target))
     owner.finalize_object()

@@ -25,7 +25,7 @@ from recipemgr.engine.kernels.formulas import (
     epilogue_of,
     formula_of,
     substituted,
-    tensors_in,
+    views_in,
 )
 from recipemgr.engine.kernels.functions import OPERATIONS
 from recipemgr.engine.kernels.jit import Call
@@ -55,18 +55,18 @@ def sweep_work(
     """``output`` must be whole rows of a matrix of ``layout``, as vectors spill past their ends."""
     order = layout.rows + layout.columns
     expression = _with_views(expression, output.shape, order)
-    views = [output, *tensors_in(expression)]
+    views = [output, *views_in(expression)]
     along = False
     if reduction:
         shape = (*output.shape, reduction.length)
         terms = _with_views(reduction.terms, shape, (len(order), *order))
         reduction = reduction._replace(terms=terms)
-        views += tensors_in(terms)
+        views += views_in(terms)
         along = _lies_along_vectors(terms, layout)
-    loops = _loops(output.shape, layout, views, along)  # type: ignore[arg-type]
+    loops = _loops(output.shape, layout, views, along)
     rows = 1
     if reduction and not along:
-        loops, rows = _sharing_loads(loops, tensors_in(reduction.terms))  # type: ignore[arg-type]
+        loops, rows = _sharing_loads(loops, views_in(reduction.terms))
     widest = 1 if along else 3 if rows > 1 and target.registers == 16 else 4
     shape = _Shape(rows, widest, along)
     return [
@@ -102,7 +102,7 @@ def _with_views(expression: Expression, shape: Shape, order: Sequence[int]) -> E
 
 def _lies_along_vectors(terms: Expression, layout: Layout) -> bool:
     """Whether the reduced axis is the one that is gapless in memory."""
-    views = [view for view in tensors_in(terms) if isinstance(view, View)]
+    views = views_in(terms)
     columns = [axis for axis in layout.columns if terms.shape[axis] > 1]
     return all(view.strides[-1] in (0, view.dtype.itemsize) for view in views) and not any(
         view.strides[axis] == view.dtype.itemsize for view in views for axis in columns[-1:]

@@ -75,6 +75,10 @@ class View:
         shape[axis], strides[axis] = len(kept), strides[axis] * kept.step
         return self._with(shape, strides, kept.start * self.strides[axis])
 
+    def first(self) -> View:
+        """The first element, as a scalar."""
+        return self._with((), ())
+
     def broadcast(self, shape: Shape) -> View:
         if np.broadcast_shapes(self.shape, shape) != shape:
             raise ValueError(f"{self.shape} does not broadcast to {shape}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from recipemgr.engine.graph.nodes import Node
@@ -10,9 +11,12 @@ from recipemgr.engine.graph.shapes import Facts
 from recipemgr.engine.kernels.formulas import DTYPES
 from recipemgr.engine.lowering import elementwise, movement, products, reductions, windows
 from recipemgr.engine.lowering.algebra import Quantized
-from recipemgr.engine.lowering.context import Lowering
+from recipemgr.engine.lowering.context import Lowering, Stretch
 
 RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
+
+Part = Stretch | list[Node]
+"""A run of nodes: lowered, or left for ONNX Runtime."""
 
 _LARGEST_TENSOR = 2**30  # bytes, so that an offset fits the 32 bits of a table
 _LONGEST_FORMULA = 64  # nodes
@@ -60,13 +64,37 @@ def _takes_in(user: Node, name: str, facts: Facts) -> bool:
     return user.op in elementwise.RULES and same_shape
 
 
-def lower(lowering: Lowering, node: Node) -> None:
-    """Raises ``Unsupported`` if the node's rule refuses it."""
+def lower(
+    lowering: Lowering, nodes: Sequence[Node], native: Collection[Node]
+) -> tuple[list[Part], dict[Node, str]]:
+    """The parts, in order; and the nodes that their rules refused, which make the parts void."""
+    runs = [list(run) for _, run in itertools.groupby(nodes, native.__contains__)]
+    facts, parts, refused = lowering.facts, list[Part](), {}
+    outside = set(facts.inputs)
+    for run, following in itertools.pairwise([*runs, []]):
+        if run[0] not in native:
+            outside.update(name for node in run for name in node.outputs)
+            parts.append(run)
+            continue
+        lowering.stretch = Stretch()
+        parts.append(lowering.stretch)
+        for node in run:
+            try:
+                _apply_rule(lowering, node)
+            except Unsupported as reason:
+                refused[node] = str(reason)
+        for name in (*consumers_in(following), *facts.graph.outputs):
+            if name in lowering.values and name not in outside:
+                lowering.stretch.exports[name] = lowering.view(name)
+                outside.add(name)
+    return parts, refused
+
+
+def _apply_rule(lowering: Lowering, node: Node) -> None:
     lowering.stretch.nodes.append(node)
     result = RULES[node.op](lowering, node)
-    for name, value in zip(
-        node.outputs, result if isinstance(result, list) else [result], strict=False
-    ):
+    values = result if isinstance(result, list) else [result]
+    for name, value in zip(node.outputs, values, strict=True):
         shape = value.codes.shape if isinstance(value, Quantized) else value.shape
         if shape != lowering.shape(name):
             raise Unsupported("its inputs do not fit together")

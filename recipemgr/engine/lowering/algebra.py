@@ -54,6 +54,8 @@ def multiply(left: Expression, right: Expression) -> Expression:
         left, right = right, left
     if not isinstance(right, np.ndarray):
         return apply("multiply", left, right)
+    if isinstance(left, np.ndarray):
+        return real(left * right)
     if (right == 1).all() and _keeps_shape(left, right):
         return left
     return _rescaled(left, np.multiply, right) or apply("multiply", left, right)

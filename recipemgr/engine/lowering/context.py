@@ -24,8 +24,9 @@ from recipemgr.engine.kernels.formulas import (
     Work,
     producer_in,
     substituted,
-    tensors_in,
+    views_in,
 )
+from recipemgr.engine.kernels.packing import Packed
 from recipemgr.engine.kernels.sweep import Reduction, sweep_work
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, Layout, Shape, View, allocate, constant
@@ -75,7 +76,7 @@ class Lowering:
     stretch: Stretch = field(default_factory=Stretch)
     values: dict[str, Value] = field(default_factory=dict)
     overwritable: dict[Buffer, list[Buffer]] = field(default_factory=dict)
-    packed: list[object] = field(default_factory=list)
+    packed: list[Packed] = field(default_factory=list)
     _written: list[Expression] = field(default_factory=list)
     _origins: dict[Producer, Node] = field(default_factory=dict)
     _stored: dict[object, View] = field(default_factory=dict)
@@ -120,29 +121,20 @@ class Lowering:
         """An elementwise node's inputs. Only the latest kernel among them can take the node in."""
         names = [name for name in node.inputs if name]
         shape = self.shape(node.outputs[0])
-        found = {
-            name: self.expression(name)
-            if name in self.fusable and self.shape(name) == shape
-            else self.settled(name)
-            for name in names
-        }
-        producers = {producer_in(expression) for expression in found.values()}
-        latest = (
-            next((p for p in reversed(self._origins) if p in producers), None)
-            if len(producers - {None}) > 1
-            else None
-        )
-        return [
-            self.settled(name)
-            if latest and producer_in(found[name]) not in (None, latest)
-            else found[name]
-            for name in names
-        ]
+        is_free = {name: name in self.fusable and self.shape(name) == shape for name in names}
+        operands = {n: self.expression(n) if is_free[n] else self.settled(n) for n in names}
+        producers = [producer for found in operands.values() if (producer := producer_in(found))]
+        latest = max(producers, key=list(self._origins).index, default=None)
+        for name, operand in operands.items():
+            if producer_in(operand) not in (None, latest):
+                operands[name] = self.settled(name)
+        return [operands[name] for name in names]
 
     def view(self, name: str, layout: Layout | None = None) -> View:
         """The value in memory. If it is not there yet, ``layout`` is the one to prefer."""
         view = self.store(self.expression(name), self.dtype(name), layout)
-        self.values[name] = view
+        if name in self.values:  # a constant stays one
+            self.values[name] = view
         return view
 
     def defer(self, producer: _AnyProducer) -> _AnyProducer:
@@ -224,7 +216,7 @@ def layout_of(expression: Expression) -> Layout:
     if producer := producer_in(expression):
         return producer.layout
     shape = expression.shape
-    views = [t.broadcast(shape) for t in tensors_in(expression) if isinstance(t, View)]
+    views = [t.broadcast(shape) for t in views_in(expression)]
     if not views:
         return Layout((), tuple(range(len(shape))))
 

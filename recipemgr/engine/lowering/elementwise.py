@@ -171,9 +171,7 @@ def grid_of(lowering: Lowering, node: Node) -> Grid:
         parameter = lowering.value(name) if lowering.facts.is_known(name) else lowering.view(name)
         assert isinstance(parameter, np.ndarray | View)
         if parameter.size == 1:
-            return (
-                parameter.reshape(()) if isinstance(parameter, np.ndarray) else _scalar(parameter)
-            )
+            return parameter.reshape(()) if isinstance(parameter, np.ndarray) else parameter.first()
         if not -len(shape) <= axis < len(shape) or parameter.shape != (shape[axis],):
             raise Unsupported("its scale does not fit its axis")
         if isinstance(parameter, np.ndarray):
@@ -184,10 +182,6 @@ def grid_of(lowering: Lowering, node: Node) -> Grid:
 
     zero_point = spread(node.inputs[2]) if node.input(2) else np.zeros((), dtype)
     return Grid(dtype, spread(node.inputs[1]), zero_point)
-
-
-def _scalar(view: View) -> View:
-    return View(view.buffer, view.dtype, (), (), view.offset)
 
 
 def _quantize(lowering: Lowering, node: Node) -> Value:

@@ -19,26 +19,24 @@ from recipemgr.engine.kernels.formulas import (
     Work,
     apply,
     epilogue_of,
-    tensors_in,
+    views_in,
 )
-from recipemgr.engine.kernels.geometry import Window, strides_of
 from recipemgr.engine.kernels.packing import Encoding
-from recipemgr.engine.kernels.product import INPUT, Source, blocking_for, product_work
+from recipemgr.engine.kernels.product import Source, blocking_for, product_work
 from recipemgr.engine.kernels.views import (
-    LINE,
     Array,
+    Buffer,
     Layout,
     Shape,
     View,
-    allocate,
+    ceil_div,
     constant,
-    round_up,
 )
 from recipemgr.engine.kernels.window import MOST_INTEGER_TAPS, Planes
+from recipemgr.engine.lowering import sources
 from recipemgr.engine.lowering.algebra import (
     Quantized,
     add,
-    as_integers,
     multiply,
     real,
     subtract,
@@ -71,9 +69,8 @@ class _Product(Producer):
     def work(self, expression: Expression, output: View) -> Work:
         lowering, layer, target = self.lowering, self.layer, self.lowering.target
         epilogue = epilogue_of(expression, output, lowering.as_matrix(self.shape, self.layout))
-        threads = lowering.threads_for(
-            layer.entries[self.encoding] * max(self.source.columns, 64) / 8
-        )
+        vectors = ceil_div(self.source.columns, target.lanes)
+        threads = lowering.threads_for(2 * layer.entries[self.encoding] * max(vectors, 4))
         blocking = blocking_for(self.encoding, layer.channels, self.source.columns, threads, target)
         packed = layer.packed(self.encoding, blocking, target)
         lowering.packed.append(packed)
@@ -81,9 +78,9 @@ class _Product(Producer):
         return product_work(self.source, packed, self.encoding, blocking, epilogue, threads, target)
 
 
-def _overwritable(expression: Expression, output: View, source: Source) -> list:  # type: ignore[type-arg]
+def _overwritable(expression: Expression, output: View, source: Source) -> list[Buffer]:
     """A residual can take the sum, if each of its elements is read only where it is written."""
-    views = [tensor for tensor in tensors_in(expression) if isinstance(tensor, View)]
+    views = views_in(expression)
     unlike = {
         view.buffer
         for view in views
@@ -129,11 +126,8 @@ def _scaled_with_bias(
     lowering: Lowering, layer: Layer, sums: Expression, scale: Array, axis: int
 ) -> Expression:
     node, graph, rank = layer.node, lowering.facts.graph, len(sums.shape)
-    name, alpha, beta = (
-        node.input(2),
-        node.attributes.get("alpha", 1),
-        node.attributes.get("beta", 1),
-    )
+    name = node.input(2)
+    alpha, beta = (real(node.attributes.get(factor, 1)) for factor in ("alpha", "beta"))
     if name and node.op in CONVOLUTIONS and lowering.static(node, 2).shape != (layer.channels,):
         raise Unsupported("its bias is not by channel")
     if layer.is_integer and name in graph.quantized and alpha == beta == 1:
@@ -141,11 +135,7 @@ def _scaled_with_bias(
         # A bias in the units of the sums is added to them exactly.
         if steps.shape == (layer.channels,) and np.allclose(unit.ravel(), scale.ravel(), 1e-6, 0):
             sums, name = add(sums, along(steps.astype(np.int32), axis, rank)), ""
-    result = (
-        apply("multiply", to_float(sums), real(scale * alpha))
-        if layer.is_integer
-        else multiply(sums, real(alpha))
-    )
+    result = multiply(to_float(sums) if layer.is_integer else sums, real(scale * alpha))
     if not name:
         return result
     bias = lowering.settled(name)
@@ -153,9 +143,7 @@ def _scaled_with_bias(
         return add(result, along(np.asarray(bias), axis, rank))
     if np.broadcast_shapes(bias.shape, sums.shape) != sums.shape:
         raise Unsupported("its bias does not fit its output")
-    return add(
-        result, real(bias * beta) if isinstance(bias, np.ndarray) else multiply(bias, real(beta))
-    )
+    return add(result, multiply(bias, beta))
 
 
 def _linear(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
@@ -168,10 +156,9 @@ def _linear(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
     # The tokens may be in any order, so they keep the one that they have.
     order = [axis for axes in layout_of(values) for axis in axes if axis < len(tokens)]
     layout = Layout((len(tokens),), tuple(order))
-    matrix = _matrix(lowering, lowering.store(values, x.dtype, layout), layout)
-    encoding = cheapest_encoding(layer, matrix.shape[1], lowering.target)
+    encoding = cheapest_encoding(layer, math.prod(tokens), lowering.target)
     channels, _ = layer.channels_and_taps(encoding)
-    source = Source(matrix, matrix.shape[1], _inputs(channels * matrix.strides[0], 0))
+    source = sources.of_tokens(lowering, lowering.store(values, x.dtype, layout), layout, channels)
     product = _Product(lowering, (*tokens, layer.channels), layout, layer, encoding, source)
     return _centered(lowering, product, x)
 
@@ -190,7 +177,7 @@ def _convolve(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
 
     columns = batch * math.prod(window.grid)
     encoding = cheapest_encoding(layer, columns, lowering.target)
-    source = _unfolded(lowering, images, window, *layer.channels_and_taps(encoding))
+    source = sources.of_images(lowering, images, window, *layer.channels_and_taps(encoding))
     shape = (batch, layer.channels, *window.grid)
     product = _Product(lowering, shape, layout, layer, encoding, source._replace(padding=zero))
     sums = _centered(lowering, product, x)
@@ -203,58 +190,6 @@ def _convolve(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
     return view
 
 
-def _unfolded(
-    lowering: Lowering, images: View, window: Window, channels: Array, taps: Array
-) -> Source:
-    """Each input of a convolution as a row of one matrix, and a shift along it."""
-    phases, phase_of_tap, shifts = window.phases()
-    batch, channel_count = images.shape[:2]
-    if max(window.strides) == 1 and window.grid == window.inputs:
-        matrix = _matrix(lowering, images, image_layout(len(images.shape)))
-    else:
-        matrix = _split_into_phases(lowering, images, window, phases)
-    steps = strides_of(window.grid) * images.dtype.itemsize
-    rows = phase_of_tap[taps] * channel_count + channels
-    offsets = rows * matrix.strides[0] + (shifts @ steps)[taps]
-    inside, columns = window.inside(window.grid), matrix.shape[1]
-    reach = int(np.abs(shifts @ steps).max())
-    if window.inside(window.outputs).all():
-        return Source(matrix, columns, _inputs(offsets, 0), reach=reach)
-    masks = np.zeros((window.taps, round_up(columns, LINE) | LINE), np.int8)
-    masks[:, :columns] = -np.tile(inside, batch).view(np.int8)
-    inputs = _inputs(offsets, taps * masks.shape[1])
-    return Source(matrix, columns, inputs, constant(masks), reach=reach)
-
-
-def _split_into_phases(lowering: Lowering, images: View, window: Window, phases: Array) -> View:
-    batch, channels, *_ = images.shape
-    layout = image_layout(len(images.shape))
-    planes = allocate((batch, len(phases) * channels, *window.grid), images.dtype, layout)
-    for number, phase in enumerate(phases.tolist()):
-        source = images
-        output = planes.sliced(1, slice(number * channels, (number + 1) * channels))
-        for axis, (start, stride) in enumerate(zip(phase, window.strides, strict=True), start=2):
-            source = source.sliced(axis, slice(start, None, stride))
-            output = output.sliced(axis, slice(source.shape[axis]))
-        if source.size:
-            lowering.write(source, output, layout)
-    return _matrix(lowering, planes, layout)
-
-
-def _matrix(lowering: Lowering, view: View, layout: Layout) -> View:
-    matrix = view.matrix(layout)
-    if matrix is None or (matrix.strides[1] == 0 and matrix.shape[1] > 1):
-        matrix = lowering.copy(view, layout).matrix(layout)
-    assert matrix
-    return matrix
-
-
-def _inputs(source_offsets: Array, mask_offsets: Array | int) -> View:
-    table = np.empty(len(source_offsets), INPUT)
-    table["source"], table["mask"] = source_offsets, mask_offsets
-    return constant(table)
-
-
 def _centered(lowering: Lowering, product: _Product, x: _Activations) -> Expression:
     """The sums of integers, less what the input's zero point has added to them."""
     sums = lowering.defer(product)
@@ -263,11 +198,10 @@ def _centered(lowering: Lowering, product: _Product, x: _Activations) -> Express
     totals = along(product.layer.totals, product.layout.rows[0], len(product.shape))
     # The kernel reads bytes as signed or unsigned, whichever its instruction takes.
     shift = 128 * ((x.dtype == np.int8) - (lowering.target.dot == "sdot"))
-    zero = as_integers(x.zero_point)
-    if isinstance(zero, np.ndarray):
-        return subtract(sums, np.asarray((zero + shift) * totals, np.int32))
-    zero = View(zero.buffer, zero.dtype, (), (), zero.offset) if isinstance(zero, View) else zero
-    return subtract(sums, apply("multiply", add(zero, np.array(shift, np.int32)), totals))
+    if isinstance(x.zero_point, View):
+        zero = add(x.zero_point.first(), np.array(shift, np.int32))
+        return subtract(sums, apply("multiply", zero, totals))
+    return subtract(sums, np.asarray((int(x.zero_point) + shift) * totals, np.int32))
 
 
 RULES: dict[str, Rule] = dict.fromkeys((*CONVOLUTIONS, "Gemm", "MatMul", "MatMulInteger"), _layer)

@@ -17,7 +17,7 @@ from recipemgr.engine.kernels.formulas import (
     Work,
     apply,
     substituted,
-    tensors_in,
+    views_in,
 )
 from recipemgr.engine.kernels.sweep import Combine, Reduction
 from recipemgr.engine.kernels.views import Array, Layout, Shape, View, constant
@@ -60,7 +60,7 @@ def reduce(
         return (tensor if isinstance(tensor, View) else constant(tensor)).broadcast(shape)
 
     x = substituted(x, as_view)
-    views = [as_view(tensor) for tensor in tensors_in(x)]
+    views = views_in(x)
     wanted = [axis for axis in layout.rows + layout.columns if axis in axes and shape[axis] > 1]
     if not wanted:
         return x
