@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recipemgr.errors import RecipeError, UserError, nearest, warn
+from recipemgr.model.history import remember_recipes
 from recipemgr.model.names import Targets, unwrap
 from recipemgr.model.ranks import reshard
 from recipemgr.model.torch_compat import uncompiled
@@ -543,6 +544,8 @@ class ScheduledModifierManager:
         else:
             run.start()
         self._run, self._final_state = run, None
+        if optimizer is not None or purpose == "one_shot":
+            remember_recipes(run.context.model, [dump(self._recipe)])
         if resumed is not None:
             state.restore(resumed, self._recipe, run)
             self._to_resume = None

@@ -192,6 +192,12 @@ def copy_model(model: Model, purpose: str, replacements: Mapping[int, Any] | Non
         raise UserError(f"{purpose} needs a model that can be deep-copied: {error}") from error
 
 
+def copy_sharing_tensors(model: Model, purpose: str) -> Model:
+    """A copy that takes little memory, for changes to the structure alone."""
+    shared = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
+    return copy_model(model, purpose, shared)
+
+
 def batches_from(
     build_loader: Callable[[], Iterable[Any]], name: str, *, endless: bool = True
 ) -> Iterator[Any]:

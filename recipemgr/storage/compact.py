@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import safetensors.torch
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 
 from recipemgr import quantization
 from recipemgr.errors import UserError
+from recipemgr.model.calling import copy_sharing_tensors
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
-from recipemgr.quantization.coverage import always_rounded
+from recipemgr.quantization.coverage import Use, always_rounded
+from recipemgr.quantization.install import pin
+from recipemgr.quantization.plan import pin_keys
 from recipemgr.storage import weights
-from recipemgr.storage.packing import Parts, metadata_for, pack
+from recipemgr.storage.packing import Parts, metadata_for, pack, rounded, rounds_alike
 from recipemgr.storage.reading import read
 from recipemgr.storage.structure import Structure
 from recipemgr.utils.files import StrPath, replacing
@@ -23,14 +27,16 @@ __all__ = ["load_compact", "save_compact"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_OWN_KEYS = ("shapes", "bits", "aliases", "channels_last", *Structure._fields, weights.NAMES)
+_TENSOR_KEYS = ("shapes", "bits", "aliases", "channels_last")
+_OWN_KEYS = (*_TENSOR_KEYS, *Structure._fields, weights.NAMES)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def save_compact(model: nn.Module, path: StrPath, **extra: Any) -> None:
     """Save a model in a safetensors file that stores no zeros, and quantized weights as integers.
 
-    The file holds weights and structure, but no run to resume: ``save_checkpoint`` saves that.
+    An integer takes only as many bits as its quantizer has. The file holds weights and structure,
+    but no run to resume: ``save_checkpoint`` saves that.
 
     Args:
         model: The model, which may be pruned, quantized or shrunk.
@@ -48,13 +54,20 @@ def save_compact(model: nn.Module, path: StrPath, **extra: Any) -> None:
         raise UserError(f"save_compact takes the model, then a path, not a {type(model).__name__}")
     if taken := sorted(extra.keys() & _OWN_KEYS):
         raise UserError(f"a compact file has its own {taken[0]!r}: give that value another name")
-    tensors, about = _packed(unwrap(model))
-    try:
-        metadata = metadata_for(tensors, about | extra)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{path} was not written: its extras must be JSON: {error}") from error
-    with replacing(path) as partial:
-        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+    model = unwrap(model)
+    for key, tensor in weights.state_of(model).items():
+        if not isinstance(tensor, Tensor) or is_sharded(tensor) or tensor.is_meta:
+            raise UserError(f"a compact file holds whole tensors, and {key} is not one")
+    if _unstable(model, grouped_only=True):  # the extremes of each group would take too much room
+        model = copy_sharing_tensors(model, "saving weights that are quantized in groups")
+        pin_unstable_grids(model, grouped_only=True)
+    state, structure = weights.state_of(model, keep_vars=True), Structure.of(model)
+    if not quantization.is_quantized(model):  # quantizers that never came on are left out
+        state = {k: v for k, v in state.items() if not quantization.is_quantizer_key(k)}
+        structure = structure._replace(quantization=None)
+    tensors, about = _packed(state, always_rounded(model))
+    about |= {**structure.to_dict(), weights.NAMES: weights.weight_keys(model)}
+    _write(path, tensors, about | extra)
 
 
 def load_compact(model: Model, path: StrPath) -> Model:
@@ -86,31 +99,60 @@ def load_compact(model: Model, path: StrPath) -> Model:
     return model
 
 
-def _packed(model: nn.Module) -> tuple[Parts, dict[str, Any]]:
-    quantized, uses = quantization.is_quantized(model), always_rounded(model)
+def write_tensors(path: StrPath, state: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
+    """Write a compact file of some tensors, none of them as integers."""
+    tensors, layout = _packed(state, {})
+    _write(path, tensors, {**layout, **about})
+
+
+def pin_unstable_grids(model: nn.Module, grouped_only: bool = False) -> None:
+    """Store the scales of the weights that, once rounded, would give slightly other scales."""
+    for use in _unstable(model, grouped_only):
+        pin(use.quantizer, use.path, use.grid_of(use.weight))
+
+
+def _unstable(model: nn.Module, grouped_only: bool) -> list[Use]:
+    return [
+        use
+        for weight, uses in always_rounded(model).items()
+        for use in uses
+        if not use.is_pinned and (use.format.group_size or not grouped_only)
+        if not rounds_alike(rounded(weight, use), weight, [use])
+    ]
+
+
+def _write(path: StrPath, tensors: Parts, about: Mapping[str, Any]) -> None:
+    try:
+        metadata = metadata_for(tensors, about)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} was not written: its extras must be JSON: {error}") from error
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def _packed(
+    state: Mapping[str, Tensor], uses: Mapping[Tensor, Sequence[Use]]
+) -> tuple[Parts, dict[str, Any]]:
+    """The tensors to store, and what the metadata must say of them."""
     tensors: Parts = {}
     shapes, bits, aliases, channels_last = {}, {}, {}, []
     first_keys: dict[int, str] = {}
-    for key, tensor in weights.state_of(model, keep_vars=True).items():
-        if not isinstance(tensor, Tensor) or is_sharded(tensor) or tensor.is_meta:
-            raise UserError(f"a compact file holds whole tensors, and {key} is not one")
-        if quantization.is_quantizer_key(key) and not quantized:
-            continue
+    for key, tensor in state.items():
         if first_keys.setdefault(id(tensor), key) != key:
             aliases[key] = first_keys[id(tensor)]
             continue
         parts = pack(tensor, uses.get(tensor, ()))
+        parts = {name: part.clone() for name, part in parts.items()}  # safetensors refuses views
         if len(parts) == 1:
-            tensors[key] = parts["values"].clone()  # safetensors refuses views of one buffer
+            tensors[key] = parts["values"]
         else:
             tensors |= {f"{key}:{name}": part for name, part in parts.items()}
             shapes[key] = list(tensor.shape)
         if tensor in uses:
-            bits[key] = uses[tensor][0].format.bits
+            bits[key] = (use := uses[tensor][0]).format.bits
+            for name, buffer in zip(("scale", "zero"), pin_keys(use.path), strict=True):
+                if use.is_pinned and name in parts:  # so that it is stored once
+                    first_keys.setdefault(id(use.quantizer.buffer(buffer)), f"{key}:{name}")
         if tensor.dim() in _CHANNELS_LAST and tensor.stride(1) == 1 < tensor.stride(-1):
             channels_last.append(key)
-    structure = Structure.of(model)
-    if not quantized:  # quantizers that never came on are left out
-        structure = structure._replace(quantization=None)
-    values = (shapes, bits, aliases, channels_last, *structure, weights.weight_keys(model))
-    return tensors, dict(zip(_OWN_KEYS, values, strict=True))
+    return tensors, dict(zip(_TENSOR_KEYS, (shapes, bits, aliases, channels_last), strict=True))

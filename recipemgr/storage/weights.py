@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.model.calling import copy_model
+from recipemgr.model.calling import copy_sharing_tensors
 from recipemgr.quantization import is_quantizer_key
 from recipemgr.report import reported_weights
 from recipemgr.storage.structure import Structure
@@ -48,8 +48,7 @@ def misfits(
     """Why ``state`` would not load once the model has ``structure``. Changes nothing."""
     present = Structure.of(model)
     if any(part not in (None, own) for part, own in zip(structure, present, strict=True)):
-        shared = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
-        model = copy_model(model, "loading a shrunk or quantized model", shared)
+        model = copy_sharing_tensors(model, "loading a shrunk or quantized model")
         try:
             structure.apply(model)
         except UserError as error:

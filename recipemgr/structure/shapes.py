@@ -12,6 +12,7 @@ from recipemgr.errors import UserError
 from recipemgr.model.layers import Conv, Side
 from recipemgr.model.names import named_modules
 from recipemgr.structure.channels import cut, sections, widths
+from recipemgr.structure.depth import save_without_gaps
 from recipemgr.structure.removed import RemovedLayer
 from recipemgr.utils.version import check_version
 
@@ -71,6 +72,7 @@ def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
         if not isinstance(layers[name], RemovedLayer):
             parent, _, child = name.rpartition(".")
             layers[parent].add_module(child, RemovedLayer().train(layers[name].training))
+    save_without_gaps(model)
 
 
 def _parsed(layout: Any) -> tuple[dict[str, _Widths], list[str]]:

@@ -148,6 +148,13 @@ def in_transformers(folder):
     assert_same(dict(resumed.named_parameters()), dict(model.named_parameters()))
 
 
+def distilling_in_transformers(folder):
+    from tests.adapters.transformers import test_distilling as hf
+
+    for build in (hf.llama, hf.bert):
+        hf.assert_step_of_a_plain_loop(build, 2, 2, folder, ddp_backend="gloo")
+
+
 GLOBAL = pruning(params=PRUNED, global_sparsity=True) + falling_rate() + QUANTIZATION
 CHECKS = {
     "wrapped before modify": schedule,
@@ -162,6 +169,7 @@ CHECKS = {
     "example": partial(ranks.run_example, shard=False),
     "Lightning": in_lightning,
     "Transformers": in_transformers,
+    "distilling in Transformers": distilling_in_transformers,
 }
 
 

@@ -22,12 +22,14 @@ from tests.quantization.nets import (
 from tests.toys import MLP, ConvNet, Training, assert_same, one_shot, predict, pruning, snapshot
 
 SPARSE = pruning(params="__ALL_PRUNABLE__", final_sparsity=0.9)
+GROUPED = {"strategy": "group", "group_size": 3}
 FORMATS = [
     {},
     {"weight_bits": 3},
     {"scheme": {"weights": {"symmetric": False}}},
     {"scheme": {"weights": {"symmetric": False, "strategy": "tensor", "num_bits": 4}}},
     {"scheme": {"weights": {"symmetric": True, "strategy": "tensor"}}},
+    {"scheme": {"weights": {**GROUPED, "symmetric": False, "num_bits": 5}}},
 ]
 
 
@@ -114,6 +116,31 @@ def test_sizes_at_ninety_percent(path):
     assert path.stat().st_size < 0.05 * 4 * 500_000
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("weights", "sparsity", "bits_each"),
+    [
+        ({"num_bits": 2}, 0, 2.3),
+        ({"num_bits": 3}, 0, 3.3),
+        ({"num_bits": 4}, 0, 4.3),
+        ({"num_bits": 4}, 0.5, 3.3),
+        ({"num_bits": 8, "symmetric": False}, 0, 8.35),
+        ({"num_bits": 4, "strategy": "group", "group_size": 64}, 0, 4.6),
+        ({"num_bits": 4, "strategy": "group", "group_size": 64, "symmetric": False}, 0, 4.75),
+    ],
+)
+def test_an_integer_takes_only_its_own_bits(weights, sparsity, bits_each, dtype, path):
+    def layer():
+        return nn.Linear(1024, 256, bias=False, dtype=dtype)
+
+    model, x = layer(), torch.randn(2, 1024, dtype=dtype)
+    if sparsity:
+        one_shot(pruning(params=["weight"], final_sparsity=sparsity), model)
+    quantized(model, x, scheme={"weights": {"symmetric": True, **weights}})
+    assert_round_trip(model, layer(), x, path)
+    assert 8 * path.stat().st_size < bits_each * model.weight.numel()
+
+
 def rewritten(path, **metadata):
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() | metadata
@@ -129,7 +156,7 @@ def rewritten(path, **metadata):
         (lambda path: path.read_bytes()[:-1] + b"\xa5", "checksum"),
         (lambda path: b"some text, not tensors", "not a compact file"),
         (lambda path: safetensors.torch.save(MLP().state_dict()), "state dict, not a compact file"),
-        (lambda path: rewritten(path, **{"recipemgr.compact": "2"}), "version 2.*upgrade"),
+        (lambda path: rewritten(path, **{"recipemgr.compact": "3"}), "version 3.*upgrade"),
     ],
 )
 def test_a_bad_file_is_named(spoil, message, path):
@@ -157,3 +184,10 @@ def test_version_1_opens():
     assert [layer.bits for layer in sparsity_report(model).layers] == [8, 4, None]
     outputs = predict(model, torch.linspace(-2, 2, 144).view(1, 4, 6, 6))
     assert outputs[0].tolist() == pytest.approx([0.3065, -0.2645, 0.1041, 0.2562], abs=2e-3)
+
+
+def test_version_2_opens():
+    model = load_compact(ConvNet(), Path(__file__).with_name("version-2.safetensors"))
+    assert [layer.bits for layer in sparsity_report(model).layers] == [3, 3, 4]
+    outputs = predict(model, torch.linspace(-2, 2, 144).view(1, 4, 6, 6))
+    assert outputs[0].tolist() == pytest.approx([-0.0830, -0.3566, -0.1378, 0.3561], abs=2e-3)

@@ -14,6 +14,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from recipemgr.adapters.bridge import TrainerBridge
 from recipemgr.adapters.transformers.distilling import Distilling
+from recipemgr.adapters.transformers.folders import SavingTrainer
 from recipemgr.adapters.transformers.lora import BaseWeights
 from recipemgr.errors import UserError, warn
 from recipemgr.manager import ScheduledModifierManager
@@ -35,6 +36,7 @@ class RecipeCallback(TrainerCallback):
     It works out ``steps_per_epoch``, logs ``sparsity``, saves its state with the optimizer's,
     and finalizes when training ends. Once the recipe has set a learning rate, that wins over
     the Trainer's scheduler. Given a ``distillation_teacher``, it distills while training.
+    Each folder that the Trainer saves can be read by ``load_pretrained``.
 
     Args:
         recipe: A manager, or the path, text or bundled name of a recipe.
@@ -67,10 +69,11 @@ class RecipeCallback(TrainerCallback):
         self._join_trainer()
 
     def _join_trainer(self) -> None:
-        """Take part where the Trainer has no event for callbacks: in its loss."""
+        """Take part where the Trainer has no event for callbacks: in its loss and its saving."""
         trainer = _caller(Trainer)
         if trainer is not None and self not in (joined := vars(trainer).setdefault(_JOINED, [])):
             joined.append(self)
+            SavingTrainer(trainer)
             if self.manager.distillation_modifiers:
                 Distilling(trainer, self.manager)
 

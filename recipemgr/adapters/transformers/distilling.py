@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
@@ -40,53 +41,45 @@ class Distilling:
         if model.training and run is not None and not run.ended:
             loss, outputs = self._distilled(run, model, inputs, kwargs.get("num_items_in_batch"))
             return (loss, outputs) if return_outputs else loss
-        with _loss_updates_through(_unchanged, self._manager, run):
+        with _setting("loss_update", _unchanged, self._manager, run):
             return self.__wrapped__(model, inputs, return_outputs=return_outputs, **kwargs)
 
     def _distilled(self, run: Run, model: nn.Module, inputs: Any, items: Any) -> tuple[Tensor, Any]:
         batch = dict(inputs)  # label smoothing takes the labels out of inputs
-        own_items = None if items is None else self._items_in(batch)
         loss_update, shares = run.loss_update, []
 
         def blend(loss: Tensor, *args: Any, **given: Any) -> Tensor:
             """The blend is linear in ``loss``, so the task can keep its own share of the step."""
-            shares.append(self._share(run.context.model, batch, given.get("student_outputs")))
-            if own_items is not None:
-                loss = loss.mean() * ((own_items / items).mean() / shares[-1])
+            count = _prediction_counter(run.context.model, batch, given.get("student_outputs"))
+            shares.append(self._share(batch, count))
+            if items is not None:
+                loss = loss.mean() * (self._share(batch, self._count_labels) / shares[-1])
             return loss_update(loss, *args, **given)
 
-        with _loss_updates_through(blend, run):  # a subclass may call loss_update itself
-            result = self.__wrapped__(
-                model, inputs, return_outputs=True, num_items_in_batch=own_items
-            )
-        loss, outputs = (result, None) if isinstance(result, Tensor) else result
-        if not shares and outputs is None:
-            raise UserError("to distill, compute_loss must return (loss, outputs) when asked to")
-        if not shares:
-            loss = blend(loss, student_outputs=outputs, student_inputs=batch)
+        # Some models divide by the count that they are given, and others take their own mean.
+        # Given the count of this batch on this device, both give the same.
+        with (
+            _setting("average_tokens_across_devices", False, self._trainer.args),
+            _setting("loss_update", blend, run),  # a subclass may call it itself
+        ):
+            labels = None if items is None else self._count_labels(batch)
+            result = self.__wrapped__(model, inputs, return_outputs=True, num_items_in_batch=labels)
+            loss, outputs = (result, None) if isinstance(result, Tensor) else result
+            if not shares and outputs is None:
+                raise UserError("to distill, compute_loss must return (loss, outputs) if asked to")
+            if not shares:
+                loss = blend(loss, student_outputs=outputs, student_inputs=batch)
         return loss * shares[-1] * self._divisor(items), outputs
 
-    def _items_in(self, batch: Any) -> Tensor:
-        """The labels of one batch, as the Trainer counts them. Some models divide by that."""
+    def _count_labels(self, batch: Any) -> Tensor:
         items: Tensor = self._get_batch_samples(iter([batch]), 1, self._trainer.args.device)[1]
         return items.clamp(min=1)
 
-    def _share(self, model: nn.Module, batch: Any, outputs: Any) -> Tensor:
-        """The batch's part of the step's predictions: its tokens, or else its examples."""
-        logits = getattr(outputs, "logits", None)
-        if logits is None:
-            logits = next((t for t in tensors_in(outputs) if t.dim()), None)
-        by_token = logits is not None and real_tokens(model, batch, logits) is not None
-
-        def count(batch: Any) -> Tensor:
-            if by_token and (real := real_tokens(model, batch)) is not None:
-                return real.sum().clamp(min=1)
-            first = next(tensor for tensor in tensors_in(batch) if tensor.dim())
-            return first.new_full((), len(first), dtype=int)  # type: ignore[arg-type]
-
-        total = sum(count(other).float() for other in self._batches or [batch])
-        share: Tensor = count(batch) / self._trainer.accelerator.reduce(total, "mean")
-        return share
+    def _share(self, batch: Any, count: Callable[[Any], Tensor]) -> Tensor:
+        """The batch's count, over that of the whole step on an average rank."""
+        total = sum(count(other).float().mean() for other in self._batches or [batch])
+        average: Tensor = self._trainer.accelerator.reduce(total, "mean")
+        return count(batch).float().mean() / average
 
     def _divisor(self, items: Any) -> int:
         """What the Trainer is about to divide the loss by."""
@@ -102,13 +95,32 @@ def _unchanged(loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return loss
 
 
+def _prediction_counter(model: nn.Module, batch: Any, outputs: Any) -> Callable[[Any], Tensor]:
+    """Counts a batch's tokens if ``outputs`` has logits for each token, or else its examples."""
+    logits = getattr(outputs, "logits", None)
+    if logits is None:
+        logits = next((tensor for tensor in tensors_in(outputs) if tensor.dim()), None)
+    by_token = logits is not None and real_tokens(model, batch, logits) is not None
+
+    def count(batch: Any) -> Tensor:
+        if by_token and (real := real_tokens(model, batch)) is not None:
+            return real.sum().clamp(min=1)
+        first = next(tensor for tensor in tensors_in(batch) if tensor.dim())
+        return torch.full((), len(first), device=first.device)
+
+    return count
+
+
 @contextmanager
-def _loss_updates_through(replacement: Callable[..., Tensor], *holders: Any) -> Iterator[None]:
-    attributes = [vars(holder) for holder in holders if holder is not None]
+def _setting(name: str, value: Any, *holders: Any) -> Iterator[None]:
+    """Within the block, each holder that is not None has this attribute."""
+    tables = [vars(holder) for holder in holders if holder is not None]
+    before = [{name: table[name]} if name in table else {} for table in tables]
     try:
-        for own in attributes:
-            own["loss_update"] = replacement
+        for table in tables:
+            table[name] = value
         yield
     finally:
-        for own in attributes:
-            own.pop("loss_update", None)
+        for table, own in zip(tables, before, strict=True):
+            del table[name]
+            table.update(own)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import zlib
 from typing import Any
 
@@ -9,20 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.model.names import Targets, unwrap, without_peft
-from recipemgr.pruning.masks import zero_pruned
-from recipemgr.report import reported_weights
-
-
-def has_adapters(model: nn.Module) -> bool:
-    return bool(Targets(model).adapters)
+from recipemgr.model.history import recipes_followed, remember_recipes
+from recipemgr.model.names import Targets, unwrap
 
 
 def merge_lora(model: nn.Module) -> Any:
     """Merge a peft model's adapters into its base, and keep the base's zeros.
 
     peft's own ``merge_and_unload`` fills every zero. Here the part of an adapter's update that
-    falls on a zero is dropped, so the outputs change somewhat: evaluate the merged model.
+    falls on zeros is dropped, and the rest is divided by the fraction of weights that are kept.
+    An update of low rank then has about the same effect, but evaluate the merged model.
 
     Args:
         model: What ``get_peft_model`` returned. It is changed in place.
@@ -39,16 +36,36 @@ def merge_lora(model: nn.Module) -> Any:
     peft_model: Any = unwrap(model)
     if not hasattr(peft_model, "merge_and_unload"):
         raise UserError(f"merge_lora takes a peft model with LoRA, not a {type(model).__name__}")
-    adapters = Targets(peft_model).adapters
-    masks = {
-        without_peft(name): weight != 0
-        for name, weight in reported_weights(peft_model).items()
-        if name not in adapters and not weight.all()
-    }
-    merged = peft_model.merge_and_unload()
-    for name, keep in masks.items():
-        zero_pruned(merged.get_parameter(name), keep)
+    recipes = recipes_followed(peft_model)
+    for layer in peft_model.modules():
+        if "base_layer" in layer._modules and not layer.merged:
+            _merge_layer(layer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*already merged")
+        merged = peft_model.merge_and_unload()
+    remember_recipes(merged, recipes)
     return merged
+
+
+def _merge_layer(layer: Any) -> None:
+    base = layer.get_base_layer()
+    sparse = {
+        name: weight.detach().clone()
+        for name, weight in base.named_parameters(recurse=False)
+        if weight.dim() > 1 and not weight.all()
+    }
+    layer.merge()
+    for name, before in sparse.items():
+        weight, kept = base.get_parameter(name).detach(), before != 0
+        update = (weight.float() - before) / _density(kept)
+        weight.copy_(torch.where(kept, before + update, 0.0))
+
+
+def _density(kept: Tensor) -> float:
+    """The fraction of the weights that are kept, among the channels that have any."""
+    matrix = kept.flatten(1)
+    live = int(matrix.any(0).sum()) * int(matrix.any(1).sum())
+    return int(matrix.sum()) / live if live else 1.0
 
 
 class BaseWeights:

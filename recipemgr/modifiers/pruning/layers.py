@@ -7,38 +7,32 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
-from recipemgr.errors import RecipeError, UserError, nearest, raise_together, warn
+from recipemgr.errors import RecipeError, nearest, raise_together, warn
 from recipemgr.model.devices import ModelMoves, move_optimizer_state
 from recipemgr.model.hooks import Hooks
-from recipemgr.model.names import without_prefixes
-from recipemgr.modifiers.action import Action, Context
+from recipemgr.model.names import without_peft, without_prefixes
+from recipemgr.modifiers.action import Action, Context, check_fit
 from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.fields import Frequency, Many, Name
 from recipemgr.modifiers.forecast import Effect
 from recipemgr.quantization.install import quantizers
 from recipemgr.schedule.clock import UNSET
+from recipemgr.structure.depth import save_without_gaps
 from recipemgr.structure.removed import RemovedLayer
 
 
 def resolve_layers(modules: Mapping[str, nn.Module], names: Iterable[str], field: str) -> list[str]:
     """``names`` as the keys of ``modules`` spell them."""
-    found = [name if name in modules else without_prefixes(name) for name in names]
+    spelled = {without_peft(name): name for name in reversed(list(modules))}  # outermost wins
+    found = [n if n in modules else spelled.get(p := without_prefixes(n), p) for n in names]
     raise_together(
         RecipeError(f"no layer is called '{name}'", field=field, suggestion=nearest(name, modules))
         for name in found
         if not name or name not in modules
     )
     return found
-
-
-def check_fit(saved: Mapping[str, Tensor], params: Mapping[str, Tensor], what: str) -> None:
-    for name, param in params.items():
-        if name not in saved or saved[name].shape != param.shape:
-            raise UserError(
-                f"the state is of another model: {what} has no {name} of shape {list(param.shape)}"
-            )
 
 
 @register
@@ -111,6 +105,7 @@ class _LayerRemoval(Action[LayerPruningModifier]):
         self._hooks.remove()
         if self.spec.end_epoch != UNSET:
             self._set_removed(False)
+        save_without_gaps(self.context.model)
 
     def withdraw(self) -> None:
         self._hooks.remove()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from recipemgr.errors import RecipeError, nearest, raise_together, warn
 from recipemgr.model.layers import class_names
-from recipemgr.model.names import REGEX, without_prefixes
+from recipemgr.model.names import REGEX, without_peft, without_prefixes
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.forecast import Effect
 from recipemgr.quantization import control
@@ -43,17 +43,18 @@ class Quantize(Action["QuantizationModifier"]):
     def _unmatched_names(self) -> Iterator[RecipeError]:
         spec, modules = self.spec, self.context.targets.modules
         classes = {name for module in modules.values() for name in class_names(module)}
-        checks = [("submodules", spec.submodules or (), set(modules), "no module")]
+        names = {*modules, *map(without_peft, modules)}
+        checks = [("submodules", spec.submodules or (), names, "no module")]
         if spec.strict:
             for field in ("ignore", "scheme_overrides"):
                 checks.append(
-                    (field, getattr(spec, field) or (), {*modules, *classes}, "no module or class")
+                    (field, getattr(spec, field) or (), {*names, *classes}, "no module or class")
                 )
         for field, entries, valid, nothing in checks:
             for entry in entries:
                 if entry in valid or without_prefixes(entry) in valid:
                     continue
-                if entry.startswith(REGEX) and any(is_under(name, entry) for name in modules):
+                if entry.startswith(REGEX) and any(is_under(name, entry) for name in names):
                     continue
                 hint = "" if field == "submodules" else " (`strict: false` allows that)"
                 longer = sorted(name for name in classes if name.startswith(entry))

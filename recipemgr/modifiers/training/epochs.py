@@ -64,7 +64,8 @@ class _SetTrainable(Action[TrainableParamsModifier]):
 
     def __init__(self, spec: TrainableParamsModifier, context: Context) -> None:
         super().__init__(spec, context)
-        self.params = list(context.targets.select(spec.params, strict=spec.params_strict).values())
+        chosen = context.targets.select(spec.params, strict=spec.params_strict, adapters=True)
+        self.params = list(chosen.values())
         self.earlier: list[bool] | None = None  # the flags to restore, while the window is open
         self._first_step = context.clock.step
 

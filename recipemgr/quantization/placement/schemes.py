@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from torch import nn
 
 from recipemgr.model.layers import class_names
-from recipemgr.model.names import named_modules
+from recipemgr.model.names import adapter_modules, named_modules, without_peft
 from recipemgr.quantization import layers
 from recipemgr.quantization.policy import Policy, Scheme, lineage, names_exactly
 
@@ -19,17 +19,22 @@ class Coverage:
         self._classes: dict[str, list[str]] = {}
         # Under each name: how many layers are of transformers (True), and how many batch norms.
         self._norms: dict[str, Counter[bool]] = defaultdict(Counter)
-        for name, module in named_modules(model):
-            self.names[module].append(name)
+        modules = dict(named_modules(model))
+        self._adapters = {modules[name] for name in adapter_modules(modules)}
+        for name, module in modules.items():
+            self.names[module] += dict.fromkeys([without_peft(name), name])
             above = self._classes[name.rpartition(".")[0]] if name else []
             self._classes[name] = [*class_names(module), *above]
+            self._classes[without_peft(name)] = self._classes[name]
             if (kind := layers.kind_of(module)) in ("norm", "layer_norm", "attention"):
-                for ancestor in lineage(name):
+                for ancestor in lineage(without_peft(name)):
                     self._norms[ancestor][kind != "norm"] += 1
 
     def exclusion(self, module: nn.Module) -> str | None:
         """A module with several names is ignored under any, and is inside under any."""
         names = self.names[module]
+        if module in self._adapters:
+            return "an adapter, which learns in float"
         if not any(map(self.policy.includes, names)):
             return "outside the recipe's submodules"
         entries = filter(None, (self.policy.ignoring(n, self._classes[n]) for n in names))

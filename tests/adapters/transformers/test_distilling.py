@@ -8,6 +8,7 @@ from tests.adapters.transformers.tiny import WORDS, bert, llama, texts, trainer_
 
 RECIPE = "- !DistillationModifier {hardness: 0.5}\n"
 PLAIN_SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1}
+PLAIN_SGD |= {"logging_steps": 1}  # so that the loss is averaged over the ranks
 
 
 class CallsLossUpdate(hf.Trainer):
@@ -37,6 +38,10 @@ def keys_of(model):
 def test_a_step_is_that_of_a_plain_loop_at_any_accumulation(
     build, size, accumulation, kind, tmp_path
 ):
+    assert_step_of_a_plain_loop(build, size, accumulation, tmp_path, kind=kind)
+
+
+def assert_step_of_a_plain_loop(build, size, accumulation, folder, **options):
     data, expected, model = texts(classes=build is bert), build(), build()
     loss = distilled(expected, build(1), hf.default_data_collator(data))
     loss.backward()
@@ -44,7 +49,7 @@ def test_a_step_is_that_of_a_plain_loop_at_any_accumulation(
 
     recipe = RecipeCallback(RECIPE, distillation_teacher=build(1))
     flags = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
-    trainer = trainer_for(model, tmp_path, recipe, data=data, kind=kind, **flags, **PLAIN_SGD)
+    trainer = trainer_for(model, folder, recipe, data=data, **options, **flags, **PLAIN_SGD)
     assert trainer.train().training_loss == pytest.approx(loss.item(), rel=1e-5)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 

@@ -1,20 +1,13 @@
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
-from recipemgr import UserError
+from recipemgr import ScheduledModifierManager, UserError, sparsity_report
 from recipemgr.adapters.transformers import RecipeCallback, merge_lora
 from recipemgr.model.names import Targets, without_peft
-from tests.adapters.transformers.tiny import bert, llama, logits, texts, trainer_for
+from tests.adapters.transformers.tiny import IDS, bert, llama, logits, lora, texts, trainer_for
 from tests.toys import assert_same, entry, one_shot, pruning, sparsity
 
 PROJECTIONS = ["re:model.layers.*_proj.weight"]
-
-
-def lora(model):
-    is_bert = hasattr(model, "bert")
-    task, layer = ("SEQ_CLS", "query") if is_bert else ("CAUSAL_LM", "q_proj")
-    return get_peft_model(model, LoraConfig(r=2, target_modules=[layer], task_type=task))
 
 
 def sparse_llama():
@@ -52,7 +45,7 @@ def test_adapters_learn_on_a_sparse_base_and_merge_into_its_kept_weights(tmp_pat
 
     weight = merge_lora(model).model.layers[0].self_attn.q_proj.weight
     assert sparsity(weight) == 0.75
-    assert torch.equal(weight, (before + update) * (before != 0))
+    torch.testing.assert_close(weight, (before + update / 0.25) * (before != 0))
 
 
 def test_merging_into_a_dense_base_keeps_the_outputs(tmp_path):
@@ -60,6 +53,39 @@ def test_merging_into_a_dense_base_keeps_the_outputs(tmp_path):
     trainer_for(model, tmp_path, data=texts(classes=True), learning_rate=0.01).train()
     expected = logits(model)
     torch.testing.assert_close(logits(merge_lora(model)), expected)
+
+
+def test_pruned_channels_stay_pruned_and_the_others_get_their_whole_update():
+    model = lora(llama())
+    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    layer.base_layer.weight.data[:4] = 0
+    torch.nn.init.normal_(layer.lora_B["default"].weight)
+    expected = layer.base_layer.weight + layer.get_delta_weight("default")
+    weight = merge_lora(model).model.layers[0].self_attn.q_proj.weight
+    assert not weight[:4].any()
+    torch.testing.assert_close(weight[4:], expected[4:])
+
+
+def test_layers_answer_to_their_old_names_and_adapters_stay_in_float():
+    recipe = entry("LayerPruningModifier", layers=["model.layers.0"]) + entry(
+        "QuantizationModifier",
+        ignore=["model.layers.1.mlp", "lm_head", "Embedding"],
+        scheme_overrides={"model.layers.1.self_attn.q_proj": {"weights": {"num_bits": 4}}},
+    )
+    model = lora(llama(layers=2))
+    ScheduledModifierManager.from_yaml(recipe).apply(model, calibration_dataloader=[IDS])
+    bits = {
+        row.name.split(".", 6)[-1]: row.bits for row in sparsity_report(model).layers if row.bits
+    }
+    assert bits == {"q_proj.base_layer.weight": 4} | {f"{p}_proj.weight": 8 for p in "kvo"}
+
+
+def test_apply_masks_finds_the_weights_after_pefts_own_merge(tmp_path):
+    model = lora(sparse_llama())
+    recipe = RecipeCallback(entry("ConstantPruningModifier", params=PROJECTIONS))
+    trainer_for(model, tmp_path, recipe, learning_rate=0.01).train()
+    recipe.manager.apply_masks(merged := model.merge_and_unload())
+    assert sparsity(merged.model.layers[0].self_attn.q_proj.weight) == 0.75
 
 
 def test_a_model_without_adapters_cannot_be_merged():

@@ -2,6 +2,7 @@
 
 import torch
 import transformers as hf
+from peft import LoraConfig, get_peft_model
 from torch.nn.functional import pad
 
 WORDS = 32
@@ -20,6 +21,12 @@ def bert(seed=0, layers=1, head=hf.BertForSequenceClassification):
     torch.manual_seed(seed)
     config = hf.BertConfig(**SIZES, **NO_DROPOUT, num_hidden_layers=layers, initializer_range=0.3)
     return head(config).eval()
+
+
+def lora(model):
+    is_bert = hasattr(model, "bert")
+    task, layer = ("SEQ_CLS", "query") if is_bert else ("CAUSAL_LM", "q_proj")
+    return get_peft_model(model, LoraConfig(r=2, target_modules=[layer], task_type=task))
 
 
 def texts(count=8, classes=False, length=8):

@@ -1,0 +1,279 @@
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+from recipemgr import ScheduledModifierManager, UserError, sparsity_report
+from recipemgr.adapters.transformers import (
+    RecipeCallback,
+    load_pretrained,
+    merge_lora,
+    save_pretrained,
+)
+from tests.adapters.transformers.tiny import (
+    IDS,
+    SIZES,
+    WORDS,
+    bert,
+    llama,
+    logits,
+    lora,
+    texts,
+    trainer_for,
+)
+from tests.toys import assert_same, entry, pruning, snapshot
+
+pytest.importorskip("compressed_tensors")
+pytestmark = pytest.mark.filterwarnings("error:.*random")
+
+SPARSE = pruning(params=["re:.*(_proj|dense|c_fc).weight"])
+INT8 = entry("QuantizationModifier")
+INT4 = {"num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 8}
+BY_TOKEN = {"strategy": "token", "symmetric": True}
+
+
+def quantization(weights, inputs=None, **fields):
+    scheme = {"weights": weights, "input_activations": inputs}
+    return entry("QuantizationModifier", scheme=scheme, **fields)
+
+
+def removal(*layers):
+    return entry("LayerPruningModifier", layers=list(layers))
+
+
+def compressed(model, recipe):
+    manager = ScheduledModifierManager.from_yaml(recipe)
+    manager.apply(model, calibration_dataloader=[{"input_ids": IDS}])
+    return model
+
+
+def gpt2(**options):
+    torch.manual_seed(0)
+    config = hf.GPT2Config(vocab_size=WORDS, n_embd=16, n_layer=3, n_head=2, **options)
+    return hf.GPT2LMHeadModel(config).eval()
+
+
+def bfloat16():
+    return hf.AutoModelForCausalLM.from_config(llama().config, dtype=torch.bfloat16).eval()
+
+
+def mixtral():
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 2, "num_local_experts": 2}
+    return hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, **sizes)).eval()
+
+
+def plain(model, folder):
+    return type(model).from_pretrained(folder)
+
+
+def assert_loads(folder, model):
+    loaded = load_pretrained(folder)
+    assert_same(logits(loaded), logits(model))
+    mine, theirs = (sparsity_report(each).layers for each in (loaded, model))
+    assert [row.bits for row in mine] == [row.bits for row in theirs]
+    assert all(a.zeros >= b.zeros for a, b in zip(mine, theirs, strict=True))
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("build", "recipe"),
+    [
+        (llama, ""),
+        (llama, INT8),
+        (bert, INT8),
+        (gpt2, INT8),
+        (mixtral, INT8),
+        (lambda: llama(tie_word_embeddings=True), quantization(INT4)),
+        (bfloat16, quantization(INT4)),
+        (bfloat16, INT8),
+        (llama, quantization({**INT4, "symmetric": False, "group_size": 12})),
+    ],
+)
+def test_a_folder_gives_the_same_bits(build, recipe, tmp_path):
+    model = compressed(build(), SPARSE + recipe)
+    before, config = snapshot(model), model.config.to_dict()
+    save_pretrained(model, tmp_path / "first")
+    assert_same(model.state_dict(), before)
+    assert model.config.to_dict() == config
+
+    save_pretrained(assert_loads(tmp_path / "first", model), tmp_path / "again")
+    assert assert_loads(tmp_path / "again", model).dtype == model.dtype
+    saved = ScheduledModifierManager.from_yaml(tmp_path / "again" / "recipe.yaml")
+    assert saved.modifiers == ScheduledModifierManager.from_yaml(SPARSE + recipe).modifiers
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stored"),
+    [
+        (quantization(INT4), "pack-quantized"),
+        (quantization({**INT4, "symmetric": False, "num_bits": 3}), "pack-quantized"),
+        (quantization({"strategy": "tensor", "symmetric": False}), "pack-quantized"),
+        (quantization({"symmetric": True}, {"symmetric": False}), "int-quantized"),
+        (
+            quantization(INT4, scheme_overrides={"lm_head": {"weights": {"symmetric": True}}}),
+            "mixed-precision",
+        ),
+    ],
+)
+def test_plain_from_pretrained_reads_the_integers(recipe, stored, tmp_path):
+    model = compressed(llama(), SPARSE + recipe)
+    save_pretrained(model, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert (config["quant_method"], config["format"]) == ("compressed-tensors", stored)
+    tensors = load_file(tmp_path / "model.safetensors")
+    weights = [
+        t for key, t in tensors.items() if key.endswith(("proj.weight", "proj.weight_packed"))
+    ]
+    assert [weight.is_floating_point() for weight in weights] == [False] * 7
+
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(logits(loaded), logits(model))
+    assert_loads(tmp_path, model)
+
+
+def test_plain_from_pretrained_rounds_by_token_on_its_own_grid(tmp_path):
+    model = compressed(llama(), quantization({"symmetric": True}, BY_TOKEN))
+    save_pretrained(model, tmp_path)
+    loaded = plain(model, tmp_path)
+    assert loaded.model.layers[0].mlp.up_proj.quantization_scheme.input_activations.dynamic
+    assert (logits(loaded) - logits(model)).norm() < 0.05 * logits(model).norm()
+
+
+def test_weights_that_the_format_cannot_hold_are_written_rounded(tmp_path):
+    model = compressed(gpt2(), quantization(INT4))
+    save_pretrained(model, tmp_path)
+    assert_same(logits(plain(model, tmp_path)), logits(model))
+
+
+def qwen():
+    kinds = ["full_attention", "full_attention", "sliding_attention"]
+    window = {"layer_types": kinds, "use_sliding_window": True, "sliding_window": 2}
+    config = hf.Qwen2Config(**SIZES, num_hidden_layers=3, num_key_value_heads=2, **window)
+    return hf.Qwen2ForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize("save", [save_pretrained, lambda model, to: model.save_pretrained(to)])
+@pytest.mark.parametrize(
+    ("build", "layer"),
+    [
+        (lambda: llama(layers=3), "model.layers.0"),
+        (lambda: bert(layers=3), "bert.encoder.layer.1"),
+        (gpt2, "transformer.h.1"),
+        (qwen, "model.layers.1"),
+    ],
+)
+def test_a_model_that_lost_a_block_is_saved_as_a_shallower_one(build, layer, save, tmp_path):
+    model = pickle.loads(pickle.dumps(compressed(build(), removal(layer))))
+    save(model, tmp_path)
+    assert model.config.num_hidden_layers == 3
+    loaded = plain(model, tmp_path)
+    assert loaded.config.num_hidden_layers == 2
+    assert_same(logits(loaded), logits(model))
+
+
+def test_quantizers_follow_their_blocks_to_new_numbers(tmp_path):
+    model = compressed(compressed(llama(layers=3), removal("model.layers.1")), INT8)
+    save_pretrained(model, tmp_path)
+    assert_loads(tmp_path, model)
+    assert "LayerPruningModifier" in (tmp_path / "recipe-before-1.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("build", "layer"),
+    [
+        (llama, "model.layers.0.mlp"),
+        (lambda: gpt2(scale_attn_by_inverse_layer_idx=True), "transformer.h.1"),
+    ],
+)
+def test_a_gap_that_no_config_describes_is_kept_with_a_warning(build, layer, tmp_path):
+    model = compressed(build(), removal(layer))
+    with pytest.warns(UserWarning, match="from_pretrained would give them random weights"):
+        save_pretrained(model, tmp_path)
+    assert_loads(tmp_path, model)
+
+
+def test_the_trainers_folders_load_the_same_way(tmp_path):
+    model, recipe = llama(layers=2), RecipeCallback(SPARSE + INT8 + removal("model.layers.0"))
+    trainer = trainer_for(model, tmp_path, recipe, save_strategy="steps", save_steps=2, max_steps=4)
+    trainer.train()
+    trainer.save_model(tmp_path / "final")
+    for folder in ("checkpoint-4", "final"):
+        assert sparsity_report(assert_loads(tmp_path / folder, model)).quantized
+        assert "GMPruningModifier" in (tmp_path / folder / "recipe.yaml").read_text()
+    assert plain(model, tmp_path / "final").config.num_hidden_layers == 1
+
+
+@pytest.mark.parametrize("build", [llama, bert])
+@pytest.mark.parametrize("recipe", ["", INT8])
+def test_adapters_are_saved_with_their_compressed_base(build, recipe, tmp_path):
+    model = lora(compressed(build(), SPARSE))
+    callback = RecipeCallback(entry("ConstantPruningModifier", params=[]) + recipe)
+    data = texts(classes=build is bert)
+    trainer = trainer_for(model, tmp_path, callback, data=data, learning_rate=0.01)
+    trainer.train()
+    trainer.save_model(tmp_path / "trained")
+    assert_loads(shutil.move(tmp_path / "trained", tmp_path / "moved"), model)
+    save_pretrained(model, tmp_path / "own")
+    assert_loads(tmp_path / "own", model)
+
+    merged = merge_lora(model)
+    save_pretrained(merged, tmp_path / "merged")
+    assert sparsity_report(assert_loads(tmp_path / "merged", merged)).quantized == bool(recipe)
+    assert "ConstantPruningModifier" in (tmp_path / "merged" / "recipe.yaml").read_text()
+
+
+def test_adapters_on_a_dense_base_refer_to_it(tmp_path):
+    llama().save_pretrained(tmp_path / "dense")
+    model = lora(load_pretrained(tmp_path / "dense"))
+    save_pretrained(model, tmp_path / "adapter")
+    assert not (tmp_path / "adapter" / "base").exists()
+    assert_loads(tmp_path / "adapter", model)
+
+
+def test_a_loaded_model_trains_on_and_keeps_its_zeros(tmp_path):
+    save_pretrained(compressed(llama(), SPARSE + INT8), tmp_path)
+    model = load_pretrained(tmp_path)
+    before, zeros = logits(model), sparsity_report(model).zeros
+    recipe = RecipeCallback(entry("ConstantPruningModifier", params=[]))
+    trainer_for(model, tmp_path, recipe, learning_rate=0.01).train()
+    assert sparsity_report(model).zeros == zeros
+    assert not torch.equal(logits(model), before)
+
+
+def test_a_class_of_ones_own_is_asked_for(tmp_path):
+    class Mine(hf.LlamaForCausalLM):
+        pass
+
+    save_pretrained(model := compressed(Mine(llama().config), INT8), tmp_path)
+    with pytest.raises(UserError, match="no class for the Mine"):
+        load_pretrained(tmp_path)
+    assert_same(logits(load_pretrained(tmp_path, Mine)), logits(model))
+
+
+def test_saving_again_replaces_our_recipes_but_not_the_users(tmp_path):
+    save_pretrained(compressed(compressed(llama(), SPARSE), INT8), tmp_path)
+    save_pretrained(model := compressed(llama(), SPARSE), tmp_path)
+    assert [file.name for file in tmp_path.glob("*.yaml")] == ["recipe.yaml"]
+    assert_loads(tmp_path, model)
+    (tmp_path / "recipe.yaml").write_text("# mine")
+    with pytest.warns(UserWarning, match="left as it was"):
+        save_pretrained(model, tmp_path)
+    assert (tmp_path / "recipe.yaml").read_text() == "# mine"
+
+
+def test_mistakes(tmp_path):
+    with pytest.raises(UserError, match="not a Linear"):
+        save_pretrained(torch.nn.Linear(1, 1), tmp_path)
+    with pytest.raises(UserError, match="not a folder with a model"):
+        load_pretrained(tmp_path)
+    save_pretrained(llama(), tmp_path)
+    with pytest.raises(UserError, match="is a file"):
+        save_pretrained(llama(), tmp_path / "config.json")
+    (tmp_path / "recipemgr.state").write_bytes((tmp_path / "recipemgr.state").read_bytes()[:-9])
+    with pytest.raises(UserError, match="damaged"):
+        load_pretrained(tmp_path)
