@@ -28,10 +28,10 @@ _MEMORY_BYTES_A_CYCLE = 16  # weights that are used once come no faster
 def _entry_cycles(encoding: Encoding, target: Target) -> float:
     by_pairs = target.dot == "pairs"
     return {
-        packing.FLOAT_SPARSE: 1.0,
+        packing.FLOAT_SPARSE: 3.8,
         packing.FLOAT_DENSE: 2.3,
         packing.INT8_GATHERED: (2.0 if target.quick_shuffles else 2.6) - 0.6 * (not by_pairs),
-        packing.INT8_BLOCK4: 1.8 if by_pairs else 1.0,
+        packing.INT8_BLOCK4: 7.2 if by_pairs else 3.8,
         packing.INT8_DENSE: 6.0 if by_pairs else 2.3,
     }[encoding]
 
@@ -67,7 +67,8 @@ def runtime_cycles(layer: Layer, columns: int, target: Target) -> float:
     weights, each = math.prod(layer.shape), 0.55
     if layer.is_quantized:
         each = 0.3 if target.dot == "pairs" else 0.16
-        each *= 2 if layer.shape[1] < 8 else 1  # its kernels want many input channels
+    if layer.shape[1] < 8:  # its kernels want many input channels
+        each *= 2 if layer.is_quantized else 1.15
     cycles = columns / target.lanes * (weights * each + layer.channels * 4)
     memory = weights * (1 if layer.is_quantized else 4) / _MEMORY_BYTES_A_CYCLE
     return _RUNTIME_NODE + max(cycles, memory)

@@ -46,6 +46,7 @@ class Value:
     __mul__ = _arithmetic("mul", "fmul")
     __truediv__ = _arithmetic("sdiv", "fdiv")
     __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")
     __and__ = _arithmetic("and_")
     __xor__ = _arithmetic("xor")
 

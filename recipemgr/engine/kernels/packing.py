@@ -28,24 +28,30 @@ class Encoding(NamedTuple):
     Attributes:
         rows: The neighbouring output channels that share it, and so share each load.
         adjacent: The neighbouring inputs that the panel has interleaved into one lane.
-        gathered: The inputs, from anywhere in the panel, that the kernel itself interleaves.
+        terms: The rows of the panel, from anywhere in it, that it reads.
     """
 
     name: str
     is_integer: bool
     rows: int = 1
     adjacent: int = 1
-    gathered: int = 1
+    terms: int = 1
+
+    @property
+    def gathered(self) -> int:
+        """The terms that the kernel itself interleaves into one lane."""
+        return 4 if self.is_integer and self.adjacent == 1 else 1
 
     @property
     def entry(self) -> np.dtype[np.void]:
-        return np.dtype([("offsets", "u2", (self.gathered,)), ("weights", "u1", (4 * self.rows,))])
+        weights = 4 * self.rows * self.terms // self.gathered
+        return np.dtype([("offsets", "u2", (self.terms,)), ("weights", "u1", (weights,))])
 
 
-FLOAT_SPARSE = Encoding("sparse float", False)
+FLOAT_SPARSE = Encoding("sparse float", False, terms=4)
 FLOAT_DENSE = Encoding("dense float", False, rows=4)
-INT8_GATHERED = Encoding("sparse INT8", True, gathered=4)
-INT8_BLOCK4 = Encoding("block4 INT8", True, adjacent=4)
+INT8_GATHERED = Encoding("sparse INT8", True, terms=4)
+INT8_BLOCK4 = Encoding("block4 INT8", True, adjacent=4, terms=4)
 INT8_DENSE = Encoding("dense INT8", True, rows=4, adjacent=4)
 ENCODINGS = (FLOAT_SPARSE, FLOAT_DENSE, INT8_GATHERED, INT8_BLOCK4, INT8_DENSE)
 
@@ -78,7 +84,7 @@ class Packed:
 
 def count_entries(nonzero: Array, encoding: Encoding) -> int:
     """About as many as ``pack`` would make, from the mask of the weights that are not zero."""
-    return ceil_div(int(np.count_nonzero(_occupied(nonzero, encoding))), encoding.gathered)
+    return ceil_div(int(np.count_nonzero(_occupied(nonzero, encoding))), encoding.terms)
 
 
 def _cells(matrix: Array, encoding: Encoding) -> Array:
@@ -113,11 +119,13 @@ def pack(
     starts = np.flatnonzero(np.diff(row * lanes + block, prepend=-1))
     counts = np.diff(starts, append=len(row))
     offsets = (place * blocking.pitch).astype(np.uint16)[:, None]
-    if encoding.gathered > 1:
+    can_saturate = encoding.is_integer and target.dot == "pairs"
+    if can_saturate and encoding.adjacent > 1:
+        offsets, weights, counts = _without_saturation(offsets, weights, counts)
+    if encoding.terms > 1:
         offsets, weights, counts = _in_fours(offsets, weights, counts)
-        if target.dot == "pairs":
-            offsets, weights = _paired_by_sign(offsets, weights, counts)
-    if encoding.is_integer and target.dot == "pairs":
+    if can_saturate and encoding.gathered > 1:
+        offsets, weights = _paired_by_sign(offsets, weights, counts)
         offsets, weights, counts = _without_saturation(offsets, weights, counts)
     entries = np.empty(len(offsets), encoding.entry)
     entries["offsets"] = offsets
@@ -166,9 +174,13 @@ def _in_fours(offsets: Array, weights: Array, counts: Array) -> tuple[Array, Arr
     """Join each record's entries four at a time, and fill up its last with zeros."""
     sizes = -(-counts // 4)
     places = np.repeat(4 * _starts(sizes) - _starts(counts), counts) + np.arange(len(offsets))
-    all_offsets, all_weights = (np.zeros((sizes.sum(), 4), a.dtype) for a in (offsets, weights))
-    all_offsets.ravel()[places], all_weights.ravel()[places] = offsets.ravel(), weights.ravel()
-    return all_offsets, all_weights, sizes
+
+    def spread(items: Array) -> Array:
+        filled = np.zeros((4 * sizes.sum(), *items.shape[1:]), items.dtype)
+        filled[places] = items
+        return filled.reshape(sizes.sum(), -1)
+
+    return spread(offsets), spread(weights), sizes
 
 
 def _paired_by_sign(offsets: Array, weights: Array, counts: Array) -> tuple[Array, Array]:

@@ -177,7 +177,8 @@ class ProductKernel:
         element_size = 1 if self.encoding.is_integer else 4
 
         for column in code.range(first_column, end_column, self.width * code.target.lanes):
-            next_record, next_entry = Variable(records), Variable(entries)
+            next_record = Variable(records)
+            stream = _Entries(Variable(entries), Variable(code.load(I64, entries)))
             for block in code.range(blocks, blocks + block_count * BLOCK.itemsize, BLOCK.itemsize):
                 first, count, record_count = (code.load_offset(I32, block + i) for i in (0, 4, 8))
                 table = inputs + first * INPUT.itemsize
@@ -187,7 +188,7 @@ class ProductKernel:
                 first_record = next_record.value
                 next_record.value += record_count * RECORD.itemsize
                 for record in code.range(first_record, next_record.value, RECORD.itemsize):
-                    self._run_record(code, record, next_entry, partial_sums, column, finish)
+                    self._run_record(code, record, stream, partial_sums, column, finish)
 
     def _fill_panel(self, code: Code, tile: _Tile, table: Value, end: Value) -> None:
         adjacent, size = self.encoding.adjacent, code.target.vector_bytes
@@ -227,7 +228,7 @@ class ProductKernel:
         self,
         code: Code,
         record: Value,
-        next_entry: Variable,
+        stream: _Entries,
         partial_sums: Value,
         column: Value,
         finish: Finisher,
@@ -241,11 +242,14 @@ class ProductKernel:
             for number, total in enumerate(sums):
                 total.value = code.load(kind, kept + number * size)
 
-        first_entry = next_entry.value
+        first_entry = stream.address.value
         code.prefetch(first_entry + _ENTRIES_AHEAD, 2 * LINE)  # weights are seldom still cached
-        next_entry.value += code.load_offset(I16, record + 4, signed=False)
-        for entry in code.range(first_entry, next_entry.value, self.encoding.entry.itemsize):
-            self._add_entry(code, entry, sums)
+        stream.address.value += code.load_offset(I16, record + 4, signed=False)
+        for entry in code.range(first_entry, stream.address.value, self.encoding.entry.itemsize):
+            offsets = stream.offsets.value
+            following = entry + self.encoding.entry.itemsize
+            stream.offsets.value = code.in_register(code.load(I64, following))
+            self._add_entry(code, offsets, entry + 2 * self.encoding.terms, sums)
 
         with code.branches((flags & LAST).compare("==", 0)) as (more_to_come, complete):
             with more_to_come:
@@ -259,31 +263,44 @@ class ProductKernel:
                     if self.prefetches:
                         finish.prefetch(position, self.width)
 
-    def _add_entry(self, code: Code, entry: Value, sums: Sequence[Variable]) -> None:
-        encoding, size = self.encoding, code.target.vector_bytes
-        offsets = (code.load_offset(I16, entry + 2 * i, False) for i in range(encoding.gathered))
-        starts = [code.scratch + offset for offset in offsets]
-        weights, kind = entry + 2 * encoding.gathered, I32 if encoding.is_integer else F32
-        vectors: Iterable[Value]
-        if encoding.gathered == 1:
-            start, full = code.in_register(starts[0]), vector_of(kind, code.target.lanes)
-            vectors = [code.load(full, start + number * size) for number in range(self.width)]
-        else:  # lazily: four vectors must be used before the next are loaded, or registers run out
-            vectors = (
-                vector
+    def _add_entry(
+        self, code: Code, offsets: Value, weights: Value, sums: Sequence[Variable]
+    ) -> None:
+        is_integer = self.encoding.is_integer
+        starts = [code.scratch + ((offsets >> 16 * i) & 0xFFFF) for i in range(self.encoding.terms)]
+        for vectors in self._inputs(code, starts):
+            for row in range(self.encoding.rows):
+                weight = code.load(I32 if is_integer else F32, weights).splat()
+                weights += 4
+                own = sums[row * self.width : (row + 1) * self.width]
+                for total, vector in zip(own, vectors, strict=False):
+                    if is_integer:
+                        total.value = int8.add_dot4(code, total.value, vector, weight)
+                    else:
+                        total.value += vector * weight
+
+    def _inputs(self, code: Code, starts: Sequence[Value]) -> Iterator[Iterable[Value]]:
+        """What each weight multiplies. It is lazy, as early loads would run out of registers."""
+        size, kind = (
+            code.target.vector_bytes,
+            code.integers if self.encoding.is_integer else code.floats,
+        )
+        if self.encoding.gathered == 1:
+            for start in map(code.in_register, starts):
+                yield [code.load(kind, start + number * size) for number in range(self.width)]
+        else:
+            fours = (
+                [code.load(code.bytes, start + number * size) for start in starts]
                 for number in range(ceil_div(self.width, 4))
-                for vector in int8.interleave(
-                    [code.load(code.bytes, start + number * size) for start in starts]
-                )
             )
-        for row in range(encoding.rows):
-            weight = code.load(kind, weights + 4 * row).splat()
-            own = sums[row * self.width : (row + 1) * self.width]
-            for total, vector in zip(own, vectors, strict=False):
-                if encoding.is_integer:
-                    total.value = int8.add_dot4(code, total.value, vector, weight)
-                else:
-                    total.value += vector * weight
+            yield (vector for four in fours for vector in int8.interleave(four))
+
+
+class _Entries(NamedTuple):
+    """The next entry. Its offsets are loaded an entry early, and at once, which saves 7%."""
+
+    address: Variable
+    offsets: Variable
 
 
 class _Tile(NamedTuple):
