@@ -33,7 +33,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[vision,onnx,plot]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[vision,onnx,engine,plot]"
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip

@@ -19,6 +19,7 @@ BENCHMARKS = (
     "scaling",
     "startup",
     "deployment",
+    "engine",
     "shrinking",
 )
 

@@ -18,6 +18,7 @@ PAGE = Path(__file__).with_name("api.md")
 MODULES = (
     "recipemgr",
     "recipemgr.modifiers",
+    "recipemgr.engine",
     "recipemgr.export.runtime",
     "recipemgr.adapters.torchvision",
     "recipemgr.adapters.lightning",

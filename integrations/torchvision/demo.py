@@ -8,7 +8,8 @@ from rich.table import Column, Table
 
 from recipemgr import ScheduledModifierManager, export_onnx, save_compact
 from recipemgr.adapters.torchvision import evaluate, load_classifier, train
-from recipemgr.export.runtime import Session, int8_overflows, latency
+from recipemgr.engine import Engine
+from recipemgr.export.runtime import Session, latency
 
 BATCH = 64
 
@@ -28,14 +29,14 @@ def measured(recipe: ScheduledModifierManager, folder: Path, seed: int) -> list[
     export_onnx(classifier.model, classifier.example_input, onnx)
     save_compact(classifier.model, compact)
 
-    session, held_out = Session(onnx), classifier.loader(batch_size=BATCH)
+    engine, held_out = Engine(onnx), classifier.loader(batch_size=BATCH)
     images, _ = next(iter(held_out))
     return [
-        f"{evaluate(session, held_out).top1:.1f}%",
+        f"{evaluate(engine, held_out).top1:.1f}%",
         f"{result.sparsity:.1%}",
         f"{onnx.stat().st_size / 1000:.0f} kB",
         f"{compact.stat().st_size / 1000:.0f} kB",
-        f"{latency(session, images) * 1000:.2f} ms",
+        *(f"{latency(runner, images) * 1000:.2f} ms" for runner in (Session(onnx), engine)),
     ]
 
 
@@ -47,7 +48,7 @@ def main() -> None:
 
     recipe = ScheduledModifierManager.from_yaml("prune-quantize")
     rates_only = ScheduledModifierManager(recipe.learning_rate_modifiers)
-    headings = ("top-1", "sparsity", "ONNX file", "compact file", "latency")
+    headings = ("top-1", "sparsity", "ONNX", "compact", "ONNX Runtime", "engine")
     table = Table("", *(Column(heading, justify="right") for heading in headings))
     for title, folder, schedule in (
         ("dense", "dense", rates_only),
@@ -56,9 +57,7 @@ def main() -> None:
         print(f"\nTraining the {title} model")
         table.add_row(title, *measured(schedule, args.output_dir / folder, args.seed))
 
-    print(f"\nIn ONNX Runtime, on held-out digits. Latency is of {BATCH} images, on one thread.")
-    if int8_overflows():
-        print("This CPU has no VNNI, so INT8 gains little speed, or none in a model this small.")
+    print(f"\nTop-1 on held-out digits, the files' sizes, and one thread's time for {BATCH} images")
     Console().print(table)
 
 

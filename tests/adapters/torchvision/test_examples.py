@@ -31,11 +31,11 @@ def test_the_demo_ends_with_dense_against_pruned_int8(tmp_path, monkeypatch, cap
         [float(number) for number in re.findall(r"([\d.]+)(?:%| kB| ms)", line)]
         for line in capsys.readouterr().out.splitlines()[-3:-1]
     )
-    top1, sparsity, onnx, compact, latency = pruned
+    top1, sparsity, onnx, compact, *latencies = pruned
     assert min(top1, dense[0]) >= 97
     assert (sparsity, dense[1]) == (90, 0)
     assert compact < onnx < dense[2] / 2
-    assert latency > 0
+    assert len(latencies) == 2
 
 
 def test_your_own_loop(tmp_path):
