@@ -16,7 +16,7 @@ from recipemgr.adapters.bridge import TrainerBridge
 from recipemgr.errors import UserError, require, warn
 from recipemgr.export.onnx import Exported, export_onnx
 from recipemgr.manager import ScheduledModifierManager
-from recipemgr.model.calling import copy_model
+from recipemgr.model.calling import copy_model, tensors_in
 from recipemgr.model.names import unwrap
 from recipemgr.quantization import describe
 from recipemgr.run.attachment import Run
@@ -182,11 +182,12 @@ class RecipeCallback:
                 torch.save(checkpoint, partial)
         if self._export:
             path = trainer.best if trainer.best.exists() else trainer.last
-            model, size = _read(path)["model"].float(), trainer.args.imgsz
+            model, size = _read(path)["model"], trainer.args.imgsz
+            task = {"task": trainer.args.task}
             try:
                 if any(modifier.prunes_channels for modifier in self.manager.iter_modifiers()):
                     model = shrink(_for_inference(model), _example(model, size))
-                export_yolo(model, path.with_suffix(".onnx"), size)
+                export_yolo(model, path.with_suffix(".onnx"), size, metadata=task)
             except UserError as error:  # raising would lose what train returns
                 warn(f"{path} is saved, but was not exported: {error}")
 
@@ -232,13 +233,15 @@ def export_yolo(
         if hasattr(network, key):
             about[key] = getattr(network, key)
     metadata = {key: str(value) for key, value in about.items()} | options.pop("metadata", {})
-    options = {"input_names": ["images"], "dynamic_batch": False, **options}
+    with torch.no_grad():
+        outputs = [f"output{index}" for index, _ in enumerate(tensors_in(network(images)))]
+    options = {"input_names": ["images"], "output_names": outputs, "dynamic_batch": False} | options
     return export_onnx(network, images, path, metadata=metadata, **options)
 
 
 def _for_inference(network: nn.Module) -> Any:
     """A copy whose head returns its predictions alone, without what the loss needs."""
-    twin = copy_model(network, "exporting").eval()
+    twin = copy_model(network, "exporting").cpu().float().eval()
     for module in twin.modules():
         if isinstance(getattr(module, "export", None), bool):
             vars(module).update(export=True, format="onnx")

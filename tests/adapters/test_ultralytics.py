@@ -143,7 +143,7 @@ def test_the_export_is_int8_and_runs_in_the_engine_and_in_ultralytics(unbroken, 
     model, path = unbroken[0], unbroken[0].trainer.best.with_suffix(".onnx")
     assert any(t.data_type == onnx.TensorProto.INT8 for t in onnx.load(path).graph.initializer)
     wanted = yolo(model.trainer.best).model(IMAGES)[0]
-    (got,) = Engine(path).run(None, {"images": IMAGES.numpy()})
+    (got,) = Engine(path).run(["output0"], {"images": IMAGES.numpy()})
     torch.testing.assert_close(torch.from_numpy(got), wanted, rtol=0.02, atol=0.01)
     assert yolo(path).predict(IMAGES)[0].names == model.names
 
