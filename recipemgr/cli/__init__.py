@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from recipemgr.cli import benchmark, check, export, init, inspect, plan, schema, train
+from recipemgr.cli import benchmark, check, export, init, inspect, plan, predict, schema, train
 from recipemgr.cli._options import flag_name, spell_flags
 from recipemgr.errors import UserError, printable
 from recipemgr.utils.version import __version__
@@ -49,6 +49,7 @@ _app.command(cls=train.Command)(train.train)
 for _command in (
     export.export,
     benchmark.benchmark,
+    predict.predict,
     check.check,
     plan.plan,
     init.init,

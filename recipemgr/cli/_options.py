@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import json
 import re
 import shlex
-import sys
-from operator import attrgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,6 +15,8 @@ from recipemgr.errors import UserError
 if TYPE_CHECKING:
     from torch import nn
 
+_GOALS = ("speedup", "max_drop")
+
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A file, or the name of a bundled recipe.")
 ]
@@ -28,11 +25,11 @@ RecipeArgs = Annotated[
 ]
 ArchKey = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="A torchvision classifier, small_cnn or lenet_300_100."),
+    typer.Option(metavar="NAME", help=RULES["arch_key"]["description"]),
 ]
 Factory = Annotated[
     str | None,
-    typer.Option("--model", metavar="MODULE:FACTORY", help="A function that builds your model."),
+    typer.Option("--model", metavar="MODULE:FACTORY", help=RULES["model"]["description"]),
 ]
 NumClasses = Annotated[int | None, typer.Option(min=1, help="The classes of --arch-key.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -49,44 +46,36 @@ def spell_flags(message: str) -> str:
         value = [shlex.quote(keyword[2].strip("'"))] if keyword[2] else []
         return " ".join([flag_name(keyword[1]), *value])
 
-    return re.sub(rf"`({'|'.join(RULES)})(?:=([^`]+))?`", spell, message)
+    return re.sub(rf"`({'|'.join([*RULES, *_GOALS])})(?:=([^`]+))?`", spell, message)
 
 
 def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 
 
+def architecture(arch_key: str | None, factory: str | None) -> str | None:
+    """Whichever of --arch-key and --model was given."""
+    if factory is None:
+        return arch_key
+    if arch_key is not None:
+        raise UserError("give --arch-key or --model, not both")
+    from recipemgr.model.factories import check_factory
+
+    return check_factory(factory)
+
+
 def build_named_model(
     arch_key: str | None, factory: str | None, num_classes: int | None
 ) -> nn.Module | None:
-    if arch_key is not None and factory is not None:
-        raise UserError("give --arch-key or --model, not both")
+    name = architecture(arch_key, factory)
     if arch_key is None and num_classes is not None:
         raise UserError("--num-classes needs --arch-key")
-    if arch_key is None:
-        return None if factory is None else _build_from_factory(factory)
+    if name is None:
+        return None
+    if factory is not None:  # it may be any model, and needs no torchvision
+        from recipemgr.model.factories import build_from_factory
+
+        return build_from_factory(factory)
     from recipemgr.adapters.torchvision import build_model
 
-    return build_model(arch_key, num_classes)
-
-
-def _build_from_factory(factory: str) -> nn.Module:
-    from torch import nn
-
-    source, _, name = factory.rpartition(":")
-    if not source or not name:
-        raise UserError(f"--model: expected module:factory or file.py:factory, not {factory!r}")
-    file = Path(source).absolute()
-    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path.cwd(), source)
-    sys.path.insert(0, str(folder))
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # what it prints would spoil --json
-            found = attrgetter(name)(importlib.import_module(module))
-            model = found if isinstance(found, nn.Module) else found()
-    except Exception as error:
-        raise UserError(f"--model {factory}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(str(folder))
-    if not isinstance(model, nn.Module):
-        raise UserError(f"--model {factory} gives a {type(model).__name__}, not a torch.nn.Module")
-    return model
+    return build_model(name, num_classes)

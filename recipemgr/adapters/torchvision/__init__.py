@@ -1,4 +1,4 @@
-"""Image classification with torchvision: training, sparse transfer and evaluation."""
+"""Image classification with torchvision: training, sparse transfer, evaluation and prediction."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from recipemgr.adapters.torchvision.data.images import Images, Splits
     from recipemgr.adapters.torchvision.evaluation import Scores, evaluate
     from recipemgr.adapters.torchvision.models import build_model
+    from recipemgr.adapters.torchvision.prediction import Prediction, predict
     from recipemgr.adapters.torchvision.training.train import Result, train
 
 __all__ = [
     "Classifier",
     "Images",
+    "Prediction",
     "Result",
     "Scores",
     "Splits",
@@ -25,10 +27,19 @@ __all__ = [
     "evaluate",
     "load_classifier",
     "load_dataset",
+    "predict",
     "train",
 ]
 
-_MODULES = ("models", "evaluation", "data.images", "data.datasets", "classifier", "training.train")
+_MODULES = (
+    "models",
+    "evaluation",
+    "data.images",
+    "data.datasets",
+    "classifier",
+    "prediction",
+    "training.train",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ from recipemgr.adapters.torchvision.data.batches import BatchBuilder, Loader, in
 from recipemgr.adapters.torchvision.data.images import Labelled, Splits
 from recipemgr.adapters.torchvision.preprocessing import Preprocessing, default_preprocessing
 from recipemgr.errors import UserError
+from recipemgr.model.factories import is_factory, refuse_stored_factory
 from recipemgr.storage.reading import read
 from recipemgr.storage.saved import SavedModel
 from recipemgr.utils.files import StrPath
@@ -131,7 +132,8 @@ def load_classifier(path: StrPath, arch_key: str | None = None) -> Classifier:
 
     Args:
         path: A checkpoint, a run's folder, a compact file or a plain state dict.
-        arch_key: The architecture, for a file that does not name it.
+        arch_key: The architecture, for a file that does not name it. For a model of your own it
+            is always needed, as ``module:factory``.
 
     Returns:
         The model, in eval mode on the CPU, with its class names and preprocessing.
@@ -146,6 +148,15 @@ def load_classifier(path: StrPath, arch_key: str | None = None) -> Classifier:
     return rebuild_classifier(read_model(path), arch_key)
 
 
+def named_classifier(arch_key: str, pretrained: bool, data: Splits | None = None) -> Classifier:
+    """A model as its name gives it, with no file and no class names."""
+    arch_key = models.known(arch_key)
+    preprocessing = default_preprocessing(arch_key, data, pretrained)
+    shape = None if pretrained else preprocessing.shape
+    model = models.build_model(arch_key, pretrained=pretrained, shape=shape).eval()
+    return Classifier(model, arch_key, None, preprocessing, SavedModel(Path(), {}))
+
+
 def read_model(path: StrPath) -> SavedModel:
     """A checkpoint, a compact file or a plain state dict."""
     if str(path).startswith("zoo:"):
@@ -157,7 +168,7 @@ def rebuild_classifier(
     checkpoint: SavedModel, arch_key: str | None, data: Splits | None = None
 ) -> Classifier:
     """``data`` helps to choose the preprocessing for a file that has none."""
-    arch_key = _architecture(checkpoint, arch_key)
+    arch_key = architecture_of(checkpoint, arch_key)
     if checkpoint.preprocessing is not None:
         preprocessing = Preprocessing.stored(checkpoint.preprocessing, checkpoint.path)
     else:
@@ -171,14 +182,17 @@ def rebuild_classifier(
         state = models.without_extra_heads(checkpoint.weights_of(model))
         checkpoint = dataclasses.replace(checkpoint, state_dict=state)
         scores = state.get(f"{models.head(model)[0]}.weight")
-        if scores is not None:
+        if scores is not None and len(scores) != models.class_count(model):
             models.replace_head(model, len(scores))
         checkpoint.restore(model)
     return Classifier(model.eval(), arch_key, checkpoint.class_names, preprocessing, checkpoint)
 
 
-def _architecture(checkpoint: SavedModel, given: str | None) -> str:
+def architecture_of(checkpoint: SavedModel, given: str | None) -> str:
     stored = checkpoint.arch_key
+    if given is not None and (is_factory(given) or is_factory(stored)):
+        return models.known(given)  # code can move, so only the weights tell whether it fits
+    refuse_stored_factory(stored, checkpoint.path)
     if given is None and stored is None:
         raise UserError(f"needed, as {checkpoint.path} names no architecture", setting="arch_key")
     if given is not None and stored is not None and models.known(given) != stored:

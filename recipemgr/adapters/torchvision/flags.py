@@ -54,9 +54,12 @@ class Flags:
     recipe: str | None = _flag(None, "A recipe file, or the name of a bundled recipe.", FREE)
     recipe_args: str | None = _flag(None, "Its variables: a=1,b=2 or JSON.", FREE, needs="recipe")
     rescale_epochs: float | None = _flag(None, "Fit it into so many epochs.", gt=0, needs="recipe")
-    arch_key: str | None = _flag(None, "A torchvision model, small_cnn or lenet_300_100.", TEST)
+    arch_key: str | None = _flag(
+        None, "A torchvision model, timm/NAME, small_cnn or lenet_300_100.", TEST
+    )
+    model: str | None = _flag(None, "The function that builds your own: module:factory.", TEST)
     pretrained: bool = _flag(
-        False, "Start from torchvision's weights, downloaded.", TEST, excludes="checkpoint_path"
+        False, "Start from torchvision's or timm's weights.", TEST, excludes="checkpoint_path"
     )
     checkpoint_path: Path | None = _flag(None, "Start from a checkpoint or a state dict.", TEST)
     resume: Path | None = _flag(

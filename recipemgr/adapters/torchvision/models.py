@@ -1,15 +1,18 @@
-"""Classifiers by name: torchvision's, and two small ones."""
+"""Classifiers by name: torchvision's, timm's, two small ones, and the user's own."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from recipemgr.adapters.torchvision import timm_models
 from recipemgr.errors import UserError, nearest, require
-from recipemgr.model.calling import copy_model
+from recipemgr.model.calling import copy_model, evaluating
+from recipemgr.model.factories import build_from_factory, is_factory
 
 _zoo = require("torchvision.models", "vision")
 
@@ -55,12 +58,17 @@ SMALL = ("small_cnn", "lenet_300_100")
 # Their pretrained weights expect transform_input, and their extra heads are left out.
 _INCEPTIONS = ("googlenet", "inception_v3")
 _EXTRA_HEADS = ("aux1.", "aux2.", "AuxLogits.")
+_HEAD = "_class_scores_from"  # an attribute that names the head, where it is not the last layer
 
 
 def known(arch_key: str) -> str:
     """``arch_key`` as it is registered, or an error with the nearest one."""
     valid = [*SMALL, *_zoo.list_models(_zoo)]
+    if is_factory(arch_key):
+        return arch_key
     if arch_key.lower() not in valid:
+        if arch_key.startswith(timm_models.PREFIX) or timm_models.has(arch_key):
+            return timm_models.known(arch_key)
         problem = f"no classifier is called {arch_key!r}"
         raise UserError(
             problem, suggestion=nearest(arch_key, valid) or "resnet18", setting="arch_key"
@@ -70,12 +78,28 @@ def known(arch_key: str) -> str:
 
 def default_weights(arch_key: str) -> Any:
     """torchvision's record of the best weights. Nothing is downloaded."""
-    if arch_key in SMALL:
+    if arch_key in SMALL or is_factory(arch_key):
         raise UserError(f"{arch_key} has no pretrained weights", setting="pretrained")
     return _zoo.get_model_weights(arch_key).DEFAULT
 
 
+def is_timm(arch_key: str) -> bool:
+    return arch_key.startswith(timm_models.PREFIX) and not is_factory(arch_key)
+
+
+def pretrained_class_names(arch_key: str) -> list[str] | None:
+    if is_timm(arch_key):
+        return timm_models.class_names(arch_key)
+    return list(default_weights(arch_key).meta["categories"])
+
+
 def least_size(arch_key: str) -> int:
+    if is_factory(arch_key):
+        return 1
+    if is_timm(arch_key):
+        own = timm_models.config(arch_key)
+        least = own["input_size"] if own["fixed_input_size"] else own.get("min_input_size")
+        return int(least[1]) if least else 32
     if arch_key in SMALL:
         return 4 if arch_key == "small_cnn" else 28
     return min(min(weights.meta["min_size"]) for weights in _zoo.get_model_weights(arch_key))  # type: ignore[no-any-return]
@@ -85,6 +109,9 @@ def input_shape(arch_key: str) -> tuple[int, int, int]:
     """Channels, height and width of the images that ``build_model(arch_key)`` is made for."""
     if known(arch_key) in SMALL:
         return 1, 28, 28
+    if is_timm(known(arch_key)):
+        _, size, _ = timm_models.config(known(arch_key))["input_size"]
+        return 3, size, size
     size = 299 if known(arch_key) == "inception_v3" else 224
     return 3, size, size
 
@@ -99,11 +126,12 @@ def build_model(
     """Build a classifier by name.
 
     Args:
-        arch_key: A torchvision classifier, ``small_cnn`` or ``lenet_300_100``.
+        arch_key: A torchvision classifier, ``timm/NAME``, ``small_cnn``, ``lenet_300_100``, or
+            ``module:factory`` for a function of your own that takes no arguments.
         num_classes: By default 1000 for torchvision's models, and 10 for the two small ones.
-        pretrained: Download torchvision's default weights. For another number of classes the
+        pretrained: Download torchvision's or timm's weights. For another number of classes the
             last layer is replaced.
-        shape: Channels, height and width of an image. Only small_cnn and ViT depend on it.
+        shape: Channels, height and width of an image. Only small_cnn and transformers depend on it.
 
     Returns:
         The model, on the CPU.
@@ -117,6 +145,10 @@ def build_model(
         5
     """
     arch_key = known(arch_key)
+    if is_timm(arch_key):
+        return timm_models.build(arch_key, num_classes, pretrained, shape[1] if shape else None)
+    if is_factory(arch_key) and not pretrained:
+        return _build_own(arch_key, num_classes, shape or input_shape(arch_key))
     if pretrained:
         size = default_weights(arch_key).transforms().crop_size[0]
         model = build_model(arch_key, shape=shape or (3, size, size))
@@ -140,6 +172,27 @@ def build_model(
     return _zoo.get_model(arch_key, **options)  # type: ignore[no-any-return]
 
 
+def _build_own(factory: str, num_classes: int | None, shape: tuple[int, int, int]) -> nn.Module:
+    model = build_from_factory(factory)
+    if not (layers := _layers(model)):
+        raise UserError(f"{factory} has no Linear or Conv2d to give class scores", setting="model")
+    called: list[nn.Module] = []
+    # If it cannot take such images, `check_input` will say so.
+    with contextlib.ExitStack() as stack, evaluating(model), contextlib.suppress(Exception):
+        for layer in layers.values():
+            stack.enter_context(layer.register_forward_hook(lambda m, *_: called.append(m)))
+        model(torch.zeros(1, *shape))
+        if called[-1] is not head(model)[1]:
+            vars(model)[_HEAD] = next(name for name, m in layers.items() if m is called[-1])
+    if num_classes not in (None, class_count(model)):
+        replace_head(model, num_classes)
+    return model
+
+
+def _layers(model: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
+    return {n: m for n, m in model.named_modules() if isinstance(m, (nn.Linear, nn.Conv2d))}
+
+
 def pretrained_state(arch_key: str) -> dict[str, Tensor]:
     weights = default_weights(arch_key)
     try:
@@ -157,7 +210,9 @@ def without_extra_heads(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def head(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
     """The layer that gives the class scores, and its name."""
-    return [(n, m) for n, m in model.named_modules() if isinstance(m, (nn.Linear, nn.Conv2d))][-1]
+    layers = _layers(model)
+    name = vars(model).get(_HEAD, next(reversed(layers)))
+    return name, layers[name]
 
 
 def class_count(model: nn.Module) -> int:
@@ -165,6 +220,9 @@ def class_count(model: nn.Module) -> int:
 
 
 def replace_head(model: nn.Module, num_classes: int) -> None:
+    if callable(reset := getattr(model, "reset_classifier", None)):  # timm's may have two heads
+        reset(num_classes)
+        return
     name, old = head(model)
     inputs, bias = old.weight.shape[1], old.bias is not None
     if isinstance(old, nn.Linear):
@@ -177,10 +235,13 @@ def check_input(model: nn.Module, images: Tensor, who: str) -> None:
     """Refuse images that ``model`` cannot take. It is left in eval mode."""
     try:
         with torch.no_grad():
-            model.eval()(images)
+            scores = model.eval()(images)
     except (RuntimeError, AssertionError) as error:
         shape = " x ".join(map(str, images.shape[1:]))
         raise UserError(f"{who} cannot take images of {shape}: {error}") from error
+    if not isinstance(scores, Tensor) or scores.dim() != 2:
+        found = list(scores.shape) if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+        raise UserError(f"{who} must give a tensor of [images, classes], not {found}")
 
 
 def check_trains_alone(model: nn.Module, image: Tensor) -> None:

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.transforms import v2
 
-from recipemgr.adapters.torchvision import models
+from recipemgr.adapters.torchvision import models, timm_models
 from recipemgr.adapters.torchvision.data.images import Images, Splits
 from recipemgr.adapters.torchvision.flags import Augmentation, Interpolation, Policy
 from recipemgr.errors import UserError
+from recipemgr.model.factories import build_from_factory, is_factory
 from recipemgr.utils.files import StrPath
 
 _SIZES = ("val_crop_size", "train_crop_size", "val_resize_size")
@@ -143,7 +144,18 @@ def default_preprocessing(
     small = arch_key in models.SMALL
     size = 32 if small else models.input_shape(arch_key)[1]
     usual = Preprocessing(size, size if small else round(size * 8 / 7), size)
-    if pretrained:
+    config = timm_models.config(arch_key) if models.is_timm(arch_key) else None
+    if is_factory(arch_key):
+        with torch.random.fork_rng(devices=[]):
+            model = build_from_factory(arch_key)
+        config = getattr(model, "pretrained_cfg", None)  # it may be one of timm's
+        stem = next((m for m in model.modules() if isinstance(m, (nn.Conv2d, nn.Linear))), None)
+        channels = stem.in_channels if isinstance(stem, nn.Conv2d) else None
+    if config:
+        size, mean, std = config["input_size"][1], tuple(config["mean"]), tuple(config["std"])
+        short_side = max(int(size / config["crop_pct"]), size)
+        usual = Preprocessing(size, short_side, size, config["interpolation"], mean, std)
+    elif pretrained:
         own = models.default_weights(arch_key).transforms()
         size, mean, std = own.crop_size[0], tuple(own.mean), tuple(own.std)
         usual = Preprocessing(size, own.resize_size[0], size, own.interpolation.value, mean, std)
@@ -151,7 +163,7 @@ def default_preprocessing(
     sample = None if data is None else data.train[0][0]
     ready = isinstance(sample, Tensor) and sample.is_floating_point()
     native = sample.shape if sample is not None and (ready or _in_memory(data)) else None
-    if not small:
+    if not small and not is_factory(arch_key):
         channels = 3
     elif channels is None:
         channels = 1 if arch_key == "lenet_300_100" else native[0] if native else 3

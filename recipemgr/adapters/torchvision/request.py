@@ -17,6 +17,7 @@ from recipemgr.adapters.torchvision.flags import FREE, ONCE, RULES, Flags, choic
 from recipemgr.adapters.torchvision.training.outputs import ARGS, BEST, LATEST
 from recipemgr.errors import UserError, nearest
 from recipemgr.manager import ScheduledModifierManager
+from recipemgr.model.factories import check_factory, refuse_stored_factory
 from recipemgr.storage.reading import read
 from recipemgr.storage.saved import SavedModel
 
@@ -56,6 +57,10 @@ def check_request(keywords: Mapping[str, Any]) -> Request:
             given[name] = str(given[name])
     if isinstance(given.get("recipe_args"), Mapping):
         given["recipe_args"] = json.dumps(dict(given["recipe_args"]))
+    if "model" in given:  # from here on, a factory is one more name of an architecture
+        if "arch_key" in given:
+            raise UserError("give either `arch_key` or `model`, not both")
+        given["arch_key"] = check_factory(given.pop("model"))
     if given.get("resume") is False:
         del given["resume"]
     elif given.get("resume") is True:
@@ -127,6 +132,10 @@ def _resume(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | 
     before, now = _as_data(_validate(kept)), _as_data(flags)
     if checkpoint is not None:  # what it stores may have been a default
         before |= {"arch_key": checkpoint.arch_key}
+    for name, flag in (("arch_key", "model"), ("teacher_arch_key", "teacher_arch_key")):
+        if name not in given:
+            for named in (before[name], kept.get(name)):
+                refuse_stored_factory(named, path, flag)
     for name in sorted(given.keys() - flags_with(FREE, ONCE)):
         if stored and before[name] != now[name] and not flags.test_only:
             raise UserError(

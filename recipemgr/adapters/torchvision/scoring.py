@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from recipemgr.adapters.torchvision import models
-from recipemgr.adapters.torchvision.classifier import Classifier, read_model, rebuild_classifier
+from recipemgr.adapters.torchvision.classifier import (
+    Classifier,
+    named_classifier,
+    read_model,
+    rebuild_classifier,
+)
 from recipemgr.adapters.torchvision.data.datasets import load_dataset
 from recipemgr.adapters.torchvision.data.images import Labelled, Splits
 from recipemgr.adapters.torchvision.evaluation import Scores, totals
 from recipemgr.adapters.torchvision.flags import TEST, Flags, flags_with
-from recipemgr.adapters.torchvision.preprocessing import default_preprocessing
 from recipemgr.adapters.torchvision.request import Request
 from recipemgr.adapters.torchvision.training.data import validation_loader
 from recipemgr.adapters.torchvision.training.launch import Ranks
 from recipemgr.errors import UserError
+from recipemgr.model.factories import is_factory
 from recipemgr.storage.saved import SavedModel
 
 
@@ -40,9 +43,6 @@ def _load(flags: Flags, resumed: SavedModel | None, data: Splits | None) -> Clas
         return rebuild_classifier(resumed, flags.arch_key)
     if flags.checkpoint_path is not None:
         return rebuild_classifier(read_model(flags.checkpoint_path), flags.arch_key, data)
-    if not (flags.pretrained and flags.arch_key):
+    if not flags.arch_key or not (flags.pretrained or is_factory(flags.arch_key)):
         raise UserError("`test_only` needs `checkpoint_path`, or `arch_key` with `pretrained`")
-    arch_key = models.known(flags.arch_key)
-    model = models.build_model(arch_key, pretrained=True).eval()
-    preprocessing = default_preprocessing(arch_key, data, pretrained=True)
-    return Classifier(model, arch_key, None, preprocessing, SavedModel(Path(), {}))
+    return named_classifier(flags.arch_key, flags.pretrained, data)

@@ -6,7 +6,7 @@ from torch import nn
 
 from recipemgr import quantization
 from recipemgr.adapters.torchvision import models
-from recipemgr.adapters.torchvision.classifier import rebuild_classifier
+from recipemgr.adapters.torchvision.classifier import architecture_of, rebuild_classifier
 from recipemgr.adapters.torchvision.data.images import Splits
 from recipemgr.adapters.torchvision.flags import Flags
 from recipemgr.adapters.torchvision.preprocessing import Preprocessing, default_preprocessing
@@ -40,10 +40,11 @@ def transfer_model(source: SavedModel, flags: Flags, data: Splits) -> Start:
     return found.model, found.arch_key, found.preprocessing.overridden(vars(flags))
 
 
-def rebuild_model(checkpoint: SavedModel, data: Splits) -> Start:
+def rebuild_model(checkpoint: SavedModel, flags: Flags, data: Splits) -> Start:
     """The model as it was before its recipe attached. The weights come later."""
     preprocessing = Preprocessing.stored(checkpoint.preprocessing or {}, checkpoint.path)
-    arch_key, structure = checkpoint.arch_key or "", checkpoint.extra["run"]["structure"]
+    arch_key = architecture_of(checkpoint, flags.arch_key)
+    structure = checkpoint.extra["run"]["structure"]
     model = models.build_model(arch_key, len(data.class_names), shape=preprocessing.shape)
     Structure.from_dict(structure).apply(model)
     return model, arch_key, preprocessing

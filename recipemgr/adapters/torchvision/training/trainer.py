@@ -106,7 +106,7 @@ class Trainer:
         if self.flags.checkpoint_path:
             return read_model(self.flags.checkpoint_path)
         if self.flags.arch_key is None:
-            raise UserError("give `arch_key`, such as resnet18, or `checkpoint_path`")
+            raise UserError("give `arch_key`, such as resnet18, or `model` or `checkpoint_path`")
         models.known(self.flags.arch_key)
         return None
 
@@ -141,7 +141,9 @@ class Trainer:
             raise UserError("`sync_bn` needs several GPUs, each with a process from torchrun")
         torch.manual_seed(flags.seed)
         if self.request.resumed is not None:
-            model, self.arch_key, preprocessing = start.rebuild_model(self.request.resumed, splits)
+            model, self.arch_key, preprocessing = start.rebuild_model(
+                self.request.resumed, flags, splits
+            )
         elif source is not None:
             model, self.arch_key, preprocessing = start.transfer_model(source, flags, splits)
         else:
