@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from recipemgr.engine import costs, placement
-from recipemgr.engine.graph.layers import find_layers
+from recipemgr.engine.graph.layers import Layer, find_layers
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.graph.shapes import Facts
@@ -78,6 +79,12 @@ class Planner:
         self._is_sound = is_sound
         self.layers, self._refused_layers = find_layers(graph)
         self._sessions = {count: Sessions(count) for count in (1, threads)}
+
+    def with_layers(self, layers: dict[Node, Layer], everything: bool) -> Planner:
+        """A planner for the same graph with other weights."""
+        twin = copy.copy(self)
+        twin.layers, twin._everything = layers, everything
+        return twin
 
     def plan(self, facts: Facts, threads: int) -> Plan:
         nodes = placement.schedule(facts, self.layers)

@@ -136,7 +136,7 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
 
     if len(pieces) > 1:
         feeds = {name: array[images] for name, array in feeds.items()}
-    rounds = [_timed(plan, feeds, dispatcher) for _ in range(_ROUNDS)]
+    rounds = [seconds_by_node(plan, feeds, dispatcher) for _ in range(_ROUNDS)]
     seconds = {node: len(pieces) * statistics.median(r[node] for r in rounds) for node in rounds[0]}
     rows = []
     for stage in plan.stages:
@@ -156,7 +156,9 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
     return Profile(rows, planner.target.name, plan.nbytes)
 
 
-def _timed(plan: Plan, feeds: Mapping[str, Array], dispatcher: Dispatcher) -> dict[Node, float]:
+def seconds_by_node(
+    plan: Plan, feeds: Mapping[str, Array], dispatcher: Dispatcher
+) -> dict[Node, float]:
     """A region's seconds are put down to its first node."""
     seconds, values = defaultdict[Node, float](float), dict(feeds)
     with dispatcher.workspaces.borrowed(plan.arena) as workspace:

@@ -22,7 +22,7 @@ from recipemgr.model.names import unwrap
 Model = TypeVar("Model", bound=nn.Module)
 KeyPath = tuple[object, ...]
 
-_LABELS = ("label", "labels", "target", "targets", "y")
+LABELS = ("label", "labels", "target", "targets", "y")
 _SEQUENCE_TYPE = re.compile(r"(<class ')?[\w.]*\b(list|sequence|iterable)\b", re.IGNORECASE)
 
 
@@ -48,7 +48,7 @@ def arguments_for(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[
         if keywords or forward.any_keyword:
             return (), keywords
         # No key names a parameter: the model takes the mapping, or the only image in it.
-        data = [v for k, v in inputs.items() if k not in _LABELS and isinstance(v, Tensor)]
+        data = [v for k, v in inputs.items() if k not in LABELS and isinstance(v, Tensor)]
         lone = len(data) == 1 and data[0].is_floating_point() and not forward.takes_mapping()
         return (data[0] if lone else inputs,), {}
     fits = len(inputs) <= len(forward.named) or forward.any_positional
@@ -69,7 +69,7 @@ def split_batch(model: nn.Module, batch: Any) -> tuple[Any, Any]:
 def without_labels(model: nn.Module, inputs: Any) -> Any:
     """``inputs`` without the labels that would otherwise end up in the model's ``**kwargs``."""
     if isinstance(inputs, Mapping) and (forward := _Forward(model)).any_keyword:
-        return {k: v for k, v in inputs.items() if k in forward.named or k not in _LABELS}
+        return {k: v for k, v in inputs.items() if k in forward.named or k not in LABELS}
     return inputs
 
 

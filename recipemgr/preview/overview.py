@@ -9,12 +9,12 @@ from typing import Any
 
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.forecast import SPARSITY
+from recipemgr.preview.overall import MOST_APART, overall_sparsity
 from recipemgr.run.forecast.timeline import UNKNOWN, Series, Timeline, other_epochs
 from recipemgr.utils.table import Table
 from recipemgr.utils.text import counted, few
 
 _MOST_PLAIN_ROWS = 30
-_MOST_COLUMNS = 4  # of one kind; more are shown as a range
 
 
 def heading(plan: Timeline) -> str:
@@ -63,7 +63,9 @@ def as_data(plan: Timeline) -> dict[str, Any]:
     def changes(series: Series) -> dict[str, Any]:
         return {"of": series.names, "steps": series.steps, "values": [*map(_known, series.values)]}
 
+    overall = overall_sparsity(plan)
     return {
+        **({"overall_sparsity": changes(overall)} if overall else {}),
         "epochs": plan.epochs,
         "steps_per_epoch": plan.clock.steps_per_epoch,
         "phases": [phase._asdict() for phase in plan.phases],
@@ -77,7 +79,7 @@ def _known(value: float | None) -> float | str | None:
 
 
 def _titled(kind: str, curves: Sequence[Series]) -> dict[str, Sequence[Series]]:
-    if 1 < len(curves) <= _MOST_COLUMNS:
+    if 1 < len(curves) <= MOST_APART:
         return {f"{kind} {number}": [series] for number, series in enumerate(curves, 1)}
     return {kind: curves}
 
@@ -90,6 +92,8 @@ def _columns(plan: Timeline, steps: Sequence[int]) -> Iterator[tuple[str, list[s
 
     for kind, curves in plan.quantities.items():
         style = ".1%" if kind == SPARSITY else ".3g"
+        if kind == SPARSITY and (overall := overall_sparsity(plan)):
+            yield overall.names[0], [cell([overall], step, style) for step in steps]
         for title, members in _titled(kind, curves).items():
             yield title, [cell(members, step, style) for step in steps]
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recipemgr.errors import UserError, require
+from recipemgr.preview.overall import overall_sparsity
 from recipemgr.run.forecast.timeline import UNKNOWN, Series, Timeline
-from recipemgr.utils.files import replacing
+from recipemgr.utils.files import StrPath, replacing
 from recipemgr.utils.text import few, one_line
 
 if TYPE_CHECKING:
@@ -30,10 +31,14 @@ _SHADES = {
 
 
 def save_plot(plan: Timeline, path: Path) -> None:
+    save_figure(figure(plan), path)
+
+
+def save_figure(picture: Figure, path: StrPath) -> None:
+    path = Path(path)
     kind = path.suffix.lower().removeprefix(".")
     if kind not in _FORMATS:
         raise UserError(f"{path}: the name of a plot ends in one of .{', .'.join(_FORMATS)}")
-    picture = figure(plan)
     with replacing(path) as partial:
         picture.savefig(partial, format=kind, dpi=130)
 
@@ -49,7 +54,14 @@ def figure(plan: Timeline) -> Figure:
     for axes, (quantity, curves) in zip(between, plan.others.items(), strict=True):
         _draw(axes, plan, curves, quantity, "")
     _draw(above, plan, plan.rates, "learning rate", "left to the optimizer")
-    _draw(below, plan, plan.sparsities, "sparsity", "no schedule of sparsities")
+    if (overall := overall_sparsity(plan)) is None:
+        _draw(below, plan, plan.sparsities, "sparsity", "no schedule of sparsities")
+    else:
+        _draw(below, plan, [overall], "sparsity", "")
+        layers = [_stairs(below, plan, s, color="#999999", linewidth=0.5) for s in plan.sparsities]
+        line = below.patches[-len(layers) - 1]
+        line.set_zorder(2)
+        below.legend([line, layers[0]], [*overall.names, "single layers"], fontsize="small")
     above.set_ylim(bottom=0)
     below.set(xlabel="epoch", xlim=(0, plan.epochs or 1), ylim=(-0.02, 1.02))
     below.yaxis.set_major_formatter(PercentFormatter(1))
@@ -59,13 +71,17 @@ def figure(plan: Timeline) -> Figure:
     return picture
 
 
+def _stairs(axes: Axes, plan: Timeline, series: Series, **style: Any) -> Any:
+    epochs = [*map(plan.clock.epoch_of, series.steps), plan.epochs or 1]
+    values = [math.nan if value in (None, UNKNOWN) else value for value in series.values]
+    return axes.stairs(values, epochs, baseline=None, **style)
+
+
 def _draw(axes: Axes, plan: Timeline, curves: Sequence[Series], title: str, if_empty: str) -> None:
     for phase in plan.phases[:-1]:
         axes.axvspan(phase.start, phase.end, color=_SHADES[phase.name], linewidth=0)
     for series in curves:
-        epochs = [*map(plan.clock.epoch_of, series.steps), plan.epochs or 1]
-        values = [math.nan if value in (None, UNKNOWN) else value for value in series.values]
-        axes.stairs(values, epochs, baseline=None, linewidth=1.8)
+        _stairs(axes, plan, series, linewidth=1.8)
     axes.set_ylabel(title)
     axes.spines[["top", "right"]].set_visible(False)
     if not curves:
