@@ -35,14 +35,20 @@ class Distilling:
         return self._batches, items
 
     def __call__(
-        self, model: nn.Module, inputs: Any, return_outputs: bool = False, **kwargs: Any
+        self,
+        model: nn.Module,
+        inputs: Any,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
     ) -> Any:
         run = self._manager.run
         if model.training and run is not None and not run.ended:
-            loss, outputs = self._distilled(run, model, inputs, kwargs.get("num_items_in_batch"))
+            loss, outputs = self._distilled(run, model, inputs, num_items_in_batch)
             return (loss, outputs) if return_outputs else loss
         with _setting("loss_update", _unchanged, self._manager, run):
-            return self.__wrapped__(model, inputs, return_outputs=return_outputs, **kwargs)
+            return self.__wrapped__(
+                model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+            )
 
     def _distilled(self, run: Run, model: nn.Module, inputs: Any, items: Any) -> tuple[Tensor, Any]:
         batch = dict(inputs)  # label smoothing takes the labels out of inputs

@@ -77,6 +77,7 @@ class BaseWeights:
             name: param
             for name, param in targets.parameters.items()
             if targets.adapters and name not in targets.adapters and not param.requires_grad
+            if type(param) is nn.Parameter and not param.is_meta  # a recipe changes no others
         }
         self._at_start = {name: _checksum(param) for name, param in self._params.items()}
 

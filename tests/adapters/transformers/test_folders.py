@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -264,6 +265,12 @@ def test_saving_again_replaces_our_recipes_but_not_the_users(tmp_path):
     with pytest.warns(UserWarning, match="left as it was"):
         save_pretrained(model, tmp_path)
     assert (tmp_path / "recipe.yaml").read_text() == "# mine"
+
+
+def test_a_stored_folder_opens():
+    model = load_pretrained(Path(__file__).with_name("folder-version-2"))
+    assert {row.bits for row in sparsity_report(model).layers} == {4}
+    assert logits(model)[0, -1, :3].tolist() == pytest.approx([-1.8713, 1.378, -0.0122], abs=1e-3)
 
 
 def test_mistakes(tmp_path):
