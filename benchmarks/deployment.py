@@ -21,7 +21,8 @@ from benchmarks.measure import Spread, interleaved, parser, ratio, report
 from benchmarks.workloads import as_if_trained, pruning
 from recipemgr import ScheduledModifierManager, export_onnx, save_compact
 from recipemgr.adapters.torchvision import load_classifier, train
-from recipemgr.export.runtime import Session, int8_overflows, onnxruntime
+from recipemgr.export.runtime import Session, int8_overflows
+from recipemgr.utils.onnx_runtime import onnxruntime
 
 ROUNDS = 60
 CPU = torch.device("cpu")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, get_args
 
@@ -21,6 +22,8 @@ class Format(enum.StrEnum):
 
 
 _SUFFIXES = {Format.ONNX: ".onnx", Format.COMPACT: ".safetensors"}
+# Less of a gain than these counts as none.
+_SMALLER, _FASTER, _SPARSE = 0.95, 1.05, 0.25
 
 
 def export(
@@ -118,22 +121,71 @@ def _destination(
 
 
 def _summary(options: ExportOptions, done: ExportResult) -> list[str]:
-    size, report = options.output.stat().st_size, done.report
-    widths = sorted({layer.bits for layer in report.layers if layer.bits})
+    widths = sorted({layer.bits for layer in done.report.layers if layer.bits})
     stored = ", ".join(f"INT{bits}" for bits in widths) or "float"
     lines = [
-        f"Wrote {options.output}: {report.sparsity:.1%} sparsity, {stored}",
-        f"size: {_bytes(size)}, {size / done.float_size:.1%} of the dense float weights",
+        f"Wrote {options.output}: {done.report.sparsity:.1%} sparsity, {stored}",
+        f"size: {_bytes(done.size)}, {done.size / done.float_size:.1%} of the dense float weights",
     ]
-    runner = "compact file" if options.compact else "ONNX Runtime"
-    for name, measured in (("PyTorch", done.before), (runner, done.after)):
-        top1 = "" if measured.top1 is None else f", top-1 {measured.top1:.2f}%"
-        lines.append(f"{name + ':':<13} latency {measured.seconds * 1000:.3f} ms an image{top1}")
-    if done.agreement is not None:
-        lines.append(f"They agree on {done.agreement:.2f}% of the images.")
+    dense, deployed, engine = done.latencies
+    baseline = "PyTorch" if options.compact else "ONNX Runtime"
+    runtime = "PyTorch, which simulates integers" if options.compact and widths else baseline
+    lines.append(f"latency of the dense float model in {baseline}: {1000 * dense:.3f} ms an image")
+    for where, seconds in ((runtime, deployed), ("recipemgr's engine", engine)):
+        if seconds is not None:
+            speed = f"{1000 * seconds:.3f} ms, {dense / seconds:.2f} times as fast"
+            lines.append(f"latency of this file in {where}: {speed}")
+    if done.accuracy is not None:
+        before, after, agreement = done.accuracy
+        lines.append(
+            f"accuracy: top-1 {before:.2f}% before the export, and top-1 {after:.2f}% after. "
+            f"They agree on {agreement:.2f}% of the images."
+        )
     if done.error is not None:
-        lines.append(f"Their outputs differ by a relative L2 error of {done.error:.2g}.")
+        lines.append(
+            f"check: the graph differs from PyTorch by a relative error of {done.error:.2g}"
+        )
+    if done.size > _SMALLER * done.float_size:
+        lines.append(f"It is no smaller than the dense float model. {_for_size(options, done)}")
+    if dense < _FASTER * deployed:
+        advice = " ".join(_for_speed(options, done))
+        lines.append(f"In {baseline} it is no faster than the dense float model. {advice}")
     return lines
+
+
+def _for_size(options: ExportOptions, done: ExportResult) -> str:
+    if not options.compact and done.report.sparsity >= _SPARSE:
+        return "ONNX stores every zero: --format compact leaves them out, and so does a zip file."
+    if done.report.quantized and options.onnx_options.get("convert_qat") is False:
+        return "Its weights are stored as floats: --convert-qat stores the integers."
+    if done.report.quantized:
+        return "Few of its bytes are quantized weights: recipemgr inspect lists the layers."
+    return "With --one-shot int8, the weights take a quarter of the space."
+
+
+def _for_speed(options: ExportOptions, done: ExportResult) -> Iterator[str]:
+    from recipemgr.export.runtime import int8_overflows
+
+    if options.compact:
+        yield "A compact file is for storage: deploy with --format onnx."
+        return
+    dense, _, engine = done.latencies
+    if done.report.sparsity >= _SPARSE:
+        yield "ONNX Runtime multiplies zeros like any other weight."
+        if engine is None:
+            yield "recipemgr.engine.Engine, from the engine extra, skips them."
+        elif dense >= _FASTER * engine:
+            yield "Run the file with recipemgr.engine.Engine, which skips them."
+        else:
+            yield "recipemgr.engine.Engine skips them, but gains little on this model."
+    if not done.report.quantized:
+        yield "Integer kernels are faster: try --one-shot int8."
+    elif options.onnx_options.get("portable", int8_overflows()):
+        yield "The guard against overflow costs time: for CPUs with VNNI, pass --no-portable."
+    else:
+        yield "INT8 gains little in narrow layers, and where float layers lie between them."
+    if not done.is_shrunk:
+        yield "Fewer channels help in any runtime: prune them, and pass --shrink."
 
 
 def _bytes(size: int) -> str:

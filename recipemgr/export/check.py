@@ -3,73 +3,150 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from recipemgr.errors import UserError
-from recipemgr.export.runtime import Session
+from recipemgr.errors import warn
+from recipemgr.export.failures import AxisError, ExportError, MismatchError
+from recipemgr.export.markers import Markers
 from recipemgr.export.signature import FlatModel
-from recipemgr.quantization import is_quantized, suspended
+from recipemgr.export.sizes import Probe
+from recipemgr.quantization import suspended
+from recipemgr.utils.onnx_runtime import open_session
 
-_FLOAT_TOLERANCE = 1e-3
+if TYPE_CHECKING:
+    from recipemgr.export.graph import Reference
 
+TOLERANCE = 1e-3
 
-class Agreement(NamedTuple):
-    """The relative L2 error of one output, and the most that it may be."""
-
-    error: float
-    tolerance: float
-    output: str
-
-
-def check(
-    flat: FlatModel, graph: bytes, batches: Sequence[Mapping[str, Tensor]], names: Sequence[str]
-) -> Agreement:
-    """The output that comes nearest to its tolerance. Raises if that is beyond it."""
-    try:
-        session = Session(graph)
-        results = [session.run(inputs) for inputs in batches]
-    except Exception as error:  # its exceptions have no other common base
-        raise UserError(
-            f"nothing was written: ONNX Runtime cannot run the export: {error}"
-        ) from error
-    found: list[Agreement] = []
-    for inputs, got in zip(batches, results, strict=True):
-        wanted = flat.run(inputs)
-        errors = map(relative_error, wanted, got)
-        found += map(Agreement, errors, _tolerances(flat, inputs, wanted), names)
-    worst = max(found, key=lambda agreement: agreement.error / agreement.tolerance)
-    if worst.error > worst.tolerance:
-        raise UserError(
-            f"nothing was written: ONNX Runtime and PyTorch differ in {worst.output!r} by a "
-            f"relative error of {worst.error:.3g}, where {worst.tolerance:.3g} is allowed. In eval "
-            "mode, the model must give the same result on every call, and while it is traced"
-        )
-    return worst
+_LEAST_SLICE = 8  # values; fewer may all be near zero by chance
+_SLICE_FLOOR = 0.01  # of the whole output's size, added to that of a slice
 
 
-def _tolerances(
-    flat: FlatModel, inputs: Mapping[str, Tensor], wanted: Sequence[Tensor]
-) -> list[float]:
-    """The relative error allowed for each output.
+class Checker(NamedTuple):
+    """A model, and the names of its outputs."""
 
-    In a quantized model, one value that rounds the other way changes all roundings after it, so
-    two correct kernels can differ by 1.4 times the quantization error itself.
-    """
-    if not is_quantized(flat):
-        return [_FLOAT_TOLERANCE] * len(wanted)
-    with suspended(flat):
-        own = map(relative_error, wanted, flat.run(inputs))
-    return [2 * min(error, 0.45) + 0.01 for error in own]
+    flat: FlatModel
+    marks: Markers
+    names: Sequence[str]
+
+    def arithmetic(self, path: Path, reference: Reference | None, probes: Iterable[Probe]) -> float:
+        """The largest error of any output, or an ``ExportError`` if that is too large.
+
+        A quantized graph's ``reference`` runs operator by operator, with no fused kernel.
+        """
+        file = _Runner(path)
+        exact = None if reference is None else _Runner(reference.path, optimized=False)
+        worst = 0.0
+        for probe in probes:
+            got = file.run(probe)
+            rounded = defaultdict(list)
+            if exact and reference:
+                got = exact.run(probe)
+                for sites, values in zip(reference.sites, got[len(self.names) :], strict=True):
+                    for site in sites:
+                        rounded[site].append(values)
+            self.marks.graph_values = rounded
+            wanted = self.flat.run(probe.inputs)
+            self.marks.graph_values = {}
+            for name, ours, theirs in zip(self.names, wanted, got, strict=False):
+                if (error := largest_error(ours, theirs)) > TOLERANCE:
+                    raise _mismatch(probe, name, ours, theirs, error)
+                worst = max(worst, error)
+        return worst
+
+    def kernels(self, path: Path, wanted: Sequence[Tensor]) -> None:
+        """Warn if this CPU's integer kernels stray further than rounding explains.
+
+        Once ties are broken differently, two right results differ by about 1.4 times the error of
+        quantization itself.
+        """
+        got = _Runner(path).run(Probe(self.flat.example))
+        with suspended(self.flat):
+            unrounded = self.flat.run(self.flat.example)
+        for name, ours, theirs, plain in zip(self.names, wanted, got, unrounded, strict=False):
+            error, own = relative_error(ours, theirs), relative_error(ours, plain)
+            if ours.is_floating_point() and 3 * own + 0.05 < error < math.inf:
+                warn(
+                    f"the file's arithmetic is right, but ONNX Runtime's kernels for this CPU "
+                    f"change {name!r} by a relative error of {error:.2g}: try portable=True"
+                )
+
+
+class _Runner:
+    """ONNX Runtime's exceptions have no common base but ``Exception``."""
+
+    def __init__(self, path: Path, optimized: bool = True) -> None:
+        try:
+            self._session: Any = open_session(path, optimized=optimized)
+        except Exception as error:
+            raise _cannot_run(error) from error
+
+    def run(self, probe: Probe) -> list[Tensor]:
+        names = (value.name for value in self._session.get_inputs())
+        feed = dict(zip(names, (t.numpy() for t in probe.inputs.values()), strict=False))
+        try:
+            return [torch.from_numpy(output) for output in self._session.run(None, feed)]
+        except Exception as error:
+            if probe.label is None:
+                raise _cannot_run(error) from error
+            raise _size_fixed(probe, "fails") from error
+
+
+def _cannot_run(error: Exception) -> ExportError:
+    reason = str(error).rpartition(" : ")[2].strip()[:300]
+    return ExportError(
+        f"nothing was written: ONNX Runtime cannot run the export ({reason}). Use another "
+        "operation or dtype there, or another opset"
+    )
+
+
+def _size_fixed(probe: Probe, symptom: str) -> AxisError:
+    cause = f"with {probe.label} = {probe.size} the export {symptom}, as the model's code"
+    return AxisError(f"{cause} takes that size for a constant", probe.label)
+
+
+def _mismatch(probe: Probe, name: str, ours: Tensor, theirs: Tensor, error: float) -> ExportError:
+    how = f"by a relative error of {error:.3g}, where {TOLERANCE} is allowed"
+    if ours.shape != theirs.shape:
+        how = f"by its shape, {list(theirs.shape)} against {list(ours.shape)}"
+    if probe.label is not None:
+        return _size_fixed(probe, f"differs from PyTorch in {name!r} {how}")
+    return MismatchError(
+        f"nothing was written: ONNX Runtime and PyTorch differ in {name!r} {how}. In eval mode, "
+        "the model must give the same result on every call, and while it is traced"
+    )
+
+
+def _squares(wanted: Tensor, got: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the gaps, and of the values. Equal infinities are no gap."""
+    wanted, got = wanted.double(), got.double()
+    gaps = (got - wanted).masked_fill_(got == wanted, 0).square_().nan_to_num_(math.inf, math.inf)
+    return gaps, wanted.nan_to_num(0, 0, 0).square_()
 
 
 def relative_error(wanted: Tensor, got: Tensor) -> float:
     if wanted.shape != got.shape:
         return math.inf
-    wanted, got = wanted.double(), got.double()
-    gap = (got - wanted).masked_fill(got == wanted, 0).norm()  # equal infinities are no gap
-    size = wanted.nan_to_num(0, 0, 0).norm()
-    return 0.0 if gap == 0 else float(torch.nan_to_num(gap / size, math.inf, math.inf))
+    gaps, sizes = _squares(wanted, got)
+    return float((gaps.sum() / sizes.sum()).sqrt()) if gaps.any() else 0.0
+
+
+def largest_error(wanted: Tensor, got: Tensor) -> float:
+    """The relative error of an output or of any slice, as boxes in pixels would hide scores."""
+    worst = relative_error(wanted, got)
+    if worst in (0, math.inf) or wanted.dim() < 2:
+        return worst
+    gaps, sizes = _squares(wanted, got)
+    floor = _SLICE_FLOOR**2 * sizes.mean()
+    for axis, length in enumerate(wanted.shape):
+        if wanted.numel() >= _LEAST_SLICE * length:
+            others = [other for other in range(wanted.dim()) if other != axis]
+            ratios = gaps.mean(others) / (sizes.mean(others) + floor)
+            worst = max(worst, float(ratios.max().sqrt()))
+    return worst

@@ -1,124 +1,94 @@
-"""From a model to the bytes of an ONNX file, through torch's dynamo exporter."""
+"""From a traced graph with marks to a file of standard operators."""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
-import warnings
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
-import onnxscript.optimizer
-import torch
 from onnx_ir.passes import common as passes
-from torch import Tensor
 
-from recipemgr.errors import UserError
-from recipemgr.export import fusion, graph_edits, qdq
-from recipemgr.export.markers import DOMAIN, Markers
-from recipemgr.export.signature import Axes, FlatModel
+from recipemgr.export.failures import AxisError, ExportError
+from recipemgr.export.graph_edits import attribute
+from recipemgr.export.int8 import folding, roundings, transposed
+from recipemgr.export.int8.lowering import Storage, lower
+from recipemgr.export.markers import ACTIVATION, DOMAIN, WEIGHT, Markers
+from recipemgr.export.signature import Axes
 
-NATIVE_OPSET = 18  # the oldest that the exporter writes
-
-
-def traced(
-    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Mapping[str, Axes], opset: int
-) -> ir.Model:
-    """Trace the model to an ONNX graph. ``axes`` has the inputs first, then the outputs."""
-    shapes = [axes[name] or None for name in inputs]
-    try:
-        with _quiet():
-            program = torch.onnx.export(
-                flat,
-                ([tensor.clone() for tensor in inputs.values()],),
-                dynamic_shapes=(shapes,) if any(shapes) else None,
-                opset_version=max(opset, NATIVE_OPSET),
-                dynamo=True,
-                optimize=False,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        raise _untraceable(error) from error
-    assert program is not None
-    model: ir.Model = program.model
-    _keep_weight_names(model.graph)
-    with _quiet():
-        onnxscript.optimizer.optimize_ir(model)
-    return model
+_LARGEST_FILE = 2**31 - 2**26  # a protocol buffer holds 2 GiB, and the nodes need room too
 
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence the exporter, which logs its internals and prints the graph when it fails."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)
+class Reference(NamedTuple):
+    """The graph with no approximations, and an extra output for each entry of ``sites``."""
+
+    path: Path
+    sites: list[list[int]]
 
 
-def _untraceable(error: BaseException) -> UserError:
-    while error.__cause__ is not None and not isinstance(error, UserError):
-        error = error.__cause__
-    if isinstance(error, UserError):
-        return UserError(str(error))
-    reason = " ".join(str(error).strip().splitlines()[:2])[:400]
-    return UserError(f"torch.onnx cannot export this model: {type(error).__name__}: {reason}")
-
-
-def _keep_weight_names(graph: ir.Graph) -> None:
-    """Name weights as the model does, and transpose them now: the optimizer would rename them."""
-    for value in list(graph.initializers.values()):
-        name = str(value.name).removeprefix("model.")
-        if name not in graph.initializers:
-            value.name = name
-        user = graph_edits.sole_user(value)
-        if user is None or user.op_type != "Transpose" or graph_edits.rank(value) != 2:
-            continue
-        if list(graph_edits.attribute(user, "perm", (1, 0))) == [1, 0] and len(value.uses()) == 1:
-            assert value.const_value is not None
-            value.const_value = ir.tensor(value.const_value.numpy().T.copy(), name=value.name)
-            value.shape = user.outputs[0].shape
-            graph_edits.replace(user, value)
-
-
-def finished(
-    model: ir.Model, marks: Markers, axes: Mapping[str, Axes], storage: qdq.Storage, opset: int
-) -> onnx.ModelProto:
+def arranged(model: ir.Model, marks: Markers) -> Markers:
+    """Rearrange the graph for integer kernels. Returns the marks, with those that were added."""
     graph = model.graph
+    marks = dataclasses.replace(marks, weights=[*marks.weights], roundings=[*marks.roundings])
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the user's paths
     for value in ir.convenience.create_value_mapping(graph).values():
         value.metadata_props.clear()
-    fusion.fuse(graph, marks)
+    for node in graph:
+        if node.op_type == WEIGHT:
+            node.resize_inputs(0)  # the float weight gives up its name
     passes.RemoveUnusedNodesPass()(model)
-    _free_names(graph, marks)
-    qdq.lower(graph, marks, storage)
-    graph.opset_imports.pop(DOMAIN, None)
-    for clean_up in (
-        passes.RemoveUnusedNodesPass(),
-        passes.DeduplicateInitializersPass(size_limit=1),
-        passes.OutputFixPass(),
-    ):
-        clean_up(model)
-    _name_interface(graph, axes)
+    folding.fold(graph, marks)
+    if not marks.tensorrt:
+        transposed.to_convolutions(graph, marks)
+    roundings.arrange(graph, marks)
+    return marks
+
+
+def write_reference(model: ir.Model, marks: Markers, storage: Storage, path: Path) -> Reference:
+    twin = model.clone()
+    rounded = [n for n in twin.graph if n.op_type == ACTIVATION and attribute(n, "sites")]
+    sites = [list(attribute(node, "sites")) for node in rounded]
+    twin.graph.outputs.extend(node.outputs[0] for node in rounded)
+    _lower(twin, marks, storage._replace(guard="all", exact=True))
+    passes.NameFixPass()(twin)
+    _save(twin, path)
+    return Reference(path, sites)
+
+
+def write(
+    model: ir.Model,
+    marks: Markers,
+    storage: Storage,
+    axes: Mapping[str, Axes],
+    opset: int,
+    path: Path,
+) -> list[str]:
+    """Returns the weights of the quantized layers that have no integer kernel."""
+    float_layers = _lower(model, marks, storage)
+    _name_interface(model.graph, axes)
     passes.NameFixPass()(model)
-    proto = ir.to_proto(model)
-    del proto.graph.value_info[:]  # runtimes infer them
-    return proto if opset >= NATIVE_OPSET else _downgraded(proto, opset)
+    _save(model if model.opset_imports[""] == opset else _downgraded(model, opset), path)
+    return float_layers
 
 
-def _free_names(graph: ir.Graph, marks: Markers) -> None:
-    """Rename the float weights, so that the quantized ones can have their names."""
-    for name in {weight.name for weight in marks.weights} & graph.initializers.keys():
-        graph.initializers[name].name = f"{name}_float"
+def _lower(model: ir.Model, marks: Markers, storage: Storage) -> list[str]:
+    passes.RemoveUnusedNodesPass()(model)
+    float_layers = lower(model.graph, marks, storage)
+    model.graph.sort()
+    model.opset_imports.pop(DOMAIN, None)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.DeduplicateHashedInitializersPass()(model)  # a layer may be called twice
+    passes.OutputFixPass()(model)
+    return float_layers
 
 
 def _name_interface(graph: ir.Graph, axes: Mapping[str, Axes]) -> None:
-    for value, (name, own) in zip((*graph.inputs, *graph.outputs), axes.items(), strict=True):
+    interface = (*graph.inputs, *graph.outputs)
+    if len(interface) != len(axes):
+        raise ExportError("while it is traced, the model ignores an input or returns other tensors")
+    for value, (name, own) in zip(interface, axes.items(), strict=True):
         if name in graph.initializers:
             graph.initializers[name].name = f"{name}_stored"
         value.name = name
@@ -129,18 +99,45 @@ def _name_interface(graph: ir.Graph, axes: Mapping[str, Axes]) -> None:
             if not isinstance(sizes[axis], int):
                 sizes[axis] = ir.SymbolicDim(label)
             elif value.is_graph_input():
-                raise UserError(
-                    f"the model's code fixes axis {axis} of {name} at {sizes[axis]}, so it cannot "
-                    "vary: pass dynamic_batch=False, or leave it out of dynamic_axes"
-                )
+                raise AxisError(f"the model's code fixes axis {axis} of {name}", label)
         value.shape = ir.Shape(sizes)
 
 
-def _downgraded(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    try:
-        return onnx.version_converter.convert_version(proto, opset)
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        reason = str(error).rpartition("failed: ")[2]
-        raise UserError(
-            f"this model cannot be written in opset {opset} ({reason}): use {NATIVE_OPSET}"
-        ) from error
+def _downgraded(model: ir.Model, opset: int) -> ir.Model:
+    for node in model.graph.all_nodes() if opset < 14 else ():
+        node.attributes.pop("allowzero", None)  # it matters only to empty tensors
+    _forget_shapes(model.graph)
+    problem = "the weights take more than 2 GiB"
+    if not _is_large(model):
+        try:
+            return ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            problem = str(error).rpartition("failed: ")[2]
+    raise ExportError(
+        f"this model cannot be written in opset {opset} ({problem}): use {model.opset_imports['']}"
+    )
+
+
+def _forget_shapes(graph: ir.Graph) -> None:
+    """Runtimes infer them."""
+    for node in graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.type = value.shape = None
+
+
+def _is_large(model: ir.Model) -> bool:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_FILE
+
+
+def _save(model: ir.Model, path: Path) -> None:
+    _forget_shapes(model.graph)
+    # An old opset is for an old runtime, which would refuse a new IR version.
+    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
+    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
+    path.parent.mkdir(exist_ok=True)
+    if _is_large(model):
+        ir.save(model, path, "protobuf", external_data=f"{path.name}.data")
+    else:
+        ir.save(ir.external_data.load_to_model(model), path, "protobuf")

@@ -10,6 +10,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+Operand = ir.Value | Tensor | Sequence[int] | float | None
+
+END = 2**62  # of a slice that goes on to the end
+
 
 def operand(node: ir.Node, position: int = 0) -> ir.Value:
     value = node.inputs[position]
@@ -30,9 +34,14 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     return node if node is not None and node.op_type in op_types else None
 
 
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read what ``value`` holds, which Shape nodes do not."""
+    return [user for user in value.consumers() if user.op_type != "Shape"]
+
+
 def sole_user(value: ir.Value) -> ir.Node | None:
-    """The only node that reads ``value``, if there is just one. Shape nodes do not count."""
-    users = [user for user in value.consumers() if user.op_type != "Shape"]
+    """The only node that reads ``value``, if there is just one."""
+    users = readers(value)
     return users[0] if len(users) == 1 and not value.is_graph_output() else None
 
 
@@ -45,23 +54,38 @@ def rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
 
 
-def stored(graph: ir.Graph, name: str, tensor: Tensor) -> ir.Value:
-    """A new initializer, called ``name`` if that is free."""
-    while name in graph.initializers:
-        name += "_"
+def stored(node: ir.Node, name: str, tensor: Tensor) -> ir.Value:
+    """A new initializer in the graph of ``node``, called ``name`` if that is free."""
+    assert node.graph is not None
+    while name in node.graph.initializers:
+        name += f"_{len(node.graph.initializers)}"
     value = ir.val(name, const_value=ir.tensor(tensor.contiguous().numpy(), name=name))
     value.dtype, value.shape = value.const_value.dtype, ir.Shape(tensor.shape)  # type: ignore[union-attr]
-    graph.register_initializer(value)
+    node.graph.register_initializer(value)
     return value
 
 
-def before(
-    node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any
-) -> ir.Value:
-    """The output of a new node, which goes in front of ``node``."""
-    new = ir.node(op_type, inputs, attributes)
+def before(node: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+    """The output of a new node, which goes in front of ``node``. Inputs may be constants."""
+    values = [
+        given
+        if given is None or isinstance(given, ir.Value)
+        else stored(node, "constant", torch.as_tensor(given))
+        for given in inputs
+    ]
+    new = ir.node(op_type, values, attributes)
     node.prepend(new)
     return new.outputs[0]
+
+
+def sizes(node: ir.Node, value: ir.Value, start: int, stop: int = END) -> ir.Value:
+    """``value.shape[start:stop]``, computed in front of ``node``."""
+    return before(node, "Slice", before(node, "Shape", value), [start], [stop])
+
+
+def reshaped(node: ir.Node, value: ir.Value, *parts: Operand) -> ir.Value:
+    """``value`` in the shape that ``parts`` make together."""
+    return before(node, "Reshape", value, before(node, "Concat", *parts, axis=0))
 
 
 def replace(node: ir.Node, value: ir.Value) -> None:
@@ -72,3 +96,8 @@ def replace(node: ir.Node, value: ir.Value) -> None:
     old.replace_all_uses_with(value, replace_graph_outputs=True)
     assert node.graph is not None
     node.graph.remove(node, safe=True)
+
+
+def opset_of(node: ir.Node) -> int:
+    assert node.graph is not None
+    return node.graph.opset_imports[""]

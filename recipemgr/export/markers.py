@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from recipemgr.errors import UserError
 from recipemgr.model.layers import output_axis
 from recipemgr.quantization import rounding
 from recipemgr.quantization.coverage import Use
@@ -17,21 +19,37 @@ from recipemgr.quantization.install import quantizers
 DOMAIN = "recipemgr"
 ACTIVATION, WEIGHT = "Activation", "Weight"
 
+_NOISE = 1e-4  # what the order of a float sum can change, as a share of the largest value
+
 
 @dataclass(frozen=True)
 class Rounding:
-    """An activation's scale and zero point. Equal ones share a node in the graph."""
+    """An activation's scale and signed zero point. A dynamic one has neither."""
 
     scale: tuple[float, ...]
     zero: tuple[int, ...]
-    bits: int
-    symmetric: bool
-    axis: int | None
+    bits: int = 8
+    symmetric: bool = False
+    axis: int | None = None
+    per_token: bool = False
+
+    @property
+    def is_dynamic(self) -> bool:
+        return not self.scale
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has one constant scale, as most integer kernels need."""
+        return not self.is_dynamic and self.axis is None
 
 
 @dataclass(frozen=True)
 class Weight:
-    """The values ``(codes - zero) * scale``, with one scale in all or one along ``axis``."""
+    """The values ``(codes - zero) * scale``, where all three have the same rank.
+
+    There is a scale for each index of ``axis``, and with a ``group_size`` for each group of
+    inputs too. Those lie along the other of the first two axes.
+    """
 
     name: str
     codes: Tensor
@@ -39,50 +57,114 @@ class Weight:
     zero: Tensor
     axis: int
     bits: int
+    group_size: int | None
+
+    @property
+    def channels(self) -> int:
+        return self.codes.shape[self.axis]
+
+    @property
+    def groups(self) -> Tensor:
+        """The group of each input."""
+        return torch.arange(self.codes.shape[1 - self.axis]) // (self.group_size or 1)
+
+    def spread(self, part: Tensor) -> Tensor:
+        """A scale or zero point, so that it broadcasts against the codes."""
+        return part.index_select(1 - self.axis, self.groups) if self.group_size else part
+
+    def by_channel(self, values: Tensor) -> Tensor:
+        return values.view([-1 if axis == self.axis else 1 for axis in range(self.codes.dim())])
+
+    def values(self) -> Tensor:
+        return (self.codes.float() - self.spread(self.zero)) * self.spread(self.scale)
+
+    def permuted(self, order: Sequence[int]) -> Weight:
+        codes, scale, zero = (t.permute(*order) for t in (self.codes, self.scale, self.zero))
+        axis = list(order).index(self.axis)
+        return dataclasses.replace(self, codes=codes, scale=scale, zero=zero, axis=axis)
 
 
 @dataclass
 class Markers:
-    """What the ``index`` of each mark stands for."""
+    """What the ``index`` of each mark stands for, and what the quantizers have noticed."""
 
     roundings: list[Rounding] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
-    # By rounding: the share of the example's values that exceed half of the greatest.
+    tensorrt: bool = False
+    # By index: the share of the example's values that exceed half of the greatest.
     large_share: dict[int, float] = field(default_factory=dict)
+    # By index: how the graph has rounded the same inputs. See ``_break_ties``.
+    graph_values: Mapping[int, Sequence[Tensor]] = field(default_factory=dict)
+    uncalibrated: dict[str, None] = field(default_factory=dict)
 
 
-@dataclass
 class _Marker(rounding.Rounding):
-    """Marks while tracing, and rounds otherwise. ``indices`` omits uncalibrated activations."""
+    """For one module: marks while tracing, and rounds otherwise."""
 
-    name: str
-    indices: dict[str, int]
-    marks: Markers
+    def __init__(self, name: str, quantizer: Quantizer, marks: Markers) -> None:
+        self._name, self._marks = name, marks
+        self._sites: dict[str, int] = {}
+        self._weights: dict[str, int] = {}
+        for site, activation in quantizer.activations().items():
+            self._sites[site] = len(marks.roundings)
+            marks.roundings.append(_rounding(activation))
+        for path in quantizer.setup.plan.weights:
+            self._weights[path] = len(marks.weights)
+            use = Use(quantizer, quantizer.setup, path)
+            marks.weights.append(_weight(f"{name}.{path}".lstrip("."), use))
 
     def weight(self, quantizer: Quantizer, path: str, weight: Tensor) -> Tensor:
-        if not torch.compiler.is_exporting():
-            return super().weight(quantizer, path, weight)
-        return _mark(WEIGHT, weight, self.indices[path])
+        if rounding.is_tracing():
+            return _mark(WEIGHT, weight, self._weights[path])
+        return super().weight(quantizer, path, weight)
 
     def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
-        if quantizer.format_of(name).dynamic:
-            return super().activation(quantizer, name, values)
-        if name not in self.indices:
-            raise UserError(
-                f"the quantizer at {name} of {self.name or 'the model'} has never seen data, so "
-                "it has no range: train a step, or calibrate with "
-                "manager.apply(model, calibration_dataloader=loader)"
-            )
-        if torch.compiler.is_exporting():
-            return _mark(ACTIVATION, values, self.indices[name])
+        if (index := self._sites.get(name)) is None:
+            if not rounding.is_tracing():
+                self._marks.uncalibrated[f"{name} of {self._name or 'the model'}"] = None
+            return values
+        if rounding.is_tracing():
+            return _mark(ACTIVATION, values, index)
         rounded = super().activation(quantizer, name, values)
-        if rounded.numel():
+        if not rounded.numel():
+            return rounded
+        if index not in self._marks.large_share:
             share = (rounded >= rounded.max() / 2).count_nonzero() / rounded.numel()
-            self.marks.large_share[self.indices[name]] = float(share)
+            self._marks.large_share[index] = float(share)
+        return _break_ties(values, rounded, self._marks.graph_values.get(index, ()))
+
+
+def _break_ties(values: Tensor, rounded: Tensor, candidates: Sequence[Tensor]) -> Tensor:
+    """Where a value lies halfway between two steps, round it the way that the graph did.
+
+    Float noise decides such a tie, and one value that rounds the other way changes many
+    roundings in the next layer. Without this, two correct results would soon be far apart.
+    """
+    fitting = [candidate for candidate in candidates if candidate.shape == values.shape]
+    if not fitting:
         return rounded
+    theirs = min(fitting, key=lambda candidate: float(candidate.dist(rounded)))
+    gap = (theirs - values).abs_().sub_((rounded - values).abs_()).abs_()
+    is_tie = gap <= _NOISE * rounded.abs().max()
+    return rounded.copy_(torch.where(is_tie, theirs, rounded))  # which keeps its strides
+
+
+class _ScriptMark(torch.autograd.Function):
+    """A mark, as the older exporter takes it."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, kind: str, index: int) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def symbolic(graph: Any, values: Any, kind: str, index: int) -> Any:
+        return graph.op(f"{DOMAIN}::{kind}", values, index_i=index).setType(values.type())
 
 
 def _mark(kind: str, values: Tensor, index: int) -> Tensor:
+    if not torch.compiler.is_compiling():
+        marked: Tensor = _ScriptMark.apply(values, kind, index)
+        return marked
     return torch.onnx.ops.symbolic(
         f"{DOMAIN}::{kind}", [values], {"index": index}, dtype=values.dtype, shape=values.shape
     )
@@ -91,26 +173,25 @@ def _mark(kind: str, values: Tensor, index: int) -> Tensor:
 def mark(model: nn.Module) -> Markers:
     """Turn the quantizers of ``model``, which must be a copy, into markers."""
     marks = Markers()
-    roundings: dict[Rounding, int] = {}
     for name, quantizer in quantizers(model):
-        if (setup := quantizer.active) is None:
-            continue
-        indices = {}
-        for place, (form, axis, points) in quantizer.activations().items():
-            if points is not None:
-                scale, zero = tuple(points.scale.tolist()), tuple(points.zero.int().tolist())
-                static = Rounding(scale, zero, form.bits, form.symmetric, axis)
-                indices[place] = roundings.setdefault(static, len(roundings))
-        for path in setup.plan.weights:
-            indices[path] = len(marks.weights)
-            marks.weights.append(_weight(f"{name}.{path}".lstrip("."), Use(quantizer, setup, path)))
-        quantizer.rounding = _Marker(name, indices, marks)
-    marks.roundings = list(roundings)
+        if quantizer.active is not None:
+            quantizer.rounding = _Marker(name, quantizer, marks)
+            marks.tensorrt |= quantizer.active.policy.tensorrt
     return marks
 
 
+def _rounding(activation: rounding.Activation) -> Rounding:
+    form, axis, grid = activation
+    if grid is None:
+        return Rounding((), (), form.bits, form.symmetric, per_token=form.per_token)
+    scale, zero = grid.scale.flatten().tolist(), grid.zero.flatten().int().tolist()
+    return Rounding(tuple(scale), tuple(zero), form.bits, form.symmetric, axis)
+
+
 def _weight(name: str, use: Use) -> Weight:
-    points = use.grid_of(use.weight)
-    codes = (points.steps(use.weight.detach()) + points.zero).to(torch.int8).contiguous()
-    scale, zero = points.scale.flatten(), points.zero.flatten().to(torch.int8)
-    return Weight(name, codes, scale, zero, output_axis(use.holder), use.format.bits)
+    values, axis = use.weight.detach(), output_axis(use.holder)
+    grid = use.grid_of(values)
+    codes = (grid.steps(values) + grid.spread(values).zero).to(torch.int8)
+    by_channel = torch.zeros([n if i == axis else 1 for i, n in enumerate(values.shape)])
+    scale, zero = grid.scale + by_channel, (grid.zero + by_channel).to(torch.int8)
+    return Weight(name, codes, scale, zero, axis, use.format.bits, grid.group_size)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,23 +14,24 @@ from torch import Tensor, nn
 
 from recipemgr.errors import UserError, require, warn
 from recipemgr.export import runtime, signature
-from recipemgr.export.check import check
-from recipemgr.export.markers import mark
-from recipemgr.export.signature import BATCH, DynamicAxes, FlatModel
+from recipemgr.export.check import TOLERANCE, Checker
+from recipemgr.export.markers import Markers, mark
+from recipemgr.export.signature import DynamicAxes, FlatModel
 from recipemgr.model.calling import copy_model
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
 from recipemgr.model.torch_compat import drop_compiled_call
 from recipemgr.quantization import is_quantized
 from recipemgr.utils.files import StrPath, replacing
+from recipemgr.utils.onnx_runtime import onnxruntime
+from recipemgr.utils.text import few
 
 if TYPE_CHECKING:
-    from recipemgr.export.overflow import Guard
+    from recipemgr.export.int8.overflow import Guard
 
 __all__ = ["Exported", "export_onnx"]
 
 _OPSETS = range(13, 24)  # 13 is the first with per-channel scales
-_LARGEST_FILE = 2**31  # of a protocol buffer
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,11 @@ class Exported:
 
     Attributes:
         path: The ONNX file.
-        size: Its size in bytes.
+        size: Its size in bytes, with that of the weights' own file if it has one.
         quantized: Whether it holds quantized weights or activations.
-        error: The relative L2 distance of ONNX Runtime's output from PyTorch's, for the output
-            that came nearest to its tolerance.
-        tolerance: The largest error that was allowed for that output.
+        error: The largest relative L2 distance of the graph's results from PyTorch's, of any
+            output at any size that was tried.
+        tolerance: The largest error that was allowed.
 
     Example:
         >>> export_onnx(model, images, "model.onnx").error < 1e-3  # doctest: +SKIP
@@ -71,19 +74,20 @@ def export_onnx(
 ) -> Exported:
     """Write a model to an ONNX file, in INT8 where it is quantized, and check the file.
 
-    The export is run in ONNX Runtime and compared with PyTorch before anything is written.
-    Needs the ``onnx`` extra.
+    Before anything is written, the export is run in ONNX Runtime and compared with PyTorch,
+    output by output and at several sizes of each dynamic axis. Needs the ``onnx`` extra.
 
     Args:
         model: The model. A float32 copy of it is exported in eval mode.
         example_input: An input to trace the model on. A tuple is spread as arguments, a mapping
             gives keywords, and a list of images is one argument.
-        path: The file to write or replace.
+        path: The file to write or replace. Weights of more than 2 GiB go beside it, in a file
+            whose name ends in ``.data``.
         input_names: A name for each input tensor. By default they follow the arguments.
         output_names: A name for each output tensor. By default they follow the output's keys.
         dynamic_axes: The axes that may vary besides the batch, by the name of an input or
             output: a list of axes, or a mapping from axes to their names.
-        dynamic_batch: Whether the first axis may vary.
+        dynamic_batch: Whether the first axis may vary. If it cannot, it is fixed with a warning.
         opset: The ONNX opset, from 13 to 23.
         convert_qat: Whether quantized weights are stored as integers. If not, they are stored
             as floats, which the graph quantizes.
@@ -95,50 +99,84 @@ def export_onnx(
         The file's path and size, and the measured error.
 
     Raises:
-        UserError: If the model cannot be traced, has an observer that never saw data, is sharded
-            or exceeds 2 GiB, or if ONNX Runtime's outputs differ from PyTorch's.
+        UserError: If the model is sharded, if neither of torch's exporters can trace it, or if
+            ONNX Runtime's outputs differ from PyTorch's.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
         >>> export_onnx(model, torch.randn(1, 3, 32, 32), "model.onnx").quantized  # doctest: +SKIP
         False
     """
-    runtime.onnxruntime()
+    onnxruntime()
     require("onnxscript", "onnx")
-    from recipemgr.export import graph, qdq
+    from recipemgr.export.attempts import Attempts
+    from recipemgr.export.int8.lowering import Storage
 
     path = Path(path).expanduser()
     _refuse_early(model, path, opset)
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        tempfile.TemporaryDirectory() as folder,
+    ):
         flat = FlatModel(_float32_copy(model), example_input, input_names).eval()
         marks = mark(flat.model)
-        outputs = dict(zip(flat.output_names(output_names), flat.run(flat.example), strict=True))
+        outputs = flat.outputs(output_names)
         _refuse_nan(outputs)
         axes = signature.named_axes(flat.example | outputs, dynamic_axes or {})
-        batches = [flat.example]
-        if dynamic_batch and _takes(flat, longer := signature.with_one_more(flat.example)):
-            batches.append(longer)
-            for name in signature.batched(longer):
-                axes[name].setdefault(0, BATCH)
-        # Tracing a batch of one would fix the batch size at one.
-        traced = graph.traced(flat, batches[-1], axes, opset)
-        storage = qdq.Storage(convert_qat, _guard(portable))
-        proto = graph.finished(traced, marks, axes, storage, opset)
-        for key, value in (metadata or {}).items():
-            proto.metadata_props.add(key=key, value=value)
-        if proto.ByteSize() >= _LARGEST_FILE:
-            raise UserError("an ONNX file holds at most 2 GiB, and this model needs more")
-        contents = proto.SerializeToString()
-        agreement = check(flat, contents, batches, list(outputs))
-    with replacing(path) as partial:
-        partial.write_bytes(contents)
-    return Exported(path, len(contents), is_quantized(flat), *agreement[:2])
+        checker, guard = Checker(flat, marks, list(outputs)), _guard(portable, marks)
+        storage, name = Storage(convert_qat, guard), path.resolve().name
+        attempts = Attempts(checker, storage, opset, metadata or {}, Path(folder), name)
+        checked = attempts.run(axes, dynamic_batch)
+        quantized = is_quantized(flat)
+        if quantized and (guard != "none" or not runtime.int8_overflows()):
+            checker.kernels(checked.path, list(outputs.values()))
+        _warn_of_shortfalls(marks, outputs, checked.float_layers)
+        size = _deliver(checked.path, path.resolve())
+    return Exported(path, size, quantized, checked.error, TOLERANCE)
 
 
-def _guard(portable: bool | None) -> Guard:
-    if portable is None and runtime.int8_overflows():
+def _guard(portable: bool | None, marks: Markers) -> Guard:
+    if marks.tensorrt:
+        if portable:
+            warn("portable=True has no effect on a model for TensorRT, which takes no uint8")
+        return "none"
+    if portable is None and marks.weights and runtime.int8_overflows():
         return "likely"
     return "all" if portable else "none"
+
+
+def _warn_of_shortfalls(
+    marks: Markers, outputs: Mapping[str, Tensor], float_layers: Sequence[str]
+) -> None:
+    if marks.uncalibrated:
+        warn(
+            f"the quantizer at {few(list(marks.uncalibrated))} has never seen data, so that "
+            "tensor stays in float, as it does in PyTorch: train a step, or calibrate with "
+            "manager.apply(model, calibration_dataloader=loader)"
+        )
+    if float_layers:
+        warn(
+            f"ONNX Runtime will compute {few(float_layers)} in float. It has no integer kernel for "
+            "activations with a range per channel, for convolutions with a range per token or "
+            "scales per group, or for transposed ones with groups or dilation"
+        )
+    suits_tensorrt = all(r.symmetric and r.is_plain for r in marks.roundings)
+    if marks.tensorrt and (not suits_tensorrt or any(w.zero.any() for w in marks.weights)):
+        warn("TensorRT takes only symmetric, static ranges: use `scheme: tensorrt` throughout")
+    if empty := [name for name, output in outputs.items() if not output.numel()]:
+        warn(f"example_input leaves {few(empty)} empty, so the check says little: use real data")
+
+
+def _deliver(checked: Path, path: Path) -> int:
+    """Move the checked file into place, after its weights' file if it has one. Returns the size."""
+    size = 0
+    for file in sorted(checked.parent.iterdir(), reverse=True):
+        size += file.stat().st_size
+        with replacing(path.with_name(file.name)) as partial:
+            shutil.move(file, partial)
+    return size
 
 
 def _refuse_early(model: nn.Module, path: Path, opset: int) -> None:
@@ -163,12 +201,3 @@ def _float32_copy(model: nn.Module) -> nn.Module:
         module._modules.update({name: unwrap(child) for name, child in module.named_children()})
     twin.zero_grad()
     return twin.cpu().float()
-
-
-def _takes(flat: FlatModel, inputs: Mapping[str, Tensor]) -> bool:
-    try:
-        flat.run(inputs)
-    except Exception as error:  # whatever the model makes of a shape that it does not expect
-        warn(f"the batch size is fixed, because the model fails on another: {error}")
-        return False
-    return True

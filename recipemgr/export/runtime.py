@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,13 +13,9 @@ from torch import Tensor
 
 from recipemgr.errors import require
 from recipemgr.utils.files import StrPath
+from recipemgr.utils.onnx_runtime import open_session
 
 __all__ = ["Session", "int8_overflows", "latency"]
-
-
-def onnxruntime() -> ModuleType:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
-    return require("onnxruntime", "onnx")
 
 
 class Session:
@@ -42,12 +36,7 @@ class Session:
     """
 
     def __init__(self, model: StrPath | bytes, threads: int = 1) -> None:
-        runtime = onnxruntime()
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # its errors are raised too
-        source = model if isinstance(model, bytes) else os.fspath(model)
-        self._session = runtime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        self._session = open_session(model, threads)
         self._input_names = [value.name for value in self._session.get_inputs()]
 
     def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:

@@ -42,6 +42,7 @@ class FlatModel(nn.Module):
             places = [_by_parameter(model, place) for place in places]
         tensors = [_for_export(leaf) for leaf in self._leaves if isinstance(leaf, Tensor)]
         self.example = dict(zip(_named("input", places, names), tensors, strict=True))
+        self.output_count = 0
 
     def _call(self, tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)
@@ -55,7 +56,8 @@ class FlatModel(nn.Module):
     def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return self.forward([tensor.clone() for tensor in inputs.values()])
 
-    def output_names(self, names: Sequence[str] | None) -> list[str]:
+    def outputs(self, names: Sequence[str] | None) -> dict[str, Tensor]:
+        """What the model makes of the example, by name."""
         try:
             found = list(
                 leaves_in(self._call([tensor.clone() for tensor in self.example.values()]))
@@ -71,10 +73,11 @@ class FlatModel(nn.Module):
             warn(f"only tensors are exported, so not {', '.join(others)}")
         chosen = _named("output", places, names)
         if names is None:
-            return [f"output_{name}" if name in self.example else name for name in chosen]
-        if both := [name for name in chosen if name in self.example]:
+            chosen = [f"output_{name}" if name in self.example else name for name in chosen]
+        elif both := [name for name in chosen if name in self.example]:
             raise UserError(f"{both[0]!r} cannot name both an input and an output")
-        return chosen
+        self.output_count = len(chosen)
+        return dict(zip(chosen, (t for _, t in found if isinstance(t, Tensor)), strict=True))
 
 
 def _key_of(entry: Any) -> object:
@@ -107,16 +110,14 @@ def _named(side: str, places: Sequence[KeyPath], given: Sequence[str] | None) ->
     return names
 
 
-def batched(inputs: Mapping[str, Tensor]) -> list[str]:
-    """The inputs whose first axis is as long as the first input's."""
+def with_batch(axes: Mapping[str, Axes], inputs: Mapping[str, Tensor]) -> dict[str, Axes]:
+    """``axes``, and the first axis of each input where it is as long as the first input's."""
     sizes = {name: len(tensor) for name, tensor in inputs.items() if tensor.dim()}
-    return [name for name, size in sizes.items() if size == next(iter(sizes.values()))]
-
-
-def with_one_more(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The same inputs with the first sample repeated, for a second batch size."""
-    longer = batched(inputs)
-    return {n: torch.cat([t, t[:1]]) if n in longer else t for n, t in inputs.items()}
+    batched = [name for name, size in sizes.items() if size == next(iter(sizes.values()))]
+    return {
+        name: {0: BATCH} | own if name in batched and BATCH not in own.values() else own
+        for name, own in axes.items()
+    }
 
 
 def named_axes(tensors: Mapping[str, Tensor], given: DynamicAxes) -> dict[str, Axes]:

@@ -50,7 +50,8 @@ def top1(printed):
 def test_it_prints_size_latency_and_top1_and_keeps_the_recipe(export, kind, file):
     printed = export(f"int8/checkpoint.pth --format {kind} --dataset digits")
     assert re.search(r"90.0% sparsity, INT8\nsize: \d+.\d kB", printed)
-    assert printed.count(" ms") == 2
+    assert "latency of the dense float model" in printed
+    assert ("simulates" if kind == "compact" else "recipemgr's engine") in printed
     ours, theirs = top1(printed)
     assert ours > 90 and abs(ours - theirs) < 0.3
     contents = read(file)
@@ -64,6 +65,13 @@ def test_one_shot_calibrates_on_the_checkpoints_own_data(export):
     contents = read("a.onnx")
     assert contents.report.quantized and "!QuantizationModifier" in contents.recipe
     assert contents.report.sparsity == pytest.approx(0.3, abs=0.01)
+
+
+def test_it_says_why_a_sparse_file_is_no_smaller_and_no_faster(export, tmp_path):
+    (tmp_path / "r.yaml").write_text(pruning(params="__ALL_PRUNABLE__"))
+    printed = export("dense --one-shot r.yaml")
+    assert re.search(r"no smaller .* --format compact", printed)
+    assert re.search(r"no faster .* multiplies zeros .*Engine.* --one-shot int8", printed)
 
 
 @pytest.mark.parametrize("file", ["small.onnx", "small.safetensors"])

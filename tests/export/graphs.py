@@ -6,7 +6,8 @@ import onnx
 import torch
 from torch.utils._pytree import tree_leaves
 
-from recipemgr.export.runtime import Session, onnxruntime
+from recipemgr.export.runtime import Session
+from recipemgr.utils.onnx_runtime import onnxruntime
 from tests.quantization.nets import call, distance
 
 

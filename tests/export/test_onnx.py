@@ -28,11 +28,6 @@ from tests.toys import MLP, Training, assert_same, one_shot, pruning, snapshot
 FLOAT_KERNELS = {"Conv", "FusedConv", "Add", "Gemm", "GlobalAveragePool", "ReduceMean"}
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
 def pruned_block():
     return one_shot(pruning(params="__ALL_PRUNABLE__"), settled(Block(), Block.input()))
 
@@ -177,41 +172,11 @@ def test_bfloat16_is_exported_in_float32(path):
     assert error(model.float(), path, x) < 1e-5
 
 
-def test_a_quantizer_that_has_seen_no_data_is_an_error(path):
-    with pytest.raises(UserError, match=r"input0 of fc1 has never seen data.*calibration_data"):
-        export_onnx(Training(qat()).model, torch.randn(1, 16), path)
-    assert not path.exists()
-
-
-class TwoFaced(MLP):
-    def forward(self, x):
-        return super().forward(x) * (1.2 if torch.compiler.is_exporting() else 1)
-
-
-@pytest.mark.parametrize("prepare", [lambda model, _: model, quantized])
-def test_a_mismatch_raises_and_keeps_the_earlier_file(prepare, path):
-    path.write_text("earlier")
-    x = torch.randn(4, 16)
-    with pytest.raises(UserError, match=r"differ in 'output' by a relative error of 0.2"):
-        export_onnx(prepare(TwoFaced(), x), x, path)
-    assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
-
-
-def test_code_that_cannot_be_traced_gets_a_short_error(path, capfd):
-    class Branching(MLP):
-        def forward(self, x):
-            return super().forward(x) if x.sum() > 0 else x
-
-    with pytest.raises(UserError, match=r"cannot export this model.*data-dependent"):
-        export_onnx(Branching(), torch.ones(1, 16), path)
-    assert capfd.readouterr() == ("", "")
-
-
-def test_a_model_for_one_batch_size_is_exported_for_that_size(path):
-    model = nn.Sequential(nn.Flatten(0), nn.Linear(6, 2))
-    with pytest.warns(UserWarning, match="batch size is fixed"):
-        export_onnx(model, torch.ones(2, 3), path)
-    assert interface(path)["input"] == [2, 3]
+def test_a_quantizer_that_has_seen_no_data_stays_in_float_with_a_warning(path):
+    model, x = Training(qat()).model, torch.randn(1, 16)
+    with pytest.warns(UserWarning, match=r"input0 of fc1.* has never seen data.*calibration_data"):
+        export_onnx(model, x, path)
+    assert error(model, path, x) < 1e-5
 
 
 @pytest.mark.parametrize(

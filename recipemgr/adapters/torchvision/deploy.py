@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
 import math
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,19 +21,24 @@ from recipemgr.adapters.torchvision.classifier import Classifier, load_classifie
 from recipemgr.adapters.torchvision.data.batches import BatchBuilder, Loader, sample_batches
 from recipemgr.adapters.torchvision.flags import Flags
 from recipemgr.adapters.torchvision.modifier_inputs import modifier_inputs
-from recipemgr.errors import UserError, warn
+from recipemgr.errors import MissingExtraError, UserError, warn
 from recipemgr.export.onnx import export_onnx
-from recipemgr.export.runtime import Session, latency
+from recipemgr.export.runtime import Session
 from recipemgr.manager import ScheduledModifierManager
+from recipemgr.model.calling import copy_model
+from recipemgr.quantization import remove_quantizers
 from recipemgr.quantization.calibration import calibrate
 from recipemgr.quantization.control import is_calibrated
 from recipemgr.report import SparsityReport, sparsity_report
 from recipemgr.storage.compact import load_compact, save_compact
 from recipemgr.structure.shrink import shrink
 from recipemgr.utils.onnx_metadata import ABOUT
+from recipemgr.utils.onnx_runtime import open_session
+from recipemgr.utils.timing import in_turns
 
 _SAMPLING = Flags(seed=0, batch_size=32)
 _CALIBRATION_BATCHES = 16
+_TIMING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,24 +58,33 @@ class ExportOptions:
     onnx_options: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """The latency of one image, and top-1 accuracy in percent if there is a dataset."""
+class Latencies(NamedTuple):
+    """Seconds for one image. The first two are in one runtime, and the engine is optional."""
 
-    seconds: float
-    top1: float | None
+    dense: float
+    deployed: float
+    engine: float | None = None
+
+
+class Accuracy(NamedTuple):
+    """In percent: top-1 in PyTorch and of the file, and how often the two agree."""
+
+    before: float
+    after: float
+    agreement: float
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """``error`` is ONNX Runtime's, and ``agreement`` the share of images with the same top-1."""
+    """Sizes are in bytes. ``error`` is that of an ONNX file's check."""
 
     report: SparsityReport
+    size: int
     float_size: int
-    before: Measurement
-    after: Measurement
+    is_shrunk: bool
+    latencies: Latencies
+    accuracy: Accuracy | None
     error: float | None
-    agreement: float | None
 
 
 def deploy(options: ExportOptions) -> ExportResult:
@@ -77,27 +93,63 @@ def deploy(options: ExportOptions) -> ExportResult:
         manager = ScheduledModifierManager.from_yaml(options.one_shot, None, options.recipe_args)
     classifier = _load(options)
     images = None if options.data is None else classifier.loader(options.data)
-    float_size = sum(param.numel() * 4 for param in classifier.model.parameters())
-    about = _metadata(classifier, manager, options.class_mapping)
+    about, dense = _metadata(classifier, manager, options.class_mapping), _dense_float(classifier)
     model, example = _compress(classifier, manager, options), classifier.example_input
+    report, is_shrunk = sparsity_report(model), _weight_count(model) < _weight_count(dense)
 
     deployed: Callable[[Tensor], Tensor]
     if options.compact:
         save_compact(model, options.output, **about)
-        fresh = models.build_model(
-            classifier.arch_key, models.class_count(model), shape=classifier.preprocessing.shape
-        )
-        deployed, error = load_compact(fresh, options.output).eval(), None
+        deployed = load_compact(_fresh(classifier), options.output).eval()
+        size, error = options.output.stat().st_size, None
+        with torch.no_grad():
+            calls = [functools.partial(each, example) for each in (dense, deployed)]
+            latencies = Latencies(*in_turns(calls, _TIMING_SECONDS))
     else:
         metadata = {ABOUT: json.dumps(about)}
         done = export_onnx(
             model, example, options.output, metadata=metadata, **options.onnx_options
         )
-        deployed, error = Session(options.output, torch.get_num_threads()), done.error
-    ours, theirs, agreement = _compare(model, deployed, images) if images else (None, None, None)
-    before = Measurement(latency(model, example), ours)
-    after = Measurement(latency(deployed, example), theirs)
-    return ExportResult(sparsity_report(model), float_size, before, after, error, agreement)
+        deployed, size, error = Session(done.path, torch.get_num_threads()), done.size, done.error
+        differs = report.quantized or is_shrunk
+        latencies = _time_onnx(done.path, dense if differs else None, example)
+    accuracy = _compare(model, deployed, images) if images else None
+    float_size = 4 * _weight_count(dense)
+    return ExportResult(report, size, float_size, is_shrunk, latencies, accuracy, error)
+
+
+def _weight_count(model: nn.Module) -> int:
+    return sum(param.numel() for param in model.parameters())
+
+
+def _fresh(classifier: Classifier) -> nn.Module:
+    classes, shape = models.class_count(classifier.model), classifier.preprocessing.shape
+    return models.build_model(classifier.arch_key, classes, shape=shape).eval()
+
+
+def _dense_float(classifier: Classifier) -> nn.Module:
+    """The model to compare with. Zeros take as long as any weight, so they may stay."""
+    dense = _fresh(classifier)
+    if _weight_count(dense) == _weight_count(classifier.model):
+        dense = copy_model(classifier.model, "timing")
+        remove_quantizers(dense)
+    return dense.eval()
+
+
+def _time_onnx(path: Path, dense: nn.Module | None, example: Tensor) -> Latencies:
+    """Without ``dense``, the file has the dense float model's graph."""
+    threads, files = torch.get_num_threads(), [path]
+    with tempfile.TemporaryDirectory() as folder:
+        if dense is not None:
+            files.insert(0, export_onnx(dense, example, Path(folder) / "dense.onnx").path)
+        runners = [open_session(file, threads, shares_cores=True) for file in files]
+    with contextlib.suppress(MissingExtraError):
+        from recipemgr.engine import Engine
+
+        runners.append(Engine(path, threads))
+    feed = {"input": example.numpy(force=True)}
+    seconds = in_turns([functools.partial(r.run, None, feed) for r in runners], _TIMING_SECONDS)
+    return Latencies(seconds[0], *seconds[len(files) - 1 :])
 
 
 def _load(options: ExportOptions) -> Classifier:
@@ -173,11 +225,8 @@ def _compress(
 
 
 @torch.no_grad()
-def _compare(
-    model: nn.Module, deployed: Callable[[Tensor], Tensor], images: Loader
-) -> tuple[float, ...]:
-    """The top-1 accuracy of each, and how often they agree, in percent."""
+def _compare(model: nn.Module, deployed: Callable[[Tensor], Tensor], images: Loader) -> Accuracy:
     rows = [torch.stack((model(x).argmax(1), deployed(x).argmax(1), y)) for x, y in images]
     ours, theirs, labels = torch.cat(rows, 1)
     hits = (ours == labels, theirs == labels, ours == theirs)
-    return tuple(100 * hit.double().mean().item() for hit in hits)
+    return Accuracy(*(100 * hit.double().mean().item() for hit in hits))

@@ -1,0 +1,92 @@
+"""Writing the marks of activations as operators that give integers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from recipemgr.export import graph_edits
+from recipemgr.export.graph_edits import attribute, before, operand, stored
+from recipemgr.export.markers import Rounding
+from recipemgr.quantization.grid import EPSILON
+
+
+class Codes(NamedTuple):
+    """The values ``(codes - zero) * scale``, times a ``factor`` that is found at run time."""
+
+    codes: ir.Value
+    scale: ir.Value
+    zero: ir.Value
+    rounding: Rounding
+    factor: ir.Value | None = None
+
+    def unscaled(self, node: ir.Node) -> ir.Value:
+        """In float, but without the factor."""
+        axis = {} if self.rounding.axis is None else {"axis": self.rounding.axis}
+        return before(node, "DequantizeLinear", self.codes, self.scale, self.zero, **axis)
+
+    def times_factor(self, node: ir.Node, values: ir.Value) -> ir.Value:
+        return values if self.factor is None else before(node, "Mul", values, self.factor)
+
+
+def quantize(mark: ir.Node, rounding: Rounding, signed: bool) -> Codes:
+    """Codes are uint8, for which ONNX Runtime has its kernels, unless they must be ``signed``."""
+    if not rounding.is_dynamic:
+        return _static(mark, rounding, signed)
+    if rounding == Rounding((), ()):
+        node = ir.node("DynamicQuantizeLinear", [operand(mark)], num_outputs=3)
+        mark.prepend(node)
+        codes, scale, zero = node.outputs
+        return Codes(codes, scale, zero, rounding)
+    return _dynamic(mark, rounding)
+
+
+def _static(mark: ir.Node, rounding: Rounding, signed: bool) -> Codes:
+    name, half = f"activation{attribute(mark, 'index')}", 2 ** (rounding.bits - 1)
+    dtype, offset = (torch.int8, 0) if signed else (torch.uint8, half)
+    steps, zeros = torch.tensor(rounding.scale), torch.tensor(rounding.zero)
+    scale = stored(mark, f"{name}_scale", steps.squeeze())
+    zero = stored(mark, f"{name}_zero_point", (zeros + offset).to(dtype).squeeze())
+    axis = {} if rounding.axis is None else {"axis": rounding.axis}
+    values, ends = operand(mark), torch.tensor([-half, half - 1])
+    clips_first = signed and rounding.is_plain  # TensorRT computes nothing on codes
+    if rounding.bits < 8 and clips_first:
+        values = before(mark, "Clip", values, *((ends - zeros) * steps))
+    codes = before(mark, "QuantizeLinear", values, scale, zero, **axis)
+    if rounding.bits < 8 and not clips_first:
+        codes = before(mark, "Clip", codes, *(ends + offset).to(dtype))
+    return Codes(codes, scale, zero, rounding)
+
+
+def _dynamic(mark: ir.Node, rounding: Rounding) -> Codes:
+    """Divide by the present scale, so that the codes have a constant scale of 1."""
+    values, half = operand(mark), 2 ** (rounding.bits - 1)
+    high = _extreme(mark, "ReduceMax", rounding.per_token)
+    depth = before(mark, "Neg", _extreme(mark, "ReduceMin", rounding.per_token))
+    if rounding.symmetric:
+        span, steps = before(mark, "Max", high, depth), half - 1
+    else:
+        high, depth = before(mark, "Relu", high), before(mark, "Relu", depth)
+        span, steps = before(mark, "Add", high, depth), 2 * half - 1
+    factor = before(mark, "Max", before(mark, "Div", span, float(steps)), EPSILON)
+    values = before(mark, "Div", values, factor)
+    one = stored(mark, "unit_scale", torch.tensor(1.0))
+    if rounding.symmetric:
+        zero = stored(mark, "middle_zero_point", torch.tensor(half, dtype=torch.uint8))
+        return Codes(before(mark, "QuantizeLinear", values, one, zero), one, zero, rounding, factor)
+    offset = before(mark, "Round", before(mark, "Div", depth, factor))
+    shifted = before(mark, "Add", before(mark, "Round", values), offset)
+    steps_from_zero = before(mark, "Clip", shifted, 0.0, float(steps))
+    zero = before(mark, "Cast", offset, to=ir.DataType.UINT8)
+    codes = before(mark, "Cast", steps_from_zero, to=ir.DataType.UINT8)
+    return Codes(codes, one, zero, rounding, factor)
+
+
+def _extreme(mark: ir.Node, op_type: str, per_token: bool) -> ir.Value:
+    if not per_token:
+        return before(mark, op_type, operand(mark), keepdims=0)
+    if graph_edits.opset_of(mark) < 18:
+        return before(mark, op_type, operand(mark), axes=[-1])
+    return before(mark, op_type, operand(mark), [-1])

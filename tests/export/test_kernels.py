@@ -1,0 +1,127 @@
+"""What ONNX Runtime computes in integers, and what it must leave in float."""
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d, SqueezeExcitation
+
+from recipemgr import export_onnx, sparsity_report
+from recipemgr.storage.reading import read
+from tests.export.graphs import error, operations, optimized
+from tests.quantization.nets import Block, quantized, settled
+
+FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "MatMulNBits"}
+
+
+def kernels(model, x, path, options=None, **fields):
+    """Those of the quantized model's export, once that has agreed with it."""
+    export_onnx(quantized(model, x, **fields), x, path, **options or {})
+    assert error(model, path, x) < 0.03
+    return optimized(path)
+
+
+def test_smooth_activations_and_gates(path):
+    model = nn.Sequential(
+        Conv2dNormActivation(3, 8, activation_layer=nn.SiLU),
+        SqueezeExcitation(8, 4, nn.SiLU),
+        Conv2dNormActivation(8, 8, activation_layer=nn.Hardswish),
+        SqueezeExcitation(8, 4, scale_activation=nn.Hardsigmoid),
+        nn.Conv2d(8, 4, 1),
+    )
+    found = kernels(settled(model, Block.input()), Block.input(), path)
+    floats = FLOAT_LAYERS | {"Sigmoid", "HardSigmoid", "HardSwish", "Mul", "QuickGelu"}
+    assert not floats & found.keys()
+    assert found["QuantizeLinear"] == 1
+
+
+def test_layer_scales_and_frozen_norms_are_folded(path):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(3, 8, 3), FrozenBatchNorm2d(8)
+            self.mix, self.gain = nn.Linear(8, 8), nn.Parameter(torch.randn(8, 1, 1))
+            self.norm.weight.normal_()
+
+        def forward(self, x):
+            x = self.norm(self.conv(x)).relu().permute(0, 2, 3, 1)
+            return self.gain * self.mix(x).permute(0, 3, 1, 2)
+
+    assert not (FLOAT_LAYERS | {"Mul", "Add"}) & kernels(Scaled(), Block.input(), path).keys()
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        nn.Conv1d(4, 3, 4, stride=3, padding=2, dilation=2),
+        nn.Conv2d(4, 3, (3, 2), stride=(1, 2), padding=(1, 0)),
+        nn.Conv2d(4, 4, 3, groups=2),
+        nn.ConvTranspose1d(4, 3, 2, stride=3, output_padding=2, bias=False),
+        nn.ConvTranspose2d(4, 3, (3, 4), stride=2, padding=1, output_padding=(1, 0)),
+    ],
+    ids=str,
+)
+def test_a_convolution_with_no_quantizer_behind_it(last, path):
+    x = torch.randn(2, 4, *[9] * len(last.kernel_size))
+    options = {"dynamic_axes": {"input": [-1]}, "portable": True}
+    assert not FLOAT_LAYERS & kernels(last, x, path, options).keys()
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"input_activations": {"dynamic": True}},
+        {"input_activations": {"dynamic": True, "num_bits": 6}},
+        {"input_activations": {"strategy": "token"}},
+        {"weights": {"strategy": "group", "group_size": 8, "num_bits": 4}},
+        None,
+    ],
+    ids=str,
+)
+def test_linear_layers_on_tokens(scheme, path):
+    from transformers.pytorch_utils import Conv1D
+
+    model = nn.Sequential(
+        nn.Linear(20, 16), nn.GELU(), Conv1D(16, 16), nn.Linear(16, 4, bias=False)
+    )
+    nn.init.normal_(model[2].bias, std=0.02)
+    options = {"dynamic_batch": False}  # with fixed shapes, ONNX Runtime rewrites more
+    found = kernels(model, torch.randn(2, 5, 20), path, options, scheme=scheme)
+    assert not FLOAT_LAYERS & found.keys()
+    assert read(path).report.sparsity == pytest.approx(sparsity_report(model).sparsity, abs=0.15)
+
+
+def test_a_float_layer_between_quantizers_is_not_quantized_by_the_runtime(path):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    found = kernels(model, Block.input(), path, scheme={"weights": None})
+    assert found["Conv"] + found["FusedConv"] == 2
+
+
+@pytest.mark.parametrize("convert_qat", [True, False])
+def test_a_weight_only_model_keeps_its_activations_exact(convert_qat, path):
+    model, ids = nn.Sequential(nn.Embedding(9, 40), nn.Linear(40, 32)), torch.randint(9, (2, 7))
+    weights = {"num_bits": 4, "strategy": "group", "group_size": 16}
+    quantized(model, ids, scheme={"input_activations": None, "weights": weights})
+    export_onnx(model, ids, path, convert_qat=convert_qat)
+    assert error(model, path, ids) < 1e-5
+    assert [layer.bits for layer in read(path).report.layers] == [4, 4]
+
+
+def test_a_layer_with_no_integer_kernel_is_named(path):
+    model, x = nn.Sequential(nn.ConvTranspose2d(4, 4, 2, groups=2)), torch.randn(2, 4, 3, 3)
+    with pytest.warns(UserWarning, match=r"will compute 0.weight in float"):
+        assert "ConvTranspose" in kernels(model, x, path)
+
+
+def test_tensorrt_gets_signed_codes_with_no_zero_point_and_float_biases(path):
+    model = settled(Block(), Block.input())
+    with pytest.warns(UserWarning, match="no effect"):
+        kernels(model, Block.input(), path, {"portable": True}, scheme="tensorrt")
+    graph = onnx.load(path).graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    pairs = [node for node in graph.node if node.op_type.endswith("uantizeLinear")]
+    assert len(pairs) > 6
+    for node in pairs:
+        scale, zero = stored[node.input[1]], stored[node.input[2]]
+        assert zero.dtype == "int8" and not zero.any() and (scale > 0).all()
+    assert not {"Cast", "MatMulInteger", "ConvInteger"} & operations(path).keys()
