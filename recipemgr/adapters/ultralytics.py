@@ -235,7 +235,8 @@ def export_yolo(
     metadata = {key: str(value) for key, value in about.items()} | options.pop("metadata", {})
     with torch.no_grad():
         outputs = [f"output{index}" for index, _ in enumerate(tensors_in(network(images)))]
-    options = {"input_names": ["images"], "output_names": outputs, "dynamic_batch": False} | options
+    options = {"input_names": ["images"], "output_names": outputs, **options}
+    options.setdefault("dynamic_batch", False)
     return export_onnx(network, images, path, metadata=metadata, **options)
 
 
