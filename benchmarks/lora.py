@@ -1,7 +1,7 @@
 """How much of what LoRA learns on a sparse language model is left after each way of merging.
 
-Prunes the model to 50% by magnitude, trains adapters for 24 steps on WikiText-2's valid.txt, and measures the
-perplexity on the first 2 windows of 512 tokens of test.txt.
+Prunes the model to 50% by magnitude, trains adapters for 24 steps on WikiText-2's valid.txt,
+and measures the perplexity on the first 2 windows of 512 tokens of test.txt.
 """
 
 from __future__ import annotations
