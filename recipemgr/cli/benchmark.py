@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,6 +45,8 @@ def benchmark(
     from recipemgr.engine import Engine
     from recipemgr.engine.benchmark import compare, made_up_inputs
 
+    if not math.isfinite(seconds):
+        raise UserError(f"--seconds must be a finite number, not {seconds}")
     file = file.expanduser()
     engine = Engine(file, threads)
     shapes = _shapes(input_shape or [], [value.name for value in engine.get_inputs()])

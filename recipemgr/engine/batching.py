@@ -12,11 +12,13 @@ import numpy as np
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.shapes import Facts, TensorType
 from recipemgr.engine.kernels.views import ceil_div
-from recipemgr.engine.lowering import RULES
+from recipemgr.engine.lowering import RULES, elementwise
 
 _LARGEST_STORED = 2**21  # bytes of a piece's largest tensor
 _SMALLEST_SHARE = 2**20  # less than this for each thread is not worth waking it
 _NORMS = ("Softmax", "LayerNormalization", "RMSNormalization")
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_BROADCASTING = (*elementwise.RULES, *_NORMS, "Expand", "Gemm", "MatMul", "MatMulInteger")
 _TAKE_A_SHAPE = ("Reshape", "Expand", "Resize")
 
 
@@ -68,12 +70,37 @@ def _is_piece(piece: Facts, size: int, whole: Facts, batch: int) -> bool:
 
 
 def _may_mix_images(node: Node, facts: Facts) -> bool:
-    """Even though it keeps their number."""
-    rank = len(facts.types[node.outputs[0]].shape)
+    """Whether one image's output may depend on the others, even though the shapes all fit."""
+    if node.op not in RULES or node.attributes.get("training_mode"):
+        return True
+    if node.op in _BROADCASTING and not _broadcasts_by_image(node, facts):
+        return True
+    rank = len(facts.types[node.inputs[0]].shape)
     if node.op in _NORMS:
-        return bool(node.attributes.get("axis", -1) in (0, -rank) or rank < 2)
+        return node.attributes.get("axis", -1) in (0, -rank) or rank < 2
+    if node.op in _QUANTIZERS:
+        return node.attributes.get("axis", 1) in (0, -rank)
+    if node.op == "Gemm":
+        return bool(node.attributes.get("transA")) or not facts.is_known(node.inputs[1])
     if node.op == "Slice" and (steps := node.input(4)):
         return not facts.is_known(steps) or bool((facts.value(steps) < 0).any())
     if node.op == "Gather":
         return not facts.is_known(node.inputs[0]) and node.attributes.get("axis", 0) in (0, -rank)
-    return node.op not in RULES or bool(node.attributes.get("training_mode"))
+    return False
+
+
+def _broadcasts_by_image(node: Node, facts: Facts) -> bool:
+    """Whether the first axis of each input that is cut, and of no other, meets the batch's.
+
+    A mask of tokens by tokens, for one, only seems to have a batch if there are as many images.
+    """
+    output = facts.types[node.outputs[0]].shape
+    has_weights = node.op.startswith(("Gemm", "MatMul"))
+    for number, name in enumerate(node.inputs):
+        if not name or (has_weights and number == 1 and facts.is_known(name)):
+            continue
+        shape = facts.types[name].shape
+        meets_batch = len(shape) == len(output) and shape[0] == output[0]
+        if meets_batch == facts.is_known(name):
+            return False
+    return True

@@ -9,6 +9,7 @@ import numpy as np
 
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.profile import Profile
+from recipemgr.engine.regions import run_session
 from recipemgr.engine.session import Engine
 from recipemgr.engine.signature import ValueInfo
 from recipemgr.errors import UserError, nearest
@@ -47,10 +48,11 @@ def made_up_inputs(
         if value.dtype is None:
             raise UserError(f"cannot make up the input {value.name!r}, which is a {value.type}")
         shape = list(shapes.get(value.name) or _usual_shape(value, named_sizes, batch_size))
-        is_float = value.dtype.kind == "f"
-        feeds[value.name] = (random.standard_normal if is_float else np.ones)(shape).astype(
-            value.dtype
-        )
+        filled = random.standard_normal if value.dtype.kind == "f" else np.ones
+        try:
+            feeds[value.name] = filled(shape).astype(value.dtype)
+        except (MemoryError, ValueError) as error:
+            raise UserError(f"cannot make up {value.name!r} of shape {shape}: {error}") from error
     if batch_size and not any(array.shape[:1] == (batch_size,) for array in feeds.values()):
         given = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
         raise UserError(f"a batch of {batch_size} does not fit the inputs' fixed shapes: {given}")
@@ -70,7 +72,7 @@ def compare(
     engine: Engine, path: StrPath, feeds: Mapping[str, Array], threads: int, seconds: float
 ) -> Comparison:
     session = open_session(path, threads, shares_cores=True)
-    outputs = zip(engine.run(None, feeds), session.run(None, feeds), strict=True)
+    outputs = zip(engine.run(None, feeds), run_session(session, None, feeds), strict=True)
     errors = [_distance(*pair) for pair in outputs if isinstance(pair[0], np.ndarray)]
     ours, theirs = in_turns(
         [lambda: engine.run(None, feeds), lambda: session.run(None, feeds)], seconds

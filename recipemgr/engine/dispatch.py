@@ -47,17 +47,20 @@ class Dispatcher:
         return open_session(self.planner.graph.original().SerializeToString(), self._threads)
 
     def route(self, feeds: Mapping[str, Array]) -> Route:
-        key = tuple(TensorType(array.dtype, array.shape) for array in feeds.values())
+        key = _types_of(feeds)
         route = self._routes.get(key)
         if route is None:
             with self._planning:
                 route = self._routes.get(key) or self._new_route(dict(zip(feeds, key, strict=True)))
+        self._remember(key, route)
+        return route
+
+    def _remember(self, key: tuple[TensorType, ...], route: Route) -> None:
         with self._lock:
             self._routes.pop(key, None)
             self._routes[key] = route
             if len(self._routes) > CACHED_SHAPES:
                 del self._routes[next(iter(self._routes))]
-        return route
 
     def _new_route(self, inputs: Mapping[str, TensorType]) -> Route:
         try:
@@ -92,13 +95,13 @@ class Dispatcher:
                 return self._run_plan(plan, names, feeds)
             return self._run_pieces(route, names, feeds)
         except ShapeMismatch as reason:
-            route.pieces[:] = self._fallback(str(reason)).pieces
+            self._remember(_types_of(feeds), self._fallback(str(reason)))
             return run_session(self.session, names, feeds)
 
     def _run_plan(self, plan: Plan, names: Sequence[str], feeds: Mapping[str, Array]) -> list[Any]:
         with self.workspaces.borrowed(plan.arena) as workspace:
             values = plan.run(feeds, workspace, self.helpers)
-        return [values[name] for name in names]
+        return [values[name].copy() if name in feeds else values[name] for name in names]
 
     def _run_pieces(
         self, route: Route, names: Sequence[str], feeds: Mapping[str, Array]
@@ -113,3 +116,7 @@ class Dispatcher:
         together(take, route.takers, self.helpers)
         in_order = (results[number] for number in sorted(results))
         return [np.concatenate(parts) for parts in zip(*in_order, strict=True)]
+
+
+def _types_of(feeds: Mapping[str, Array]) -> tuple[TensorType, ...]:
+    return tuple(TensorType(array.dtype, array.shape) for array in feeds.values())

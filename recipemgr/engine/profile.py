@@ -12,7 +12,7 @@ from typing import Literal
 from recipemgr.engine.dispatch import Dispatcher
 from recipemgr.engine.graph.layers import Layer
 from recipemgr.engine.graph.nodes import Node
-from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.kernels.views import Array, ceil_div
 from recipemgr.engine.plans import Plan
 from recipemgr.engine.programs import Program
 from recipemgr.utils.table import Table, paragraph
@@ -123,7 +123,7 @@ def _reasons(nodes: Iterable[Node], refused: Mapping[Node, str]) -> str:
 
 def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
     planner = dispatcher.planner
-    pieces = dispatcher.route(feeds).pieces
+    pieces, threads = dispatcher.route(feeds)
     plan, images = pieces[0]
     if not plan.stages:
         nodes = planner.graph.nodes
@@ -137,7 +137,8 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
     if len(pieces) > 1:
         feeds = {name: array[images] for name, array in feeds.items()}
     rounds = [seconds_by_node(plan, feeds, dispatcher) for _ in range(_ROUNDS)]
-    seconds = {node: len(pieces) * statistics.median(r[node] for r in rounds) for node in rounds[0]}
+    turns = ceil_div(len(pieces), threads)  # only the first piece is timed
+    seconds = {node: turns * statistics.median(r[node] for r in rounds) for node in rounds[0]}
     rows = []
     for stage in plan.stages:
         if isinstance(stage, Program):

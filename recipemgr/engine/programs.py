@@ -126,7 +126,12 @@ class Program:
 
 def together(job: Callable[[int], object], threads: int, helpers: Executor) -> None:
     """``job(0)`` runs here. It must do whatever the others have not begun, as they may never."""
-    others = [helpers.submit(job, number) for number in range(1, threads)]
+    others = []
+    try:
+        for number in range(1, threads):
+            others.append(helpers.submit(job, number))
+    except RuntimeError:  # the main thread has ended, or the system has no thread to give
+        pass
     job(0)
     for other in others:
         if not other.cancel():

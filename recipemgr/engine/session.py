@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import numbers
+import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ from recipemgr.engine.profile import Profile, Row, layers_in_runtime, profile_of
 from recipemgr.engine.regions import run_session
 from recipemgr.engine.selfcheck import passes
 from recipemgr.engine.signature import Metadata, Signature, ValueInfo
-from recipemgr.errors import UserError
+from recipemgr.errors import UserError, warn
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.onnx_runtime import onnxruntime, open_session
 
@@ -45,17 +48,27 @@ class Engine:
     """
 
     def __init__(self, path: StrPath, threads: int = 1) -> None:
-        if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
+        if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or threads < 1:
             raise UserError(f"threads must be a whole number of at least 1, not {threads!r}")
-        path = Path(path).expanduser()
-        self._signature = Signature(_opened(path, 1, optimized=False))
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(f"give the path of an ONNX file, not a {type(path).__name__} object")
+        path, threads = Path(path).expanduser(), int(threads)
+        # ONNX Runtime reads the file first, so that the engine sees only valid graphs.
+        with _reading(path):
+            self._signature = Signature(open_session(path, optimized=False))
         self._dispatcher: Dispatcher | None = None
         self._target = next(iter(host_targets()), None)
         self._layers: list[Row] = []
         try:
             self._dispatcher = Dispatcher(self._planner(path, threads), threads)
         except Unsupported as reason:
-            self._reason, self._session = str(reason), _opened(path, threads)
+            self._reason = str(reason)
+        except Exception as error:  # a fault of ours must not stop a valid file from running
+            warn(f"ONNX Runtime runs this file, as the engine failed to read it: {error!r}")
+            self._reason = "the engine failed to read it"
+        if self._dispatcher is None:
+            with _reading(path):
+                self._session = open_session(path, threads)
 
     def _planner(self, path: Path, threads: int) -> Planner:
         if self._target is None:
@@ -114,7 +127,7 @@ class Engine:
         if run_options is not None:
             raise UserError("the engine takes no run_options")
         if self._dispatcher is None:
-            try:  # ONNX Runtime checks the call itself, so ours only words a refusal
+            try:  # ONNX Runtime checks the call itself. Our checks only give a clearer error.
                 outputs: list[Any] = self._session.run(output_names, input_feed)
             except Exception:
                 return self._checked_run(output_names, input_feed)
@@ -122,8 +135,7 @@ class Engine:
         return self._checked_run(output_names, input_feed)
 
     def _checked_run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        names = names or self._signature.output_names
-        self._signature.check_outputs(names)
+        names = self._signature.checked_outputs(names)
         feeds = self._signature.checked(feeds)
         if self._dispatcher is None:
             return run_session(self._session, names, feeds)
@@ -131,7 +143,7 @@ class Engine:
             return run_session(self._dispatcher.session, names, feeds)
         return self._dispatcher.run(names, feeds)
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run the model as a function.
 
         Args:
@@ -150,7 +162,7 @@ class Engine:
             outputs = [as_tensor(out) if isinstance(out, np.ndarray) else out for out in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def profile(self, *inputs: Any, **named: Any) -> Profile:
+    def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Say what runs where and why, with each layer's sparsity and time.
 
         Args:
@@ -188,17 +200,18 @@ def _is_tensor(value: object) -> bool:
 def _array(name: str, value: Any) -> Any:
     try:
         return value.numpy(force=True) if _is_tensor(value) else value
-    except TypeError as error:
-        raise UserError(f"the input {name!r} cannot be {value.dtype}") from error
+    except (TypeError, RuntimeError) as error:  # such as bfloat16, sparse, or with no data
+        raise UserError(f"the input {name!r} cannot be read as an array: {error}") from error
 
 
-def _opened(path: Path, threads: int, optimized: bool = True) -> Any:
-    """ONNX Runtime reads the file first, so that the engine sees only valid graphs."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Turn ONNX Runtime's refusal of the file into a ``UserError``."""
     if not path.is_file():
         raise UserError(f"{path} is not a file")
-    onnxruntime()
+    onnxruntime()  # if it is not installed, that is no fault of the file
     try:
-        return open_session(path, threads, optimized=optimized)
+        yield
     except Exception as error:  # its errors have no base of their own
         raise UserError(
             f"{path} is damaged, or no ONNX model that can run here: {error}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,13 +59,16 @@ class Signature:
         self.input_names = [value.name for value in self.inputs]
         self.output_names = [value.name for value in self.outputs]
 
-    def check_outputs(self, names: Sequence[str]) -> None:
-        if isinstance(names, str):
-            raise UserError(f"give the names of the outputs as a list, such as [{names!r}]")
+    def checked_outputs(self, names: Iterable[str] | None) -> list[str]:
+        """``names`` as a list. None, or an empty list, stands for all outputs."""
+        if isinstance(names, str) or not isinstance(names, Iterable | None):
+            raise UserError(f"give the names of the outputs as a list, such as {self.output_names}")
+        names = [] if names is None else list(names)
         for name in names:
             if name not in self.output_names:
                 guess = nearest(name, self.output_names)
                 raise UserError(f"the model has no output {name!r}", suggestion=guess)
+        return names or self.output_names
 
     def checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """``feeds`` as arrays, in the file's order."""
@@ -88,7 +91,7 @@ def _checked(given: Any, value: ValueInfo) -> Any:
         return given
     try:
         array: Array = np.asarray(given, value.dtype if isinstance(given, list) else None)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise UserError(f"the input {value.name!r} is no array of numbers: {error}") from error
     if array.dtype != value.dtype:
         raise UserError(f"the input {value.name!r} must be {value.dtype}, not {array.dtype}")

@@ -101,6 +101,67 @@ def test_a_batch_whose_images_mix_is_not_run_in_pieces(tmp_path, mixing):
     assert_as_runtime(Engine(path), path, images(4, 64, 60, 60))
 
 
+@pytest.mark.parametrize("meeting", ["broadcast", "gather", "scales", "bias"])
+def test_an_axis_that_is_as_long_as_the_batch_is_not_taken_for_it(tmp_path, meeting):
+    net, steps = Net(), np.float32([1, 2, 3, 4])
+    x = cnn(net, [0.95])
+    rows = net.Slice(net.Flatten(net.GlobalAveragePool(x)), [0], [4], [1])
+    y = {
+        "broadcast": lambda: net.Mul(rows, net.input(steps, ["n"])),
+        "gather": lambda: net.Gather(rows, net.input(np.full((4, 1), -2), ["n", 1]), axis=-2),
+        "scales": lambda: net.QuantizeLinear(rows, steps / 99, np.zeros(4, np.uint8), axis=0),
+        "bias": lambda: net.Gemm(rows, images(4, 4), steps[:, None]),
+    }[meeting]()
+    path, feeds = net.save(tmp_path / "axes.onnx", y), net.feeds | {"x0": images(4, 64, 80, 80)}
+
+    assert_close(Engine(path).run(None, feeds), open_session(path).run(None, feeds))
+
+
+def test_an_input_that_is_also_an_output_is_copied(tmp_path):
+    net, x = Net(), images(1, 64, 14, 14)
+    engine = Engine(net.save(tmp_path / "through.onnx", cnn(net), "x0"))
+
+    assert not np.shares_memory(engine(x)[1], x)
+
+
+def test_an_input_may_be_called_self(tmp_path):
+    net, x = Net(), images(1, 64, 14, 14)
+    model = net.model(cnn(net))
+    model.graph.input[0].name = model.graph.node[0].input[0] = "self"
+    onnx.save(model, tmp_path / "self.onnx")
+    engine = Engine(tmp_path / "self.onnx")
+
+    np.testing.assert_array_equal(engine(self=x), engine(x))
+    assert len(engine.profile(self=x).rows) == 2
+
+
+def test_a_call_works_when_no_thread_can_be_started(path):
+    """Python shuts every executor down once the main thread ends, though other threads go on."""
+    engine = Engine(path, np.int64(2))
+    engine._dispatcher.helpers.shutdown()
+
+    for batch in (1, 4):
+        assert_as_runtime(engine, path, images(batch, 64, 60, 60))
+
+
+def test_a_file_that_the_engine_fails_to_read_still_runs(path, monkeypatch):
+    monkeypatch.setattr(session, "read_graph", lambda path: 1 / 0)
+
+    with pytest.warns(UserWarning, match="failed to read it: ZeroDivisionError"):
+        engine = Engine(path)
+
+    assert_as_runtime(engine, path, images(1, 64, 14, 14))
+
+
+def test_a_name_that_is_not_text_and_a_model_that_is_no_path_are_refused(path, tmp_path):
+    (tmp_path / "name.onnx").write_bytes(path.read_bytes().replace(b"\x02x0", b"\x02\xff0"))
+
+    with pytest.raises(UserError, match="is damaged"):
+        Engine(tmp_path / "name.onnx")
+    with pytest.raises(UserError, match="not a bytes object"):
+        Engine(path.read_bytes())
+
+
 def test_the_cache_of_plans_is_bounded(path, monkeypatch):
     monkeypatch.setattr(dispatch, "CACHED_SHAPES", 3)
     engine = Engine(path)
@@ -202,6 +263,8 @@ def test_an_initializer_that_is_also_an_input_can_be_overridden(tmp_path):
         (None, {}, "'x0' is missing"),
         (None, images(1, 64, 8, 8), "as a dict"),
         (["y"], {"x0": images(1, 64, 8, 8)}, "no output 'y'"),
+        (1, {"x0": images(1, 64, 8, 8)}, "outputs as a list"),
+        (None, {"x0": [10**400]}, "no array of numbers"),
     ],
 )
 def test_a_wrong_call_is_refused(path, names, feeds, message):

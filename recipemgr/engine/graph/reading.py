@@ -48,7 +48,7 @@ class Graph:
         self.outputs = [value.name for value in self.skeleton.graph.output]
 
         nodes = rewriting.in_order(map(Node, self.skeleton.graph.node), self.outputs)
-        nodes = rewriting.with_explicit_quantizers(nodes, arrays)
+        nodes = rewriting.with_explicit_quantizers(nodes, arrays, self.opset)
         nodes, self.quantized = self._fold(nodes, arrays)
         self.nodes = rewriting.with_private_dequantizers(nodes, self.outputs)
         self.producers = {name: node for node in self.nodes for name in node.outputs}

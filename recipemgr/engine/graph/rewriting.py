@@ -56,17 +56,29 @@ _INTEGER_OPERATORS = {
 }
 
 
-def with_explicit_quantizers(nodes: Iterable[Node], arrays: dict[str, Array]) -> list[Node]:
-    """Spell operators such as ``QLinearConv`` as dequantize, float operator, quantize."""
-    return [new for node in nodes for new in _spelt_out(node, arrays)]
+def with_explicit_quantizers(
+    nodes: Iterable[Node], arrays: dict[str, Array], opset: int
+) -> list[Node]:
+    """Rewrite operators such as ``QLinearConv`` as dequantize, float operator, quantize (QDQ)."""
+    rewritten: list[Node] = []
+    for node in nodes:
+        rewritten += _as_qdq(node, arrays) if _has_qdq_form(node, opset) else [node]
+    return rewritten
 
 
-def _spelt_out(node: Node, arrays: dict[str, Array]) -> Iterator[Node]:
+def _has_qdq_form(node: Node, opset: int) -> bool:
     form = _INTEGER_OPERATORS.get(node.op)
-    # Without its zero point, an output's type cannot be told.
-    if not form or node.attributes.get("channels_last") or not node.input(form.output_scale + 1):
-        yield node
-        return
+    return (
+        form is not None
+        and not node.attributes.get("channels_last")
+        and bool(node.input(form.output_scale + 1))  # the zero point gives the output's type
+        # QLinearSoftmax names its own opset, and the meaning of its axis changed in opset 13.
+        and (node.attributes.get("opset", opset) < 13) == (opset < 13)
+    )
+
+
+def _as_qdq(node: Node, arrays: dict[str, Array]) -> Iterator[Node]:
+    form = _INTEGER_OPERATORS[node.op]
     output, operands = node.outputs[0], []
     is_by_rows = form.op == "Conv" or node.attributes.get("transB")
 

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
+from recipemgr.engine.graph.runtime_shapes import runtime_shape
 from recipemgr.engine.kernels.views import Array, Shape
 
 _SMALL = 64  # no input that decides a shape has more elements
@@ -127,10 +128,11 @@ def _infer(
         return []
     if not all(d.HasField("dim_value") and d.dim_value >= 0 for d in dimensions):
         return []
-    return [
-        TensorType(
-            helper.tensor_dtype_to_np_dtype(output.elem_type),
-            tuple(dimension.dim_value for dimension in output.shape.dim),
-        )
-        for output in outputs
-    ]
+    input_shapes, inferred = {name: types[name].shape for name in node.reads}, []
+    for output in outputs:
+        sizes = tuple(dimension.dim_value for dimension in output.shape.dim)
+        shape = runtime_shape(node, sizes, input_shapes, data)
+        if shape is None:
+            return []
+        inferred.append(TensorType(helper.tensor_dtype_to_np_dtype(output.elem_type), shape))
+    return inferred

@@ -72,7 +72,7 @@ class View:
     def sliced(self, axis: int, part: slice) -> View:
         kept = range(self.shape[axis])[part]
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(kept), strides[axis] * kept.step
+        shape[axis], strides[axis] = len(kept), strides[axis] * (kept.step if kept[1:] else 1)
         return self._with(shape, strides, kept.start * self.strides[axis])
 
     def first(self) -> View:

@@ -56,6 +56,12 @@ class _Scratch(NamedTuple):
     size: int
 
 
+def fits_tables(planes: Planes, window: Window, target: Target) -> bool:
+    """Whether each offset into the images and into a padded plane fits the tables' 32 bits."""
+    scratch = _scratch(window, _last_axis(window), target.lanes)
+    return max(planes.images.buffer.size, scratch.size) < 2**31
+
+
 def window_work(
     planes: Planes,
     window: Window,
@@ -68,7 +74,7 @@ def window_work(
     if len(strides) == 1:  # a line is an image of one row
         fields = zip((1, 1, 1, 1, 1, 0), astuple(window), strict=True)
         window, strides = Window(*((first, *rest) for first, rest in fields)), (0, *strides)
-    across = Window(*(field[-1:] for field in astuple(window)))
+    across = _last_axis(window)
     scratch = _scratch(window, across, target.lanes)
     height = window.outputs[-2]
     stack = ceil_div(height, ceil_div(height, _STACK))
@@ -103,6 +109,10 @@ def window_work(
     ]
 
 
+def _last_axis(window: Window) -> Window:
+    return Window(*(field[-1:] for field in astuple(window)))
+
+
 def _scratch(window: Window, across: Window, lanes: int) -> _Scratch:
     phases, _, shifts = across.phases()
     spans = np.multiply(np.subtract(window.kernel, 1), window.dilations) + 1
@@ -111,7 +121,7 @@ def _scratch(window: Window, across: Window, lanes: int) -> _Scratch:
     # The padding to the right of a row is also the padding to the left of the next.
     left = max(0, -int(shifts.min()))
     sizes[-1] = round_up(max(left + across.grid[0], across.outputs[0] + shifts.max()), lanes)
-    plane, origin = 4 * int(sizes.prod()), 4 * round_up(left, lanes)
+    plane, origin = 4 * math.prod(sizes.tolist()), 4 * round_up(left, lanes)
     size = round_up(origin + len(phases) * plane + 4 * lanes, 64)
     return _Scratch(4 * strides_of(sizes), plane, origin, size)
 

@@ -72,14 +72,22 @@ def _rescaled(expression: Expression, how: np.ufunc, by: Array) -> Apply | None:
         return None
     inner, factor = _split(expression, "multiply")
     if factor is not None:
-        return apply("multiply", inner, real(how(factor, by)))
+        combined = _combined(how, factor, by)
+        return None if combined is None else apply("multiply", inner, combined)
     if expression.operation not in ("add", "at_least", "at_most"):
         return None
     first, second = (
-        real(how(part, by)) if isinstance(part, np.ndarray) else _rescaled(part, how, by)
+        _combined(how, part, by) if isinstance(part, np.ndarray) else _rescaled(part, how, by)
         for part in expression.arguments
     )
     return None if first is None or second is None else apply(expression.operation, first, second)
+
+
+def _combined(how: np.ufunc, constant: Array, by: Array) -> Array | None:
+    """None if it overflows, as a mask's lowest float does: zero times infinity would be NaN."""
+    with np.errstate(over="ignore"):
+        result = real(how(constant, by))
+    return None if (np.isinf(result) & np.isfinite(constant)).any() else result
 
 
 def without_factor(expression: Expression) -> tuple[Expression, Array]:

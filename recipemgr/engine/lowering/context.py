@@ -7,7 +7,7 @@ step emitted, which computes the whole expression in one pass.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -96,6 +96,14 @@ class Lowering:
         if name and not self.facts.is_known(name):
             raise Unsupported(f"its input {name!r} depends on the data")
         return self.facts.value(name) if name else node.attributes.get(attribute, default)
+
+    def check_broadcast(self, node: Node, names: Iterable[str]) -> None:
+        """Refuse a node unless these inputs broadcast to its output. Inference may not check."""
+        output = self.shape(node.outputs[0])
+        for shape in map(self.shape, filter(None, names)):
+            sizes = zip(reversed(shape), reversed(output), strict=False)
+            if len(shape) > len(output) or any(size not in (1, full) for size, full in sizes):
+                raise Unsupported("its inputs do not broadcast to its output")
 
     def value(self, name: str) -> Value:
         if name not in self.values:

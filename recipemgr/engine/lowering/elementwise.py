@@ -109,6 +109,7 @@ def _arithmetic(lowering: Lowering, node: Node) -> Value:
     dtype = lowering.dtype(node.inputs[0])
     if dtype != np.float32 and (dtype != np.int32 or node.op in _OF_FLOATS):
         raise Unsupported(f"it works on {dtype}")
+    lowering.check_broadcast(node, node.inputs)
     function = _OF_FLOATS.get(node.op) or _OF_NUMBERS[node.op]
     return function(*lowering.operands(node), **node.attributes)
 
@@ -142,7 +143,7 @@ def _cast(lowering: Lowering, node: Node) -> Value:
         return to_float(x)
     if wanted == np.bool_:
         return apply("unequal", x, np.zeros((), source))
-    if source != np.float32:
+    if wanted != np.int32:
         raise Unsupported(f"it wraps {source} around into {wanted}")
     return apply("to_integer", apply("truncate", x))
 

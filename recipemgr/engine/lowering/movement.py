@@ -104,6 +104,8 @@ def _concat(lowering: Lowering, node: Node) -> Value:
     output = allocate(shape, grid.dtype if grid else lowering.dtype(node.outputs[0]), layout)
     parts = _parts([lowering.shape(name)[axis] for name in node.inputs])
     for name, part in zip(node.inputs, parts, strict=True):
+        if part.start == part.stop:
+            continue
         value = lowering.value(name)
         producer = producer_in(lowering.expression(name))
         is_direct = name in lowering.fusable and (not producer or producer.layout == layout)

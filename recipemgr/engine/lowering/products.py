@@ -141,8 +141,7 @@ def _scaled_with_bias(
     bias = lowering.settled(name)
     if node.op in CONVOLUTIONS:
         return add(result, along(np.asarray(bias), axis, rank))
-    if np.broadcast_shapes(bias.shape, sums.shape) != sums.shape:
-        raise Unsupported("its bias does not fit its output")
+    lowering.check_broadcast(node, [name])
     return add(result, multiply(bias, beta))
 
 

@@ -136,6 +136,7 @@ def _softmax(lowering: Lowering, node: Node) -> Value:
 def _layer_norm(lowering: Lowering, node: Node) -> Value:
     if len(node.outputs) > 1:
         raise Unsupported("it gives its statistics")
+    lowering.check_broadcast(node, node.inputs)
     x = _floats(lowering, node)
     weight, *bias = (lowering.settled(name) for name in node.inputs[1:] if name)
     axes = range(len(x.shape))[node.attributes.get("axis", -1) :]

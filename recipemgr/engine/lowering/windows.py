@@ -11,7 +11,7 @@ from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.formulas import Expression, Producer, Work, apply, epilogue_of
 from recipemgr.engine.kernels.geometry import Window
 from recipemgr.engine.kernels.views import Layout, Shape, View, ceil_div, constant
-from recipemgr.engine.kernels.window import Planes, window_work
+from recipemgr.engine.kernels.window import Planes, fits_tables, window_work
 from recipemgr.engine.lowering.algebra import Quantized, multiply, real
 from recipemgr.engine.lowering.context import Lowering, Value
 from recipemgr.engine.lowering.elementwise import Rule
@@ -36,7 +36,7 @@ def window_of(lowering: Lowering, node: Node, kernel: Shape) -> Window:
     reach = (np.subtract(outputs, 1) * strides + spans - inputs).tolist()
     mode = attributes.get("auto_pad", b"NOTSET")
     if mode.startswith(b"SAME"):
-        if max(dilations) > 1 or min(reach) < 0:
+        if min(reach) < 0:
             raise Unsupported("runtimes differ on such automatic padding")
         pads = [total // 2 if mode == b"SAME_UPPER" else ceil_div(total, 2) for total in reach]
     elif mode == b"VALID":
@@ -61,6 +61,8 @@ class _Slid(Producer):
 
 def slide(lowering: Lowering, planes: Planes, window: Window) -> Expression:
     """The result is a float, whatever the type of the planes."""
+    if not fits_tables(planes, window, lowering.target):
+        raise Unsupported("its input, or one padded plane of it, takes more than 2 GiB")
     shape = (*planes.images.shape[:2], *window.outputs)
     return lowering.defer(_Slid(lowering, shape, image_layout(len(shape)), planes, window))
 
