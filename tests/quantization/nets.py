@@ -146,6 +146,13 @@ def bert():
     return BertForSequenceClassification(config)
 
 
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=60, num_hidden_layers=2, **sizes))
+
+
 def sentences(n=8, length=7):
     mask = torch.arange(length) < torch.randint(3, length + 1, (n, 1))
     return {"input_ids": torch.randint(60, (n, length)), "attention_mask": mask.long()}
@@ -188,3 +195,18 @@ FAMILIES = [
     "vit",
     "swin",
 ]
+
+
+class Gated(nn.Module):
+    """What the first release rounded and today's rules do not, and the other way round."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.act = nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.SiLU()
+        self.gate, self.mix = nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)
+        self.head = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 3), nn.GELU())
+
+    def forward(self, x):
+        x = self.act(self.norm(self.conv(x)))
+        x = x + self.act(self.mix(x * self.gate(x).sigmoid()))
+        return self.head(x) + x

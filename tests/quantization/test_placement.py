@@ -10,11 +10,13 @@ from tests.quantization.nets import (
     FAMILIES,
     HAND_WRITTEN,
     Block,
+    Gated,
     LanguageModel,
     Siamese,
     bert,
     call,
     distance,
+    llama,
     qat,
     quantized,
     sentences,
@@ -85,6 +87,11 @@ def test_ignore_beats_the_longest_name_which_beats_the_class():
     ("fields", "message"),
     [
         ({"ignore": ["stme"]}, "'stme' matches no module.*'stem'"),
+        ({"ignore": ["re:.*proj"]}, "matches no module.*strict: false"),
+        ({"ignore": ["re:("]}, "not a regular expression"),
+        ({"scheme": {"weights": {"strategy": "token"}}}, "only activations can be dynamic"),
+        ({"scheme": {"input_activations": {"group_size": 8}}}, "only weights can have"),
+        ({"scheme": {"weights": {"strategy": "tensor", "group_size": 8}}}, "needs the strategy group"),
         ({"submodules": ["nothing"]}, "submodules: 'nothing'"),
         ({"scheme_overrides": {"LSTM": None}}, "scheme_overrides: 'LSTM'"),
         ({"ignore": ["fc"], "weight_bits": 8}, "weight_bits: .*cannot be mixed"),
@@ -102,6 +109,66 @@ def test_faults_are_named_before_the_model_changes(fields, message):
     with pytest.raises(RecipeError, match=message):
         ScheduledModifierManager.from_yaml(qat(**fields)).initialize(model)
     assert model.state_dict().keys() == Block().state_dict().keys()
+
+
+def test_patterns_name_modules_and_the_innermost_match_wins():
+    overrides = {"model.layers.0": {"weights": {"num_bits": 6}}, "re:.*up_proj": {"weights": {"num_bits": 4}}}
+    on = bits(quantized(llama(), sentences(), ignore=["re:.*attn$"], scheme_overrides=overrides))
+    first = {name.rpartition(".")[2]: count for name, count in on.items() if ".0." in name}
+    assert [first[f"{name}_proj"] for name in ("q", "gate", "up")] == [None, 6, 4]
+
+
+def test_a_transformer_rounds_only_around_its_products():
+    assert {site.rpartition(".")[2] for site in sites(quantized(LanguageModel(), LanguageModel.input()))} == {
+        *(f"self_attn:input{place}" for place in ("0", "1", "2", "_of_out_proj")),
+        *("linear1:input0", "linear2:input0"),
+    }
+    convnext = quantized(torchvision_model("convnext"), torch.randn(2, 3, 32, 32))
+    block = {site.removeprefix("features.1.0") for site in sites(convnext) if "features.1.0" in site}
+    assert block == {".block.0:input0", ".block.0:output", ".block.3:input0", ".block.5:input0"}
+
+
+def test_gates_are_rounded_and_what_only_feeds_the_output_is_not():
+    assert sites(quantized(Gated(), torch.randn(4, 2, 3), ignore=["head"])) >= {"gate:output"}
+    se = quantized(torchvision_model("efficientnet"), torch.randn(2, 3, 32, 32))
+    assert {"mul0_scale_activation", "mul1_input"} <= {site.rpartition(":")[2] for site in sites(se)}
+
+    class Decoding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.sigmoid = nn.Conv1d(2, 5, 1), nn.Sigmoid()
+
+        def forward(self, x):
+            rows = self.sigmoid(self.conv(x))
+            level = torch.cat([rows[:, :4] * 640, rows[:, 4:]], 1)
+            return torch.cat([level, level], 2)
+
+    assert sites(quantized(Decoding(), torch.randn(4, 2, 3))) == {"conv:input0"}
+
+
+def test_an_activation_that_blocks_share_is_rounded_by_each_block():
+    class Split(nn.Module):
+        def __init__(self):
+            super().__init__()
+            act = nn.SiLU()
+            self.a, self.b = (nn.Sequential(nn.Conv1d(n, 4, 1), FrozenBatchNorm1d(4), act) for n in (2, 4))
+            self.head = nn.Conv1d(4, 1, 1)
+
+        def forward(self, x):
+            parts = list(self.a(x).chunk(2, 1))
+            return self.head(self.b(torch.cat(parts[::-1], 1)))
+
+    class FrozenBatchNorm1d(nn.Module):
+        def __init__(self, channels):
+            super().__init__()
+            self.register_buffer("running_var", torch.rand(channels, 1) + 1)
+
+        def forward(self, x):
+            return x * self.running_var.rsqrt()
+
+    inputs = {"a.0:input0", "b.0:input0", "head:input0", ":cat0_a", ":cat1_a"}
+    outputs = {"a.1:output", "a:output", "b.1:output"}
+    assert sites(quantized(Split(), torch.randn(4, 2, 3))) == inputs | outputs
 
 
 def test_without_strict_a_name_may_match_nothing():

@@ -101,6 +101,21 @@ def test_a_run_that_ends_before_its_start_is_warned_of_and_left_in_float():
     assert not any("quantizer" in key for key in run.model.state_dict())
 
 
+def test_a_stage_that_a_later_one_replaced_has_had_its_effect(recwarn):
+    four_bits = qat(1, scheme={"weights": {"num_bits": 4}})
+    Training(qat(0) + four_bits + qat(2)).until(12).manager.finalize()
+    assert not [warning for warning in recwarn if "no effect" in str(warning.message)]
+
+
+def test_norms_that_are_synchronized_after_the_attach_keep_their_quantizers():
+    run = Training(qat(freeze_bn_stats_epoch=1), ConvNet())
+    keys = run.model.state_dict().keys()
+    assert isinstance(nn.SyncBatchNorm.convert_sync_batchnorm(run.model).bn, nn.SyncBatchNorm)
+    before = run.until(6).model.bn.running_mean.clone()
+    assert_same(run.until(8).model.bn.running_mean, before)
+    assert run.model.state_dict().keys() == keys
+
+
 def test_a_float_state_dict_loads_as_off():
     model, plain = quantized(MLP(), torch.randn(4, 16)), MLP()
     model.load_state_dict(plain.state_dict())
