@@ -77,7 +77,9 @@ def quantize_statically(source: Path, target: Path, batches: list[Batch]) -> Non
             return next(feeds, None)
 
     unsigned = quantization.QuantType.QUInt8
-    quantization.quantize_static(source, target, Reader(), per_channel=True, activation_type=unsigned)
+    quantization.quantize_static(
+        source, target, Reader(), per_channel=True, activation_type=unsigned
+    )
 
 
 def quantize_dynamically(source: Path, target: Path, _: list[Batch]) -> None:
@@ -133,17 +135,17 @@ def language_model(name: str, limit: float | None, folder: Path) -> None:
 
 
 def methods(batches: list[Batch]) -> None:
-    """How far the predictions move on 48 photos, after calibrating on 48 others."""
+    """How far the predictions move on 32 photos, after calibrating on 32 others."""
     for name in (*PHOTO_MODELS.values(), "mobilenetv3_large_100.ra_in1k"):
         model = timm.create_model(name, pretrained=True).eval()
 
         def predictions(model: nn.Module) -> Tensor:
-            return torch.cat([model(**batch) for batch in batches[1::4][:12]]).log_softmax(1)
+            return torch.cat([model(**batch) for batch in batches[1::6][:8]]).log_softmax(1)
 
         wanted, figures = predictions(model), []
         for method in ("minmax", "percentile", "mse"):
             recipe = f"- !QuantizationModifier {{calibration_method: {method}}}\n"
-            got = predictions(quantized(model, batches[::4][:12], recipe))
+            got = predictions(quantized(model, batches[::6][:8], recipe))
             divergence = nn.functional.kl_div(got, wanted, reduction="batchmean", log_target=True)
             figures.append(f"{method} {divergence:.4f}")
         report(f"KL divergence from float, {name}", ", ".join(figures), "", None)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from recipemgr.model.layers import is_box_decoder
 from recipemgr.model.names import Targets
 from recipemgr.quantization import layers
 from recipemgr.quantization.control import is_calibrated
@@ -123,8 +122,8 @@ def _why_float(module: nn.Module, attribute: str, coverages: list[Coverage]) -> 
             if computed
             else f"no integer form for this {type(module).__name__}"
         )
-    if is_box_decoder(module):
-        return "it decodes boxes, which must stay exact"
+    if not coverages[-1].exclusion(module) and (caution := coverages[-1].caution(module)):
+        return caution
     if any(coverage.layer_scheme(module).weights for coverage in coverages):
         return "quantization has not started for it"
     return coverages[-1].exclusion(module) or "its scheme leaves weights in float"
@@ -132,9 +131,14 @@ def _why_float(module: nn.Module, attribute: str, coverages: list[Coverage]) -> 
 
 def float_operations(model: nn.Module) -> Iterator[str]:
     """A line for each class of module whose functional adds, cats and pools stay in float."""
-    found = defaultdict(list)
+    found, calibrated = defaultdict(list), is_calibrated(model)
     for name, quantizer in quantizers(model):
-        if quantizer.active and (obstacle := quantizer.active.plan.obstacle):
+        if quantizer.active is None:
+            continue
+        obstacle = quantizer.active.plan.obstacle
+        if calibrated and quantizer.active.plan.rewrites and not quantizer.activations():
+            obstacle = "none has run as its trace showed"
+        if obstacle:
             found[type(quantizer.module).__name__, obstacle].append(name or "the model")
     for (kind, obstacle), names in found.items():
         where = abridged(names, most=1)

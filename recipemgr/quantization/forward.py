@@ -242,13 +242,18 @@ class Quantizer:
                 result = self._run(changes, args, kwargs)
         else:
             result = self._run(changes, args, kwargs)
-        is_in_place = getattr(self.module, "inplace", False) or version != _version_of(rounded)
-        if rounded is not None and given is not None and is_in_place:
+        if rounded is not None and given is not None and self._has_changed(rounded, version):
             given.copy_(rounded)  # the layer has changed a copy of its input
             result = given if result is rounded else result
         if type(result) is tuple and result:  # attention also returns its weights
             return (quantize("output", result[0]), *result[1:])
         return quantize("output", result)
+
+    def _has_changed(self, values: Tensor, version: int | None) -> bool:
+        """Where changes are not counted, the layer's word is taken."""
+        if version is None:
+            return bool(getattr(self.module, "inplace", False))
+        return version != _version_of(values)
 
     def _interception(self, plan: Plan, quantize: Quantize, args: Any, kwargs: Any) -> Interception:
         functions = plan.functions or self._complete_old_plan(plan, args, kwargs)

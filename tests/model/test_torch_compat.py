@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from recipemgr.model import torch_compat
@@ -146,6 +147,40 @@ def test_hook_tables_and_their_reduce_ex():
         model(torch.ones(1))
         model.load_state_dict(layer.state_dict())
     assert calls == ["forward", "load"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_scope(reentrant):
+    scopes = [torch_compat.checkpoint_scope()]
+
+    def note(x):
+        scopes.append(torch_compat.checkpoint_scope())
+        return x + 1
+
+    with torch.inference_mode(), torch.autograd.graph.save_on_cpu():
+        note(torch.ones(1))
+    checkpoint(note, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
+    assert scopes[0] == scopes[1] != scopes[2]
+
+
+def test_function_modes():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert torch_compat.function_modes() == [mode]
+
+
+def test_tables_of_hooks_around_a_call():
+    layer = nn.Identity()
+    before = layer.register_forward_pre_hook(print)
+    after = layer.register_forward_hook(print, always_call=True)
+    assert layer._forward_pre_hooks == {before.id: print}
+    assert layer._forward_hooks_always_called == {after.id: True}
+
+
+def test_an_instances_own_apply_converts_it():
+    layer, converters = nn.Linear(1, 1), []
+    layer._apply = converters.append
+    nn.Sequential(layer).half()
+    assert converters[0](layer.weight).dtype == torch.float16
 
 
 def test_optimizer_step_depth():

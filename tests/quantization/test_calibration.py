@@ -24,10 +24,13 @@ def by_token(model):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_order_of_the_batches_changes_nothing(method):
     model, batches = Block(), [scale * Block.input(2) for scale in (0.01, 1, 1, 5)]
-    first, last = (calibrated(model, b, calibration_method=method) for b in (batches, batches[::-1]))
+    first, last = (
+        calibrated(model, b, calibration_method=method) for b in (batches, batches[::-1])
+    )
     assert_same(first.state_dict(), last.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:quantization changes")
 def test_each_method_sets_the_range_that_it_names():
     x = torch.randn(100_000, 4)
     x[0, 0], broken = 40, torch.full((1, 4), torch.nan)
@@ -45,7 +48,10 @@ def test_each_method_sets_the_range_that_it_names():
 
 
 def test_wrecked_outputs_are_warned_of_with_the_layer_to_blame():
-    model, x = nn.Sequential(*[nn.Linear(16, 16, bias=False) for _ in range(3)]), torch.randn(64, 16)
+    model, x = (
+        nn.Sequential(*[nn.Linear(16, 16, bias=False) for _ in range(3)]),
+        torch.randn(64, 16),
+    )
     model[0].weight.data[0] *= 3000
     model[1].weight.data[:, 0] = 0
     with pytest.warns(UserWarning, match=r"lose the most are 1 \(activations, \d+%\)\. .*ignore"):
@@ -62,11 +68,13 @@ def test_a_transformer_goes_by_token_only_where_one_range_fails():
     assert distance(model(x), int8(x)) < 0.03
     assert by_token(one_shot(qat(), copy.deepcopy(model))) == {"0", "2"}  # it needs no data
     with pytest.warns(UserWarning, match="lose the most are 0 "):
-        assert not by_token(calibrated(model, [x], scheme={"input_activations": {"dynamic": False}}))
+        assert not by_token(
+            calibrated(model, [x], scheme={"input_activations": {"dynamic": False}})
+        )
 
     fresh = one_shot(qat(), copy.deepcopy(model))
     fresh.load_state_dict(int8.state_dict())
-    assert_same(fresh(x), int8(x))
+    assert_same(fresh.eval()(x), int8(x))
 
 
 def test_a_massive_activation_in_the_residual_stream_harms_nothing():
@@ -76,7 +84,11 @@ def test_a_massive_activation_in_the_residual_stream_harms_nothing():
     wanted = model(**x).logits[:, 1:]
     one_shot("int8", model, calibration_dataloader=[x])
     assert distance(wanted, model(**x).logits[:, 1:]) < 0.03
-    assert {layer.bits for layer in sparsity_report(model).layers} == {8}
+    (head,) = [layer for layer in sparsity_report(model).layers if not layer.quantized]
+    assert head.name == "lm_head.weight"
+    assert "scheme_overrides" in head.note
+    named = calibrated(llama(), [x], scheme_overrides={"lm_head": "default"})
+    assert {layer.bits for layer in sparsity_report(named).layers} == {8}
 
 
 def test_a_backbone_in_eval_mode_gets_the_ranges_that_training_mode_would():

@@ -30,7 +30,9 @@ def from_state_dict():
     return model
 
 
-@pytest.mark.parametrize("opened", [from_checkpoint, from_compact_file, from_pickle, from_state_dict])
+@pytest.mark.parametrize(
+    "opened", [from_checkpoint, from_compact_file, from_pickle, from_state_dict]
+)
 def test_the_outputs_are_the_same(opened):
     x, wanted = torch.load(FILES / "input_and_output.pt")
     torch.testing.assert_close(opened().eval()(x), wanted)

@@ -44,7 +44,7 @@ class Written(nn.Module):
     def __init__(self, body):
         super().__init__()
         self.a, self.b, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2)
-        self.act, self.double = nn.SiLU(inplace=True), Doubling()
+        self.act, self.twice = nn.SiLU(inplace=True), Doubling()
         self.config, self.log, self.body = types.SimpleNamespace(alpha=1.0, calls=0), [], body
 
     def forward(self, x):
@@ -88,7 +88,7 @@ def adds_in_place_to_a_view(m, x):
 
 def drops_the_results_of_in_place_layers(m, x):
     y, z = m.a(x), m.b(x)
-    return m.act(y).sum() * 0 + m.double(z).sum() * 0 + torch.cat(tensors=[y, z], dim=0)
+    return m.act(y).sum() * 0 + m.twice(z).sum() * 0 + torch.cat(tensors=[y, z], dim=0)
 
 
 def switches_modes(m, x):
@@ -113,7 +113,11 @@ def checkpoints_a_second_call(m, x):
     return checkpoint(m.a, 50 * m.a(x), use_reentrant=False).tanh()
 
 
-CHECKPOINTING = [checkpoints_a_closure, checkpoints_a_closure_reentrantly, checkpoints_a_second_call]
+CHECKPOINTING = [
+    checkpoints_a_closure,
+    checkpoints_a_closure_reentrantly,
+    checkpoints_a_second_call,
+]
 BODIES = [
     reads_a_config,
     has_side_effects,

@@ -91,7 +91,10 @@ def test_ignore_beats_the_longest_name_which_beats_the_class():
         ({"ignore": ["re:("]}, "not a regular expression"),
         ({"scheme": {"weights": {"strategy": "token"}}}, "only activations can be dynamic"),
         ({"scheme": {"input_activations": {"group_size": 8}}}, "only weights can have"),
-        ({"scheme": {"weights": {"strategy": "tensor", "group_size": 8}}}, "needs the strategy group"),
+        (
+            {"scheme": {"weights": {"strategy": "tensor", "group_size": 8}}},
+            "needs the strategy group",
+        ),
         ({"submodules": ["nothing"]}, "submodules: 'nothing'"),
         ({"scheme_overrides": {"LSTM": None}}, "scheme_overrides: 'LSTM'"),
         ({"ignore": ["fc"], "weight_bits": 8}, "weight_bits: .*cannot be mixed"),
@@ -112,26 +115,35 @@ def test_faults_are_named_before_the_model_changes(fields, message):
 
 
 def test_patterns_name_modules_and_the_innermost_match_wins():
-    overrides = {"model.layers.0": {"weights": {"num_bits": 6}}, "re:.*up_proj": {"weights": {"num_bits": 4}}}
+    overrides = {
+        "model.layers.0": {"weights": {"num_bits": 6}},
+        "re:.*up_proj": {"weights": {"num_bits": 4}},
+    }
     on = bits(quantized(llama(), sentences(), ignore=["re:.*attn$"], scheme_overrides=overrides))
     first = {name.rpartition(".")[2]: count for name, count in on.items() if ".0." in name}
     assert [first[f"{name}_proj"] for name in ("q", "gate", "up")] == [None, 6, 4]
 
 
 def test_a_transformer_rounds_only_around_its_products():
-    assert {site.rpartition(".")[2] for site in sites(quantized(LanguageModel(), LanguageModel.input()))} == {
+    assert {
+        site.rpartition(".")[2] for site in sites(quantized(LanguageModel(), LanguageModel.input()))
+    } == {
         *(f"self_attn:input{place}" for place in ("0", "1", "2", "_of_out_proj")),
         *("linear1:input0", "linear2:input0"),
     }
     convnext = quantized(torchvision_model("convnext"), torch.randn(2, 3, 32, 32))
-    block = {site.removeprefix("features.1.0") for site in sites(convnext) if "features.1.0" in site}
+    block = {
+        site.removeprefix("features.1.0") for site in sites(convnext) if "features.1.0" in site
+    }
     assert block == {".block.0:input0", ".block.0:output", ".block.3:input0", ".block.5:input0"}
 
 
 def test_gates_are_rounded_and_what_only_feeds_the_output_is_not():
     assert sites(quantized(Gated(), torch.randn(4, 2, 3), ignore=["head"])) >= {"gate:output"}
     se = quantized(torchvision_model("efficientnet"), torch.randn(2, 3, 32, 32))
-    assert {"mul0_scale_activation", "mul1_input"} <= {site.rpartition(":")[2] for site in sites(se)}
+    assert {"mul0_scale_activation", "mul1_input"} <= {
+        site.rpartition(":")[2] for site in sites(se)
+    }
 
     class Decoding(nn.Module):
         def __init__(self):
@@ -151,7 +163,9 @@ def test_an_activation_that_blocks_share_is_rounded_by_each_block():
         def __init__(self):
             super().__init__()
             act = nn.SiLU()
-            self.a, self.b = (nn.Sequential(nn.Conv1d(n, 4, 1), FrozenBatchNorm1d(4), act) for n in (2, 4))
+            self.a, self.b = (
+                nn.Sequential(nn.Conv1d(n, 4, 1), FrozenBatchNorm1d(4), act) for n in (2, 4)
+            )
             self.head = nn.Conv1d(4, 1, 1)
 
         def forward(self, x):

@@ -155,6 +155,11 @@ def test_calibration_cycles_through_the_users_function():
     assert seen == [1, 2, 1, 2, 1]
 
 
+def test_offloaded_weights_are_refused():
+    with pytest.raises(UserError, match=r"cannot quantize .*meta device"):
+        one_shot(qat(), MLP().to("meta"))
+
+
 def test_missing_calibration_data_is_named():
     with pytest.warns(UserWarning, match="applied without data"):
         one_shot(qat(), MLP())

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from recipemgr.errors import RecipeError, nearest, raise_together, warn
+from recipemgr.model.devices import refuse_offloaded
 from recipemgr.model.layers import class_names
 from recipemgr.model.names import REGEX, without_peft, without_prefixes
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.forecast import Effect
+from recipemgr.modifiers.quantization.replaced import NormPlace, follow_replaced_norms, norm_places
 from recipemgr.quantization import control
 from recipemgr.quantization.calibration import calibrate
 from recipemgr.quantization.grid import has_seen_data
 from recipemgr.quantization.install import install, members_of, remove
 from recipemgr.quantization.policy import is_under
-from recipemgr.quantization.replaced import NormPlace, follow_replaced_norms, norm_places
 from recipemgr.report import sparsity_report
 from recipemgr.schedule.clock import reached
 
@@ -39,6 +40,8 @@ class Quantize(Action["QuantizationModifier"]):
         self._norms: list[NormPlace] = []
         self._loader = context.options.get("calibration_dataloader")
         raise_together([*self._unmatched_names(), *self._missing_inputs()])
+        if context.purpose != "structure":
+            refuse_offloaded(context.targets.prunable, "quantize")
 
     def _unmatched_names(self) -> Iterator[RecipeError]:
         spec, modules = self.spec, self.context.targets.modules

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from recipemgr.model.layers import BatchNorm, is_box_decoder, output_axis
+from recipemgr.model.layers import BatchNorm, output_axis
 from recipemgr.quantization import layers
 from recipemgr.quantization.placement.flow import Call, Flow, Reach
 from recipemgr.quantization.placement.schemes import Coverage
@@ -33,7 +33,7 @@ def place(
     """
     placement = _Placement(flow, coverage)
     calls = [(call, call.module) for call in flow.calls if call.module is not None]
-    calls = [(call, m) for call, m in calls if not is_box_decoder(m) or m in (stored or {})]
+    calls = [(call, m) for call, m in calls if not coverage.caution(m) or m in (stored or {})]
     for call, module in reversed(calls):
         placement.inputs(call, module)
     for call, module in calls:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from functools import cached_property
 
 from torch import nn
 
-from recipemgr.model.layers import class_names
 from recipemgr.model.names import adapter_modules, named_modules, without_peft
+from recipemgr.model.layers import class_names, is_box_decoder, is_linear, output_axis
 from recipemgr.quantization import layers
 from recipemgr.quantization.policy import Policy, Scheme, lineage, names_exactly
 
@@ -58,6 +59,33 @@ class Coverage:
         around = reversed(lineage(self.names[module][0]))
         norms = next((self._norms[name] for name in around if name in self._norms), Counter())
         return norms[True] >= max(1, norms[False])
+
+    def caution(self, module: nn.Module) -> str | None:
+        """Why a layer stays in float although the recipe covers it."""
+        if is_box_decoder(module):
+            return "it decodes boxes, which must stay exact"
+        if module in self._vocabulary_layers:
+            return "it scores the vocabulary; name it under scheme_overrides to quantize it"
+        return None
+
+    @cached_property
+    def _vocabulary_layers(self) -> set[nn.Module]:
+        """A language model's head, under a default scheme, and any embedding that is tied to it.
+
+        The head's input has a few huge channels, and no later layer averages its noise out.
+        """
+        tables = [module for module in self.names if isinstance(module, nn.Embedding)]
+        shapes, found = {table.weight.shape for table in tables}, set()
+        for head in filter(is_linear, self.names):
+            weight, inputs = head._parameters.get("weight"), self.layer_scheme(head).inputs
+            if weight is None or not (inputs and inputs.adaptive) or self.is_named(head):
+                continue
+            words, width = shape = weight.shape[:: -1 if output_axis(head) else 1]
+            # A layer of a numbered block may have the shape of a table of positions.
+            is_last = not any(part.isdigit() for part in self.names[head][0].split(".")[:-1])
+            if shape in shapes and words > width and is_last and self.is_in_transformer(head):
+                found |= {head, *(table for table in tables if table.weight is weight)}
+        return found
 
     def scheme(self, module: nn.Module) -> Scheme:
         """For the functions in its forward."""

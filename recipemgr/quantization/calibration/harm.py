@@ -18,6 +18,7 @@ from recipemgr.quantization.rounding import Rounding
 
 _WRECKED = 0.5  # the error of an output, relative to its float self
 _MOST_NAMED = 5
+_MOST_VALUES = 2**22
 
 
 class _Measuring(Rounding):
@@ -51,14 +52,16 @@ def _loss(exact: Tensor, rounded: Tensor, channel_axis: int) -> float:
     return max(float(share.nan_to_num().sqrt()) for share in shares)
 
 
+def _sample(output: Tensor) -> Tensor:
+    """Enough rows to judge by: a language model's logits may fill the memory."""
+    rows = torch.atleast_2d(output).flatten(0, -2)
+    rows = rows[:: 1 + rows.numel() // _MOST_VALUES].float().nan_to_num(torch.nan, 0, 0)
+    # An offset that all logits share means nothing.
+    return rows - rows.mean(1, keepdim=True) if output.dim() <= 3 and rows.shape[1] > 1 else rows
+
+
 def _error(exact: Tensor, rounded: Tensor) -> float:
-    if exact.shape != rounded.shape or not exact.is_floating_point() or exact.numel() < 2:
-        return 0.0
-    finite = exact.isfinite()
-    exact, rounded = (torch.where(finite, t.float(), 0) for t in (exact, rounded))
-    if exact.dim() <= 3 and exact.shape[-1] > 1:  # an offset that logits share means nothing
-        exact, rounded = (t - t.mean(-1, keepdim=True) for t in (exact, rounded))
-    if not exact.any():
+    if exact.shape != rounded.shape or not exact.any() or exact.isnan().any():
         return 0.0
     return float(((rounded - exact).norm() / exact.norm()).nan_to_num(torch.inf))
 
@@ -69,7 +72,8 @@ def warn_if_wrecked(model: nn.Module, args: Any, kwargs: Any) -> None:
     def outputs() -> list[Tensor]:
         given, named = map_tensors((args, kwargs), Tensor.clone)
         with torch.random.fork_rng(devices=[]):
-            return list(tensors_in(model(*given, **named)))
+            found = tensors_in(model(*given, **named))
+            return [_sample(output) for output in found if output.is_floating_point()]
 
     with suspended(model):
         exact = outputs()
