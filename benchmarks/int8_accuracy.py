@@ -136,7 +136,7 @@ def language_model(name: str, limit: float | None, folder: Path) -> None:
 
 def methods(batches: list[Batch]) -> None:
     """How far the predictions move on 32 photos, after calibrating on 32 others."""
-    for name in (*PHOTO_MODELS.values(), "mobilenetv3_large_100.ra_in1k"):
+    for name in PHOTO_MODELS.values():
         model = timm.create_model(name, pretrained=True).eval()
 
         def predictions(model: nn.Module) -> Tensor:

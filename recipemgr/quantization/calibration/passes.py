@@ -30,7 +30,7 @@ from recipemgr.quantization.grid import has_seen_data
 from recipemgr.quantization.install import quantizers
 from recipemgr.quantization.rounding import Rounding
 
-DEFAULT_METHOD: Method = "mse"
+DEFAULT_METHOD: Method = "minmax"  # it moved pretrained ResNets the least: see docs/figures.md
 
 
 class _Gathering(Rounding):

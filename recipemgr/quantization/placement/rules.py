@@ -83,7 +83,7 @@ class _Placement:
         return leads_on and module not in self.flow.obstacles and _joins_features(call)
 
     def _is_shared(self, module: nn.Module) -> bool:
-        return len(self.coverage.names[module]) > 1
+        return len(self.coverage.paths[module]) > 1
 
     def _next_fused(self, call: Call) -> Call | None:
         """The batch norm or ReLU that makes one unit with ``call``."""
@@ -137,7 +137,7 @@ class _Placement:
         plan.weights = dict.fromkeys(names, form)
         single = not self.flow.turns[module] and output_axis(module) == 0
         if fused and fused.module and fused.kind == "norm" and single and not form.per_channel:
-            plan.norm = self.coverage.names[fused.module][0]
+            plan.norm = self.coverage.paths[fused.module][0]
 
     def output(self, call: Call, module: nn.Module) -> None:
         """Round what a scheme asks for, and what an integer convolution needs behind it."""
@@ -219,7 +219,7 @@ class _Placement:
         for counter, modules in self.flow.repeats.items():
             rounding = [m for m in modules if m in self.plans and self.plans[m].sites]
             if counted := [m for m in rounding if m not in self._uncounted]:
-                self.plans[counter].repeats = [self.coverage.names[m][0] for m in counted]
+                self.plans[counter].repeats = [self.coverage.paths[m][0] for m in counted]
         for module in self.coverage.names:
             covered = self.coverage.scheme(module).inputs is not None
             if covered and module in self.flow.obstacles:

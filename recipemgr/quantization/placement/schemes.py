@@ -7,8 +7,8 @@ from functools import cached_property
 
 from torch import nn
 
-from recipemgr.model.names import adapter_modules, named_modules, without_peft
 from recipemgr.model.layers import class_names, is_box_decoder, is_linear, output_axis
+from recipemgr.model.names import adapter_modules, named_modules, without_peft
 from recipemgr.quantization import layers
 from recipemgr.quantization.policy import Policy, Scheme, lineage, names_exactly
 
@@ -17,6 +17,7 @@ class Coverage:
     def __init__(self, model: nn.Module, policy: Policy) -> None:
         self.policy = policy
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
+        self.paths: dict[nn.Module, list[str]] = defaultdict(list)  # without peft's aliases
         self._classes: dict[str, list[str]] = {}
         # Under each name: how many layers are of transformers (True), and how many batch norms.
         self._norms: dict[str, Counter[bool]] = defaultdict(Counter)
@@ -24,6 +25,7 @@ class Coverage:
         self._adapters = {modules[name] for name in adapter_modules(modules)}
         for name, module in modules.items():
             self.names[module] += dict.fromkeys([without_peft(name), name])
+            self.paths[module].append(name)
             above = self._classes[name.rpartition(".")[0]] if name else []
             self._classes[name] = [*class_names(module), *above]
             self._classes[without_peft(name)] = self._classes[name]
