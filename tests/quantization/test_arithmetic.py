@@ -62,10 +62,10 @@ def test_the_first_batch_sets_a_range_and_later_ones_move_it_by_a_hundredth():
 
 
 def test_until_a_range_is_set_activations_pass_unchanged():
-    model, x = nn.Tanh(), torch.randn(50)
-    wrapped = nn.Sequential(model, nn.Linear(50, 1))
-    Training(qat(), wrapped)
-    assert_same(model.eval()(x), x.tanh())
+    model, x = nn.Sigmoid(), torch.randn(50)
+    Training(qat(), nn.Sequential(model, nn.Linear(50, 1)))
+    assert_same(model.eval()(x), x.sigmoid())
+    assert not model.quantizer_input0.any()
 
 
 def test_a_fused_weight_per_tensor_is_even_once_the_norm_is_folded():

@@ -185,6 +185,24 @@ def test_an_activation_that_blocks_share_is_rounded_by_each_block():
     assert sites(quantized(Split(), torch.randn(4, 2, 3))) == inputs | outputs
 
 
+def test_a_sequential_that_is_only_a_list_adds_no_data_flow():
+    class Concat(nn.Module):
+        def forward(self, parts):
+            return torch.cat(parts, 1)
+
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps = nn.Sequential(nn.Conv1d(2, 2, 1), Concat(), nn.Conv1d(4, 1, 1))
+
+        def forward(self, x):
+            first, join, last = self.steps
+            return last(join([x, first(x)]))
+
+    join = quantized(Routed(), torch.randn(4, 2, 3)).steps[1]
+    assert join.quantizer_cat0_input[2] == join.quantizer_cat1_input[2] == 1
+
+
 def test_without_strict_a_name_may_match_nothing():
     assert sites(block(ignore=["nothing"], strict=False)) == BLOCK_SITES
 

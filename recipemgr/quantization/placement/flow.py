@@ -76,7 +76,7 @@ class Flow:
         self._evaluated: Counter[nn.Module] = Counter()
         self._covered: set[nn.Module] = set()
         for _, module in named_modules(model):
-            if module not in self._covered and type(module).forward is not nn.Module.forward:
+            if module not in self._covered and not self._is_mere_container(module):
                 self._survey(module, is_model=module is unwrap(model))
         self._find_features()
         self._find_reaches()
@@ -84,6 +84,12 @@ class Flow:
     def functions(self, module: nn.Module) -> Functions:
         traces = self.traces[module].items()
         return functions_in(module, [(training, found.graph) for (_, training), found in traces])
+
+    def _is_mere_container(self, module: nn.Module) -> bool:
+        """It has no ``forward``, or is a ``Sequential`` whose parent calls the layers itself."""
+        if type(module).forward is nn.Sequential.forward:
+            return any(c in self._covered and list(c.parameters()) for c in module.children())
+        return type(module).forward is nn.Module.forward
 
     def _survey(self, top: nn.Module, is_model: bool) -> None:
         self._callers, self._evaluated = defaultdict(list), Counter()

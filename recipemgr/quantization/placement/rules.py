@@ -76,6 +76,8 @@ class _Placement:
             return True
         if form.dynamic or self.coverage.is_in_transformer(module):
             return False
+        if call.is_layer and call.kind == "other" and not _follows_a_layer(call):
+            return False  # it may take anything, such as boxes or time steps
         if call.is_layer:
             # One range would have to serve all uses of an activation that blocks share.
             return call.reach > Reach.OUTPUT and not self._is_shared(module)
@@ -231,6 +233,11 @@ class _Placement:
 
 def _has_later_calls(sites: Mapping[str, Site]) -> bool:
     return any(name.rpartition(LATER_CALL)[2].isdigit() for name in sites)
+
+
+def _follows_a_layer(call: Call) -> bool:
+    source = call.inputs[0] if call.inputs else None
+    return source is not None and source.is_plain and source.kind != "unknown"
 
 
 def _joins_features(call: Call) -> bool:
