@@ -20,6 +20,7 @@ def device(request):
     """Each accelerator there is."""
     if SIMULATED:
         simulator.state.rules = request.param
+        torch.backends.mha.set_fastpath_enabled(request.param != simulator.MPS)  # as torch has it
         yield simulator.DEVICE
         return
     # Exact results, and the CPU's precision.

@@ -74,7 +74,7 @@ class _OnLogits(Distiller[DistillationModifier]):
             if key in _OVER_TOKENS:
                 student, wanted = (_without_padding(t, model, own_batch) for t in (student, wanted))
             each = _divergence(student, wanted, spec.temperature)
-            divergences.append(_mean(each, real_tokens(model, own_batch, student)))
+            divergences.append(masked_mean(each, real_tokens(model, own_batch, student)))
         if not divergences:
             raise UserError("student_outputs holds no logits to distill")
         soft_loss = spec.temperature**2 * torch.stack(divergences).mean()
@@ -105,7 +105,7 @@ def _without_padding(logits: Tensor, model: nn.Module, batch: Any) -> Tensor:
     return logits if real is None else logits.masked_fill(~real.to(logits.device), -torch.inf)
 
 
-def _mean(values: Tensor, counted: Tensor | None) -> Tensor:
+def masked_mean(values: Tensor, counted: Tensor | None) -> Tensor:
     if counted is None:
         return values.mean()
     counted = counted.to(values.device)

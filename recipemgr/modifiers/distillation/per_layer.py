@@ -15,6 +15,7 @@ from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
+from recipemgr.modifiers.distillation.logits import masked_mean, real_tokens
 from recipemgr.modifiers.distillation.projections import Projections, channels_last, output_width
 from recipemgr.modifiers.distillation.recording import Recorder
 from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, run_teacher
@@ -124,7 +125,8 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
         ):
             if mine in own and theirs in taught:
                 output = own.output(mine, batch_size=len(torch.atleast_1d(taught[theirs])))
-                errors.append(self._error(place, output, taught[theirs]).to(loss.device))
+                error = self._error(place, output, taught[theirs], inputs.get("student_inputs"))
+                errors.append(error.to(loss.device))
             elif self.spec.student_layer_names or self.spec.teacher_layer_names:
                 who, name = ("teacher", theirs) if mine in own else ("student", mine)
                 raise UserError(f"the {who}'s layer {name} {_NO_OUTPUT}")
@@ -132,7 +134,7 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
             raise UserError(f"every Conv2d and Linear layer {_NO_OUTPUT}")
         return loss + self.spec.gain * torch.stack(errors).sum()
 
-    def _error(self, place: int, own: Tensor, taught: Tensor) -> Tensor:
+    def _error(self, place: int, own: Tensor, taught: Tensor, batch: Any) -> Tensor:
         dtype = accumulation_dtype(own.dtype)
         s, t = own.to(dtype), taught.to(own.device, dtype)
         if self.spec.project_features:
@@ -147,8 +149,18 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
                 f"teacher's {self._teacher_names[place]} gives {list(taught.shape)}: "
                 f"all sizes {free}must agree"
             )
-        error = F.mse_loss(s, t)
-        return error / (t.square().mean() + self.spec.epsilon) if self.spec.normalize else error
+        real = self._real_tokens(place, batch, t)
+        error = _mean_square(s - t, real)
+        return error / (_mean_square(t, real) + self.spec.epsilon) if self.spec.normalize else error
+
+    def _real_tokens(self, place: int, batch: Any, output: Tensor) -> Tensor | None:
+        """A model's mask is its decoder's, if it has one. Its encoder has the plain one."""
+        model, path = self.context.model, self._student_names[place].split(".")
+        if "encoder" in path and isinstance(batch, Mapping):
+            return real_tokens(
+                nn.Module(), {"attention_mask": batch.get("attention_mask")}, output
+            )
+        return real_tokens(model, batch, output)
 
     def before_optimizer(self) -> None:
         super().before_optimizer()
@@ -187,6 +199,11 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
         super().load_state_dict(state)
         self._projections.load_state_dict(state.get("projections", {}))
         self._watch()
+
+
+def _mean_square(values: Tensor, real: Tensor | None) -> Tensor:
+    squares = values.square()
+    return squares.mean() if real is None else masked_mean(squares.mean(-1), real)
 
 
 _NO_OUTPUT = "gave no tensor to distill: it must run before loss_update"

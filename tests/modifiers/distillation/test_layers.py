@@ -164,3 +164,23 @@ def test_two_ranks_train_the_projections_as_one_process_does(tmp_path, monkeypat
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, _three_steps(lambda model: model, slice(None)))
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.encoder, self.head = nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, input_ids, attention_mask):
+        return self.head(self.encoder(self.tokens(input_ids)))
+
+
+def test_padding_does_not_count():
+    student = Tagger()
+    _, optimizer = attach([PerLayer()], student, Tagger())
+
+    def loss(*rows):
+        inputs = {"input_ids": torch.tensor(rows), "attention_mask": torch.tensor(rows) != 0}
+        return optimizer.loss_update(0 * student(**inputs).sum(), student_inputs=inputs)
+
+    torch.testing.assert_close(loss([1, 2, 3, 0], [4, 0, 0, 0]), loss([1, 2, 3, 4]))
