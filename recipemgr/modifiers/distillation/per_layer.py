@@ -157,9 +157,7 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
         """A model's mask is its decoder's, if it has one. Its encoder has the plain one."""
         model, path = self.context.model, self._student_names[place].split(".")
         if "encoder" in path and isinstance(batch, Mapping):
-            return real_tokens(
-                nn.Module(), {"attention_mask": batch.get("attention_mask")}, output
-            )
+            return real_tokens(nn.Module(), {"attention_mask": batch.get("attention_mask")}, output)
         return real_tokens(model, batch, output)
 
     def before_optimizer(self) -> None:
