@@ -45,5 +45,5 @@ $(OLDEST)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet uv
 	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --upgrade \
-		--editable ".[dev]"
+		--editable ".[test]"
 	touch $@
