@@ -7,6 +7,7 @@ a compact file with the recipes, the quantizers and whatever else the config can
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -239,7 +240,7 @@ def _load_weights(folder: Path, saved: SavedModel, model_class: Any, kwargs: Any
 def _quietly() -> Iterator[None]:
     """Transformers would report the quantizers and the removed layers as faults."""
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.ERROR)
+    transformers.logging.set_verbosity(logging.ERROR)
     try:
         yield
     finally:
