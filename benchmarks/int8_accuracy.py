@@ -30,7 +30,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from benchmarks.measure import parser, report
 from recipemgr import ScheduledModifierManager, export_onnx
-from recipemgr.export.runtime import Session, onnxruntime
+from recipemgr.export.runtime import Session
+from recipemgr.utils.onnx_runtime import onnxruntime
 
 Batch = dict[str, Tensor]
 
@@ -85,7 +86,7 @@ def quantize_statically(source: Path, target: Path, batches: list[Batch]) -> Non
 def quantize_dynamically(source: Path, target: Path, _: list[Batch]) -> None:
     from onnxruntime import quantization
 
-    quantization.quantize_dynamic(source, target, per_channel=True)
+    quantization.quantize_dynamic(source, target, ["MatMul", "Gemm"], per_channel=True)
 
 
 def classifier(
