@@ -19,6 +19,7 @@ BENCHMARKS = (
     "scaling",
     "startup",
     "deployment",
+    "int8_speed",
     "engine",
     "shrinking",
 )

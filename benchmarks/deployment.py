@@ -6,7 +6,6 @@ ONNX Runtime runs on one thread of the CPU. `--device` is where the models are t
 from __future__ import annotations
 
 import copy
-import logging
 import tempfile
 from collections import Counter
 from functools import partial
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import mobilenet_v2, resnet50
 
+from benchmarks.int8_speed import INT8, quantize_static
 from benchmarks.measure import Spread, interleaved, parser, ratio, report
 from benchmarks.workloads import as_if_trained, pruning
 from recipemgr import ScheduledModifierManager, export_onnx, save_compact
@@ -26,7 +26,6 @@ from recipemgr.utils.onnx_runtime import onnxruntime
 
 ROUNDS = 60
 CPU = torch.device("cpu")
-INT8 = "- !QuantizationModifier {start_epoch: 0}\n"
 FLOAT_KERNELS = ("Conv", "FusedConv", "NhwcFusedConv", "Add")
 
 
@@ -36,30 +35,13 @@ def quantized(model: nn.Module, images: Tensor) -> nn.Module:
     return model
 
 
-def quantize_with_onnxruntime(source: Path, target: Path, images: Tensor) -> None:
-    onnxruntime()
-    from onnxruntime import quantization
-
-    class Reader(quantization.CalibrationDataReader):
-        batches = iter([{"input": images.numpy()}])
-
-        def get_next(self) -> dict | None:
-            return next(self.batches, None)
-
-    logging.disable(logging.WARNING)
-    unsigned = quantization.QuantType.QUInt8
-    quantization.quantize_static(
-        source, target, Reader(), per_channel=True, activation_type=unsigned
-    )
-
-
 def speed(model: nn.Module, images: Tensor, folder: Path) -> None:
     """Without VNNI the default export avoids an overflow, which the peer's file does not."""
     image, int8 = images[:1], quantized(model, images)
     files = {name: folder / f"{name}.onnx" for name in ("float", "peer", "ours", "unguarded")}
     export_onnx(model, image, files["float"])
     export_onnx(int8, image, files["ours"])
-    quantize_with_onnxruntime(files["float"], files["peer"], images)
+    quantize_static(files["float"], files["peer"], images)
     if guarded := int8_overflows():
         export_onnx(int8, image, files["unguarded"], portable=False)
     sessions = {name: Session(path) for name, path in files.items() if path.exists()}

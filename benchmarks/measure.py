@@ -22,6 +22,7 @@ def interleaved(
     rounds: int,
     device: torch.device,
     resets: Mapping[str, Callable[[], object]] | None = None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, list[float]]:
     """Seconds of each contender in each round, after one round to warm up.
 
@@ -34,10 +35,10 @@ def interleaved(
             if resets and name in resets:
                 resets[name]()
             _synchronize(device)
-            start = time.perf_counter()
+            start = clock()
             contenders[name]()
             _synchronize(device)
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     return {name: times[1:] for name, times in seconds.items()}
 
 
