@@ -39,6 +39,14 @@ def from_all_ranks(value: T) -> list[T]:
     return values
 
 
+def broadcast_(tensors: Sequence[Tensor]) -> None:
+    """Give each tensor the value that it has on the first rank. All ranks must call."""
+    for tensor in tensors if world_size() > 1 else ():
+        packed = tensor.detach().contiguous()
+        dist.broadcast(packed, 0)
+        tensor.detach().copy_(packed)
+
+
 def is_same_everywhere(tensors: Sequence[Tensor]) -> bool:
     """Whether the ranks' copies agree, going by their sums. All ranks must call."""
     sums = [float(t.detach().float().sum()) for t in tensors if not is_sharded(t)]

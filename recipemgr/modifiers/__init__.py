@@ -5,6 +5,7 @@ from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.distillation.logits import DistillationModifier
 from recipemgr.modifiers.distillation.per_layer import PerLayerDistillationModifier
 from recipemgr.modifiers.forecast import Planned
+from recipemgr.modifiers.layerwise.pruning import SparseGPTModifier, WandaPruningModifier
 from recipemgr.modifiers.pruning.acdc import ACDCPruningModifier
 from recipemgr.modifiers.pruning.constant import ConstantPruningModifier
 from recipemgr.modifiers.pruning.custom_score import register_score
@@ -57,10 +58,12 @@ __all__ = [
     "SetLearningRateModifier",
     "SetParamModifier",
     "SetWeightDecayModifier",
+    "SparseGPTModifier",
     "SparsificationLoggingModifier",
     "StructuredPruningModifier",
     "TopKASTPruningModifier",
     "TrainableParamsModifier",
+    "WandaPruningModifier",
     "register",
     "register_score",
 ]

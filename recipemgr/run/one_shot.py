@@ -26,7 +26,9 @@ def share_calibration_data(recipe: Recipe, options: Mapping[str, Any]) -> Mappin
     A generator would be used up by its first reader, so with several its batches are kept.
     """
     batches = options.get("calibration_dataloader")
-    readers = sum("quantization" in m.kinds or m.takes_any_keyword for m in recipe.ordered)
+    readers = sum(
+        hasattr(m, "num_calibration_steps") or m.takes_any_keyword for m in recipe.ordered
+    )
     if readers > 1 and isinstance(batches, Iterator):
         return {**options, "calibration_dataloader": _Replayed(batches)}
     return options

@@ -51,7 +51,8 @@ def modifier_inputs(
     loss = nn.functional.cross_entropy
     sampler = {"data_loader_builder": gradient_samples, "loss_function": loss}
     inputs = {"example_input": example, "grad_sampler": sampler}
-    if counts := [getattr(m, "num_calibration_steps", 0) for m in manager.quantization_modifiers]:
+    readers = [m for m in manager.iter_modifiers() if hasattr(m, "num_calibration_steps")]
+    if counts := [m.written().get("num_calibration_steps") for m in readers]:
         batches = max(count or calibration_batches for count in counts)
         inputs["calibration_dataloader"] = sample(flags.seed, flags.batch_size, batches)
     return inputs

@@ -35,6 +35,8 @@ EXAMPLES = {
     "OBSPruningModifier": GRADUAL | {"num_grads": 3, "fisher_block_size": 4, "damp": 1e-3},
     "MFACPruningModifier": GRADUAL
     | {"num_grads": 3, "fisher_block_size": 16, "damp": 1e-3, "use_gradient_buffering": True},
+    "SparseGPTModifier": {"start_epoch": 1, "sparsity": 0.5},
+    "WandaPruningModifier": {"start_epoch": 1, "sparsity": 0.5, "mask_structure": "2:4"},
     "LayerPruningModifier": SPAN | {"layers": ["mix"]},
     "DistillationModifier": SPAN,
     "PerLayerDistillationModifier": SPAN,
@@ -59,6 +61,7 @@ def supplies(model):
 
     return {
         "grad_sampler": {"data_loader_builder": samples, "loss_function": F.cross_entropy},
+        "calibration_dataloader": [batch(model, 200 + i) for i in range(2)],
         "distillation_teacher": "self",
     }
 

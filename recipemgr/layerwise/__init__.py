@@ -1,0 +1,1 @@
+"""Compressing a trained model layer by layer, from calibration data."""

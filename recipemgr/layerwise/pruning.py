@@ -1,0 +1,99 @@
+"""Pruning one layer from the statistics of its inputs.
+
+Weights and masks are [outputs, inputs, kernel...]. A mask is true where a weight is kept.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from recipemgr.layerwise.statistics import Problem, Statistics
+from recipemgr.model.ranks import Shards
+from recipemgr.pruning.patterns import Pattern
+from recipemgr.pruning.scores import Saliency
+
+# ADMM's settings, chosen by the error that they left in layers of a ResNet and of a Llama.
+_PENALTY, _RELAXATION = 0.4, 1.7
+_ITERATIONS, _REFITS = 8, 2
+
+
+def choose_mask(
+    scores: Tensor, pattern: Pattern, sparsity: float, allowed: Tensor | None = None
+) -> Tensor:
+    """Prune the lowest of scores that are not negative, starting with those not ``allowed``."""
+    keep = torch.ones_like(scores, dtype=torch.uint8)
+    if allowed is not None:
+        scores = scores.where(allowed, -1.0)
+    number = pattern.units_to_prune([(scores.shape, sparsity)])
+    pattern.prune([(Saliency("a layer", scores), keep)], number, Shards(scores))
+    return keep.bool() if allowed is None else keep.bool() & allowed
+
+
+def wanda(
+    weight: Tensor,
+    statistics: Statistics,
+    pattern: Pattern,
+    sparsity: float,
+    allowed: Tensor | None = None,
+) -> Tensor:
+    """The mask by magnitude times the norm of the input (Sun et al., arXiv:2306.11695)."""
+    scores = statistics.grouped(weight).square() * statistics.squares[:, None]
+    return choose_mask(scores.view(weight.shape), pattern, sparsity, allowed)
+
+
+class Reconstruction:
+    """Prunes a layer, and fits the weights that remain so that its outputs change least.
+
+    This is SparseGPT's problem (Frantar and Alistarh, arXiv:2301.00774). It is solved by ADMM
+    (Boža, arXiv:2401.02938), which chooses the mask anew as the weights adapt, and comes nearer
+    to the optimum than the paper's single sweep. All calls of ``prune`` share one matrix inverse.
+    """
+
+    def __init__(self, weight: Tensor, statistics: Statistics, dampening: float = 0.01) -> None:
+        self._shape = weight.shape
+        self._problem = problem = Problem.of(weight, statistics, dampening)
+        penalized = problem.gram.clone()
+        penalized.diagonal(dim1=1, dim2=2).add_(_PENALTY)
+        # It is symmetric, and the transposed view is the one that lies in rows.
+        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(penalized)).mT
+        # What removing a weight costs, over its square, if the others make up for it.
+        self._costs = 1 / self._inverse.diagonal(dim1=1, dim2=2)[:, None]
+        if statistics.gains is not None:
+            self._costs = self._costs * statistics.gains.view(len(penalized), -1, 1).square()
+
+    def prune(
+        self, pattern: Pattern, sparsity: float, allowed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The new weight and its mask. Weights that are not ``allowed`` are pruned in any case."""
+        problem = self._problem
+        sparse = problem.weight
+        dual, kept = torch.zeros_like(sparse), torch.zeros_like(sparse)
+        for iteration in range(1, _ITERATIONS + 1):
+            pull = problem.drift.add(sparse - dual - problem.weight, alpha=_PENALTY)
+            free = problem.weight.baddbmm(pull, self._inverse)
+            merged = sparse.lerp(free, _RELAXATION).add_(dual)
+            # Kept weights are favoured more and more, or the mask would never settle.
+            favour = kept.mul_((iteration / _ITERATIONS) ** 2).add_(1)
+            scores = favour.mul_(self._costs).mul_(merged.square()).view(self._shape)
+            keep = choose_mask(scores, pattern, sparsity, allowed)
+            kept = keep.view(merged.shape).to(merged.dtype)
+            sparse = merged * kept
+            dual = merged.sub_(sparse)
+        fitted = refit(problem, sparse, kept, _REFITS) / problem.scales
+        return fitted.view(self._shape).where(keep, 0.0), keep
+
+
+def refit(problem: Problem, start: Tensor, kept: Tensor, iterations: int) -> Tensor:
+    """Conjugate gradients on the weights where ``kept`` is 1, for each output by itself."""
+    tiny = torch.finfo(start.dtype).tiny
+    weight, residual = start.clone(), problem.residual(start).mul_(kept)
+    direction, size = residual.clone(), residual.square().sum(-1, keepdim=True)
+    for _ in range(iterations):
+        response = (direction @ problem.gram).mul_(kept)
+        step = size / (direction * response).sum(-1, keepdim=True).clamp_min(tiny)
+        weight.addcmul_(direction, step)
+        residual.addcmul_(response, step, value=-1)
+        previous, size = size, residual.square().sum(-1, keepdim=True)
+        direction = residual.addcmul(direction, size / previous.clamp_min(tiny))
+    return weight

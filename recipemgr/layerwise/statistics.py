@@ -1,0 +1,185 @@
+"""What is known of a layer's inputs, and the least-squares problem that follows from it.
+
+A layer with the weight W is to give, on the compressed model's inputs X, what it gave on the
+dense model's inputs D. So a change C of the weight should minimize
+
+    |X (W + C)' - D W'|^2 = tr(C gram C') - 2 tr(C drift') + a constant,
+
+with gram = X'X and drift = W (D - X)' X, both as means over the rows. Every tensor here starts
+with an axis for the groups of a convolution, which are independent problems.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+_BAND = 256  # columns of the Gram matrix that are computed at once
+_ROWS = 2048  # fewer rows than this at a time would leave a wide product waiting for memory
+# Damping grows by this much times the inputs per row. Of an input that is nearly always zero it
+# is at least this share of what a typical input gets.
+_SCARCITY, _FLOOR = 0.4, 0.3
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Means over the rows of a layer's inputs.
+
+    Attributes:
+        rows: How many rows there were.
+        mean: Of each input, [groups, inputs].
+        squares: The mean square of each input.
+        peaks: The largest magnitude of each input.
+        gram: [groups, inputs, inputs], or None if only its diagonal was asked for.
+        drift: [groups, outputs, inputs], or None if the inputs were the dense model's.
+        offset: By how much the mean outputs fall short of the dense model's, [groups, outputs].
+        gains: The factor that a batch norm after the layer puts on each output, if there is one.
+    """
+
+    rows: int
+    mean: Tensor
+    squares: Tensor
+    peaks: Tensor
+    gram: Tensor | None = None
+    drift: Tensor | None = None
+    offset: Tensor | None = None
+    gains: Tensor | None = None
+
+    @classmethod
+    def without_data(cls, weight: Tensor, groups: int = 1) -> Statistics:
+        """As if all inputs were alike and unrelated, so that only magnitudes count."""
+        ones = weight.new_ones(groups, weight[0].numel())
+        return cls(0, torch.zeros_like(ones), ones, ones)
+
+    def centred(self) -> Statistics:
+        """For a layer whose mean output is corrected separately, by a bias or a batch norm."""
+        mean, gram, drift = self.mean[:, None], self.gram, self.drift
+        if gram is not None:
+            gram = gram.baddbmm(mean.mT, mean, alpha=-1)
+        if drift is not None and self.offset is not None:
+            drift = drift.baddbmm(self.offset[..., None], mean, alpha=-1)
+        return replace(self, gram=gram, drift=drift)
+
+    def bias_change(self, weight: Tensor, new: Tensor) -> Tensor:
+        """What to add to the bias, for ``new`` to give the dense model's mean outputs."""
+        change = (self.grouped(weight - new) @ self.mean[..., None]).flatten()
+        return change if self.offset is None else change + self.offset.flatten()
+
+    def grouped(self, weight: Tensor) -> Tensor:
+        """A weight [outputs, inputs, kernel...] as [groups, outputs, inputs]."""
+        return weight.reshape(len(self.mean), -1, self.mean.shape[1])
+
+    def error(self, weight: Tensor, new: Tensor) -> float:
+        """The squared change of the outputs if ``new`` replaces ``weight``, over their square."""
+        gains = 1.0 if self.gains is None else self.gains.view(len(self.mean), -1, 1)
+        old, change = self.grouped(weight) * gains, self.grouped(new - weight) * gains
+        lost, whole = (
+            (w * (w * self.squares[:, None] if self.gram is None else w @ self.gram)).sum()
+            for w in (change, old)
+        )
+        return float(lost / whole) if whole > 0 else 0.0
+
+
+class Moments:
+    """Sums over rows of inputs, from which the statistics of any weight that they feed follow.
+
+    Args:
+        groups: Into how many equal groups the columns fall.
+        with_gram: Whether to sum the Gram matrix, and not only its diagonal.
+        only_for: A weight [outputs, inputs, kernel...], if no other will be asked about. For a
+            layer with few outputs that saves most of the work on the drift.
+    """
+
+    def __init__(self, groups: int, with_gram: bool, only_for: Tensor | None = None) -> None:
+        self.rows = 0
+        self._groups, self._with_gram, self._only_for = groups, with_gram, only_for
+        self._sums: dict[str, Tensor] = {}
+        self._waiting: list[tuple[Tensor, Tensor | None]] = []
+
+    def add(self, inputs: Tensor, dense: Tensor | None = None) -> None:
+        """Add rows [row, column], and the dense model's rows for the same data if they differ."""
+        if len(inputs):
+            self.rows += len(inputs)
+            self._waiting.append((inputs, None if dense is None else dense - inputs))
+        if sum(len(rows) for rows, _ in self._waiting) >= _ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        inputs = self._by_group([rows for rows, _ in waiting])
+        sums, (groups, _, width) = self._sums, inputs.shape
+        self._total("mean", inputs.sum(1))
+        self._total("squares", inputs.square().sum(1))
+        peaks = inputs.abs().amax(1)
+        sums["peaks"] = sums.get("peaks", peaks).maximum(peaks)
+        if not self._with_gram:
+            return
+        if "gram" not in sums:
+            sums["gram"] = inputs.new_zeros(groups, width, width)
+        for start in range(0, width, _BAND):  # it is symmetric, so the upper half is enough
+            band = inputs[..., start : start + _BAND]
+            sums["gram"][:, start : start + _BAND, start:] += band.mT @ inputs[..., start:]
+        if any(gap is not None for _, gap in waiting):
+            gaps = self._by_group([torch.zeros_like(x) if g is None else g for x, g in waiting])
+            if self._only_for is not None:
+                gaps = gaps @ self._only_for.reshape(groups, -1, width).mT
+            self._total("drift", gaps.mT @ inputs)
+            self._total("offset", gaps.sum(1)[..., None])
+
+    def _by_group(self, parts: list[Tensor]) -> Tensor:
+        rows: Tensor = torch.cat(parts).unflatten(1, (self._groups, -1))
+        return rows.transpose(0, 1)
+
+    def _total(self, key: str, term: Tensor) -> None:
+        self._sums[key] = self._sums[key].add_(term) if key in self._sums else term
+
+    def statistics(self, weight: Tensor) -> Statistics:
+        self._flush()
+        means = {k: v if k == "peaks" else v / self.rows for k, v in self._sums.items()}
+        if "gram" in means:
+            upper = means["gram"].triu_()
+            means["gram"] = upper.triu(1).mT.add(upper).contiguous()
+        if "drift" in means:
+            if self._only_for is None:
+                grouped = weight.reshape(self._groups, -1, means["mean"].shape[1])
+                means |= {key: grouped @ means[key] for key in ("drift", "offset")}
+            means["offset"] = means["offset"][..., 0]
+        return Statistics(self.rows, **means)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The damped problem, with each input scaled so that ``gram`` has ones on its diagonal.
+
+    ``weight`` is scaled to match, and is [groups, outputs, inputs], as ``drift`` is.
+    """
+
+    weight: Tensor
+    gram: Tensor
+    drift: Tensor
+    scales: Tensor  # [groups, 1, inputs]
+
+    @classmethod
+    def of(cls, weight: Tensor, statistics: Statistics, dampening: float) -> Problem:
+        """Damping pulls towards ``weight``, the more so the fewer rows there are per input."""
+        squares, gram = statistics.squares, statistics.gram
+        if gram is None:
+            gram = squares.diag_embed()
+        typical = squares.mean(1, keepdim=True)
+        typical = typical.where(typical > 0, 1.0)
+        scarcity = squares.shape[1] / max(statistics.rows, 1)
+        damping = (dampening + _SCARCITY * scarcity + 1e-4) * (squares + _FLOOR * typical)
+        scales = (gram.diagonal(dim1=1, dim2=2) + damping).sqrt()[:, None]
+        scaled = (gram / scales).div_(scales.mT)
+        scaled.diagonal(dim1=1, dim2=2).fill_(1)
+        grouped = statistics.grouped(weight) * scales
+        drift = torch.zeros_like(grouped) if statistics.drift is None else statistics.drift / scales
+        return cls(grouped, scaled, drift, scales)
+
+    def residual(self, candidate: Tensor) -> Tensor:
+        """Half the negative gradient of the error at ``candidate``."""
+        return self.drift.baddbmm(self.weight - candidate, self.gram)

@@ -1,0 +1,1 @@
+"""Modifiers that compress from calibration data, without training."""

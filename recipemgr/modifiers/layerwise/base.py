@@ -1,0 +1,179 @@
+"""What the modifiers that work from calibration data share: their fields, and their one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from recipemgr.errors import RecipeError, UserError, raise_together, warn
+from recipemgr.layerwise.calibration import DEFAULT_BATCHES, Calibration, first_batches
+from recipemgr.layerwise.layers import Layer
+from recipemgr.layerwise.pipeline import walk
+from recipemgr.layerwise.statistics import Statistics
+from recipemgr.model.ranks import broadcast_, is_sharded
+from recipemgr.modifiers.action import Action, Context
+from recipemgr.modifiers.base import Modifier
+from recipemgr.modifiers.fields import Epoch, Index, Params
+from recipemgr.quantization import control
+from recipemgr.quantization.calibration import calibrate
+from recipemgr.schedule.clock import UNSET, Window, reached
+from recipemgr.utils.text import few
+
+_NEEDS_DATA = "it works from data: pass calibration_dataloader="
+
+
+class LayerwiseModifier(Modifier):
+    """The fields of every modifier that acts once, from calibration data."""
+
+    end_epoch: Epoch = UNSET
+    """Must be -1 or `start_epoch`: it acts once, and its result stays."""
+    ignore: Params | None = None
+    """Module names, class names or `re:PATTERN`, to leave as they are."""
+    num_calibration_steps: Index = DEFAULT_BATCHES
+    """The most batches of `calibration_dataloader` to use. With 0, only the weights decide."""
+
+    @model_validator(mode="after")
+    def _acts_once(self) -> Self:
+        if self.end_epoch not in (UNSET, self.window.start):
+            raise RecipeError("must be -1: it acts once, and its result stays", field="end_epoch")
+        return self
+
+    @property
+    def window(self) -> Window:
+        start = max(self.start_epoch, 0.0)
+        return Window(start, start)
+
+
+L = TypeVar("L", bound=LayerwiseModifier)
+
+
+class Step(Action[L]):
+    """One modifier's part in the pass. All that start together share that pass."""
+
+    # Within a layer, steps act in this order: smoothing, pruning, quantizing.
+    order: ClassVar[int]
+    needs_gram: ClassVar[bool] = False
+
+    layers: dict[str, Layer]
+    _has_acted = False
+
+    def enrol(self, layers: dict[str, Layer]) -> None:
+        """Check that ``layers`` can be compressed, and join the run's other steps."""
+        self.layers = layers
+        raise_together(self._obstacles())
+        _device(self.context.options)
+        self.context.layerwise.append(self)
+
+    def _obstacles(self) -> Iterator[RecipeError]:
+        context = self.context
+        for name, layer in self.layers.items():
+            if is_sharded(layer.weight):
+                yield RecipeError(
+                    f"{self.spec.tag} needs the whole model: apply it before sharding"
+                )
+            elif not layer.weight.is_floating_point():
+                yield RecipeError(f"cannot compress {name}: its type is {layer.weight.dtype}")
+            elif context.purpose == "one_shot" and not layer.weight.isfinite().all():
+                yield RecipeError(f"cannot compress {name}: it has NaN or infinite weights")
+        # A run that starts later is probably being resumed, and then needs no data.
+        epoch, start = context.clock.epoch, self.window.start
+        acts = reached(epoch, start) if context.purpose == "one_shot" else reached(start, epoch)
+        lacks_data = context.options.get("calibration_dataloader") is None
+        if (
+            acts
+            and lacks_data
+            and self.spec.num_calibration_steps
+            and context.purpose != "structure"
+        ):
+            yield RecipeError(_NEEDS_DATA, field=self.spec.tag)
+
+    def prepare(self, calibration: Calibration) -> list[Layer]:
+        """Do what must precede the pass, and say which layers are left for ``compress``."""
+        raise NotImplementedError
+
+    def compress(
+        self, layer: Layer, statistics: Statistics, dense: Tensor, weight: Tensor
+    ) -> Tensor:
+        """The layer's new weight, from the ``dense`` one and the one that earlier steps left."""
+        raise NotImplementedError
+
+    def conclude(self) -> None:
+        """Do what must follow the pass."""
+
+    def next_update(self) -> int | None:
+        return self.at([self.window.start])
+
+    def update(self, epoch: float) -> None:
+        self.one_shot()
+
+    def one_shot(self) -> None:
+        if not self._has_acted:
+            steps = [step for step in self.context.layerwise if step.window == self.window]
+            _act_together(sorted(steps, key=lambda step: step.order), self.context)
+            for step in steps:
+                step._has_acted = True
+
+    def complete(self) -> None:
+        if reached(self.context.clock.epoch, self.window.start):
+            self.one_shot()
+            self.last_update = self.window.start
+
+    def finalize(self) -> None:
+        if self.context.optimizer is not None and not self._has_acted:
+            warn(
+                f"{self.spec.tag} was to act at epoch {self.window.start:g}, but the run stopped "
+                f"at epoch {self.context.clock.epoch:g}"
+            )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._has_acted = self.last_update is not None
+
+
+def _device(options: Mapping[str, Any]) -> torch.device | None:
+    if (given := options.get("device")) is None:
+        return None
+    try:
+        return torch.empty(0, device=given).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise UserError(f"cannot compute on {given!r}: {error}", setting="device") from None
+
+
+def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
+    model, options = context.model, context.options
+    loader, function = options.get("calibration_dataloader"), options.get("calibration_function")
+    count = max(step.spec.num_calibration_steps for step in steps)
+    if count and loader is None:
+        raise RecipeError(_NEEDS_DATA, field=steps[0].spec.tag)
+    batches = first_batches(loader, count) if count and loader is not None else []
+    calibration = Calibration(model, batches, function, _device(options))
+
+    layers: dict[str, Layer] = {}
+    steps_of: dict[str, list[Step[Any]]] = {}
+    for step in steps:
+        for layer in step.prepare(calibration):
+            layers[layer.name] = layer
+            steps_of.setdefault(layer.name, []).append(step)
+
+    def visit(layer: Layer, statistics: Statistics) -> None:
+        weight = dense = layer.read(statistics.mean.device)
+        for step in steps_of[layer.name]:
+            weight = step.compress(layer, statistics, dense, weight)
+        layer.write(weight)
+        if layer.bias is not None and any(step.needs_gram for step in steps_of[layer.name]):
+            layer.bias.detach().add_(statistics.bias_change(dense, weight).to(layer.bias))
+
+    with_gram = any(step.needs_gram for step in steps)
+    if unreached := walk(calibration, list(layers.values()), visit, with_gram=with_gram):
+        names = few([layer.name for layer in unreached])
+        warn(f"no calibration batch is multiplied by {names}: these are left as they were")
+    if context.purpose == "training":  # each rank has seen other data
+        broadcast_([*model.parameters(), *model.buffers()])
+    if batches and control.is_quantized(model) and control.is_calibrated(model):
+        calibrate(model, batches, None, function)  # its ranges were those of other weights
+    for step in steps:
+        step.conclude()
