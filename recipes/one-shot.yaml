@@ -1,5 +1,6 @@
 # Prunes and quantizes a trained model with no training, from a few batches of its data.
-# Its accuracy was not measured beyond the digits: check yours.
+# Each layer of the model's body is pruned to `sparsity`, and refitted to give its dense outputs.
+# Embeddings, the stem, the head and depthwise layers stay dense, unless `params` names them.
 #
 #   manager = ScheduledModifierManager.from_yaml("one-shot")
 #   manager.apply(model, calibration_dataloader=loader)
@@ -9,13 +10,11 @@ params: __ALL_PRUNABLE__
 calibration_batches: 32
 
 pruning_modifiers:
-  - !GlobalMagnitudePruningModifier
-    params: eval(params)
-    init_sparsity: eval(sparsity)
-    final_sparsity: eval(sparsity)
+  - !SparseGPTModifier
+    targets: eval(params)
+    sparsity: eval(sparsity)
     start_epoch: 0
-    end_epoch: 0
-    update_frequency: 1
+    num_calibration_steps: eval(calibration_batches)
 
 quantization_modifiers:
   - !QuantizationModifier

@@ -87,17 +87,18 @@ def _patches(
     dilation: Sequence[int],
     sampling: Sampling,
 ) -> Tensor:
-    """A sample of a convolution's patches, as [patch, channel, kernel...]."""
-    windows = F.pad(images, [side for margin in reversed(margins) for side in margin])
+    """A sample of a convolution's patches, as [patch, channel, tap of the kernel]."""
+    sides = [side for margin in reversed(margins) for side in margin]
+    pixels = F.pad(images.movedim(1, -1), [0, 0, *sides]).contiguous()
+    windows = torch.arange(math.prod(pixels.shape[:-1])).view(pixels.shape[:-1])
     for axis, reach in enumerate(_reach(weight, dilation)):
-        windows = windows.unfold(2 + axis, reach + 1, stride[axis])[..., :: dilation[axis]]
-    windows = windows.movedim(1, 1 + len(margins))
-    places = windows.shape[: 1 + len(margins)]
-    chosen = torch.arange(math.prod(places))
-    if len(chosen) > sampling.patches:
+        windows = windows.unfold(1 + axis, reach + 1, stride[axis])[..., :: dilation[axis]]
+    taps = windows.reshape(-1, math.prod(weight.shape[2:]))  # the pixels of each patch
+    if len(taps) > sampling.patches:
         random = torch.Generator().manual_seed(sampling.seed)
-        chosen = torch.randperm(len(chosen), generator=random)[: sampling.patches].sort().values
-    return windows[torch.unravel_index(chosen.to(images.device), places)]
+        taps = taps[torch.randperm(len(taps), generator=random)[: sampling.patches]]
+    chosen = pixels.flatten(0, -2).index_select(0, taps.flatten().to(images.device))
+    return chosen.view(*taps.shape, images.shape[1]).mT
 
 
 def _batched(images: Tensor, weight: Tensor) -> Tensor:
@@ -146,7 +147,7 @@ def _transposed_convolution(
         spread[tuple(slice(None, None, step) for step in (1, 1, *steps))] = images
         margins = [(r - cut[i], r - cut[i] + extra[i]) for i, r in enumerate(_reach(weight, gaps))]
         patches = _patches(spread, weight, margins, [1] * axes, gaps, sampling)
-        return patches.flatten(2).flip(2).flatten(1)
+        return patches.flip(2).flatten(1)
 
     yield Use(weight, input, rows)
 

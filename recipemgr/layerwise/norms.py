@@ -8,12 +8,6 @@ import torch
 from torch import Tensor
 
 
-def gains_of(norm: Any) -> Tensor:
-    """The factor that a batch norm in eval mode puts on each channel."""
-    gains: Tensor = (norm.running_var.float() + norm.eps).rsqrt()
-    return gains if norm.weight is None else gains * norm.weight.detach().float().abs()
-
-
 class Correction:
     """Moves a norm's running statistics, so its outputs get their dense mean and deviation back.
 

@@ -19,7 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.inputs import READERS, Use
-from recipemgr.model.calling import device_of, map_tensors
+from recipemgr.model.calling import device_of, map_tensors, tensors_in
+
+_MOST_LENT = 1 << 30  # bytes, for a long stretch of the model with no layer to compress
 
 
 class Weights:
@@ -48,6 +50,10 @@ class Weights:
             self._homes[lent.data_ptr()] = tensor.data_ptr()
         return self._lent.get(id(tensor), tensor)
 
+    @property
+    def bytes_lent(self) -> int:
+        return sum(tensor.nbytes for tensor in self._lent.values())
+
     def recall(self) -> None:
         """Free the copies on the device, which may also be out of date."""
         self._lent.clear()
@@ -55,11 +61,16 @@ class Weights:
 
 
 class Watching(TorchFunctionMode):
-    """Calls ``before`` with each operation's uses of watched weights, by their names."""
+    """Calls ``before`` with each operation's uses of watched weights, by their names.
 
-    def __init__(self, weights: Weights, before: Callable[[dict[str, Use]], None]) -> None:
+    A pass that is ``alone`` has no use for a weight on the device once it has moved on.
+    """
+
+    def __init__(
+        self, weights: Weights, before: Callable[[dict[str, Use]], None], alone: bool = True
+    ) -> None:
         super().__init__()
-        self._weights, self._before = weights, before
+        self._weights, self._before, self._alone = weights, before, alone
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         weights, kwargs = self._weights, kwargs or {}
@@ -67,8 +78,21 @@ class Watching(TorchFunctionMode):
             named = ((weights.name_of(use.weight), use) for use in reader(*args, **kwargs))
             if uses := {name: use for name, use in named if name is not None}:
                 self._before(uses)
+            if self._alone or weights.bytes_lent > _MOST_LENT:
+                weights.recall()
         args, kwargs = weights.on_device((args, kwargs))
         return func(*args, **kwargs)
+
+
+def first_outputs(calibration: Calibration, watching: Watching | None = None) -> list[Tensor]:
+    """The float model's floating-point outputs on the first batch."""
+    found: list[Any] = []
+    hook = calibration.model.register_forward_hook(lambda _, args, output: found.append(output))
+    watching = watching or Watching(Weights(calibration, {}), lambda uses: None)
+    with hook, calibration.inference(), watching:
+        found.append(calibration.run(calibration.batches[0]))
+    floats = (tensor for tensor in tensors_in(found[0]) if tensor.is_floating_point())
+    return [tensor.float().nan_to_num(0, 0, 0) for tensor in floats]
 
 
 class _Abandoned(BaseException):
@@ -97,7 +121,11 @@ class Pass:
         self._abandoned = False
         self._may_run, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
         device = calibration.device or device_of(calibration.model)
-        contexts = [torch.no_grad(), *_like_this_thread(device), Watching(weights, self._pause)]
+        contexts = [
+            torch.no_grad(),
+            *_like_this_thread(device),
+            Watching(weights, self._pause, alone=False),
+        ]
         self._thread = threading.Thread(
             target=self._run, args=(contexts, calibration.run, batch), daemon=True
         )

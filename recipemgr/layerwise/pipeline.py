@@ -26,14 +26,14 @@ from recipemgr.errors import UserError
 from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.inputs import Sampling, Use
 from recipemgr.layerwise.layers import Layer
-from recipemgr.layerwise.norms import Correction, gains_of
+from recipemgr.layerwise.norms import Correction
 from recipemgr.layerwise.passes import Pass, Weights
 from recipemgr.layerwise.route import Route
 from recipemgr.layerwise.statistics import Moments, Statistics
-from recipemgr.model.calling import device_of
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.layers import BatchNorm
 from recipemgr.model.names import named_modules
+from recipemgr.quantization.layers import gain_of
 
 Visit = Callable[[Layer, Statistics], None]
 
@@ -100,7 +100,6 @@ class _Walk:
         model = calibration.model
         self.layers = {layer.name: layer for layer in layers}  # those still to visit
         self._calibration, self._with_gram = calibration, with_gram
-        self._device = calibration.device or device_of(model) or torch.device("cpu")
         self._modules = dict(named_modules(model))
         self._norms: dict[str, Any] = {
             f"{path}.running_mean".lstrip("."): module
@@ -178,12 +177,12 @@ class _Walk:
         if may_share and (shared := self._shared.moments_of(uses)):
             self._moments[name] = shared
             return
-        only_for = layer.read(self._device) if 2 * outputs < inputs else None
+        only_for = layer.read(uses[0].source.device) if 2 * outputs < inputs else None
         moments = self._moments.setdefault(name, Moments(layer.groups, self._with_gram, only_for))
         self._shared = _Shared(uses, moments) if may_share and only_for is None else _Shared()
         patches = math.ceil(max(_PATCHES, _PATCHES_PER_INPUT * inputs) / len(batches))
         for rows, dense in self._rows(name, batches, twins if self._with_gram else [], patches):
-            with torch.autocast(self._device.type, enabled=False):
+            with torch.autocast(rows.device.type, enabled=False):
                 moments.add(rows, dense if dense is not None and _correspond(rows, dense) else None)
 
     def _rows(
@@ -204,16 +203,17 @@ class _Walk:
         layer, moments = self.layers[name], self._moments.pop(name)
         if not moments.rows:
             return
-        with torch.autocast(self._device.type, enabled=False):
-            statistics = moments.statistics(layer.read(self._device))
+        weight = layer.read(self._calibration.device)
+        with torch.autocast(weight.device.type, enabled=False):
+            statistics = moments.statistics(weight)
             if not statistics.squares.isfinite().all():
                 raise UserError(f"the calibration data gives {name} infinite or NaN inputs")
             norm = self._norms.get(self._route.only_reader_of(name) or "")
             if norm is not None and norm.num_features == layer.shape[0]:
-                statistics = replace(statistics.centred(), gains=gains_of(norm).to(self._device))
+                statistics = replace(statistics.centred(), gains=gain_of(norm).to(weight))
             elif layer.bias is not None:
                 statistics = statistics.centred()
-            del self.layers[name], moments
+            del self.layers[name], moments, weight
             visit(layer, statistics)
 
 

@@ -31,7 +31,7 @@ class Statistics:
         rows: How many rows there were.
         mean: Of each input, [groups, inputs].
         squares: The mean square of each input.
-        peaks: The largest magnitude of each input.
+        peaks: The largest magnitude of each input, or None if there is a ``gram``.
         gram: [groups, inputs, inputs], or None if only its diagonal was asked for.
         drift: [groups, outputs, inputs], or None if the inputs were the dense model's.
         offset: By how much the mean outputs fall short of the dense model's, [groups, outputs].
@@ -41,7 +41,7 @@ class Statistics:
     rows: int
     mean: Tensor
     squares: Tensor
-    peaks: Tensor
+    peaks: Tensor | None = None
     gram: Tensor | None = None
     drift: Tensor | None = None
     offset: Tensor | None = None
@@ -51,7 +51,7 @@ class Statistics:
     def without_data(cls, weight: Tensor, groups: int = 1) -> Statistics:
         """As if all inputs were alike and unrelated, so that only magnitudes count."""
         ones = weight.new_ones(groups, weight[0].numel())
-        return cls(0, torch.zeros_like(ones), ones, ones)
+        return cls(0, torch.zeros_like(ones), ones)
 
     def centred(self) -> Statistics:
         """For a layer whose mean output is corrected separately, by a bias or a batch norm."""
@@ -113,16 +113,16 @@ class Moments:
         inputs = self._by_group([rows for rows, _ in waiting])
         sums, (groups, _, width) = self._sums, inputs.shape
         self._total("mean", inputs.sum(1))
-        self._total("squares", inputs.square().sum(1))
-        peaks = inputs.abs().amax(1)
-        sums["peaks"] = sums.get("peaks", peaks).maximum(peaks)
         if not self._with_gram:
+            self._total("squares", inputs.square().sum(1))
+            peaks = inputs.abs().amax(1)
+            sums["peaks"] = sums.get("peaks", peaks).maximum(peaks)
             return
         if "gram" not in sums:
             sums["gram"] = inputs.new_zeros(groups, width, width)
         for start in range(0, width, _BAND):  # it is symmetric, so the upper half is enough
             band = inputs[..., start : start + _BAND]
-            sums["gram"][:, start : start + _BAND, start:] += band.mT @ inputs[..., start:]
+            sums["gram"][:, start : start + _BAND, start:].baddbmm_(band.mT, inputs[..., start:])
         if any(gap is not None for _, gap in waiting):
             gaps = self._by_group([torch.zeros_like(x) if g is None else g for x, g in waiting])
             if self._only_for is not None:
@@ -142,7 +142,8 @@ class Moments:
         means = {k: v if k == "peaks" else v / self.rows for k, v in self._sums.items()}
         if "gram" in means:
             upper = means["gram"].triu_()
-            means["gram"] = upper.triu(1).mT.add(upper).contiguous()
+            means["squares"] = upper.diagonal(dim1=1, dim2=2).clone()
+            upper += upper.triu(1).mT
         if "drift" in means:
             if self._only_for is None:
                 grouped = weight.reshape(self._groups, -1, means["mean"].shape[1])

@@ -6,6 +6,8 @@ from recipemgr.modifiers.distillation.logits import DistillationModifier
 from recipemgr.modifiers.distillation.per_layer import PerLayerDistillationModifier
 from recipemgr.modifiers.forecast import Planned
 from recipemgr.modifiers.layerwise.pruning import SparseGPTModifier, WandaPruningModifier
+from recipemgr.modifiers.layerwise.quantization import GPTQModifier
+from recipemgr.modifiers.layerwise.smoothing import SmoothQuantModifier
 from recipemgr.modifiers.pruning.acdc import ACDCPruningModifier
 from recipemgr.modifiers.pruning.constant import ConstantPruningModifier
 from recipemgr.modifiers.pruning.custom_score import register_score
@@ -40,6 +42,7 @@ __all__ = [
     "DistillationModifier",
     "EpochRangeModifier",
     "GMPruningModifier",
+    "GPTQModifier",
     "GlobalMagnitudePruningModifier",
     "GradualParamModifier",
     "LayerPruningModifier",
@@ -58,6 +61,7 @@ __all__ = [
     "SetLearningRateModifier",
     "SetParamModifier",
     "SetWeightDecayModifier",
+    "SmoothQuantModifier",
     "SparseGPTModifier",
     "SparsificationLoggingModifier",
     "StructuredPruningModifier",

@@ -57,6 +57,14 @@ class Context:
     deferred: list[Callable[[], None]] = field(default_factory=list)
 
     @cached_property
+    def modifiers(self) -> list[Modifier]:
+        """All of the recipe's modifiers, in order.
+
+        :meta private:
+        """
+        return []
+
+    @cached_property
     def layerwise(self) -> list[Any]:
         """The actions that share one pass over the calibration data.
 

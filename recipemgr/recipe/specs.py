@@ -7,6 +7,7 @@ from typing import Any
 
 from recipemgr.errors import RecipeError, nearest
 from recipemgr.modifiers.base import REFUSED, REGISTRY, Modifier, Origin
+from recipemgr.recipe import untagged
 from recipemgr.recipe.parse.faults import MAX_FAULTS, Faults
 from recipemgr.recipe.parse.variables import Scope
 from recipemgr.recipe.parse.yaml_tree import BROKEN, Node, Pairs, entries
@@ -15,7 +16,7 @@ from recipemgr.recipe.parse.yaml_tree import BROKEN, Node, Pairs, entries
 def build(node: Node, scope: Scope, faults: Faults) -> Modifier | None:
     """Build the modifier, or add its faults to ``faults`` and return None."""
     spec = _spec(node, faults)
-    value = node.target.value
+    value, is_tagged = node.target.value, (node.target.tag or "").startswith("!")
     if type(value) is not Pairs and value is not None:
         faults.add(f"{node.target.tag} must be followed by its fields, as 'name: value'", node.line)
         return None
@@ -26,8 +27,11 @@ def build(node: Node, scope: Scope, faults: Faults) -> Modifier | None:
             problem = f"a stray {name} follows a comma; decimals take a point, as in 0.{name}"
             faults.add(problem, key.line, next(reversed(fields), None))
         else:
-            fields[str(name)] = scope.value(item, str(name))
-            lines.update(_lines(str(name), key, item))
+            own = str(name) if is_tagged or not spec else untagged.field_name(spec.__name__, name)
+            if own in fields:
+                faults.add(f"is another name of {own}, which is given too", key.line, str(name))
+            fields[str(own)] = scope.value(item, str(name))
+            lines.update(_lines(str(own), key, item))
     if spec is None:
         return None
     unknown = [name for name in fields if name not in spec.model_fields]
@@ -35,7 +39,7 @@ def build(node: Node, scope: Scope, faults: Faults) -> Modifier | None:
         del fields[name]
     origin = Origin(faults.file, node.line, lines)
     try:
-        modifier = spec(**fields)
+        modifier = spec(**(fields if is_tagged else untagged.translated(spec.__name__, fields)))
     except RecipeError as error:
         for found in _root_causes(error, spec, fields):
             for fault in origin.locate(found):
@@ -47,7 +51,7 @@ def build(node: Node, scope: Scope, faults: Faults) -> Modifier | None:
 
 def _spec(node: Node, faults: Faults) -> type[Modifier] | None:
     tag = node.target.tag or ""
-    name = tag.removeprefix("!")
+    name = untagged.TAGS.get(tag, tag).removeprefix("!")
     if name in REGISTRY:
         return REGISTRY[name]
     if name in REFUSED:

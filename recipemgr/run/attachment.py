@@ -205,7 +205,8 @@ def _attach_all(
     """The actions, and the effect of each that prunes."""
     actions: list[Action[Any]] = []
     faults: list[RecipeError] = []
-    for modifier in modifiers:
+    context.modifiers[:] = modifiers
+    for modifier in context.modifiers:
         try:
             actions.append(modifier.attach(context))
         except RecipeError as error:

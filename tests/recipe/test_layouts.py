@@ -81,7 +81,7 @@ def test_log_types_and_version_are_accepted():
         (CLEAN.replace("GMPruning", "Powerpropagation"), 11, "PowerpropagationModifier", None),
         (stage("a", span(0, 1)) + group(span(0, 1)), 4, "mixed with stages", None),
         (stage("a", span(0, 1)) + f"b:\n  modifers:\n  {span(1, 2)}", 6, "b.modifers", "modifiers"),
-        ("x_stage:\n  x_modifiers:\n    SparseGPTModifier: {a: 1}\n", 3, "llm-compressor", None),
+        ("x_stage:\n  x_modifiers:\n    GPTQModifier: {a: 1}\n", 3, "no such field", None),
         ("modifiers: 3\n", 1, "must hold a list", None),
         ("modifiers: []\n", 1, "no modifiers", None),
         ("epochs: 3\n", 1, "no modifiers", None),

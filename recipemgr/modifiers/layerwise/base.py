@@ -7,19 +7,23 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from pydantic import model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError, raise_together, warn
 from recipemgr.layerwise.calibration import DEFAULT_BATCHES, Calibration, first_batches
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
+from recipemgr.model.devices import refuse_offloaded
 from recipemgr.model.ranks import broadcast_, is_sharded
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.fields import Epoch, Index, Params
-from recipemgr.quantization import control
+from recipemgr.modifiers.quantization.modifier import QuantizationModifier
 from recipemgr.quantization.calibration import calibrate
+from recipemgr.quantization.forward import Quantizer
+from recipemgr.quantization.grid import has_seen_data
+from recipemgr.quantization.install import quantizers
 from recipemgr.schedule.clock import UNSET, Window, reached
 from recipemgr.utils.text import few
 
@@ -64,6 +68,8 @@ class Step(Action[L]):
     def enrol(self, layers: dict[str, Layer]) -> None:
         """Check that ``layers`` can be compressed, and join the run's other steps."""
         self.layers = layers
+        if self.context.purpose != "structure":
+            refuse_offloaded({name: layer.weight for name, layer in layers.items()}, "compress")
         raise_together(self._obstacles())
         _device(self.context.options)
         self.context.layerwise.append(self)
@@ -143,6 +149,10 @@ def _device(options: Mapping[str, Any]) -> torch.device | None:
         raise UserError(f"cannot compute on {given!r}: {error}", setting="device") from None
 
 
+def _quantizers_on(model: nn.Module) -> list[Quantizer]:
+    return [quantizer for _, quantizer in quantizers(model) if quantizer.active]
+
+
 def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
     model, options = context.model, context.options
     loader, function = options.get("calibration_dataloader"), options.get("calibration_function")
@@ -151,6 +161,10 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
         raise RecipeError(_NEEDS_DATA, field=steps[0].spec.tag)
     batches = first_batches(loader, count) if count and loader is not None else []
     calibration = Calibration(model, batches, function, _device(options))
+
+    # Ranges that were observed will be out of date, and a step's own quantizers have none yet.
+    ranges = (observed for q in _quantizers_on(model) for observed in q.ranges().values())
+    calibrates = any(map(has_seen_data, ranges)) or any(s.structural for s in steps)
 
     layers: dict[str, Layer] = {}
     steps_of: dict[str, list[Step[Any]]] = {}
@@ -173,7 +187,10 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
         warn(f"no calibration batch is multiplied by {names}: these are left as they were")
     if context.purpose == "training":  # each rank has seen other data
         broadcast_([*model.parameters(), *model.buffers()])
-    if batches and control.is_quantized(model) and control.is_calibrated(model):
-        calibrate(model, batches, None, function)  # its ranges were those of other weights
+    if batches and calibrates and any(q.setup.plan.range_keys() for q in _quantizers_on(model)):
+        methods = [
+            m.calibration_method for m in context.modifiers if isinstance(m, QuantizationModifier)
+        ]
+        calibrate(model, batches, None, function, *methods[-1:])
     for step in steps:
         step.conclude()

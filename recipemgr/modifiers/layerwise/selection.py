@@ -19,7 +19,7 @@ class Selection:
     """Resolves entries that name modules, their classes or their weights.
 
     An entry stands for all layers within what it names. Of the layers outside the model's body,
-    it takes only those that it names themselves.
+    it takes only those that it names themselves, unless it has no others.
     """
 
     def __init__(self, targets: Targets, ignore: Sequence[str] | None) -> None:
@@ -28,12 +28,12 @@ class Selection:
         self._ignored = {name for entry in ignore or () for name in self._within(entry, "ignore")}
 
     def layers(self, entry: str) -> dict[str, Layer]:
-        within, named = self._within(entry, "targets"), self.named(entry)
-        return {
-            name: layer
-            for name, layer in self._every.items()
-            if name in within - self._ignored and (name in self._body or name in named)
-        }
+        within = self._within(entry, "targets")
+        wanted = within & (self._body.keys() | self.named(entry))
+        if not wanted and entry not in (ALL, ALL_PRUNABLE):
+            wanted = within
+        wanted -= self._ignored
+        return {n: layer for n, layer in self._every.items() if n in wanted}
 
     def named(self, entry: str) -> set[str]:
         """The weights that ``entry`` names themselves, or whose very module it names."""
@@ -74,12 +74,12 @@ class Selection:
         inside = {id(param) for module in modules for param in module.parameters()}
         return {*params, *(name for name, p in targets.parameters.items() if id(p) in inside)}
 
-    def check(self, entries: Iterable[str]) -> None:
+    def check(self, entries: Iterable[str], field: str = "targets") -> None:
         """Raise one error for all entries that match nothing."""
         faults = []
         for entry in entries:
             try:
-                self._within(entry, "targets")
+                self._within(entry, field)
             except RecipeError as fault:
                 faults.append(fault)
         raise_together(faults)

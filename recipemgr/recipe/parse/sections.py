@@ -65,6 +65,7 @@ def _as_stage(node: Node, faults: Faults) -> dict[object, tuple[Node, Node]] | N
 
 
 def _group(node: Node, name: str, faults: Faults) -> list[Node]:
+    """Its modifiers. One that is written as ``Name: fields`` gets that name as a tag with no !."""
     value = node.target.value
     if node.target.tag:
         return [node]
@@ -74,12 +75,9 @@ def _group(node: Node, name: str, faults: Faults) -> list[Node]:
                 _untagged(item, name, faults)
         return [item for item in value if item.target.tag]
     if type(value) is Pairs and _first_word(node).endswith("Modifier"):
-        problem = (
-            f"the untagged form '{_first_word(node)}: ...' belongs to a later engine, now "
-            "llm-compressor; recipemgr reads lists of modifiers written as '- !Tag'"
-        )
-        faults.add(problem, node.line, name)
-    elif value is not None and value is not BROKEN:
+        pairs = entries(node, faults).items()
+        return [Node(own.target.value, key.line, str(tag)) for tag, (key, own) in pairs]
+    if value is not None and value is not BROKEN:
         problem = f"a key that contains {GROUP!r} must hold a list of them, each opened by '- !Tag'"
         faults.add(problem, node.line, name)
     return []

@@ -149,7 +149,7 @@ def _after_the_run(recipe: Recipe) -> _Findings:
             yield finding(modifier, "end_epoch", f"{modifier.tag} ends at {window.end:g}, {longer}")
         elif not reached(stated, window.start):
             yield finding(modifier, "start_epoch", f"{modifier.tag} starts {beyond}")
-        elif "quantization" in modifier.kinds and 0 < stated == length == window.start:
+        elif "quantization" in modifier.kinds and 0 < stated == length == window.start < window.end:
             problem = "quantization starts as the run ends, so no step trains with it"
             yield finding(modifier, "start_epoch", problem)
         for field, epoch in other_epochs(modifier):

@@ -37,6 +37,8 @@ EXAMPLES = {
     | {"num_grads": 3, "fisher_block_size": 16, "damp": 1e-3, "use_gradient_buffering": True},
     "SparseGPTModifier": {"start_epoch": 1, "sparsity": 0.5},
     "WandaPruningModifier": {"start_epoch": 1, "sparsity": 0.5, "mask_structure": "2:4"},
+    "GPTQModifier": {"start_epoch": 1, "scheme": {"weights": {"num_bits": 4, "group_size": 4}}},
+    "SmoothQuantModifier": {"start_epoch": 1, "mappings": [[["mix"], "bn"]]},
     "LayerPruningModifier": SPAN | {"layers": ["mix"]},
     "DistillationModifier": SPAN,
     "PerLayerDistillationModifier": SPAN,

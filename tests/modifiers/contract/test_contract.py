@@ -134,7 +134,7 @@ def test_finalize_leaves_nothing_behind(tag, stop):
     run.manager.finalize(run.model)
     model, plain = run.model, fresh_model(0)
 
-    quantized = tag == "QuantizationModifier" and stop > STOPS["start"]
+    quantized = tag in ("QuantizationModifier", "GPTQModifier") and stop > STOPS["start"]
     if not quantized:
         assert hooks(*model.modules()) == []
         plain.load_state_dict(model.state_dict())

@@ -11,7 +11,7 @@ from torch import nn
 from recipemgr.modifiers import register_score
 from tests.modifiers.pruning.common import FIELDS, masks, method, sampler
 from tests.run import ranks
-from tests.toys import MLP, Training, assert_same, batch, pruning, snapshot
+from tests.toys import MLP, Training, assert_same, batch, entry, pruning, snapshot
 
 
 def own_half(model, number):
@@ -52,9 +52,22 @@ def score_that_differs_by_rank(folder):
     on_halves(pruning("Noisy"))
 
 
+def calibration_that_differs_by_rank(folder):
+    recipe = entry("SparseGPTModifier", sparsity=0.5) + entry("GPTQModifier", scheme="W4A16")
+    model = nn.parallel.DistributedDataParallel(MLP())
+    run = Training(recipe, model, calibration_dataloader=[own_half(model.module, 100)])
+    for step in range(2):
+        run.optimizer.zero_grad()
+        x, y = own_half(model.module, step)
+        F.cross_entropy(model(x), y).backward()
+        run.optimizer.step()
+    assert_same(*ranks.of_all_ranks([model.state_dict(), masks(run)]))
+
+
 CHECKS = {name: partial(like_one_process, method(name)) for name in FIELDS} | {
     "buffered": partial(like_one_process, method("MFAC", use_gradient_buffering=True)),
     "own score": score_that_differs_by_rank,
+    "calibration": calibration_that_differs_by_rank,
 }
 
 

@@ -1,0 +1,13 @@
+# Prunes a language model's blocks to 2:4 with no training. Sparse tensor cores can use that
+# pattern. A small model loses much by it, and should be fine-tuned afterwards.
+#
+#   manager = ScheduledModifierManager.from_yaml("llm-2-4")
+#   manager.apply(model, calibration_dataloader=batches)
+
+calibration_batches: 128
+
+pruning_modifiers:
+  - !SparseGPTModifier
+    sparsity: 0.5
+    mask_structure: "2:4"
+    num_calibration_steps: eval(calibration_batches)
