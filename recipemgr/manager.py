@@ -33,6 +33,7 @@ T = TypeVar("T")
 _OPTIONS = (
     "calibration_dataloader",
     "calibration_function",
+    "device",
     "distillation_teacher",
     "example_input",
     "grad_sampler",
@@ -55,8 +56,10 @@ class ScheduledModifierManager:
     after it. Some modifiers need inputs, given as keywords of ``modify``, ``initialize`` or
     ``apply``:
 
-    - ``calibration_dataloader``: the batches that set the activation ranges of quantization.
+    - ``calibration_dataloader``: the batches that set the activation ranges of quantization,
+      and that the methods without training fit each layer to.
     - ``calibration_function``: called as ``function(batch, module=model)`` to run such a batch.
+    - ``device``: where those methods compute, layer by layer, if not where the model is.
     - ``distillation_teacher``: the teacher model, ``"self"`` or ``"disable"``.
     - ``example_input``: traces the model, to find which channels are pruned together.
     - ``grad_sampler``: the data and loss of the pruners that sample gradients.

@@ -34,7 +34,7 @@ class Correction:
         means = (batch_means * shares).sum(0)
         variances = ((batch_variances + (batch_means - means).square()) * shares).sum(0)
         mean, variance = norm.running_mean.to(means), norm.running_var.to(means) + norm.eps
-        now, dense = variances + variance / rows  # one row's worth of prior keeps the ratio finite
+        now, dense = variances + variances[1] / rows + norm.eps  # so that no ratio is extreme
         corrected = (variance * now / dense).clamp_min(norm.eps)
         norm.running_mean.copy_(means[0] - (means[1] - mean) * (corrected / variance).sqrt())
         norm.running_var.copy_(corrected - norm.eps)

@@ -20,7 +20,7 @@ _BAND = 256  # columns of the Gram matrix that are computed at once
 _ROWS = 2048  # fewer rows than this at a time would leave a wide product waiting for memory
 # Damping grows by this much times the inputs per row. Of an input that is nearly always zero it
 # is at least this share of what a typical input gets.
-_SCARCITY, _FLOOR = 0.4, 0.3
+_SCARCITY, _FLOOR = 0.6, 1.0
 
 
 @dataclass(frozen=True)

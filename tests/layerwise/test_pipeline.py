@@ -56,7 +56,8 @@ def test_the_gram_matrix_predicts_the_error_of_any_weight(module, shape):
 def test_a_layer_sees_the_compressed_inputs_and_the_dense_outputs(outputs):
     model = nn.Sequential(nn.Linear(8, 12), nn.ReLU(), nn.Linear(12, outputs, bias=False))
     dense, x = copy.deepcopy(model), correlated(3000, 8)
-    found = statistics_of(model, list(x.split(700)), halve)["2.weight"]
+    found = statistics_of(model, list(x.split(700)), lambda own: own.write(own.read() + 0.03))
+    found = found["2.weight"]
     inputs, gaps = model[:2](x), dense(x) - dense[2](model[:2](x))
     assert_close(found.gram[0], inputs.T @ inputs / len(x))
     assert_close(found.drift[0], gaps.T @ inputs / len(x))

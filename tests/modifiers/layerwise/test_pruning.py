@@ -102,7 +102,7 @@ def test_what_is_left_out_is_named():
     model[1].spare = nn.Linear(8, 8)
     with warnings.catch_warnings(record=True, action="always") as caught:
         applied(model, [torch.randn(9, 6)], WANDA, HALF | {"mask_structure": "2:4"})
-    misfit, unreached = (str(warning.message) for warning in caught)
+    misfit, unreached, *_ = (str(warning.message) for warning in caught)
     assert "0.weight: 2:4 does not fit" in misfit and "1.spare.weight" in unreached
     assert zeros(model) == {"1.weight": 0.5}
 

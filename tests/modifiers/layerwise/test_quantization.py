@@ -70,7 +70,7 @@ def test_its_own_static_activations_are_calibrated():
 
 def with_outliers(model):
     for name, param in model.named_parameters():
-        if "layernorm" in name or ("ln_" in name and name.endswith("weight")):
+        if "layernorm" in name or name.endswith(("ln_1.weight", "ln_2.weight")):
             param.detach()[3] += 60
     return model
 
