@@ -25,7 +25,11 @@ FAMILIES = {
         "To see what `SparsificationLoggingModifier` logs, call "
         "`logging.basicConfig(level=logging.INFO)`.",
     ),
-    "pruning": ("Pruning", "See [methods](methods.md) and [shrinking](shrinking.md)."),
+    "pruning": (
+        "Pruning",
+        "See [methods](methods.md), [shrinking](shrinking.md) and "
+        "[pruning without training](without-training.md).",
+    ),
     "distillation": ("Distillation", "See [distillation](distillation.md)."),
     "quantization": ("Quantization", "See [quantization](quantization.md)."),
 }

@@ -18,8 +18,8 @@ from recipemgr.model.calling import (
     call_model,
     device_of,
     evaluating,
+    map_tensors,
     split_batch,
-    to_device,
 )
 from recipemgr.model.torch_compat import force_eager
 from recipemgr.quantization.control import suspended
@@ -42,10 +42,11 @@ class Calibration:
     device: torch.device | None = None
 
     def run(self, batch: Any) -> Any:
+        """Run a copy of it, as a model may change its inputs in place."""
         if self.function is not None:
-            return self.function(batch, module=self.model)
-        inputs, _ = split_batch(self.model, batch)
-        return call_model(self.model, to_device(inputs, self.device or device_of(self.model)))
+            return self.function(map_tensors(batch, Tensor.clone), module=self.model)
+        inputs, device = split_batch(self.model, batch)[0], self.device or device_of(self.model)
+        return call_model(self.model, map_tensors(inputs, lambda t: t.to(device, copy=True)))
 
     def tokens(self, batch: Any) -> list[Tensor]:
         """The batch's masks [batch, length] that are false at padding, if it has any padding."""

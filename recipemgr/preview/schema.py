@@ -52,7 +52,11 @@ def recipe_schema() -> Schema:
                 "properties": {METADATA: metadata},
                 "patternProperties": {GROUP: _ref("group")},
             },
-            "group": {"type": ["array", "null"], "items": _ref("modifier")},
+            "group": {
+                "type": ["array", "object", "null"],
+                "items": _ref("modifier"),
+                "propertyNames": {"pattern": "Modifier$"},  # as SparseML's one-shot recipes have it
+            },
             "modifier": {"anyOf": [_ref(tag) for tag in sorted(REGISTRY)]},
             "eval": {"type": "string", "pattern": r"^eval\([\s\S]*\)\s*$"},
             # Quoted, or like 1e-3, which YAML 1.1 takes for a string.

@@ -77,7 +77,7 @@ class Recipe:
     def changes(self) -> dict[str, tuple[float, float]]:
         """The first and last epoch of ``pruning`` and of ``quantizing``, if the recipe has any."""
         spans = {
-            "pruning": [(m.start_epoch, m.end_epoch) for m in self.of_kind("pruning")],
+            "pruning": [(m.start_epoch, _last_epoch(m)) for m in self.of_kind("pruning")],
             "quantizing": [(m.start_epoch, m.start_epoch) for m in self.of_kind("quantization")],
         }
         return {
@@ -120,6 +120,11 @@ def as_metadata(given: Any) -> Mapping[str, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise RecipeError(f"must be a mapping, not {given!r:.60}", field="metadata")
     return given or {}
+
+
+def _last_epoch(modifier: Modifier) -> float:
+    acts_once = modifier.window.end == modifier.window.start
+    return max(modifier.start_epoch, modifier.end_epoch) if acts_once else modifier.end_epoch
 
 
 def _ends(modifiers: Iterable[Modifier]) -> list[float]:

@@ -136,7 +136,8 @@ def test_no_tag_needs_data_to_be_checked(tag):
     found = review(example(tag), model=ConvNet())
     assert not found.faults
     assert bool(found.effects.shares[0].tensors) == bool(
-        {"params", "layers", "freeze_bn_stats_epoch"} & EXAMPLES[tag].keys()
+        {"params", "layers", "freeze_bn_stats_epoch", "sparsity", "scheme", "mappings"}
+        & EXAMPLES[tag].keys()
     )
 
 

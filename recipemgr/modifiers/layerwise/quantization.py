@@ -157,11 +157,8 @@ class _QuantizeAndRound(_Round):
             for name, layer in self._layers_in(group.targets or self._entries).items():
                 if within is None or name in within:
                     layers[name], schemes[layer.path] = layer, group.translated()
-        spec = QuantizationModifier(
-            start_epoch=self.spec.start_epoch,
-            scheme=ConfigGroup().translated(),
-            scheme_overrides=schemes,
-        )
+        fields: dict[str, Any] = {"scheme": ConfigGroup().translated(), "scheme_overrides": schemes}
+        spec = QuantizationModifier(start_epoch=self.spec.start_epoch, **fields)
         self._quantize = Quantize(spec, self.context)
         return layers, spec
 

@@ -40,8 +40,7 @@ class SmoothQuantModifier(LayerwiseModifier):
     smoothing_strength: Fraction = 0.5
     """How much of the outliers moves into the weights: 1 makes all activations' peaks equal."""
     mappings: tuple[tuple[Params, Name], ...] | None = None
-    """Pairs of the layers to multiply and the module to divide. By default, every layer norm
-    that only layers of the model's body read."""
+    """Pairs of the layers to multiply and the module to divide. By default they are found."""
     num_calibration_steps: Count = DEFAULT_BATCHES
     """The most batches of `calibration_dataloader` to use."""
 

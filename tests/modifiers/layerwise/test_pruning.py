@@ -25,8 +25,8 @@ HALF = {"sparsity": 0.5}
 )
 def test_a_transformers_body_gets_2_4_along_its_inputs(tag, build, block, count):
     model = applied(build(), texts(), tag, HALF | {"mask_structure": "2:4"})
-    assert len(pruned := zeros(model)) == count
-    for name in pruned:
+    assert len(zeros(model)) == count
+    for name in zeros(model):
         weight = model.get_parameter(name)
         rows = weight.T if build is gpt2 else weight
         assert name.startswith(block) and "emb" not in name

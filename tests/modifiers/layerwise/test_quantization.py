@@ -97,7 +97,7 @@ def test_smoothing_never_changes_what_a_residual_stream_carries():
     model = bert()
     before = copy.deepcopy(model.bert.encoder.layer[0].state_dict())
     mappings = [[["re:.*intermediate.dense"], "re:.*attention.output.LayerNorm"]]
-    with pytest.raises(RecipeError, match="mappings: dividing .* changes the model's outputs"):
+    with pytest.raises(RecipeError, match=r"mappings: dividing .* changes the model's outputs"):
         applied(model, texts(), SMOOTH, {"mappings": mappings})
     applied(model, texts(), SMOOTH, {"smoothing_strength": 0.5})
     assert_close(model.bert.encoder.layer[0].state_dict(), before, rtol=0, atol=0)
