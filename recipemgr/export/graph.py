@@ -12,7 +12,15 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from recipemgr.export.failures import AxisError, ExportError
-from recipemgr.export.graph_edits import attribute
+from recipemgr.export.graph_edits import (
+    attribute,
+    before,
+    constant,
+    made_by,
+    operand,
+    replace,
+    sole_user,
+)
 from recipemgr.export.int8 import folding, roundings, transposed
 from recipemgr.export.int8.lowering import Storage, lower
 from recipemgr.export.markers import ACTIVATION, DOMAIN, WEIGHT, Markers
@@ -38,12 +46,25 @@ def arranged(model: ir.Model, marks: Markers) -> Markers:
     for node in graph:
         if node.op_type == WEIGHT:
             node.resize_inputs(0)  # the float weight gives up its name
+        elif node.op_type == "Mul":
+            _reorder_gelu(node)
     passes.RemoveUnusedNodesPass()(model)
     folding.fold(graph, marks)
     if not marks.tensorrt:
         transposed.to_convolutions(graph, marks)
     roundings.arrange(graph, marks)
     return marks
+
+
+def _reorder_gelu(node: ir.Node) -> None:
+    """ONNX Runtime makes one kernel of ``x * (erf + 1) * 0.5``, but not in torch's order."""
+    halving = made_by(operand(node, 1), "Mul")
+    if halving is None or sole_user(operand(node, 1)) is not node:
+        return
+    half, total = operand(halving), made_by(operand(halving, 1), "Add")
+    if total and made_by(operand(total), "Erf") and constant(half) is not None:
+        product = before(node, "Mul", operand(node), total.outputs[0])
+        replace(node, before(node, "Mul", product, half))
 
 
 def write_reference(model: ir.Model, marks: Markers, storage: Storage, path: Path) -> Reference:

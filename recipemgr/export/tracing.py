@@ -131,7 +131,7 @@ class _NoValueReads(TorchFunctionMode):
             _refuse_unless_from_torch()
         result = func(*args, **(kwargs or {}))
         # While tracing, sizes are tensors too.
-        is_size = name in ("size", "numel") or isinstance(result, torch.Size)
+        is_size = name in ("size", "numel", "__len__") or isinstance(result, torch.Size)
         if depends and not is_size and not name.startswith("new_") and not name.endswith("_like"):
             changed = args[0] if name == "__setitem__" else result
             self._dependent.update(dict.fromkeys(tensors_in(changed)))

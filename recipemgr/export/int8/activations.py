@@ -71,17 +71,26 @@ def _dynamic(mark: ir.Node, rounding: Rounding) -> Codes:
         high, depth = before(mark, "Relu", high), before(mark, "Relu", depth)
         span, steps = before(mark, "Add", high, depth), 2 * half - 1
     factor = before(mark, "Max", before(mark, "Div", span, float(steps)), EPSILON)
-    values = before(mark, "Div", values, factor)
     one = stored(mark, "unit_scale", torch.tensor(1.0))
     if rounding.symmetric:
         zero = stored(mark, "middle_zero_point", torch.tensor(half, dtype=torch.uint8))
-        return Codes(before(mark, "QuantizeLinear", values, one, zero), one, zero, rounding, factor)
+        return Codes(_by_row(mark, factor, zero), one, zero, rounding, factor)
+    values = before(mark, "Div", values, factor)
     offset = before(mark, "Round", before(mark, "Div", depth, factor))
     shifted = before(mark, "Add", before(mark, "Round", values), offset)
     steps_from_zero = before(mark, "Clip", shifted, 0.0, float(steps))
     zero = before(mark, "Cast", offset, to=ir.DataType.UINT8)
     codes = before(mark, "Cast", steps_from_zero, to=ir.DataType.UINT8)
     return Codes(codes, one, zero, rounding, factor)
+
+
+def _by_row(mark: ir.Node, factor: ir.Value, zero: ir.Value) -> ir.Value:
+    """Divide and round in one pass. QuantizeLinear takes its scales along a single axis."""
+    scales = before(mark, "Reshape", factor, [-1])
+    zeros = before(mark, "Expand", zero, before(mark, "Shape", scales))
+    rows = before(mark, "Flatten", operand(mark), axis=-1)
+    codes = before(mark, "QuantizeLinear", rows, scales, zeros, axis=0)
+    return before(mark, "Reshape", codes, before(mark, "Shape", operand(mark)))
 
 
 def _extreme(mark: ir.Node, op_type: str, per_token: bool) -> ir.Value:
