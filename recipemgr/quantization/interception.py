@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -34,7 +35,8 @@ class Interception(TorchFunctionMode):
         self._depth -= 1
         if self._depth == 0:
             for path, known in self._children:
-                if known is child:
+                # Where a model shares a module, torch.export calls proxies of its children.
+                if known is child or (is_exporting() and vars(known) is vars(child)):
                     self._position.child = path
                     break
 

@@ -35,6 +35,21 @@ def test_smooth_activations_and_gates(path):
     assert found["QuantizeLinear"] == 1
 
 
+def test_a_yolo_block_with_one_activation_for_all_its_layers(path):
+    class Stage(nn.Module):
+        def __init__(self):
+            super().__init__()
+            shared, widths = nn.SiLU(), [(3, 8), (4, 4), (12, 4)]
+            layers = (nn.Sequential(nn.Conv2d(*pair, 1), shared) for pair in widths)
+            self.split, self.inner, self.join = layers
+
+        def forward(self, x):
+            parts = list(self.split(x).chunk(2, 1))
+            return self.join(torch.cat([*parts, self.inner(parts[1])], 1))
+
+    assert not FLOAT_LAYERS & kernels(nn.Sequential(Stage()), Block.input(), path).keys()
+
+
 def test_layer_scales_and_frozen_norms_are_folded(path):
     class Scaled(nn.Module):
         def __init__(self):
