@@ -14,28 +14,22 @@ from recipemgr.engine.graph.shapes import Facts, TensorType
 from recipemgr.engine.kernels.views import ceil_div
 from recipemgr.engine.lowering import RULES, elementwise
 
-_LARGEST_STORED = 2**21  # bytes of a piece's largest tensor
+_LARGEST_STORED = 2**21  # the bytes that a piece's largest tensor should take at most
 _SMALLEST_SHARE = 2**20  # less than this for each thread is not worth waking it
 _NORMS = ("Softmax", "LayerNormalization", "RMSNormalization")
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _BROADCASTING = (*elementwise.RULES, *_NORMS, "Expand", "Gemm", "MatMul", "MatMulInteger")
+# The pieces may differ in the shape that these are given.
 _TAKE_A_SHAPE = ("Reshape", "Expand", "Resize")
 
 
 def pieces(whole: Facts, threads: int) -> list[Facts]:
-    """The facts of each piece of the batch, in order. Pieces of one size share theirs."""
+    """The facts of each piece of the batch, in order. Pieces of one size share one object."""
     sizes = {tensor.shape[:1] for tensor in whole.inputs.values()}
     if len(sizes) != 1 or sizes <= {(), (0,), (1,)} or not all(map(whole.is_typed, whole.nodes)):
         return [whole]
     ((batch,),) = sizes
-    largest = max(
-        (whole.types[node.inputs[0]].size for node in whole.nodes if _stores(node)), default=0
-    )
-    largest *= 1 if whole.graph.quantized else 4
-    count = ceil_div(largest, _LARGEST_STORED)
-    if largest >= threads * _SMALLEST_SHARE:
-        count = ceil_div(count, threads) * threads
-    count = min(count, batch)
+    count = min(_wanted_pieces(whole, threads), batch)
     if count < 2:
         return [whole]
     counts = [len(part) for part in np.array_split(range(batch), count)]
@@ -44,7 +38,17 @@ def pieces(whole: Facts, threads: int) -> list[Facts]:
     return [by_size[size] for size in counts] if is_exact else [whole]
 
 
-def _stores(node: Node) -> bool:
+def _wanted_pieces(whole: Facts, threads: int) -> int:
+    """Enough for each piece to stay in the caches, and a whole number for each thread."""
+    stored = (whole.types[node.inputs[0]] for node in whole.nodes if _reads_from_memory(node))
+    largest = max((tensor.size for tensor in stored), default=0)
+    largest *= 1 if whole.graph.quantized else 4
+    count = ceil_div(largest, _LARGEST_STORED)
+    return ceil_div(count, threads) * threads if largest >= threads * _SMALLEST_SHARE else count
+
+
+def _reads_from_memory(node: Node) -> bool:
+    """Whether its input is stored. Those of other nodes are mostly fused away."""
     return node.op.startswith(("Conv", "Gemm", "MatMul")) or node.op.endswith("Pool")
 
 

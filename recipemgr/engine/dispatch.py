@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from recipemgr.engine.graph.shapes import Facts, TensorType
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.memory import Workspaces
 from recipemgr.engine.plans import Plan, Planner, whole_file
-from recipemgr.engine.programs import ShapeMismatch, together
+from recipemgr.engine.programs import ShapeMismatch, run_on_threads
 from recipemgr.engine.regions import run_session
 from recipemgr.errors import warn
 from recipemgr.utils.onnx_runtime import open_session
@@ -25,21 +26,36 @@ CACHED_SHAPES = 64
 
 
 class Route(NamedTuple):
-    """A plan for each piece of the batch, with its images; and how many threads take pieces."""
+    """How a call at one set of input shapes runs.
+
+    Attributes:
+        pieces: For each piece of the batch, its plan and the images that it takes.
+        threads: How many pieces run at once.
+    """
 
     pieces: list[tuple[Plan, slice]]
-    takers: int = 1
+    threads: int = 1
 
 
 class Dispatcher:
-    """Calls from several threads are safe: each borrows a workspace of its own."""
+    """Runs calls, and keeps the plans for the shapes that it has seen last.
+
+    Calls from several threads are safe, as each borrows a workspace of its own.
+    """
 
     def __init__(self, planner: Planner, threads: int) -> None:
         self.planner, self._threads = planner, threads
         self.workspaces = Workspaces(threads)
-        self.helpers = ThreadPoolExecutor(max(threads - 1, 1), "recipemgr")
+        self._helpers: dict[int, ThreadPoolExecutor] = {}
         self._routes: dict[tuple[TensorType, ...], Route] = {}  # the last used comes last
         self._lock, self._planning = threading.Lock(), threading.Lock()
+
+    @property
+    def helpers(self) -> ThreadPoolExecutor:
+        """The other threads of a call. A forked process needs its own, as it inherits none."""
+        if (process := os.getpid()) not in self._helpers:
+            self._helpers[process] = ThreadPoolExecutor(max(self._threads - 1, 1), "recipemgr")
+        return self._helpers[process]
 
     @functools.cached_property
     def session(self) -> Any:
@@ -65,9 +81,9 @@ class Dispatcher:
     def _new_route(self, inputs: Mapping[str, TensorType]) -> Route:
         try:
             pieces = batching.pieces(Facts(self.planner.graph, inputs), self._threads)
-            takers = self._threads if len(pieces) >= self._threads else 1
+            at_once = self._threads if len(pieces) >= self._threads else 1
             plans = {
-                piece: self.planner.plan(piece, self._threads // takers) for piece in set(pieces)
+                piece: self.planner.plan(piece, self._threads // at_once) for piece in set(pieces)
             }
         except Unsupported as reason:
             return self._fallback(str(reason))
@@ -80,7 +96,7 @@ class Dispatcher:
         sizes = [next(iter(piece.inputs.values())).shape[0] for piece in pieces]
         ends = np.cumsum(sizes).tolist()
         parts = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
-        return Route(list(zip(map(plans.__getitem__, pieces), parts, strict=True)), takers)
+        return Route(list(zip(map(plans.__getitem__, pieces), parts, strict=True)), at_once)
 
     def _fallback(self, reason: str) -> Route:
         return Route([(whole_file(dict.fromkeys(self.planner.graph.nodes, reason)), slice(None))])
@@ -113,7 +129,7 @@ class Dispatcher:
                 own = {name: array[images] for name, array in feeds.items()}
                 results[number] = self._run_plan(plan, names, own)
 
-        together(take, route.takers, self.helpers)
+        run_on_threads(take, route.threads, self.helpers)
         in_order = (results[number] for number in sorted(results))
         return [np.concatenate(parts) for parts in zip(*in_order, strict=True)]
 

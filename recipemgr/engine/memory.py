@@ -13,7 +13,13 @@ from recipemgr.engine.lowering.context import Stretch
 
 
 class Arena(NamedTuple):
-    """``size`` includes a margin at each end, for what kernels read around their views."""
+    """The layout of a plan's memory.
+
+    Attributes:
+        offsets: Where each buffer begins.
+        size: Its bytes, with a margin at each end for what kernels read around their views.
+        scratch: The bytes of scratch memory that each thread needs besides.
+    """
 
     offsets: dict[Buffer, int]
     size: int
@@ -52,6 +58,7 @@ def lay_out(stretches: Sequence[Stretch], overwritable: Mapping[Buffer, Sequence
 
 
 def _uses(stretches: Sequence[Stretch]) -> Iterator[Iterable[View]]:
+    """The views that each moment of a run touches: a copy in, a step, or a copy out."""
     for stretch in stretches:
         yield stretch.imports.values()
         for step in stretch.steps:
@@ -80,7 +87,7 @@ class Workspace:
 
 
 class Workspaces:
-    """There are as many as runs have overlapped, and each is large enough for any plan so far."""
+    """A pool with one workspace for each call in progress. They grow as needed, and are kept."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -96,4 +103,5 @@ class Workspaces:
         if size < arena.size or scratch < arena.scratch:
             workspace = Workspace(max(size, arena.size), max(scratch, arena.scratch), self._threads)
         yield workspace
-        self._idle.append(workspace)  # not after an interrupt, when a thread may still be using it
+        # After an exception it is dropped instead, as a helper thread may still be using it.
+        self._idle.append(workspace)

@@ -1,7 +1,7 @@
 """Which nodes run in the engine, and which in ONNX Runtime.
 
-The nodes are put in a row, and the row is cut where the time that a run of layers saves is more
-than it costs to carry tensors across. One dense layer among sparse ones therefore stays.
+The nodes are put in order. A run of them goes to the engine if its layers save more time than it
+takes to carry tensors in and out. So one dense layer among sparse ones stays in the engine.
 """
 
 from __future__ import annotations
@@ -18,7 +18,11 @@ from recipemgr.engine.kernels.targets import Target
 
 
 def schedule(facts: Facts, layers: Mapping[Node, Layer]) -> list[Node]:
-    """First what comes before any layer, such as embeddings and masks; last what has no shape."""
+    """An order of the nodes that keeps the engine's runs long.
+
+    Nodes that depend on no layer, such as embeddings and masks, come first. Nodes whose shapes
+    are not known before the run come last.
+    """
     after_a_layer: set[str] = set()
     ranks = {}
     for node in facts.nodes:
@@ -32,11 +36,12 @@ def schedule(facts: Facts, layers: Mapping[Node, Layer]) -> list[Node]:
 
 
 def _goes_with_its_user(node: Node) -> bool:
-    """Apart from it, ONNX Runtime could not fuse a dequantizer into an integer kernel."""
+    """ONNX Runtime uses an integer kernel only if it is given the dequantizers with the node."""
     return node.op == "DequantizeLinear"
 
 
 def columns_of(node: Node, facts: Facts) -> int:
+    """The pixels or tokens of a layer's output, over the whole batch."""
     output = facts.types[node.outputs[0]]
     return output.size // max(output.shape[1 if node.op in CONVOLUTIONS else -1], 1)
 
@@ -50,7 +55,7 @@ def place(
     everything: bool = False,
 ) -> set[Node]:
     """The nodes for the engine. With ``everything`` those are all that it can run."""
-    theirs: dict[Node, float] = {}
+    in_runtime: dict[Node, float] = {}
 
     def saving(node: Node) -> float:
         if node in refused:
@@ -58,29 +63,35 @@ def place(
         if everything or node not in layers:
             return float(everything)
         layer, columns = layers[node], columns_of(node, facts)
-        theirs[node] = costs.runtime_cycles(layer, columns, target)
-        return theirs[node] - costs.engine_cycles(layer, columns, target)
+        in_runtime[node] = costs.runtime_cycles(layer, columns, target)
+        return in_runtime[node] - costs.engine_cycles(layer, columns, target)
 
     crossings = [0.0 if everything else cost for cost in _crossings(nodes, facts)]
     for number, node in enumerate(nodes[:-1], start=1):
         if _goes_with_its_user(node) and node.outputs[0] not in facts.graph.outputs:
             crossings[number] = math.inf
+    total, chosen = _best_runs({node: saving(node) for node in nodes}, crossings)
+    return chosen if total >= costs.LEAST_SAVING * sum(in_runtime.values()) else set()
 
-    # The best saving so far that ends outside the engine, and inside; and how each came about.
+
+def _best_runs(
+    savings: Mapping[Node, float], crossings: Sequence[float]
+) -> tuple[float, set[Node]]:
+    """The largest total saving less the crossings, and its nodes, by dynamic programming."""
+    # The best total so far that ends outside the engine, and inside; and where each changed sides.
     outside, inside, entered, left = 0.0, -math.inf, [], []
-    for node, crossing in zip(nodes, crossings, strict=False):
+    for saving, crossing in zip(savings.values(), crossings, strict=False):
         entered.append(outside - crossing >= inside)
         left.append(inside - crossing > outside)
         outside, inside = max(outside, inside - crossing), max(inside, outside - crossing)
-        inside += saving(node)
-    if max(outside, inside - crossings[-1]) < costs.LEAST_SAVING * sum(theirs.values()):
-        return set()
-    is_inside, chosen = inside - crossings[-1] > outside, set()
-    for node, has_entered, has_left in reversed(list(zip(nodes, entered, left, strict=True))):
+        inside += saving
+    inside -= crossings[-1]
+    is_inside, chosen = inside > outside, set()
+    for node, has_entered, has_left in reversed(list(zip(savings, entered, left, strict=True))):
         if is_inside:
             chosen.add(node)
         is_inside = not has_entered if is_inside else has_left
-    return chosen
+    return max(outside, inside), chosen
 
 
 def _crossings(nodes: Sequence[Node], facts: Facts) -> list[float]:

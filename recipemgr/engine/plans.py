@@ -24,7 +24,7 @@ from recipemgr.engine.regions import Region, Sessions
 
 @dataclass
 class Plan:
-    """With no stages, ONNX Runtime runs the whole file.
+    """The stages of a run, in order. If there are none, ONNX Runtime runs the whole file.
 
     Attributes:
         refused: Why the engine cannot run a node. The others in a region would be no faster in it.
@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
-        """Of the packed weights, the tables and the buffers."""
+        """The memory of the packed weights, the tables and the buffers."""
         programs = (stage for stage in self.stages if isinstance(stage, Program))
         constants = {buffer for program in programs for buffer in program.constants}
         return self.arena.size + self.arena.scratch + sum(buffer.size for buffer in constants)
@@ -60,11 +60,11 @@ class Plan:
 
 
 class Planner:
-    """What all plans of one graph share.
+    """Makes the plans of one graph, which share its layers and its sessions of ONNX Runtime.
 
     Args:
-        is_sound: Whether a family of kernels may be used.
-        everything: Speed has no say in placement.
+        is_sound: Whether a family of kernels has passed its check on a target.
+        everything: Place every node in the engine that can run there, however slowly.
     """
 
     def __init__(

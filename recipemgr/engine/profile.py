@@ -42,7 +42,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Profile:
-    """It prints as a table, in a notebook too.
+    """Where each part of a model ran, and its time. It prints as a table, in a notebook too.
 
     Attributes:
         target: The instruction set, or None if the engine has none for this CPU.
@@ -160,7 +160,7 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
 def seconds_by_node(
     plan: Plan, feeds: Mapping[str, Array], dispatcher: Dispatcher
 ) -> dict[Node, float]:
-    """A region's seconds are put down to its first node."""
+    """The time of each node in one run. That of a region is listed under its first node."""
     seconds, values = defaultdict[Node, float](float), dict(feeds)
     with dispatcher.workspaces.borrowed(plan.arena) as workspace:
         for stage in plan.stages:

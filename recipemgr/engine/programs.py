@@ -25,20 +25,23 @@ class _Bound(NamedTuple):
     """A program in one workspace.
 
     Attributes:
-        orders: The runner's arguments, for each thread.
-        entries: For each thread, the addresses of those and of its scratch memory.
-        memory: All else that an address points into.
+        progress: The counters through which the threads share out each step.
+        runner_arguments: A row for each thread, as ``RunnerKernel`` lists them.
+        launches: For each thread, the addresses of that row and of its scratch memory.
+        memory: The other arrays that addresses point into, held here to keep them alive.
     """
 
     imports: list[tuple[str, Array]]
     exports: list[tuple[str, Array]]
     progress: Array
-    orders: Array
-    entries: list[tuple[int, int]]
+    runner_arguments: Array
+    launches: list[tuple[int, int]]
     memory: tuple[Array, ...]
 
 
 class Program:
+    """Its tables hold offsets into the arena, which become addresses once it meets a workspace."""
+
     def __init__(self, stretch: Stretch, offsets: Mapping[Buffer, int], target: Target) -> None:
         self.nodes = stretch.nodes
         self._imports, self._exports, self._offsets = stretch.imports, stretch.exports, offsets
@@ -64,6 +67,7 @@ class Program:
         self._parts = np.cumsum([0, *sizes], dtype=np.int64)
 
     def _number(self, argument: Argument) -> int:
+        """An argument's 64 bits. A view gives its offset in the arena, or a constant's address."""
         if isinstance(argument, View):
             data = argument.buffer.data
             start = self._offsets[argument.buffer] if data is None else data.ctypes.data
@@ -87,15 +91,14 @@ class Program:
         progress = np.zeros((self._threads, PROGRESS_BYTES // 8), np.int64)
         tables = [table.ctypes.data for table in (calls, self._parts, progress)]
         shared = [*tables, 0, len(self._step_nodes), self._threads]
-        orders = np.array(
+        runner_arguments = np.array(
             [[*shared, me, yield_function()] for me in range(self._threads)], np.int64
         )
-        each = zip(orders, workspace.scratch, strict=False)
-        entries = [(order.ctypes.data, scratch.ctypes.data) for order, scratch in each]
+        each = zip(runner_arguments, workspace.scratch, strict=False)
+        launches = [(row.ctypes.data, scratch.ctypes.data) for row, scratch in each]
         memory = (arguments, calls, workspace.arena, *workspace.scratch)
-        return _Bound(
-            arrays(self._imports), arrays(self._exports), progress, orders, entries, memory
-        )
+        imports, exports = arrays(self._imports), arrays(self._exports)
+        return _Bound(imports, exports, progress, runner_arguments, launches, memory)
 
     def run(self, values: dict[str, Array], workspace: Workspace, helpers: Executor) -> None:
         """Read the inputs from ``values``, and add the outputs to it."""
@@ -113,7 +116,7 @@ class Program:
         bound = self._bind(workspace)
         _copy_in(bound, values)
         for step, node in enumerate(self._step_nodes):
-            bound.orders[:, 3:5] = step, step + 1
+            bound.runner_arguments[:, 3:5] = step, step + 1  # the first step, and the end
             start = time.perf_counter()
             self._launch(bound, helpers)
             yield node, time.perf_counter() - start
@@ -121,11 +124,14 @@ class Program:
 
     def _launch(self, bound: _Bound, helpers: Executor) -> None:
         # Each thread holds ``bound``, which keeps the memory alive if the caller is interrupted.
-        together(lambda me: self._runner(*bound.entries[me]), self._threads, helpers)
+        run_on_threads(lambda me: self._runner(*bound.launches[me]), self._threads, helpers)
 
 
-def together(job: Callable[[int], object], threads: int, helpers: Executor) -> None:
-    """``job(0)`` runs here. It must do whatever the others have not begun, as they may never."""
+def run_on_threads(job: Callable[[int], object], threads: int, helpers: Executor) -> None:
+    """Call ``job`` with each thread's number, 0 being this thread.
+
+    A helper may never start, so ``job(0)`` must do all the work that no other has begun.
+    """
     others = []
     try:
         for number in range(1, threads):

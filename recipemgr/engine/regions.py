@@ -26,7 +26,7 @@ def run_session(session: Any, names: Sequence[str] | None, feeds: Mapping[str, A
 
 
 class Sessions:
-    """Sizes are left open in a region's model, so that plans for other shapes share its session."""
+    """The regions' sessions. Their models leave sizes open, so that plans can share them."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -56,15 +56,16 @@ class Sessions:
 
 
 class Region:
+    """Nodes that ONNX Runtime runs. ``needed`` names what later stages or the caller read."""
+
     def __init__(
         self, nodes: Sequence[Node], needed: Collection[str], facts: Facts, sessions: Sessions
     ) -> None:
-        """``needed`` has the values that later stages or the caller read."""
         self.nodes, graph = nodes, facts.graph
         made = [name for node in nodes for name in node.outputs]
         self._outputs = [name for name in made if name in needed]
         consumers = consumers_in(nodes)
-        # A table that is only looked up in is lent, as an initializer would be a second copy.
+        # An embedding table is fed as an input, since the session would copy an initializer.
         tables = [
             name
             for name, users in consumers.items()

@@ -26,6 +26,13 @@ def run(capsys, *args):
     return stopped.value.code, shown.out + shown.err
 
 
+def test_it_does_not_measure_for_ever(capsys, path):
+    with pytest.raises(SystemExit):
+        main(["benchmark", str(path), "--seconds", "inf"])
+
+    assert "must be a finite number" in capsys.readouterr().err
+
+
 def test_it_shows_both_times_and_the_layers(capsys, path):
     status, shown = run(capsys, path, "--batch-size", 2)
 
@@ -51,6 +58,7 @@ def test_a_shape_also_sets_the_axes_of_that_name_elsewhere(capsys, path, shapes)
     ("args", "message"),
     [
         (["--input-shape", "1,a"], "expected sizes"),
+        (["--input-shape", f"{2**40},{2**40}"], "cannot make up 'x0'"),
         (["--input-shape", "x=1,8"], "no input 'x'"),
         (["--input-shape", "1,2,3"], "must have the shape"),
         (["--input-shape", "[1,8],[1,8],[1,8]"], "only 2 inputs"),

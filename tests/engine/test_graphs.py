@@ -26,11 +26,14 @@ KINDS += ["linear", "linear", "product", "softmax", "norm", "reduce", "gate"]
 KINDS += ["transpose", "reshape", "slice", "concat", "split", "resize"]
 
 
-def grow(net, random, x, shape, earlier):
+EXACT_KINDS = ["binary", "where", "pool", "transpose", "reshape", "slice", "concat", "resize"]
+
+
+def grow(net, random, x, shape, earlier, kinds=KINDS):
     """Add one random operator to ``x``."""
     rank = len(shape)
     axis = int(random.integers(rank))
-    kind = random.choice(KINDS)
+    kind = random.choice(kinds)
     if kind == "constant":
         sizes = [size if random.random() < 0.4 else 1 for size in shape][axis:]
         operator = getattr(net, random.choice(["Add", "Mul", "Sub", "Div", "Max"]))
@@ -76,7 +79,7 @@ def grow(net, random, x, shape, earlier):
         return net.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2])
     if kind == "resize" and rank == 4 and np.prod(shape) < 9999:
         return net.Resize(x, "", np.float32([1, 1, 2, 2]))
-    return getattr(net, random.choice(UNARY))(x)
+    return getattr(net, random.choice(UNARY))(x) if "unary" in kinds else net.Relu(x)
 
 
 @settings(max_examples=50)
@@ -98,6 +101,45 @@ def test_a_random_graph_agrees_with_onnx_runtime(seed, target, threads):
         assert_close(run_plan(plan, model, net.feeds, threads), in_runtime(model, net.feeds), 1e-4)
     else:
         assert plan.refused
+
+
+def rounded(net, random, x):
+    dtype = random.choice([np.int8, np.uint8])
+    zero = random.choice([np.iinfo(dtype).min, np.iinfo(dtype).max, 7, 100])
+    return net.rounded(x, 2.0 ** random.integers(-5, -3), dtype(zero))
+
+
+def quantized_conv(net, random, x, channels):
+    groups, size = random.choice([1, channels]), random.choice([1, 3])
+    shape, zero = (channels, channels // groups, size, size), random.integers(-9, 9, channels)
+    steps = random.integers(-128, 128, shape) * (random.random(shape) < 0.3)
+    codes = np.clip(steps + zero[:, None, None, None], -128, 127).astype(np.int8)
+    scale = np.float32(2.0 ** random.integers(-9, -6, channels))
+    weights = net.DequantizeLinear(codes, scale, zero.astype(np.int8), axis=0)
+    return net.Conv(x, weights, group=groups, pads=[size // 2] * 4)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 2**32), st.sampled_from(TARGETS), st.integers(1, 2))
+def test_a_random_quantized_graph_gives_the_same_codes_as_onnx_runtime(seed, target, threads):
+    """Its scales are powers of two, so that float arithmetic is exact too."""
+    random, net = np.random.default_rng(seed), Net()
+    shape = (random.choice([1, 3]), random.choice([6, 16]), *random.choice([1, 5, 12], 2))
+    x = rounded(net, random, net.input(random.standard_normal(shape, np.float32)))
+    shapes = {x: shape}
+    for _ in range(random.integers(3, 9)):
+        x = random.choice(list(shapes)[-2:])
+        if len(shapes[x]) == 4 and random.random() < 0.4:
+            x = quantized_conv(net, random, x, shapes[x][1])
+        else:
+            x = grow(net, random, x, shapes[x], shapes, EXACT_KINDS)
+        x = rounded(net, random, x)
+        shapes[x] = in_runtime(net.model(x), net.feeds)[0].shape
+    model = net.model(*{x: None, random.choice(list(shapes)): None})
+
+    ours = run_plan(plan_of(model, net.feeds, target, threads), model, net.feeds, threads)
+
+    assert_close(ours, in_runtime(model, net.feeds), 0)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)

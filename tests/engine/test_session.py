@@ -337,6 +337,24 @@ def test_a_kernel_that_fails_its_check_is_not_used(tmp_path, monkeypatch):
     np.testing.assert_array_equal(y, x.astype(int) @ weights)
 
 
+def test_a_forked_process_starts_threads_of_its_own(path):
+    script = f"""
+import os, threading, numpy
+from recipemgr.engine import Engine
+engine, x = Engine({str(path)!r}, threads=2), numpy.ones((2, 64, 80, 80), "float32")
+before = engine(x)[0]
+if os.fork() == 0:
+    print(numpy.array_equal(engine(x)[0], before), threading.active_count(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    shown = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=120
+    )
+
+    assert shown.stdout.split() == ["True", "2"]
+
+
 def test_it_needs_no_torch(path):
     script = f"""
 import sys, numpy

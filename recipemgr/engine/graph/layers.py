@@ -23,12 +23,12 @@ class Layer:
     """A convolution or a Linear.
 
     Attributes:
-        shape: Of the weights: output channels, input channels of a group, then any taps.
+        shape: That of the weights: output channels, input channels of a group, then any taps.
         is_quantized: Whether ONNX Runtime would multiply bytes.
-        is_integer: Whether we do. That needs weights within int8 once their zero point is off.
-        scale: Of integer weights: one, or one for each output channel.
-        totals: Of integer weights, the sum for each output channel.
-        entries: How many each encoding that suits it would take.
+        is_integer: Whether the engine does. The weights less their zero point must fit int8.
+        scale: The scale of integer weights: one, or one for each output channel.
+        totals: The sum of the integer weights of each output channel.
+        entries: For each encoding that suits the layer, how many entries it would pack into.
     """
 
     def __init__(self, node: Node, graph: Graph) -> None:
@@ -63,14 +63,14 @@ class Layer:
 
     @property
     def inputs(self) -> int:
-        """How many each output depends on."""
+        """How many inputs each output depends on: the channels of a group times the taps."""
         return math.prod(self.shape[1:])
 
     def weights(self) -> Array:
         return self._read()[0]
 
     def packed(self, encoding: Encoding, blocking: Blocking, target: Target) -> Packed:
-        """Plans share it, and it is freed with the last of them."""
+        """The packed weights. Plans share them, and they are freed with the last such plan."""
         packed = self._packed.get((encoding, blocking, target))
         if packed is None:
             matrix = self._as_matrix(self.weights())
@@ -79,7 +79,7 @@ class Layer:
         return packed
 
     def channels_and_taps(self, encoding: Encoding) -> tuple[Array, Array]:
-        """What each input of the packed matrix is."""
+        """The input channel and the tap of each column of the packed matrix, group by group."""
         order = self._as_matrix(np.arange(self.inputs).reshape(1, *self.shape[1:]))[0]
         order = np.pad(order, (0, -self.inputs % encoding.adjacent))
         channel, tap = np.divmod(order, self.inputs // self.shape[1])
@@ -87,7 +87,7 @@ class Layer:
         return (first_channels + channel).ravel(), np.tile(tap, self.groups)
 
     def _as_matrix(self, weights: Array) -> Array:
-        """The four input channels of a block4 pattern become neighbours."""
+        """A row for each output channel. In INT8, a block4 pattern's channels are neighbours."""
         rows, channels = weights.shape[:2]
         if self.is_integer and channels % 4 == 0:
             weights = weights.reshape(rows, channels // 4, 4, -1).swapaxes(2, 3)
@@ -97,10 +97,8 @@ class Layer:
         """The weights with their output channels first, as int8 if they can be, and their scale."""
         node, graph, one = self.node, self._graph, np.ones((), np.float32)
         is_by_rows = node.op in CONVOLUTIONS or node.attributes.get("transB")
-        if node.op in _INTEGER_OPERATORS:
-            weights, scale = graph.constant(node.inputs[1]), one
-        elif self.is_quantized:
-            weights, scale = graph.steps(node.inputs[1])
+        if self.is_quantized and node.op not in _INTEGER_OPERATORS:
+            weights, scale = graph.integers_and_scale(node.inputs[1])
         else:
             weights, scale = graph.constant(node.inputs[1]), one
         if weights.ndim < 3 if node.op in CONVOLUTIONS else weights.ndim != 2:

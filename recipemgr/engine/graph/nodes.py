@@ -21,7 +21,13 @@ _FOLDABLE = frozenset(
 
 
 class Node:
-    """``op`` has its domain in front, unless that is ONNX's own. An omitted input is ``""``."""
+    """An operator with its inputs, outputs and attributes.
+
+    Attributes:
+        op: Its type, with its domain in front unless that is ONNX's own.
+        inputs: Their names, with ``""`` for one that is omitted.
+        reads: Every value that it needs, once each, including those that its subgraphs read.
+    """
 
     def __init__(self, proto: onnx.NodeProto) -> None:
         self.proto = proto
@@ -59,7 +65,7 @@ class Node:
         return Node(proto)
 
     def folded(self, inputs: Sequence[Array], opset: int) -> list[Array] | None:
-        """The outputs, given ``reads``. None leaves the node, and any error, to the run."""
+        """The outputs for these values of ``reads``, or None if that is left to the run."""
         if self.op not in _FOLDABLE:
             return None
         from onnx.reference import ReferenceEvaluator  # slow to import, and many files need none

@@ -43,7 +43,7 @@ class Graph:
         arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         self._initializers = list(arrays)
         model.graph.ClearField("initializer")
-        # A copy, as a message keeps all the memory of the one that it was parsed with.
+        # Parse it anew, since clearing a field does not free the weights' memory.
         self.skeleton = onnx.ModelProto.FromString(model.SerializeToString())
         self.outputs = [value.name for value in self.skeleton.graph.output]
 
@@ -60,6 +60,7 @@ class Graph:
     def _fold(
         self, nodes: Sequence[Node], arrays: dict[str, Array]
     ) -> tuple[list[Node], dict[str, Node]]:
+        """Add constant results to ``arrays``. Give the nodes that are left, and ``quantized``."""
         left: list[Node] = []
         quantized: dict[str, Node] = {}
         for node in nodes:
@@ -83,10 +84,10 @@ class Graph:
     def constant(self, name: str) -> Array:
         if name in self.constants:
             return self.constants[name].array()
-        steps, scale = self.steps(name)
+        steps, scale = self.integers_and_scale(name)
         return steps.astype(np.float32) * scale
 
-    def steps(self, name: str) -> tuple[Array, Array]:
+    def integers_and_scale(self, name: str) -> tuple[Array, Array]:
         """A quantized constant as integers less their zero point, and the scale of those."""
         node = self.quantized[name]
         codes, scale, *zero = (self.constant(name) for name in node.inputs if name)

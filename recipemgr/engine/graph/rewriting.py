@@ -1,4 +1,4 @@
-"""Bringing the many ways to write a model to one, with no change in its results."""
+"""Rewriting a graph into one standard form, with no change in its meaning."""
 
 from __future__ import annotations
 
@@ -32,7 +32,11 @@ def in_order(nodes: Iterable[Node], outputs: Sequence[str]) -> list[Node]:
 
 
 class _Quantized(NamedTuple):
-    """Where an integer operator has its inputs, each followed by a scale and a zero point."""
+    """An integer operator's float form, and the positions of its inputs.
+
+    Attributes:
+        operands: Its tensors, each of which is followed by a scale and a zero point.
+    """
 
     op: str
     operands: slice
@@ -108,7 +112,7 @@ def _as_qdq(node: Node, arrays: dict[str, Array]) -> Iterator[Node]:
 
 
 def transposed(dequantizer: Node, transpose: Node, arrays: dict[str, Array]) -> Node:
-    """One dequantizer in place of the two nodes, of integers that are transposed now."""
+    """Replace a constant's dequantizer and its transpose by a dequantizer of transposed codes."""
     codes, output = arrays[dequantizer.inputs[0]], transpose.outputs[0]
     axes = list(transpose.attributes.get("perm", range(codes.ndim)[::-1]))
     arrays[f"{output}/codes"] = codes.transpose(axes)

@@ -32,10 +32,10 @@ class TensorType(NamedTuple):
 
 
 class Facts:
-    """A graph at given input shapes.
+    """What is known of a graph's values at given input shapes.
 
     Attributes:
-        types: Of each value whose shape does not depend on the data, nor on one that does.
+        types: The type and shape of each value for which they are known before the run.
         static: The values that follow from shapes and constants alone.
         nodes: Those that are left to run.
     """
@@ -84,13 +84,15 @@ class Facts:
         return None
 
     def _infer(self, node: Node) -> list[TensorType]:
-        """Empty unless the whole shape of every output follows."""
+        """The outputs' types, or an empty list unless the whole shape of each is known."""
         if "." in node.op or any(a.HasField("g") for a in node.proto.attribute):
             return []
         data = {
             name: self.value(name)
             for name in node.reads
-            if self.is_known(name) and self.types[name].size <= _SMALL and node.op not in _BLIND
+            if self.is_known(name)
+            and self.types[name].size <= _SMALL
+            and node.op not in _SHAPED_BY_SHAPES_ALONE
         }
         inputs = ((self.types.get(n), n in data and data[n].tobytes()) for n in node.inputs)
         key = (node.signature, *inputs)
@@ -99,8 +101,8 @@ class Facts:
         return self._inferred[key]
 
 
-# Their scales differ from node to node, and have no bearing on the shape.
-_BLIND = frozenset(("QuantizeLinear", "DequantizeLinear", "Conv", "Add", "Mul"))
+# These have many different constants, which would only defeat the cache of inferred types.
+_SHAPED_BY_SHAPES_ALONE = frozenset(("QuantizeLinear", "DequantizeLinear", "Conv", "Add", "Mul"))
 
 
 def _infer(

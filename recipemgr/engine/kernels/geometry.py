@@ -57,7 +57,7 @@ class Window:
 
 
 def strides_of(shape: ArrayLike) -> Array:
-    """Of an array with no gaps, in elements."""
+    """The strides of a contiguous array, in elements."""
     return np.append(np.cumprod(np.asarray(shape)[:0:-1], dtype=int)[::-1], 1)
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import Array, View, ceil_div, constant, moved
+from recipemgr.engine.kernels.views import Array, View, advanced, ceil_div, constant
 
 FIRST, LAST = 1, 2  # a record's flags: whether it is its row's first, and whether its last
 BLOCK = np.dtype([("first_input", "i4"), ("inputs", "i4"), ("records", "i4")])
@@ -83,12 +83,12 @@ class Packed:
 
 
 def count_entries(nonzero: Array, encoding: Encoding) -> int:
-    """About as many as ``pack`` would make, from the mask of the weights that are not zero."""
+    """About how many entries ``pack`` would make, given the mask of the non-zero weights."""
     return ceil_div(int(np.count_nonzero(_occupied(nonzero, encoding))), encoding.terms)
 
 
 def _cells(matrix: Array, encoding: Encoding) -> Array:
-    """Indexed by group of rows, row in the group, lane, and input in the lane."""
+    """The matrix, indexed by group of rows, row in the group, lane, and input in the lane."""
     rows, inputs = matrix.shape
     if missing := -inputs % encoding.adjacent:
         matrix = np.pad(matrix, [(0, 0), (0, missing)])
@@ -119,17 +119,7 @@ def pack(
     starts = np.flatnonzero(np.diff(row * lanes + block, prepend=-1))
     counts = np.diff(starts, append=len(row))
     offsets = (place * blocking.pitch).astype(np.uint16)[:, None]
-    can_saturate = encoding.is_integer and target.dot == "pairs"
-    if can_saturate and encoding.adjacent > 1:
-        offsets, weights, counts = _without_saturation(offsets, weights, counts)
-    if encoding.terms > 1:
-        offsets, weights, counts = _in_fours(offsets, weights, counts)
-    if can_saturate and encoding.gathered > 1:
-        offsets, weights = _paired_by_sign(offsets, weights, counts)
-        offsets, weights, counts = _without_saturation(offsets, weights, counts)
-    entries = np.empty(len(offsets), encoding.entry)
-    entries["offsets"] = offsets
-    entries["weights"] = np.ascontiguousarray(weights).reshape(len(offsets), -1).view(np.uint8)
+    entries, counts = _entries(offsets, weights, counts, encoding, target)
 
     row, block = row[starts], block[starts]
     flags = FIRST * (np.diff(row, prepend=-1) > 0) + LAST * (np.diff(row, append=rows) > 0)
@@ -147,16 +137,40 @@ def pack(
     entry_edges = np.append(0, np.cumsum(records["size"], dtype=np.int64))[record_edges]
     bands = []
     for number, (first, end) in enumerate(itertools.pairwise(record_edges.tolist())):
-        used, sizes = np.unique(block[order[first:end]], return_counts=True)
-        blocks = np.empty(len(used), BLOCK)
-        blocks["first_input"] = used * depth * encoding.adjacent
-        blocks["inputs"] = np.minimum(depth, lanes - used * depth) * encoding.adjacent
-        blocks["records"] = sizes
+        blocks = _block_table(block[order[first:end]], depth, lanes, encoding)
         channels = range(*(edges[number : number + 2] * encoding.rows))
-        own_records = moved(all_records, first * RECORD.itemsize)
-        own_entries = moved(all_entries, int(entry_edges[number]))
+        own_records = advanced(all_records, first * RECORD.itemsize)
+        own_entries = advanced(all_entries, int(entry_edges[number]))
         bands.append(Band(channels, constant(blocks), own_records, own_entries))
     return Packed(bands)
+
+
+def _entries(
+    offsets: Array, weights: Array, counts: Array, encoding: Encoding, target: Target
+) -> tuple[Array, Array]:
+    """The entries for records of ``counts`` non-zeros, and how many entries each record has."""
+    can_saturate = encoding.is_integer and target.dot == "pairs"
+    if can_saturate and encoding.adjacent > 1:
+        offsets, weights, counts = _without_saturation(offsets, weights, counts)
+    if encoding.terms > 1:
+        offsets, weights, counts = _in_fours(offsets, weights, counts)
+    if can_saturate and encoding.gathered > 1:
+        offsets, weights = _paired_by_sign(offsets, weights, counts)
+        offsets, weights, counts = _without_saturation(offsets, weights, counts)
+    entries = np.empty(len(offsets), encoding.entry)
+    entries["offsets"] = offsets
+    entries["weights"] = np.ascontiguousarray(weights).reshape(len(offsets), -1).view(np.uint8)
+    return entries, counts
+
+
+def _block_table(block_of_record: Array, depth: int, lanes: int, encoding: Encoding) -> Array:
+    """A ``BLOCK`` for each block that a band has records in. The last may be less deep."""
+    used, sizes = np.unique(block_of_record, return_counts=True)
+    blocks = np.empty(len(used), BLOCK)
+    blocks["first_input"] = used * depth * encoding.adjacent
+    blocks["inputs"] = np.minimum(depth, lanes - used * depth) * encoding.adjacent
+    blocks["records"] = sizes
+    return blocks
 
 
 def _starts(counts: Array) -> Array:
@@ -197,7 +211,7 @@ def _paired_by_sign(offsets: Array, weights: Array, counts: Array) -> tuple[Arra
 
 
 def _without_saturation(offsets: Array, weights: Array, counts: Array) -> tuple[Array, ...]:
-    """Split each entry in which 255 (a + b) could leave 16 bits into two of half the weights."""
+    """Where 255 times a pair's sum could overflow 16 bits, split the entry into two halves."""
     pair_sums = weights[..., 0::2].astype(np.int16) + weights[..., 1::2]
     risky = (np.abs(pair_sums) > 128).reshape(len(weights), -1).any(axis=1)
     offsets, weights = (np.repeat(part, 1 + risky, axis=0) for part in (offsets, weights))

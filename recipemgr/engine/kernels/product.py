@@ -42,7 +42,7 @@ INPUT = np.dtype([("source", "i8"), ("mask", "i8")])
 """Where an input's first column is: the bytes from the start of the source, and of the masks."""
 
 _ENTRIES_AHEAD = 1024  # bytes
-_PARTIAL_SUMS = 2**18  # the bytes of a band's, which stay in the second-level cache
+_PARTIAL_SUMS = 2**18  # bytes for each band, so that they stay in the second-level cache
 
 
 class Source(NamedTuple):
@@ -64,7 +64,7 @@ class Source(NamedTuple):
 
 
 def widest_tile(encoding: Encoding, target: Target) -> int:
-    """In vectors of sums for each row."""
+    """How many vectors of sums a row of a tile has at most."""
     if encoding.rows > 1:
         return 3 if target.registers == 16 else 4
     return 5 if target.lanes == 16 and encoding.gathered == 1 else 8

@@ -68,9 +68,9 @@ def sweep_work(
     if reduction and not along:
         loops, rows = _sharing_loads(loops, views_in(reduction.terms))
     widest = 1 if along else 3 if rows > 1 and target.registers == 16 else 4
-    shape = _Shape(rows, widest, along)
+    tiling = _Tiling(rows, widest, along)
     return [
-        [_call(part, output, expression, reduction, shape, target)]
+        [_call(part, output, expression, reduction, tiling, target)]
         for part in _parts(loops, threads)
     ]
 
@@ -83,7 +83,9 @@ class _Loop(NamedTuple):
     is_row: bool
 
 
-class _Shape(NamedTuple):
+class _Tiling(NamedTuple):
+    """The rows and the most vectors done at once, and whether vectors lie along the reduction."""
+
     rows: int
     widest: int
     along: bool
@@ -110,7 +112,7 @@ def _lies_along_vectors(terms: Expression, layout: Layout) -> bool:
 
 
 def _loops(shape: Shape, layout: Layout, views: Sequence[View], along: bool) -> list[_Loop]:
-    """At least two, outermost first. Axes share a loop if they are evenly spaced in every view."""
+    """At least two loops, outermost first. Axes that are evenly spaced in all views share one."""
     loops: list[_Loop] = []
     for axis in layout.rows + layout.columns:
         size, is_row = shape[axis], axis in layout.rows
@@ -159,7 +161,7 @@ def _call(
     output: View,
     expression: Expression,
     reduction: Reduction | None,
-    shape: _Shape,
+    tiling: _Tiling,
     target: Target,
 ) -> Call:
     reach = 0
@@ -168,22 +170,22 @@ def _call(
         nonlocal reach
         strides = [0 if loop.axis is None else view.strides[loop.axis] for loop in loops]
         if len(view.shape) > len(output.shape):
-            strides.insert(len(loops) if shape.along else -1, view.strides[-1])
+            strides.insert(len(loops) if tiling.along else -1, view.strides[-1])
         reach = max(reach, strides[-1] * target.lanes)
         return View(view.buffer, view.dtype, (1,) * len(strides), tuple(strides), view.offset)
 
     *outer, rows, columns = (loop.positions for loop in loops)
     vectors = ceil_div(len(columns), target.lanes)
-    width = ceil_div(vectors, ceil_div(vectors, shape.widest))
+    width = ceil_div(vectors, ceil_div(vectors, tiling.widest))
     columns = range(columns.start, columns.start + vectors * target.lanes)
     bounds = [bound for run in (*outer, rows, columns) for bound in (run.start, run.stop)]
     epilogue, arguments = epilogue_of(expression, output, looped)
     reducing = None
     if reduction:
         formula, operands = formula_of(reduction.terms, looped)
-        reducing = _Reducing(reduction.combine, formula, shape.along)
+        reducing = _Reducing(reduction.combine, formula, tiling.along)
         arguments += [reduction.length, *operands]
-    kernel = SweepKernel(len(loops), min(shape.rows, len(rows)), width, reducing, epilogue)
+    kernel = SweepKernel(len(loops), min(tiling.rows, len(rows)), width, reducing, epilogue)
     return Call(kernel, [*bounds, *arguments], reach=reach)
 
 
@@ -263,7 +265,7 @@ def _along(
 def _nested(
     code: Code, bounds: Sequence[Sequence[Value]], steps: Sequence[int]
 ) -> Iterator[tuple[Value, ...]]:
-    """A last step that would go too far starts earlier, and does some of the work again."""
+    """Nested loops. A last step that would go too far starts earlier, and repeats some work."""
     if not bounds:
         yield ()
         return

@@ -150,5 +150,5 @@ def constant(array: Array, order: Sequence[int] | None = None) -> View:
     return view.transposed(np.argsort(order).tolist())
 
 
-def moved(view: View, by: int) -> View:
+def advanced(view: View, by: int) -> View:
     return dataclasses.replace(view, offset=view.offset + by)

@@ -127,7 +127,7 @@ def _scratch(window: Window, across: Window, lanes: int) -> _Scratch:
 
 
 def _copies(window: Window, across: Window, strides: Shape, scratch: _Scratch, lanes: int) -> Array:
-    """One for each phase of each two-dimensional slice."""
+    """A ``_COPY`` for each phase of each two-dimensional slice of a plane."""
     slices, tables = (*window.inputs[:-2], 1, 1), []
     first_pixel = scratch.origin + window.pads[:-1] @ scratch.strides[:-1]
     for number, phase in enumerate(across.phases()[0]):
@@ -151,7 +151,7 @@ def _tap_columns(window: Window, across: Window, scratch: _Scratch) -> Array:
 
 
 def _stacks(window: Window, stack: int, scratch: _Scratch, lanes: int) -> Array:
-    """The right edge goes first, as its vectors spill onto the left edge of the next row."""
+    """An ``_OUTPUT`` for each stack. The right edge goes first, as it spills into the next row."""
     *outer, height, width = window.outputs
     tops = np.minimum(np.arange(0, height, stack), height - stack)
     axes = [*map(np.arange, outer), tops, np.arange(0, width, lanes)[::-1]]

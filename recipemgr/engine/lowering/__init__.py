@@ -40,18 +40,17 @@ def fusable_values(nodes: Sequence[Node], native: Collection[Node], facts: Facts
     """The values that need no memory, as all of their uses end in one and the same kernel."""
     consumers = consumers_in(nodes)
     fusable: set[str] = set()
-    ends: dict[Node, tuple[Node, int]] = {}  # the node whose kernel takes a node in, and how far on
+    # For each node, the last node of the formula that it is fused into, and the distance to that.
+    ends: dict[Node, tuple[Node, int]] = {}
     for node in reversed(nodes):
         name, ends[node] = node.outputs[0], (node, 0)
         users = consumers.get(name, [])
         if node not in native or name in facts.graph.outputs or not set(users) <= set(native):
             continue
-        if [(user.op, user.inputs.count(name)) for user in users] in (
-            [("Concat", 1)],
-            [("MatMul", 1)],
-        ):
+        uses = [user.op for user in users for read in user.inputs if read == name]
+        if uses in (["Concat"], ["MatMul"]):  # their rules store an operand themselves
             fusable.add(name)
-        elif users and all(_takes_in(user, name, facts) for user in users):
+        elif users and all(_can_fuse(user, name, facts) for user in users):
             found, distance = {ends[u][0] for u in users}, 1 + max(ends[u][1] for u in users)
             if len(found) == 1 and distance < _LONGEST_FORMULA:
                 fusable.add(name)
@@ -59,7 +58,7 @@ def fusable_values(nodes: Sequence[Node], native: Collection[Node], facts: Facts
     return fusable
 
 
-def _takes_in(user: Node, name: str, facts: Facts) -> bool:
+def _can_fuse(user: Node, name: str, facts: Facts) -> bool:
     same_shape = facts.types[user.outputs[0]].shape == facts.types[name].shape
     return user.op in elementwise.RULES and same_shape
 
@@ -67,7 +66,7 @@ def _takes_in(user: Node, name: str, facts: Facts) -> bool:
 def lower(
     lowering: Lowering, nodes: Sequence[Node], native: Collection[Node]
 ) -> tuple[list[Part], dict[Node, str]]:
-    """The parts, in order; and the nodes that their rules refused, which make the parts void."""
+    """The parts in order, and the nodes that rules refused. With any such, the parts cannot run."""
     runs = [list(run) for _, run in itertools.groupby(nodes, native.__contains__)]
     facts, parts, refused = lowering.facts, list[Part](), {}
     outside = set(facts.inputs)

@@ -32,7 +32,7 @@ def _keeps_shape(expression: Expression, constant: Array) -> bool:
 
 
 def add(left: Expression, right: Expression) -> Expression:
-    """Of two floats, or of two integers."""
+    """The sum of two floats, or of two integers."""
     if isinstance(left, np.ndarray):
         left, right = right, left
     if not isinstance(right, np.ndarray):
@@ -49,7 +49,7 @@ def subtract(left: Expression, right: Expression) -> Expression:
 
 
 def multiply(left: Expression, right: Expression) -> Expression:
-    """Of two floats."""
+    """The product of two floats."""
     if isinstance(left, np.ndarray):
         left, right = right, left
     if not isinstance(right, np.ndarray):

@@ -38,7 +38,7 @@ _WORTH_SPLITTING = 2**15  # elements: less takes no longer than the threads need
 
 
 class Step(NamedTuple):
-    """``node`` is the one that its time is put down to."""
+    """One pass of a kernel over a tensor. A profile lists its time under ``node``."""
 
     node: Node
     work: Work
@@ -63,7 +63,7 @@ class Lowering:
     """What the rule of an operator works with.
 
     Attributes:
-        fusable: The values that all flow, through elementwise nodes, into one and the same.
+        fusable: The values that need no memory, as all of their uses end in one kernel.
         overwritable: For a buffer, those that the step which writes it may write over.
         packed: The weights that the steps read.
     """
@@ -91,7 +91,7 @@ class Lowering:
         return self.threads if elements >= _WORTH_SPLITTING else 1
 
     def static(self, node: Node, number: int, attribute: str = "", default: Any = None) -> Any:
-        """An input that must be known by now, which older opsets give as ``attribute``."""
+        """An input that must be known before the run. Older opsets give it as ``attribute``."""
         name = node.input(number)
         if name and not self.facts.is_known(name):
             raise Unsupported(f"its input {name!r} depends on the data")
@@ -114,28 +114,28 @@ class Lowering:
         return self.values[name]
 
     def expression(self, name: str) -> Expression:
-        """For a rule that uses it once."""
+        """The value as it stands, perhaps not yet computed. A rule may use it only once."""
         value = self.value(name)
         return value.values() if isinstance(value, Quantized) else value
 
-    def settled(self, name: str) -> Expression:
-        """Cheap to read many times: in memory, though perhaps still to be dequantized."""
+    def materialized(self, name: str) -> Expression:
+        """The value in a form that is cheap to read many times: stored, if only as its codes."""
         value = self.value(name)
         if isinstance(value, Quantized):
             return Quantized(self.store(value.codes, value.grid.dtype), value.grid).values()
         return value if isinstance(value, np.ndarray) else self.view(name)
 
     def operands(self, node: Node) -> list[Expression]:
-        """An elementwise node's inputs. Only the latest kernel among them can take the node in."""
+        """An elementwise node's inputs. It fuses into the latest kernel; the others are stored."""
         names = [name for name in node.inputs if name]
         shape = self.shape(node.outputs[0])
         is_free = {name: name in self.fusable and self.shape(name) == shape for name in names}
-        operands = {n: self.expression(n) if is_free[n] else self.settled(n) for n in names}
+        operands = {n: self.expression(n) if is_free[n] else self.materialized(n) for n in names}
         producers = [producer for found in operands.values() if (producer := producer_in(found))]
         latest = max(producers, key=list(self._origins).index, default=None)
         for name, operand in operands.items():
             if producer_in(operand) not in (None, latest):
-                operands[name] = self.settled(name)
+                operands[name] = self.materialized(name)
         return [operands[name] for name in names]
 
     def view(self, name: str, layout: Layout | None = None) -> View:
@@ -146,12 +146,14 @@ class Lowering:
         return view
 
     def defer(self, producer: _AnyProducer) -> _AnyProducer:
+        """Note the current node's kernel, whose step is emitted once its result is stored."""
         self._origins[producer] = self.stretch.nodes[-1]
         return producer
 
     def store(
         self, expression: Expression, dtype: DTypeLike = np.float32, layout: Layout | None = None
     ) -> View:
+        """The expression in memory. This emits its step, unless it is there already."""
         if isinstance(expression, View) and expression.dtype == dtype:
             return expression
         if (key := (id(expression), np.dtype(dtype))) not in self._stored:
@@ -162,14 +164,18 @@ class Lowering:
         return self._stored[key]
 
     def write(self, expression: Expression, output: View, layout: Layout) -> None:
-        """``output`` is whole rows of a matrix of ``layout``, which is that of any producer."""
+        """Emit the step that computes ``expression`` into ``output``.
+
+        ``output`` must be whole rows of a matrix of ``layout``. If the expression has a producer,
+        that must be its layout too.
+        """
         if producer := producer_in(expression):
             step = Step(self._origins[producer], producer.work(expression, output))
         else:
             step = Step(self.stretch.nodes[-1], self.sweep(output, layout, expression))
         self.stretch.steps.append(step)
         self._stored[id(expression), output.dtype] = output
-        self._written.append(expression)  # or another could get its id
+        self._written.append(expression)  # kept alive, so that no other gets its id
 
     def copy(self, view: View, layout: Layout) -> View:
         if (view, layout) not in self._stored:
@@ -220,7 +226,7 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
 
 
 def layout_of(expression: Expression) -> Layout:
-    """That of its producer, or else of the largest tensor that it reads."""
+    """The layout of its producer, or else of the largest tensor that it reads."""
     if producer := producer_in(expression):
         return producer.layout
     shape = expression.shape

@@ -131,7 +131,7 @@ def _identity(lowering: Lowering, node: Node) -> Value:
     if len(node.outputs) > 1 or lowering.static(node, 2, default=False):
         raise Unsupported("it drops values, or gives its mask")
     name = node.inputs[0]
-    return lowering.value(name) if name in lowering.fusable else lowering.settled(name)
+    return lowering.value(name) if name in lowering.fusable else lowering.materialized(name)
 
 
 def _cast(lowering: Lowering, node: Node) -> Value:
@@ -161,7 +161,7 @@ def _batch_norm(lowering: Lowering, node: Node) -> Value:
 
 
 def grid_of(lowering: Lowering, node: Node) -> Grid:
-    """Of a ``QuantizeLinear`` or a ``DequantizeLinear``."""
+    """The scale and zero point of a ``QuantizeLinear`` or a ``DequantizeLinear``."""
     codes = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
     dtype, shape = lowering.dtype(codes), lowering.shape(codes)
     if dtype not in _BYTES or node.attributes.get("block_size"):

@@ -16,7 +16,7 @@ from recipemgr.engine.lowering.context import Lowering, Value, layout_of
 from recipemgr.engine.lowering.elementwise import Rule, grid_of
 
 
-def moved(lowering: Lowering, node: Node, move: Callable[[View], View]) -> Value:
+def _rearranged(lowering: Lowering, node: Node, move: Callable[[View], View]) -> Value:
     """``move`` of the first input. Quantized values stay bytes."""
     value = lowering.value(node.inputs[0])
     if isinstance(value, Quantized) and value.grid.is_uniform:
@@ -36,7 +36,7 @@ def _reshape(lowering: Lowering, node: Node) -> Value:
     shape = lowering.shape(node.outputs[0])
     if lowering.facts.types[node.inputs[0]].size != lowering.facts.types[node.outputs[0]].size:
         raise Unsupported("its shape does not fit its input")
-    return moved(lowering, node, lambda view: reshaped(lowering, view, shape))
+    return _rearranged(lowering, node, lambda view: reshaped(lowering, view, shape))
 
 
 def _transpose(lowering: Lowering, node: Node) -> Value:
@@ -44,12 +44,12 @@ def _transpose(lowering: Lowering, node: Node) -> Value:
     axes = node.attributes.get("perm", range(rank)[::-1])
     if sorted(axes) != list(range(rank)):
         raise Unsupported("its axes do not fit its input")
-    return moved(lowering, node, lambda view: view.transposed(axes))
+    return _rearranged(lowering, node, lambda view: view.transposed(axes))
 
 
 def _expand(lowering: Lowering, node: Node) -> Value:
     lowering.static(node, 1)
-    return moved(lowering, node, lambda view: view.broadcast(lowering.shape(node.outputs[0])))
+    return _rearranged(lowering, node, lambda view: view.broadcast(lowering.shape(node.outputs[0])))
 
 
 def _slice(lowering: Lowering, node: Node) -> Value:
@@ -64,14 +64,14 @@ def _slice(lowering: Lowering, node: Node) -> Value:
             view = view.sliced(int(axis), slice(*map(int, bounds)))
         return view
 
-    return moved(lowering, node, sliced)
+    return _rearranged(lowering, node, sliced)
 
 
 def _split(lowering: Lowering, node: Node) -> list[Value]:
     lowering.static(node, 1)
     axis = node.attributes.get("axis", 0)
     parts = _parts([lowering.shape(name)[axis] for name in node.outputs])
-    return [moved(lowering, node, lambda view: view.sliced(axis, part)) for part in parts]  # noqa: B023
+    return [_rearranged(lowering, node, lambda view: view.sliced(axis, part)) for part in parts]  # noqa: B023
 
 
 def _parts(sizes: list[int]) -> list[slice]:
@@ -82,16 +82,16 @@ def _gather(lowering: Lowering, node: Node) -> Value:
     axis, index = node.attributes.get("axis", 0), lowering.static(node, 1)
     size = lowering.shape(node.inputs[0])[axis]
     if index.size != 1 or not -size <= index.item() < size:
-        raise Unsupported("it takes other than one position")
-    part, shape = (
-        slice(index.item() % size, index.item() % size + 1),
-        lowering.shape(node.outputs[0]),
+        raise Unsupported("it takes more than one position, or one out of range")
+    position, shape = index.item() % size, lowering.shape(node.outputs[0])
+    part = slice(position, position + 1)
+    return _rearranged(
+        lowering, node, lambda view: reshaped(lowering, view.sliced(axis, part), shape)
     )
-    return moved(lowering, node, lambda view: reshaped(lowering, view.sliced(axis, part), shape))
 
 
 def _concat(lowering: Lowering, node: Node) -> Value:
-    """Each input becomes some rows of the output, written by its own kernel if that is not past."""
+    """Each input becomes some rows of the output. If it is not stored yet, it is written there."""
     shape, grid = lowering.shape(node.outputs[0]), _grid_after(lowering, node)
     axis = node.attributes["axis"] % len(shape)
     first = lowering.expression(node.inputs[0])
@@ -112,7 +112,7 @@ def _concat(lowering: Lowering, node: Node) -> Value:
         if grid and isinstance(value, Quantized) and value.grid.same_as(grid):
             piece = value.codes if is_direct else lowering.store(value.codes, grid.dtype)
         else:
-            piece = lowering.expression(name) if is_direct else lowering.settled(name)
+            piece = lowering.expression(name) if is_direct else lowering.materialized(name)
             piece = grid.quantize(piece) if grid else piece
         lowering.write(piece, output.sliced(axis, part), layout)
     return Quantized(output, grid) if grid else output
@@ -144,7 +144,7 @@ def _resize(lowering: Lowering, node: Node) -> Value:
         or len(source) != 4
         or shape != (*source[:2], 2 * source[2], 2 * source[3])
     ):
-        raise Unsupported("it does other than repeat each pixel twice")
+        raise Unsupported("only nearest upsampling by two is built in")
 
     def doubled(view: View) -> View:
         batch, channels, height, width = source
@@ -154,7 +154,7 @@ def _resize(lowering: Lowering, node: Node) -> Value:
         )
         return reshaped(lowering, lowering.copy(spread, Layout((1,), (0, 2, 3, 4, 5))), shape)
 
-    return moved(lowering, node, doubled)
+    return _rearranged(lowering, node, doubled)
 
 
 RULES: dict[str, Rule] = {

@@ -79,7 +79,7 @@ class _Product(Producer):
 
 
 def _overwritable(expression: Expression, output: View, source: Source) -> list[Buffer]:
-    """A residual can take the sum, if each of its elements is read only where it is written."""
+    """The residuals that the output may replace: each element is read just where it is written."""
     views = views_in(expression)
     unlike = {
         view.buffer
@@ -116,9 +116,9 @@ def _activations(lowering: Lowering, layer: Layer) -> _Activations:
     if isinstance(value, Quantized):
         dtype, scale, zero_point = value.grid
         return _Activations(value.codes, dtype, np.asarray(zero_point), np.asarray(scale))
-    zero = lowering.settled(node.inputs[2]) if node.input(2) else np.zeros((), dtype)
+    zero = lowering.materialized(node.inputs[2]) if node.input(2) else np.zeros((), dtype)
     if dtype == np.float32 or not isinstance(zero, View | np.ndarray) or zero.size != 1:
-        raise Unsupported("its input has other than one zero point")
+        raise Unsupported("its input does not have a single zero point")
     return _Activations(value, dtype, zero.reshape(()) if isinstance(zero, np.ndarray) else zero)
 
 
@@ -131,14 +131,14 @@ def _scaled_with_bias(
     if name and node.op in CONVOLUTIONS and lowering.static(node, 2).shape != (layer.channels,):
         raise Unsupported("its bias is not by channel")
     if layer.is_integer and name in graph.quantized and alpha == beta == 1:
-        steps, unit = graph.steps(name)
+        steps, unit = graph.integers_and_scale(name)
         # A bias in the units of the sums is added to them exactly.
         if steps.shape == (layer.channels,) and np.allclose(unit.ravel(), scale.ravel(), 1e-6, 0):
             sums, name = add(sums, along(steps.astype(np.int32), axis, rank)), ""
     result = multiply(to_float(sums) if layer.is_integer else sums, real(scale * alpha))
     if not name:
         return result
-    bias = lowering.settled(name)
+    bias = lowering.materialized(name)
     if node.op in CONVOLUTIONS:
         return add(result, along(np.asarray(bias), axis, rank))
     lowering.check_broadcast(node, [name])

@@ -50,7 +50,7 @@ class _Reduced(Producer):
 def reduce(
     lowering: Lowering, combine: Combine, x: Expression, axes: Collection[int]
 ) -> Expression:
-    """Those axes stay, with a size of 1. ``x`` must have no producer.
+    """Combine ``x``, which must have no producer, along ``axes``. They stay, with a size of 1.
 
     Axes that are evenly spaced in memory go together. Rows go first, as vectors then stay whole.
     """
@@ -94,7 +94,7 @@ def _mean(lowering: Lowering, x: Expression, axes: Collection[int]) -> Expressio
 def _floats(lowering: Lowering, node: Node) -> Expression:
     if lowering.dtype(node.inputs[0]) != np.float32 or lowering.facts.is_known(node.inputs[0]):
         raise Unsupported("it works on integers or on a constant")
-    return lowering.settled(node.inputs[0])
+    return lowering.materialized(node.inputs[0])
 
 
 def _reduce(lowering: Lowering, node: Node) -> Value:
@@ -138,7 +138,7 @@ def _layer_norm(lowering: Lowering, node: Node) -> Value:
         raise Unsupported("it gives its statistics")
     lowering.check_broadcast(node, node.inputs)
     x = _floats(lowering, node)
-    weight, *bias = (lowering.settled(name) for name in node.inputs[1:] if name)
+    weight, *bias = (lowering.materialized(name) for name in node.inputs[1:] if name)
     axes = range(len(x.shape))[node.attributes.get("axis", -1) :]
     if node.op == "LayerNormalization":
         x = subtract(x, lowering.store(_mean(lowering, x, axes)))
@@ -167,7 +167,10 @@ def _quantize_dynamically(lowering: Lowering, node: Node) -> list[Value]:
 
 
 def multiply_activations(lowering: Lowering, node: Node) -> Value:
-    """``MatMul``. Vectors lie along whichever axis of the result is gapless in its operand."""
+    """A ``MatMul`` with no constant weights, as a sum along an axis of a broadcast product.
+
+    Vectors lie along whichever axis of the result is contiguous in its operand.
+    """
     shape = lowering.shape(node.outputs[0])
     shapes = [lowering.shape(name) for name in node.inputs]
     if lowering.dtype(node.outputs[0]) != np.float32 or min(map(len, shapes)) < 2:
@@ -177,7 +180,7 @@ def multiply_activations(lowering: Lowering, node: Node) -> Value:
         raise Unsupported("its operands do not fit")
     (left, left_factor), (right, right_factor) = (
         without_factor(
-            lowering.expression(name) if name in lowering.fusable else lowering.settled(name)
+            lowering.expression(name) if name in lowering.fusable else lowering.materialized(name)
         )
         for name in node.inputs
     )

@@ -14,7 +14,7 @@ from recipemgr.engine.lowering.windows import image_layout
 def of_images(
     lowering: Lowering, images: View, window: Window, channels: Array, taps: Array
 ) -> Source:
-    """``channels`` and ``taps`` say what each input of the convolution is."""
+    """A convolution's source. ``channels`` and ``taps`` say what each weight's column reads."""
     phases, phase_of_tap, shifts = window.phases()
     batch, channel_count = images.shape[:2]
     if max(window.strides) == 1 and window.grid == window.inputs:

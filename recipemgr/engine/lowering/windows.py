@@ -45,7 +45,7 @@ def window_of(lowering: Lowering, node: Node, kernel: Shape) -> Window:
 
 
 @dataclass(eq=False)
-class _Slid(Producer):
+class _SlidingWindow(Producer):
     lowering: Lowering
     shape: Shape
     layout: Layout
@@ -60,11 +60,11 @@ class _Slid(Producer):
 
 
 def slide(lowering: Lowering, planes: Planes, window: Window) -> Expression:
-    """The result is a float, whatever the type of the planes."""
+    """Slide the window over each plane. The result is a float, whatever the type of the planes."""
     if not fits_tables(planes, window, lowering.target):
         raise Unsupported("its input, or one padded plane of it, takes more than 2 GiB")
     shape = (*planes.images.shape[:2], *window.outputs)
-    return lowering.defer(_Slid(lowering, shape, image_layout(len(shape)), planes, window))
+    return lowering.defer(_SlidingWindow(lowering, shape, image_layout(len(shape)), planes, window))
 
 
 def _pool_window(lowering: Lowering, node: Node) -> Window:
