@@ -1,6 +1,6 @@
 """The speed of default INT8 exports in ONNX Runtime, beside its own two quantizers.
 
-One thread, a batch of one, and CPU time. No file guards against overflow, as the peers' do not.
+One thread, a fixed batch of one, and CPU time. No file guards against overflow.
 DistilBERT is downloaded, because its weights decide which ranges are dynamic.
 """
 
@@ -23,7 +23,7 @@ from recipemgr import ScheduledModifierManager, export_onnx
 from recipemgr.export.runtime import Session
 from recipemgr.utils.onnx_runtime import onnxruntime
 
-ROUNDS = 40
+ROUNDS = 20
 INT8 = "- !QuantizationModifier {start_epoch: 0}\n"
 
 Workload = tuple[nn.Module, Tensor]
@@ -98,14 +98,14 @@ def files_in(folder: Path) -> dict[str, Path]:
 
 
 def write_peers(model: nn.Module, inputs: Tensor, files: Mapping[str, Path]) -> None:
-    export_onnx(model, inputs[:1], files["float"])
+    export_onnx(model, inputs[:1], files["float"], dynamic_batch=False)
     quantize_static(files["float"], files["quantize_static"], inputs)
     quantize_dynamic(files["float"], files["quantize_dynamic"])
 
 
 def write_ours(model: nn.Module, inputs: Tensor, files: Mapping[str, Path]) -> None:
     ScheduledModifierManager.from_yaml(INT8).apply(model, calibration_dataloader=[inputs])
-    export_onnx(model, inputs[:1], files["ours"], portable=False)
+    export_onnx(model, inputs[:1], files["ours"], dynamic_batch=False, portable=False)
 
 
 def compare(name: str, inputs: Tensor, files: Mapping[str, Path]) -> None:

@@ -120,6 +120,10 @@ def with_batch(axes: Mapping[str, Axes], inputs: Mapping[str, Tensor]) -> dict[s
     }
 
 
+def usual_label(name: str, axis: int) -> str:
+    return f"{name}_axis{axis}" if axis else BATCH
+
+
 def named_axes(tensors: Mapping[str, Tensor], given: DynamicAxes) -> dict[str, Axes]:
     """``dynamic_axes`` as ``torch.onnx.export`` takes it, checked, with a name for every axis."""
     named: dict[str, Axes] = {name: {} for name in tensors}
@@ -133,6 +137,6 @@ def named_axes(tensors: Mapping[str, Tensor], given: DynamicAxes) -> dict[str, A
         for axis in axes:
             if not isinstance(axis, int) or not -rank <= axis < rank:
                 raise UserError(f"dynamic_axes: {name} has {rank} axes, so no axis {axis!r}")
-            usual = f"{name}_axis{axis % rank}" if axis % rank else BATCH
+            usual = usual_label(name, axis % rank)
             named[name][axis % rank] = axes[axis] if isinstance(axes, Mapping) else usual
     return named

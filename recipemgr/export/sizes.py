@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recipemgr.export.signature import BATCH, Axes, FlatModel
+from recipemgr.export.signature import BATCH, Axes, FlatModel, usual_label
 from recipemgr.quantization import suspended
 
 Inputs = Mapping[str, Tensor]
@@ -72,14 +72,24 @@ class Sizes:
         return list(distinct.values())
 
     def _accepted(self, label: str, sizes: Iterable[int]) -> Iterator[Probe]:
-        # Axes of one length may be one axis by two names, like those of tokens and their mask.
+        # Axes of one length may be one axis by two names.
         alike = {other for other, size in self.example.items() if size == self.example[label]}
-        groups = dict.fromkeys([frozenset({label}), frozenset({label} | alike - {BATCH})])
+        twins = self._twins(label)
+        groups = dict.fromkeys([twins, twins | alike - {BATCH}])
         for size in sizes:
             for labels in groups if 0 < size != self.example[label] else ():
                 if self._takes(inputs := self._resized(self._flat.example, labels, size), label):
                     yield Probe(inputs, label, size)
                     break
+
+    def _twins(self, label: str) -> frozenset[str]:
+        """An unnamed axis goes with the same one of inputs of its shape: tokens and their mask."""
+        unnamed = {
+            own: (axis, self._flat.example[name].shape)
+            for name, axis, own in self._places
+            if own == usual_label(name, axis)
+        }
+        return frozenset({label, *(own for own in unnamed if unnamed[own] == unnamed.get(label))})
 
     def _resized(self, inputs: Inputs, labels: Iterable[str], size: int) -> Inputs:
         """Cut short or repeated, which keeps tokens and masks valid."""

@@ -7,6 +7,8 @@ import inspect
 import io
 import itertools
 import logging
+import os
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -151,13 +153,18 @@ def _refuse_unless_from_torch() -> None:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Silence the exporters, which log their internals and print the graph when they fail."""
-    disabled, sink = logging.root.manager.disable, io.StringIO()
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(sink):
-            yield
-    finally:
-        logging.disable(disabled)
+    print(end="", flush=True)  # or what the program has printed so far could be lost
+    with contextlib.ExitStack() as undo:
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        sink = undo.enter_context(tempfile.TemporaryFile())
+        for descriptor in (1, 2):  # the older one prints from C++
+            undo.callback(os.close, original := os.dup(descriptor))
+            undo.callback(os.dup2, original, descriptor)
+            os.dup2(sink.fileno(), descriptor)
+        yield
 
 
 def _keep_weight_names(graph: ir.Graph) -> None:

@@ -54,11 +54,22 @@ def test_large_boxes_do_not_hide_wrong_scores(path):
         export_onnx(off_when_traced(torch.tensor([1, 1, 1, 1, 0.9])), rows, path)
 
 
-def test_an_axis_that_the_graph_takes_for_a_constant_is_refused(path):
+def test_an_axis_that_the_graph_takes_for_a_constant_is_refused(path, capfd):
     model, x = nn.AdaptiveAvgPool2d(2), torch.randn(1, 3, 8, 8)
     with pytest.raises(UserError, match=r"with height = 9 .* out of dynamic_axes"):
         export_onnx(model, x, path, dynamic_axes={"input": {2: "height"}})
     assert not path.exists()
+    assert capfd.readouterr() == ("", "")
+
+
+def test_tokens_and_their_mask_are_resized_together(path):
+    class Masked(nn.Module):
+        def forward(self, ids, mask):
+            return ids * mask if mask.shape == ids.shape else ids
+
+    inputs = torch.ones(2, 5), torch.zeros(2, 5)
+    export_onnx(Masked(), inputs, path, dynamic_axes={"ids": [1], "mask": [1]})
+    assert not Session(path)(torch.ones(3, 8), torch.zeros(3, 8)).any()
 
 
 @pytest.mark.parametrize(
