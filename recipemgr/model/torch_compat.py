@@ -78,7 +78,7 @@ def checkpoint_scope() -> object:
 
 def function_modes() -> list[Any]:
     """This thread's ``TorchFunctionMode`` objects, outermost first."""
-    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return,no-untyped-call]
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
