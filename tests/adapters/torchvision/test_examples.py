@@ -59,5 +59,5 @@ def test_sparse_transfer(tmp_path):
     )
     assert "zeros revived: 0\n" in text
     assert "sparsity 80.0%, quantized" in text
-    assert re.search(r"sparsity \(%\) +0\.00 +80\.0", text)
+    assert re.search(r"sparsity \(%\) +0\.00 +0\.00 +80\.0", text)
     assert plots == 3
