@@ -30,7 +30,8 @@ from recipemgr.adapters.torchvision import (
 from recipemgr.model.names import Targets
 from recipemgr.search.draft import draft
 from recipemgr.search.eligibility import sort_layers
-from recipemgr.search.sensitivity import share_out
+from recipemgr.search.gradual import share_out
+from recipemgr.search.progress import Progress
 
 # Dense epochs, and sparsities. The recipe takes one more epoch.
 SETTINGS = {"lenet_300_100": (4, (0.9, 0.98)), "small_cnn": (3, (0.95,))}
@@ -68,7 +69,9 @@ def trials(arch_key: str, data: Splits, seed: int, device: str) -> Iterator[tupl
             for method, shares in {
                 "uniform": dict.fromkeys(layers.pruned, even),
                 "global magnitude": None,
-                "sensitivity": share_out(dense.model, layers, sparsity, batches),
+                "sensitivity": share_out(
+                    dense.model, layers, sparsity, batches, Progress(quiet=True)
+                ),
             }.items():
                 recipe = draft(targets, layers, sparsity, 1, trained=True, shares=shares)
                 pruned = copy.deepcopy(dense.model)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from recipemgr.export.onnx import export_onnx
     from recipemgr.manager import ScheduledModifierManager
     from recipemgr.report import sparsity_report
+    from recipemgr.search.compress import compress
     from recipemgr.sparseml import ScheduledOptimizer
     from recipemgr.storage.checkpoint import load_checkpoint, save_checkpoint
     from recipemgr.storage.compact import load_compact, save_compact
@@ -23,6 +24,7 @@ __all__ = [
     "ScheduledOptimizer",
     "UserError",
     "__version__",
+    "compress",
     "export_onnx",
     "load_checkpoint",
     "load_compact",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "ScheduledModifierManager": "manager",
     "ScheduledOptimizer": "sparseml",
+    "compress": "search.compress",
     "export_onnx": "export.onnx",
     "load_checkpoint": "storage.checkpoint",
     "load_compact": "storage.compact",

@@ -9,7 +9,18 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from recipemgr.cli import benchmark, check, export, init, inspect, plan, predict, schema, train
+from recipemgr.cli import (
+    benchmark,
+    check,
+    compress,
+    export,
+    init,
+    inspect,
+    plan,
+    predict,
+    schema,
+    train,
+)
 from recipemgr.cli._options import flag_name, spell_flags
 from recipemgr.errors import UserError, printable
 from recipemgr.utils.version import __version__
@@ -47,6 +58,7 @@ def _recipemgr(
 
 _app.command(cls=train.Command)(train.train)
 for _command in (
+    compress.compress,
     export.export,
     benchmark.benchmark,
     predict.predict,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import json
+import os
 import re
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -33,6 +36,37 @@ Factory = Annotated[
 ]
 NumClasses = Annotated[int | None, typer.Option(min=1, help="The classes of --arch-key.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+# Of the commands that search.
+SAMPLES = 256
+Speedup = Annotated[
+    float | None,
+    typer.Option(help="How many times as fast as the dense float model in ONNX Runtime."),
+]
+Weights = Annotated[
+    Path | None,
+    typer.Option("--checkpoint-path", "--weights", help="Trained weights to start from."),
+]
+Pretrained = Annotated[bool, typer.Option("--pretrained", help=RULES["pretrained"]["description"])]
+CropSize = Annotated[
+    int | None, typer.Option(min=1, help="Side of the images. [default: the model's]")
+]
+Threads = Annotated[int, typer.Option(min=1, help="The threads that the file will run on.")]
+CacheDir = Annotated[
+    Path | None,
+    typer.Option(file_okay=False, help="Keeps measurements. [default: ~/.cache/recipemgr]"),
+]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+
+
+class Runtime(enum.StrEnum):
+    ENGINE = "engine"
+    ONNXRUNTIME = "onnxruntime"
+
+
+def cache_folder(given: Path | None) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipemgr"
+    return (given or usual).expanduser()
 
 
 def flag_name(setting: str) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 from typer import Argument, Option
 
 from recipemgr.adapters.torchvision.flags import Interpolation
+from recipemgr.cli._options import Factory, architecture
 from recipemgr.errors import UserError, printable, require, warn
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def export(
     recipe_args: Annotated[str | None, Option(help="Its variables: a=1,b=2 or JSON.")] = None,
     shrink: Annotated[bool, Option("--shrink", help="Cut out the pruned channels.")] = False,
     arch_key: Annotated[str | None, Option(help="Needed for a plain state dict.")] = None,
+    model: Factory = None,
     labels_to_class_mapping: Annotated[
         Path | None, Option(help="A JSON file of class names, to keep in the export.")
     ] = None,
@@ -87,7 +89,7 @@ def export(
         checkpoint=source,
         output=output,
         compact=format is Format.COMPACT,
-        arch_key=arch_key,
+        arch_key=architecture(arch_key, model),
         data=dataset or dataset_path,
         preprocessing={"interpolation": interpolation, **sizes},
         class_mapping=labels_to_class_mapping,

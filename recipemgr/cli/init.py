@@ -3,129 +3,184 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Option
 
 from recipemgr.cli._options import (
+    SAMPLES,
     ArchKey,
     AsJson,
+    CacheDir,
+    CropSize,
     Factory,
     NumClasses,
+    Pretrained,
+    Quiet,
+    Runtime,
+    Speedup,
+    Threads,
+    Weights,
+    architecture,
     build_named_model,
+    cache_folder,
+    flag_name,
     print_json,
 )
-from recipemgr.errors import UserError, printable
+from recipemgr.errors import UserError, printable, require
 from recipemgr.utils.files import replacing
 
 if TYPE_CHECKING:
-    from recipemgr.adapters.torchvision import Classifier
-    from recipemgr.search.eligibility import Layers
+    from torch import nn
 
-_MOST_SPARSITY = 0.999
-_SAMPLES = 256
+    from recipemgr.search.progress import Progress
+
+_USUAL_SPARSITY, _MOST_SPARSITY = 0.9, 0.999
 
 
 def init(
     arch_key: ArchKey = None,
     model: Factory = None,
     num_classes: NumClasses = None,
-    sparsity: Annotated[float, typer.Option(help="Of all prunable weights together.")] = 0.9,
-    epochs: Annotated[int, typer.Option(min=1, max=10**6, help="The length of the run.")] = 30,
-    quantize: Annotated[bool, typer.Option("--quantize", help="End with INT8 training.")] = False,
+    sparsity: Annotated[
+        float | None,
+        Option(help=f"Of all prunable weights together. [default: {_USUAL_SPARSITY}]"),
+    ] = None,
+    speedup: Speedup = None,
+    epochs: Annotated[int, Option(min=1, max=10**6, help="The length of the run.")] = 30,
+    quantize: Annotated[bool, Option("--quantize", help="End with INT8 training.")] = False,
     output: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="A .yaml file; else it is printed.")
+        Path | None, Option(dir_okay=False, help="A .yaml file; else it is printed.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace --output.")] = False,
-    checkpoint_path: Annotated[
-        Path | None,
-        typer.Option("--checkpoint-path", "--weights", help="Trained weights to start from."),
-    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace --output.")] = False,
+    checkpoint_path: Weights = None,
+    pretrained: Pretrained = False,
     dataset: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Measure each layer's sensitivity on it.")
+        str | None, Option(metavar="NAME", help="Measure the harm to each layer on it.")
     ] = None,
-    dataset_path: Annotated[Path | None, typer.Option(help="The same, on class folders.")] = None,
+    dataset_path: Annotated[Path | None, Option(help="The same, on class folders.")] = None,
     num_samples: Annotated[
-        int | None, typer.Option(min=2, help=f"The images to measure on. [default: {_SAMPLES}]")
+        int | None, Option(min=2, help=f"The images to measure on. [default: {SAMPLES}]")
     ] = None,
+    val_crop_size: CropSize = None,
+    runtime: Annotated[Runtime | None, Option(help="For --speedup. [default: engine]")] = None,
+    threads: Threads = 1,
+    cache_dir: CacheDir = None,
+    quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a recipe for a model.
+    """Write a training recipe for a model, for a sparsity or for a speed-up on this machine.
 
-    With weights and a dataset, the sparsity is shared out by each layer's sensitivity.
+    With weights and a dataset, each layer is pruned by how little that harms the outputs.
     """
-    measures = dataset is not None or dataset_path is not None
+    has_data = dataset is not None or dataset_path is not None
     output = output and output.expanduser()
-    if not 0 < sparsity <= _MOST_SPARSITY:
-        hint = f"; for {sparsity:g}% write {sparsity / 100:g}" if 1 < sparsity < 100 else ""
-        raise UserError(
-            f"--sparsity must be above 0 and at most {_MOST_SPARSITY}, not {sparsity:g}{hint}"
-        )
+    _check_output(output, force)
+    timing = {"runtime": runtime, "threads": threads > 1, "cache_dir": cache_dir}
+    _check_goal(sparsity, speedup, timing)
+    trained = pretrained or checkpoint_path is not None
+    if has_data and speedup is None and not (trained or model):
+        raise UserError("measuring needs trained weights: give --checkpoint-path or --pretrained")
+    if num_samples and not has_data:
+        raise UserError("--num-samples needs --dataset or --dataset-path")
+    if num_classes and has_data:
+        raise UserError("the data has its classes: leave out --num-classes")
+    if val_crop_size and not (has_data or speedup):
+        raise UserError("--val-crop-size needs --speedup, --dataset or --dataset-path")
+
+    from recipemgr.search.progress import Progress
+
+    batches: list[Any] = []
+    if trained or has_data or speedup:
+        require("torchvision", "vision")
+        from recipemgr.adapters.torchvision.subject import Source, for_training
+
+        weights = (architecture(arch_key, model), pretrained, checkpoint_path)
+        data = (dataset, dataset_path, num_samples or SAMPLES, {"val_crop_size": val_crop_size})
+        classifier, batches, _ = for_training(Source(*weights, *data), num_classes)
+        network = classifier.model
+    elif (named := build_named_model(arch_key, model, num_classes)) is not None:
+        network = named
+    else:
+        raise UserError("name the model: give --arch-key, --model or --checkpoint-path")
+
+    options = {"epochs": epochs, "quantize": quantize, "trained": trained}
+    if speedup is None:
+        measured_on = batches if has_data else None
+        goal = sparsity or _USUAL_SPARSITY
+        found = _for_sparsity(network, goal, measured_on, Progress(quiet), options)
+    else:
+        place = {"runtime": (runtime or Runtime.ENGINE).value, "threads": threads}
+        place |= {"cache": cache_folder(cache_dir), "progress": Progress(quiet)}
+        found = _for_speedup(network, speedup, batches, place, options)
+
+    if output:
+        with replacing(output) as partial:
+            partial.write_text(found["recipe"], encoding="utf-8")
+    if as_json:
+        print_json(found)
+    else:
+        print(printable(f"Wrote {output}" if output else found["recipe"].rstrip()))
+
+
+def _check_output(output: Path | None, force: bool) -> None:
     if output and output.suffix.lower() not in (".yaml", ".yml"):
         raise UserError(f"--output: the name of {output} must end in .yaml or .yml")
     if output and output.exists() and not force:
         raise UserError(f"--output: {output} exists; to replace it, add --force")
-    if measures and not checkpoint_path:
-        raise UserError("measuring on a dataset needs trained weights: give --checkpoint-path")
-    if num_samples and not measures:
-        raise UserError("--num-samples needs --dataset or --dataset-path")
-    if checkpoint_path and (model or num_classes):
-        raise UserError("--checkpoint-path brings its model: leave out --model and --num-classes")
 
+
+def _check_goal(sparsity: float | None, speedup: float | None, timing: dict[str, Any]) -> None:
+    if speedup is not None:
+        from recipemgr.search.compress import check_goal
+
+        if sparsity is not None:
+            raise UserError("give --sparsity or --speedup, not both")
+        check_goal(speedup, None)
+    elif given := [name for name, value in timing.items() if value]:
+        raise UserError(f"{flag_name(given[0])} needs --speedup")
+    if sparsity is not None and not 0 < sparsity <= _MOST_SPARSITY:
+        hint = f"; for {sparsity:g}% write {sparsity / 100:g}" if 1 < sparsity < 100 else ""
+        raise UserError(
+            f"--sparsity must be above 0 and at most {_MOST_SPARSITY}, not {sparsity:g}{hint}"
+        )
+
+
+def _for_sparsity(
+    model: nn.Module,
+    sparsity: float,
+    batches: list[Any] | None,
+    progress: Progress,
+    options: dict[str, Any],
+) -> dict[str, Any]:
     from recipemgr.model.names import Targets
     from recipemgr.search.draft import draft
     from recipemgr.search.eligibility import sort_layers
 
-    classifier = _classifier(checkpoint_path, arch_key) if checkpoint_path else None
-    network = classifier.model if classifier else build_named_model(arch_key, model, num_classes)
-    if network is None:
-        raise UserError("name the model: give --arch-key, --model or --checkpoint-path")
-    targets = Targets(network)
+    targets = Targets(model)
     layers, shares = sort_layers(targets, sparsity), None
-    if classifier and measures:
-        shares = _measure_sensitivity(
-            classifier, layers, sparsity, dataset, dataset_path, num_samples
-        )
-    trained = classifier is not None
-    text = draft(
-        targets, layers, sparsity, epochs, quantize=quantize, trained=trained, shares=shares
-    )
+    if batches is not None:
+        from recipemgr.search.gradual import share_out
 
-    if output:
-        with replacing(output) as partial:
-            partial.write_text(text, encoding="utf-8")
-    if as_json:
-        dense = [name for names in layers.dense.values() for name in names]
-        print_json({"recipe": text, "dense": dense, "sparsities": shares})
-    else:
-        print(printable(f"Wrote {output}" if output else text.rstrip()))
+        shares = share_out(model, layers, sparsity, batches, progress)
+    text = draft(targets, layers, sparsity, shares=shares, **options)
+    dense = [name for names in layers.dense.values() for name in names]
+    return {"recipe": text, "dense": dense, "sparsities": shares}
 
 
-def _classifier(path: Path, arch_key: str | None) -> Classifier:
-    from recipemgr.adapters.torchvision import load_classifier
+def _for_speedup(
+    model: nn.Module,
+    speedup: float,
+    batches: list[Any],
+    place: dict[str, Any],
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    from recipemgr.search.gradual import for_speedup
+    from recipemgr.search.samples import Samples
+    from recipemgr.search.workshop import Workshop
 
-    return load_classifier(path, arch_key)
-
-
-def _measure_sensitivity(
-    classifier: Classifier,
-    layers: Layers,
-    sparsity: float,
-    dataset: str | None,
-    folder: Path | None,
-    samples: int | None,
-) -> dict[str, float]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from recipemgr.adapters.torchvision import load_dataset
-    from recipemgr.search.sensitivity import measurements, share_out
-
-    data = load_dataset(dataset, folder) if dataset and folder else dataset or folder
-    batches = [images for images, _ in classifier.loader(data, "train", limit=samples or _SAMPLES)]
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Measuring", total=measurements(layers))
-        return share_out(
-            classifier.model, layers, sparsity, batches, lambda: progress.advance(task)
-        )
+    workshop = Workshop(model, Samples.draw(model, batches), None, holds_out=False, **place)
+    allocation, text = for_speedup(workshop, speedup, **options)
+    dense = [name for name in workshop.targets.prunable if name not in allocation.cuts]
+    sparsities = {name: cut.sparsity for name, cut in allocation.cuts.items()}
+    return {"recipe": text, "dense": dense, "sparsities": sparsities}

@@ -93,7 +93,7 @@ def deploy(options: ExportOptions) -> ExportResult:
         manager = ScheduledModifierManager.from_yaml(options.one_shot, None, options.recipe_args)
     classifier = _load(options)
     images = None if options.data is None else classifier.loader(options.data)
-    about, dense = _metadata(classifier, manager, options.class_mapping), _dense_float(classifier)
+    about, dense = metadata(classifier, manager, options.class_mapping), _dense_float(classifier)
     model, example = _compress(classifier, manager, options), classifier.example_input
     report, is_shrunk = sparsity_report(model), _weight_count(model) < _weight_count(dense)
 
@@ -106,10 +106,8 @@ def deploy(options: ExportOptions) -> ExportResult:
             calls = [functools.partial(each, example) for each in (dense, deployed)]
             latencies = Latencies(*in_turns(calls, _TIMING_SECONDS))
     else:
-        metadata = {ABOUT: json.dumps(about)}
-        done = export_onnx(
-            model, example, options.output, metadata=metadata, **options.onnx_options
-        )
+        texts = {ABOUT: json.dumps(about)}
+        done = export_onnx(model, example, options.output, metadata=texts, **options.onnx_options)
         deployed, size, error = Session(done.path, torch.get_num_threads()), done.size, done.error
         differs = report.quantized or is_shrunk
         latencies = _time_onnx(done.path, dense if differs else None, example)
@@ -162,7 +160,7 @@ def _load(options: ExportOptions) -> Classifier:
     return classifier
 
 
-def _metadata(
+def metadata(
     classifier: Classifier, one_shot: ScheduledModifierManager | None, mapping: Path | None
 ) -> dict[str, Any]:
     saved = classifier.checkpoint

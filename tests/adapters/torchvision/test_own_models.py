@@ -49,7 +49,7 @@ def succeeds(*args):
 def test_your_own_model_is_trained_exported_and_asked(folder):
     succeeds("train", *OWN, *SMALL, "--epochs", 6, "-b", 4, "--output-dir", "run")
     assert load_classifier("run", OWN[1]).model.scores.out_features == 2
-    succeeds("export", "run", "--arch-key", OWN[1])
+    succeeds("export", "run", *OWN)
     images = ("album/dark/0.png", "album/light/0.png")
     stored, exported = (
         json.loads(succeeds("predict", *source, *images, "--top", 5, "--json"))

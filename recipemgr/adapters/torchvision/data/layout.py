@@ -105,6 +105,12 @@ def _check_classes(root: Path, folders: Sequence[Path]) -> None:
         )
 
 
+def loose_images(root: Path) -> list[str]:
+    """The images of a folder that has no folders of images."""
+    is_flat = root.is_dir() and not _image_folders(root)
+    return [entry.path for entry in _visible(root) if _is_image(entry)] if is_flat else []
+
+
 def classes_in(root: Path, output: Path | None = None) -> dict[str, list[str]]:
     """The images of each class. The folder of a run, or of ``output`` to come, is no class."""
     classes: dict[str, list[str]] = {}

@@ -6,15 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from recipemgr import sparsity_report
+from recipemgr import shrink, sparsity_report
 from recipemgr.adapters.torchvision import build_model, load_classifier, train
 from recipemgr.errors import UserError
 from recipemgr.model.names import Targets
 from recipemgr.preview.review import review
 from recipemgr.recipe import load
-from recipemgr.search.draft import draft
+from recipemgr.search.allocation import BLOCK4, CHANNEL, UNSTRUCTURED, Allocation, Cut
+from recipemgr.search.draft import draft, training_draft
 from recipemgr.search.eligibility import entries_for, sort_layers
-from recipemgr.search.sensitivity import share_out
+from recipemgr.search.gradual import share_out
+from recipemgr.search.progress import Progress
+from tests.adapters.torchvision.runs import album, short
 from tests.recipe.samples import span
 from tests.toys import assert_same, one_shot, snapshot
 
@@ -100,12 +103,12 @@ class Branches(nn.Module):
 def test_the_layer_that_matters_keeps_more_and_the_model_is_untouched():
     model = Branches().eval()
     before, layers = snapshot(model), sort_layers(Targets(model), 0.7)
-    shares = share_out(model, layers, 0.7, [torch.randn(64, 64)])
+    shares = share_out(model, layers, 0.7, torch.randn(256, 64).split(64), Progress())
     assert shares["loud.weight"] < 0.6 < 0.85 < shares["quiet.weight"]
     assert sum(shares.values()) * 64 * 64 == pytest.approx(0.7 * (2 * 64 * 64 + 128))
     assert_same(model.state_dict(), before)
     with pytest.raises(UserError, match="nothing to measure"):
-        share_out(model, layers, 0.7, [torch.randn(1, 64)])
+        share_out(model, layers, 0.7, [torch.full((4, 64), torch.nan)], Progress())
 
 
 def test_measuring_on_a_dataset_beats_an_even_share(cli):
@@ -123,6 +126,41 @@ def test_measuring_on_a_dataset_beats_an_even_share(cli):
     )
     assert measured.sparsity == pytest.approx(0.98, abs=1e-3)
     assert measured.top1 > even.top1 + 5
+
+
+def test_weights_of_other_classes_get_a_new_head(cli, tmp_path):
+    torch.save(build_model("small_cnn", 1000, shape=(3, 32, 32)).state_dict(), "w.pth")
+    flags = ("--arch-key", "small_cnn", "--weights", "w.pth", "--num-samples", 2)
+    text = cli("init", *flags, "--dataset-path", album(tmp_path / "album"), "--sparsity", 0.6).out
+    model = one_shot(text, build_model("small_cnn", 2, shape=(3, 32, 32)))
+    assert sparsity_report(model).sparsity == pytest.approx(0.6, abs=1e-3)
+
+
+@pytest.mark.parametrize("pattern", [UNSTRUCTURED, BLOCK4, CHANNEL])
+def test_an_allocation_is_reached_by_training_and_planned_as_a_whole(cli, saved, pattern):
+    cuts = {"conv2.weight": Cut(pattern, 0.6), "conv3.weight": Cut(pattern, 0.8)}
+    targets = Targets(build_model("small_cnn"))
+    text = training_draft(targets, Allocation(True, ("conv1",), cuts), 2, False, "")
+    assert review(text).warnings == []
+    result = short(recipe=text, batch_size=8)
+    layers = {layer.name: layer for layer in sparsity_report(result.model).layers}
+    assert layers["conv3.weight"].sparsity == pytest.approx(0.8, abs=1e-3)
+    assert (layers["conv1.weight"].quantized, layers["conv2.weight"].quantized) == (False, True)
+    if pattern == CHANNEL:
+        small = shrink(result.model, torch.randn(1, 1, 8, 8))
+        assert (small.conv2.in_channels, small.conv3.in_channels) == (8, 8)
+    else:
+        overall = cli("plan", saved(text), "--json").data["overall_sparsity"]
+        assert overall["values"][-1] == pytest.approx(result.sparsity, abs=1e-3)
+        assert "overall sparsity" in cli("plan", saved(text), "--plot", "plan.png").out
+
+
+def test_a_speedup_needs_neither_weights_nor_data(cli):
+    data = cli("init", "--arch-key", "small_cnn", "--speedup", 1.1, "--epochs", 7, "--json").data
+    found = review(data["recipe"], model=build_model("small_cnn", shape=(3, 32, 32)))
+    assert found.faults == found.warnings == []
+    assert load(data["recipe"]).max_epochs == 7
+    assert data["sparsities"] or "QuantizationModifier" in data["recipe"]
 
 
 def test_a_file_is_replaced_only_on_request(cli, saved):
@@ -144,7 +182,10 @@ def test_a_file_is_replaced_only_on_request(cli, saved):
         ("--arch-key small_cnn --dataset digits", "--checkpoint-path"),
         ("--arch-key small_cnn --num-samples 8", "--dataset"),
         ("--weights none.pth", "none.pth"),
-        ("--weights none.pth --num-classes 3", "leave out"),
+        ("--weights none.pth --dataset digits --num-classes 3", "leave out"),
+        ("--arch-key small_cnn --sparsity 0.5 --speedup 2", "not both"),
+        ("--arch-key small_cnn --speedup 0.5", "--speedup"),
+        ("--arch-key small_cnn --runtime engine", "needs --speedup"),
     ],
 )
 def test_bad_options(cli, tmp_path, options, cause):

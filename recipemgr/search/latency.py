@@ -1,0 +1,120 @@
+"""Timing exported files against the dense float model, as wholes and layer by layer."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from recipemgr.search.allocation import BLOCK4, Cut
+from recipemgr.utils.onnx_runtime import open_session
+from recipemgr.utils.timing import in_turns
+
+if TYPE_CHECKING:
+    from recipemgr.engine.rehearsal import Rehearsal, Zeros
+
+Runtime = Literal["engine", "onnxruntime"]
+RUNTIME_NAMES = {"engine": "recipemgr's engine", "onnxruntime": "ONNX Runtime"}
+_CALLS, _LEAST_SECONDS = 60, 0.5  # of a comparison: so many times the dense model's time
+
+
+class Stopwatch:
+    """Compares files with the ``dense`` one in ONNX Runtime, on the same ``inputs``."""
+
+    def __init__(
+        self, dense: Path, inputs: Mapping[str, Any], runtime: Runtime, threads: int
+    ) -> None:
+        self.runtime, self.threads = runtime, threads
+        self._dense = open_session(dense, threads, shares_cores=True)
+        self.feeds = {value.name: inputs[value.name] for value in self._dense.get_inputs()}
+        # On one thread, the time that other processes take need not be counted.
+        self._clock = time.thread_time if threads == 1 else time.perf_counter
+
+    @cached_property
+    def dense_seconds(self) -> float:
+        return in_turns([self._run_dense], 0, self._clock)[0]
+
+    def _run_dense(self) -> None:
+        self._dense.run(None, self.feeds)
+
+    def speedup_of(self, run: Callable[[], object]) -> float:
+        run()  # the engine's first call makes its plan
+        seconds = max(_LEAST_SECONDS, _CALLS * self.dense_seconds)
+        dense, ours = in_turns([self._run_dense, run], seconds, self._clock)
+        return dense / ours
+
+    def speedup(self, path: Path) -> float:
+        if self.runtime == "engine":
+            from recipemgr.engine import Engine
+
+            session = Engine(path, self.threads)
+        else:
+            session = open_session(path, self.threads, shares_cores=True)
+        return self.speedup_of(lambda: session.run(None, self.feeds))
+
+
+class LayerTimer:
+    """Times a file in the engine as if some of its weights were pruned.
+
+    Args:
+        shapes: The outputs and inputs of each of the model's weights, in the order of their use.
+    """
+
+    def __init__(
+        self, path: Path, shapes: Mapping[str, tuple[int, int]], stopwatch: Stopwatch
+    ) -> None:
+        from recipemgr.engine.graph.reading import Unsupported
+        from recipemgr.engine.rehearsal import Rehearsal
+
+        self._stopwatch, self._numbers = stopwatch, dict[str, list[int]]()
+        try:
+            self._rehearsal: Rehearsal = Rehearsal(path, stopwatch.feeds, stopwatch.threads)
+        except Unsupported:
+            return
+        self._numbers = match_layers(shapes, self._rehearsal.shapes)
+
+    def shares(self, cuts: Sequence[Cut | None]) -> dict[str, list[float]]:
+        """By weight, its time with each cut, over the dense model's in ONNX Runtime.
+
+        The weights that the engine cannot run are left out.
+        """
+        if not self._numbers:
+            return {}
+        variants = [self._zeros(dict.fromkeys(self._numbers, cut)) if cut else {} for cut in cuts]
+        seconds, whole = self._rehearsal.layer_seconds(variants), self._stopwatch.dense_seconds
+        shares = {
+            name: [sum(variant[number] for number in numbers) / whole for variant in seconds]
+            for name, numbers in self._numbers.items()
+        }
+        return {name: own for name, own in shares.items() if all(own)}
+
+    def speedup(self, cuts: Mapping[str, Cut]) -> float:
+        engine, feeds = self._rehearsal.engine(self._zeros(cuts)), self._stopwatch.feeds
+        return self._stopwatch.speedup_of(lambda: engine.run(engine.planner.graph.outputs, feeds))
+
+    def _zeros(self, cuts: Mapping[str, Cut]) -> Zeros:
+        return {
+            number: (cut.sparsity, 4 if cut.pattern == BLOCK4 else 1)
+            for name, cut in cuts.items()
+            for number in self._numbers.get(name, ())
+        }
+
+
+def match_layers(
+    weights: Mapping[str, tuple[int, int]], nodes: Sequence[tuple[int, int]]
+) -> dict[str, list[int]]:
+    """The numbers of each weight's nodes, by shape and order, as exporters rename weights.
+
+    A weight whose shape no node has may have been split by outputs, as attention's is.
+    """
+    left, found = dict(enumerate(nodes)), {}
+    for name, (outputs, inputs) in weights.items():
+        for parts in (1, 2, 3):
+            numbers = [n for n, shape in left.items() if shape == (outputs / parts, inputs)][:parts]
+            if len(numbers) == parts:
+                found[name] = numbers
+                left = {n: shape for n, shape in left.items() if n not in numbers}
+                break
+    return found
