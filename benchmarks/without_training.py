@@ -2,104 +2,34 @@
 
     python -m benchmarks.without_training DATA --only resnet-50 smollm-4-bit
 
-DATA is a folder with:
-
-- photos/calibration/ and photos/test/: 200 and 400 ImageNet photographs of 224 px, each named by
-  its class index, from github.com/EliSchwartz/imagenet-sample-images.
-- wikitext-2/valid.txt and test.txt: the word-level release (Merity et al., arXiv:1609.07843).
-- sst2/train.tsv and dev.tsv: GLUE's SST-2 (Socher et al., 2013), with columns sentence and label.
-
-The models come from the Hugging Face Hub. All rows take about 15 minutes of one core.
+DATA is the folder that benchmarks/pretrained.py describes. All rows take about 15 minutes of one
+core.
 """
 
 from __future__ import annotations
 
-import csv
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
-from torch import nn
-from torchvision import io, models
-from torchvision.transforms.functional import normalize
 
-from benchmarks import measure
+from benchmarks import measure, pretrained
+from benchmarks.pretrained import Task, resnet
 from recipemgr import ScheduledModifierManager, sparsity_report
-from recipemgr.model.calling import to_device
 
-Task = tuple[nn.Module, list[Any], Callable[[nn.Module], float]]  # with its batches and its score
-
-
-def resnet(data: Path, device: torch.device) -> Task:
-    def photos(part: str) -> tuple[torch.Tensor, torch.Tensor]:
-        files = sorted((data / "photos" / part).glob("*.jpg"))
-        pixels = torch.stack([io.decode_image(str(file), "RGB") for file in files]) / 255
-        images = normalize(pixels, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-        return images.to(device), torch.tensor([int(file.stem) for file in files], device=device)
-
-    def top1(model: nn.Module) -> float:
-        images, labels = photos("test")
-        predicted = torch.cat([model(batch).argmax(1) for batch in images.split(10)])
-        return 100 * float((predicted == labels).float().mean())
-
-    model = models.resnet18()
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    return model, list(photos("calibration")[0].split(10)), top1
-
-
-def distilbert(data: Path, device: torch.device) -> Task:
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-
-    def batches(part: str, most: int | None = None) -> list[Any]:
-        with (data / "sst2" / f"{part}.tsv").open(encoding="utf-8") as file:
-            rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))[:most]
-        rows.sort(key=lambda row: len(row["sentence"]))  # for less padding
-        found = []
-        for chunk in (rows[start : start + 32] for start in range(0, len(rows), 32)):
-            text = tokenizer([row["sentence"] for row in chunk], padding=True, return_tensors="pt")
-            found.append({**text, "labels": torch.tensor([int(row["label"]) for row in chunk])})
-        return to_device(found, device)
-
-    def accuracy(model: nn.Module) -> float:
-        right = [model(**batch).logits.argmax(1) == batch["labels"] for batch in batches("dev")]
-        return 100 * float(torch.cat(right).float().mean())
-
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
-    return model, batches("train", 512), accuracy
-
-
-def smollm(data: Path, device: torch.device) -> Task:
-    name = "HuggingFaceTB/SmolLM2-135M"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-
-    def tokens(part: str) -> torch.Tensor:
-        text = (data / "wikitext-2" / f"{part}.txt").read_text(encoding="utf-8")
-        ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        return torch.tensor(ids, device=device)
-
-    def perplexity(model: nn.Module) -> float:
-        windows = tokens("test")[: 8 * 512].view(8, 1, 512)
-        return math.exp(sum(float(model(ids, labels=ids).loss) for ids in windows) / len(windows))
-
-    ids = tokens("valid")
-    windows = torch.stack([ids[i * (len(ids) // 32) :][:256] for i in range(32)])
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return model, [{"input_ids": batch} for batch in windows.split(2)], perplexity
+distilbert = partial(pretrained.distilbert, count=512, batch_size=32)
+smollm = partial(pretrained.language_model, name=pretrained.SMOLLM2)
 
 
 @dataclass(frozen=True)
 class Row:
     """A score must reach ``target``, and a perplexity stay below it."""
 
-    task: Callable[[Path, torch.device], Task]
+    task: Callable[[Path], Task]
     recipe: str | None
     target: float | None = None
     seconds: float | None = None
@@ -129,15 +59,14 @@ ROWS = {
 
 
 def run(name: str, row: Row, data: Path, device: torch.device) -> None:
-    model, batches, score_of = row.task(data, device)
-    model.to(device).eval()
+    model, calibration, test = row.task(data)
+    model.to(device)
     start = time.process_time()
     if row.recipe is not None:
         manager = ScheduledModifierManager.from_yaml(row.recipe, recipe_variables=row.variables)
-        manager.apply(model, calibration_dataloader=batches)
+        manager.apply(model, calibration_dataloader=calibration)
     seconds = time.process_time() - start
-    with torch.no_grad():
-        score = score_of(model)
+    score = (pretrained.perplexity if row.task is smollm else pretrained.accuracy)(model, test)
     figure = f"{score:.2f} with {sparsity_report(model).sparsity:.1%} zeros, in {seconds:.0f} s"
     if row.target is None:
         measure.report(name, figure, "none", None)
