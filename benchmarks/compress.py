@@ -22,11 +22,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from recipemgr.layerwise.layers import body_of
 from torch import nn
 
 from benchmarks import measure
 from recipemgr import compress, export_onnx
+from recipemgr.layerwise.layers import body_of
 from recipemgr.model.calling import call_model, tensors_in
 from recipemgr.search.allocation import UNSTRUCTURED, Allocation, Cut
 from recipemgr.search.progress import Progress
