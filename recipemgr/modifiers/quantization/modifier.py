@@ -16,10 +16,9 @@ from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.fields import Epoch, Index, Many, Name, NameOrPattern
 from recipemgr.modifiers.quantization.action import Quantize
 from recipemgr.modifiers.quantization.schemes import Bits, SchemeField, SchemeSpec, make_format
-from recipemgr.quantization.calibration import DEFAULT_METHOD
+from recipemgr.quantization.calibration import DEFAULT_METHOD, Method
 from recipemgr.quantization.placement.schemes import Coverage
 from recipemgr.quantization.policy import Format, Policy, Scheme
-from recipemgr.quantization.statistics import Method
 from recipemgr.schedule.clock import UNSET, reached
 
 _FREEZES = ("disable_quantization_observer_epoch", "freeze_bn_stats_epoch")

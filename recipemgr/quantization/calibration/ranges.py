@@ -1,4 +1,4 @@
-"""Setting activation ranges from data, without training."""
+"""Running the calibration batches, and setting the ranges from what they showed."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from recipemgr.model.calling import (
 )
 from recipemgr.model.ranks import from_all_ranks, reshard
 from recipemgr.model.torch_compat import force_eager
+from recipemgr.quantization.calibration.harm import warn_if_wrecked
+from recipemgr.quantization.calibration.statistics import Method, Statistics
 from recipemgr.quantization.control import rounding_by
 from recipemgr.quantization.forward import Quantizer
 from recipemgr.quantization.grid import has_seen_data
-from recipemgr.quantization.harm import warn_if_wrecked
 from recipemgr.quantization.install import quantizers
 from recipemgr.quantization.rounding import Rounding
-from recipemgr.quantization.statistics import Method, Statistics
 
 DEFAULT_METHOD: Method = "minmax"  # it moved pretrained ResNets the least: see docs/figures.md
 
