@@ -160,6 +160,13 @@ def test_offloaded_weights_are_refused():
         one_shot(qat(), MLP().to("meta"))
 
 
+def test_a_layer_that_is_ignored_may_be_offloaded():
+    model = MLP()
+    pytest.importorskip("accelerate").cpu_offload(model.fc2, torch.device("cpu"))
+    one_shot(qat(ignore=["fc2"]), model, calibration_dataloader=[torch.randn(4, 16)])
+    assert is_quantized(model.fc1) and not is_quantized(model.fc2)
+
+
 def test_missing_calibration_data_is_named():
     with pytest.warns(UserWarning, match="applied without data"):
         one_shot(qat(), MLP())

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from recipemgr.errors import RecipeError, nearest, raise_together, warn
 from recipemgr.model.devices import refuse_offloaded
 from recipemgr.model.layers import class_names
@@ -17,6 +19,7 @@ from recipemgr.quantization import control
 from recipemgr.quantization.calibration import calibrate
 from recipemgr.quantization.grid import has_seen_data
 from recipemgr.quantization.install import install, members_of, remove
+from recipemgr.quantization.placement.schemes import Coverage
 from recipemgr.quantization.policy import is_under
 from recipemgr.report import sparsity_report
 from recipemgr.schedule.clock import reached
@@ -41,7 +44,15 @@ class Quantize(Action["QuantizationModifier"]):
         self._loader = context.options.get("calibration_dataloader")
         raise_together([*self._unmatched_names(), *self._missing_inputs()])
         if context.purpose != "structure":
-            refuse_offloaded(context.targets.prunable, "quantize")
+            refuse_offloaded(self._covered_weights(), "quantize")
+
+    def _covered_weights(self) -> dict[str, nn.Parameter]:
+        coverage, targets = Coverage(self.context.model, self._policy), self.context.targets
+        return {
+            name: weight
+            for name, weight in targets.prunable.items()
+            if not coverage.exclusion(targets.modules[name.rpartition(".")[0]])
+        }
 
     def _unmatched_names(self) -> Iterator[RecipeError]:
         spec, modules = self.spec, self.context.targets.modules

@@ -6,10 +6,8 @@ import math
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
-from torch import nn
 
 from recipemgr.errors import RecipeError
-from recipemgr.model.devices import refuse_offloaded
 from recipemgr.model.names import without_prefixes
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
@@ -17,7 +15,6 @@ from recipemgr.modifiers.fields import Epoch, Index, Many, Name, NameOrPattern
 from recipemgr.modifiers.quantization.action import Quantize
 from recipemgr.modifiers.quantization.schemes import Bits, SchemeField, SchemeSpec, make_format
 from recipemgr.quantization.calibration import DEFAULT_METHOD, Method
-from recipemgr.quantization.placement.schemes import Coverage
 from recipemgr.quantization.policy import Format, Policy, Scheme
 from recipemgr.schedule.clock import UNSET, reached
 
@@ -205,14 +202,4 @@ class QuantizationModifier(Modifier):
         )
 
     def attach(self, context: Context) -> Action[Any]:
-        if context.purpose != "structure":
-            refuse_offloaded(self._covered_weights(context), "quantize")
         return Quantize(self, context)
-
-    def _covered_weights(self, context: Context) -> dict[str, nn.Parameter]:
-        coverage, layers = Coverage(context.model, self._policy()), context.targets.modules
-        return {
-            name: weight
-            for name, weight in context.targets.prunable.items()
-            if not coverage.exclusion(layers[name.rpartition(".")[0]])
-        }
