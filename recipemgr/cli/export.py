@@ -23,8 +23,9 @@ class Format(enum.StrEnum):
 
 
 _SUFFIXES = {Format.ONNX: ".onnx", Format.COMPACT: ".safetensors"}
-# Less of a gain than these counts as none.
-_SMALLER, _FASTER, _SPARSE = 0.95, 1.05, 0.25
+_SMALLER, _FASTER = 0.95, 1.05  # less of a gain counts as none
+_SPARSE = 0.25  # with fewer zeros, a model does not count as pruned
+_ZEROS_PAY_IN_FLOAT, _ZEROS_PAY_IN_INT8 = 0.6, 0.7  # in the engine: see docs/engine.md
 
 
 def export(
@@ -133,7 +134,7 @@ def _summary(options: ExportOptions, done: ExportResult) -> list[str]:
     baseline = "PyTorch" if options.compact else "ONNX Runtime"
     runtime = "PyTorch, which simulates integers" if options.compact and widths else baseline
     lines.append(f"latency of the dense float model in {baseline}: {1000 * dense:.3f} ms an image")
-    for where, seconds in ((runtime, deployed), ("recipemgr's engine", engine)):
+    for where, seconds in ((runtime, deployed), ("the sparse engine", engine)):
         if seconds is not None:
             speed = f"{1000 * seconds:.3f} ms, {dense / seconds:.2f} times as fast"
             lines.append(f"latency of this file in {where}: {speed}")
@@ -149,9 +150,8 @@ def _summary(options: ExportOptions, done: ExportResult) -> list[str]:
         )
     if done.size > _SMALLER * done.float_size:
         lines.append(f"It is no smaller than the dense float model. {_for_size(options, done)}")
-    if dense < _FASTER * deployed:
-        advice = " ".join(_for_speed(options, done))
-        lines.append(f"In {baseline} it is no faster than the dense float model. {advice}")
+    if on_speed := " ".join(_on_speed(options, done)):
+        lines.append(on_speed)
     return lines
 
 
@@ -165,21 +165,45 @@ def _for_size(options: ExportOptions, done: ExportResult) -> str:
     return "With --one-shot int8, the weights take a quarter of the space."
 
 
+def _on_speed(options: ExportOptions, done: ExportResult) -> Iterator[str]:
+    """Sentences on where the file gains less than its user may expect, and what would help."""
+    dense, deployed, engine = done.latencies
+    gains_as_it_is = dense >= _FASTER * deployed
+    gains_in_engine = engine is not None and min(dense, deployed) >= _FASTER * engine
+    if options.compact:
+        if not gains_as_it_is:
+            yield "In PyTorch it is no faster than the dense float model."
+            yield "A compact file is for storage: deploy with --format onnx."
+        return
+    if not gains_as_it_is:
+        where = "In ONNX Runtime it" if gains_in_engine or engine is None else "It"
+        yield f"{where} is no faster than the dense float model."
+    if gains_in_engine:
+        yield "It runs fastest in the sparse engine: open it with recipemgr.engine.Engine."
+        return
+    if done.report.sparsity >= _SPARSE:
+        yield _for_zeros(done)
+    if not gains_as_it_is:
+        yield from _for_speed(options, done)
+
+
+def _for_zeros(done: ExportResult) -> str:
+    if done.latencies.engine is None:
+        return "Only the sparse engine skips its zeros: install recipemgr[engine]."
+    by_zero = done.report.weighted_sparsity or 0
+    needed = _ZEROS_PAY_IN_INT8 if done.report.quantized else _ZEROS_PAY_IN_FLOAT
+    why = f"they begin to pay at about {needed:.0%}"
+    if by_zero >= needed:
+        why = "recipemgr benchmark shows why, layer by layer"
+    return (
+        f"The sparse engine gains nothing, with {by_zero:.0%} of the multiplications by zeros: "
+        f"{why}."
+    )
+
+
 def _for_speed(options: ExportOptions, done: ExportResult) -> Iterator[str]:
     from recipemgr.export.runtime import int8_overflows
 
-    if options.compact:
-        yield "A compact file is for storage: deploy with --format onnx."
-        return
-    dense, _, engine = done.latencies
-    if done.report.sparsity >= _SPARSE:
-        yield "ONNX Runtime multiplies zeros like any other weight."
-        if engine is None:
-            yield "recipemgr.engine.Engine, from the engine extra, skips them."
-        elif dense >= _FASTER * engine:
-            yield "Run the file with recipemgr.engine.Engine, which skips them."
-        else:
-            yield "recipemgr.engine.Engine skips them, but gains little on this model."
     if not done.report.quantized:
         yield "Integer kernels are faster: try --one-shot int8."
     elif options.onnx_options.get("portable", int8_overflows()):
@@ -188,6 +212,7 @@ def _for_speed(options: ExportOptions, done: ExportResult) -> Iterator[str]:
         yield "INT8 gains little in narrow layers, and where float layers lie between them."
     if not done.is_shrunk:
         yield "Fewer channels help in any runtime: prune them, and pass --shrink."
+    yield "recipemgr compress --speedup 2 searches for a recipe."
 
 
 def _bytes(size: int) -> str:

@@ -59,7 +59,13 @@ class ExportOptions:
 
 
 class Latencies(NamedTuple):
-    """Seconds for one image. The first two are in one runtime, and the engine is optional."""
+    """Seconds for one image.
+
+    Attributes:
+        dense: Of the dense float model: in ONNX Runtime, or in PyTorch beside a compact file.
+        deployed: Of the file, in the same runtime.
+        engine: Of an ONNX file in the sparse engine, if that is installed.
+    """
 
     dense: float
     deployed: float
@@ -95,7 +101,8 @@ def deploy(options: ExportOptions) -> ExportResult:
     images = None if options.data is None else classifier.loader(options.data)
     about, dense = metadata(classifier, manager, options.class_mapping), _dense_float(classifier)
     model, example = _compress(classifier, manager, options), classifier.example_input
-    report, is_shrunk = sparsity_report(model), _weight_count(model) < _weight_count(dense)
+    report = sparsity_report(model, example)
+    is_shrunk = _weight_count(model) < _weight_count(dense)
 
     deployed: Callable[[Tensor], Tensor]
     if options.compact:
@@ -126,7 +133,7 @@ def _fresh(classifier: Classifier) -> nn.Module:
 
 
 def _dense_float(classifier: Classifier) -> nn.Module:
-    """The model to compare with. Zeros take as long as any weight, so they may stay."""
+    """The model to compare with. It may keep its zeros, as it is never timed in the engine."""
     dense = _fresh(classifier)
     if _weight_count(dense) == _weight_count(classifier.model):
         dense = copy_model(classifier.model, "timing")
@@ -135,7 +142,7 @@ def _dense_float(classifier: Classifier) -> nn.Module:
 
 
 def _time_onnx(path: Path, dense: nn.Module | None, example: Tensor) -> Latencies:
-    """Without ``dense``, the file has the dense float model's graph."""
+    """Without ``dense``, the file differs from it only by zeros, and stands for it too."""
     threads, files = torch.get_num_threads(), [path]
     with tempfile.TemporaryDirectory() as folder:
         if dense is not None:
