@@ -1,1 +1,1 @@
-"""The files and models that users deploy."""
+"""Export to ONNX: tracing, lowering to integer kernels, and the check against PyTorch."""

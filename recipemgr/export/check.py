@@ -29,7 +29,7 @@ _SLICE_FLOOR = 0.01  # of the whole output's size, added to that of a slice
 
 
 class Checker(NamedTuple):
-    """A model, and the names of its outputs."""
+    """Compares exported files with a model, whose outputs have these ``names``."""
 
     flat: FlatModel
     marks: Markers
@@ -79,7 +79,7 @@ class Checker(NamedTuple):
 
 
 class _Runner:
-    """ONNX Runtime's exceptions have no common base but ``Exception``."""
+    """A session whose failures are ``ExportError``s. Its own have no base but ``Exception``."""
 
     def __init__(self, path: Path, optimized: bool = True) -> None:
         try:
@@ -124,7 +124,7 @@ def _mismatch(probe: Probe, name: str, ours: Tensor, theirs: Tensor, error: floa
 
 
 def _squares(wanted: Tensor, got: Tensor) -> tuple[Tensor, Tensor]:
-    """Of the gaps, and of the values. Equal infinities are no gap."""
+    """The squared differences, and the squared values. Equal infinities do not differ."""
     wanted, got = wanted.double(), got.double()
     gaps = (got - wanted).masked_fill_(got == wanted, 0).square_().nan_to_num_(math.inf, math.inf)
     return gaps, wanted.nan_to_num(0, 0, 0).square_()

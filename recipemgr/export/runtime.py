@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +12,7 @@ from torch import Tensor
 from recipemgr.errors import require
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.onnx_runtime import open_session
+from recipemgr.utils.timing import in_turns
 
 __all__ = ["Session", "int8_overflows", "latency"]
 
@@ -84,7 +83,7 @@ def int8_overflows() -> bool:
 
 @torch.no_grad()
 def latency(function: Callable[..., object], *inputs: Tensor, seconds: float = 0.3) -> float:
-    """Time a model or a ``Session``, without gradients and after one call to warm up.
+    """Time a model or a ``Session``, without gradients and after warming it up.
 
     Args:
         function: What to call.
@@ -98,10 +97,4 @@ def latency(function: Callable[..., object], *inputs: Tensor, seconds: float = 0
         >>> latency(torch.nn.Linear(8, 8), torch.randn(1, 8), seconds=0.01) < 1
         True
     """
-    function(*inputs)
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(times) < 5:
-        function(*inputs)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return in_turns([functools.partial(function, *inputs)], seconds)[0]

@@ -64,7 +64,7 @@ class Sizes:
         return inputs
 
     def in_order(self, traced: Inputs, probes: Iterable[Probe]) -> list[Probe]:
-        """All to check on, each once. An error on the traced inputs is no fault of an axis."""
+        """All inputs to check, each once. The traced ones go first: no axis is to blame there."""
         single = next((label for label, size in self.example.items() if size == 1), None)
         distinct: dict[object, Probe] = {}
         for probe in (Probe(traced), Probe(self._flat.example, single, 1), *probes):

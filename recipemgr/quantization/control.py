@@ -47,7 +47,7 @@ def has_come_on(members: Iterable[Quantizer], policy: Policy) -> bool:
 
 
 def take_ranges_seen_in_eval(members: Iterable[Quantizer]) -> None:
-    """Before an optimizer step: a module in eval mode, such as a frozen backbone, saw its batch."""
+    """Before a step, move the ranges of modules that train in eval mode, as frozen backbones do."""
     for quantizer in members:
         if not quantizer.seen_in_eval:
             continue

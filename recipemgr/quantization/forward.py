@@ -42,7 +42,7 @@ def quantizer_of(module: nn.Module) -> Quantizer | None:
 
 @dataclass
 class Setup:
-    """A plan in force. The buffer ``key`` holds its flags."""
+    """An installed plan. The buffer ``key`` holds its flags, which say whether it is on."""
 
     policy: Policy
     plan: Plan
@@ -51,7 +51,7 @@ class Setup:
 
 
 class Quantizer:
-    """Runs one module by the setup that is on, if any is. Several policies may cover it."""
+    """Wraps one module's ``forward``. It has a setup for each policy, and at most one is on."""
 
     # Defaults are on the class, because older pickles lack them.
     rounding = Rounding()
@@ -64,7 +64,7 @@ class Quantizer:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.inner: Callable[..., Any] | None = None  # an instance's own forward
-        self.acts = False
+        self.acts = False  # whether it has become the module's forward
         self.setups: list[Setup] = []
         # Copies of the flags in the buffers, so that a step need not read the device.
         self.active: Setup | None = None
@@ -213,7 +213,7 @@ class Quantizer:
                 quantizer._turns.pop(_thread(), None)
 
     def _take_turn(self) -> tuple[int, Any]:
-        """Which of its calls this is, and the checkpoint scope in which that can be known."""
+        """The number of this call within its parent's, and the checkpoint scope of that count."""
         if _thread() in self._turns:
             turn, scope = self._turns[_thread()]
             self._turns[_thread()] = turn + 1, scope
@@ -250,7 +250,7 @@ class Quantizer:
         return quantize("output", result)
 
     def _has_changed(self, values: Tensor, version: int | None) -> bool:
-        """Where changes are not counted, the layer's word is taken."""
+        """Whether the layer wrote to ``values``. Without a version counter, ``inplace`` tells."""
         if version is None:
             return bool(getattr(self.module, "inplace", False))
         return version != _version_of(values)
@@ -287,8 +287,9 @@ class Quantizer:
     def _run(self, changes: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inner, module = self.inner, self.module
         if inner is not None:
-            return layers.swapped(module, changes, lambda _: inner(*args, **kwargs))
-        return layers.changed(module, changes, lambda m: type(m).forward(m, *args, **kwargs))
+            return layers.run_in_place(module, changes, lambda _: inner(*args, **kwargs))
+        forward = type(module).forward
+        return layers.run_on_stand_in(module, changes, lambda twin: forward(twin, *args, **kwargs))
 
     def _quantize(self, turn: int, scope: Any, place: str, values: Any) -> Any:
         name = site_name(place, turn)

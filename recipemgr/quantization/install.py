@@ -27,7 +27,7 @@ _Stored = dict[nn.Module, dict[str, Tensor]]  # the quantizers' buffers in a sta
 
 
 def quantizers(model: nn.Module) -> Iterator[tuple[str, Quantizer]]:
-    """Each one once, under the first name of its module, and up to date with its buffers."""
+    """Each quantizer once, under its module's first name, and up to date with its buffers."""
     seen = set()
     for name, module in named_modules(model):
         if (quantizer := quantizer_of(module)) and module not in seen:
@@ -37,7 +37,7 @@ def quantizers(model: nn.Module) -> Iterator[tuple[str, Quantizer]]:
 
 
 def policies(model: nn.Module) -> list[Policy]:
-    """In the order in which they were installed, where that matters to any module."""
+    """The installed policies. Of two that cover one module, the earlier comes first."""
     ranks: dict[Policy, int] = {}
     for _, quantizer in quantizers(model):
         for index, setup in enumerate(quantizer.setups):

@@ -19,7 +19,7 @@ Quantize = Callable[[str, Any], Any]
 
 
 class Interception(TorchFunctionMode):
-    """In force during one call of a module. What its children do is their own affair."""
+    """Rounds operands during one call of a module, except while one of its children runs."""
 
     def __init__(self, module: nn.Module, functions: Functions, quantize: Quantize) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ def children_of(module: nn.Module, functions: Functions) -> list[tuple[str, nn.M
 
 
 def watch_children(module: nn.Module, functions: Functions) -> None:
-    """Make the children say when they run, if they do not yet."""
+    """Hook the children, once, so that an ``Interception`` knows when they run."""
     for _, child in children_of(module, functions):
         if _entering not in child._forward_pre_hooks.values():
             child.register_forward_pre_hook(_entering, prepend=True)

@@ -122,10 +122,10 @@ def stand_in(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
     return twin
 
 
-def changed(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any]) -> Any:
+def run_on_stand_in(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any]) -> Any:
     """``run(module)`` with some attributes changed, which other threads must not see."""
     if not changes or is_dynamo_compiling():
-        return swapped(module, changes, run)
+        return run_in_place(module, changes, run)
     twin = stand_in(module, changes)
     given = dict(vars(twin))
     result = run(twin)
@@ -133,8 +133,8 @@ def changed(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any
     return result
 
 
-def swapped(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any]) -> Any:
-    """The same for code that is bound to ``module``, which is changed and then changed back."""
+def run_in_place(module: nn.Module, changes: dict[str, Any], run: Callable[[Any], Any]) -> Any:
+    """``run(module)`` with some attributes changed on the module itself, and then restored."""
     if not changes:
         return run(module)
     before = {path: _exchange(module, path, value) for path, value in changes.items()}

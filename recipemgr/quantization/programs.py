@@ -1,5 +1,5 @@
-"""Models pickled by the first release name this class. They have no further use for it."""
+"""Kept only because models that the first release pickled name this module."""
 
 
 class Programs:
-    pass
+    """Receives the state of their trace cache when they are unpickled. Nothing reads it."""

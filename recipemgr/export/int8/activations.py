@@ -23,7 +23,7 @@ class Codes(NamedTuple):
     factor: ir.Value | None = None
 
     def unscaled(self, node: ir.Node) -> ir.Value:
-        """In float, but without the factor."""
+        """The dequantized values, not yet multiplied by ``factor``."""
         axis = {} if self.rounding.axis is None else {"axis": self.rounding.axis}
         return before(node, "DequantizeLinear", self.codes, self.scale, self.zero, **axis)
 

@@ -117,7 +117,7 @@ def _grouped_product(layer: Layer, weight: Weight, size: int) -> ir.Value:
 
 
 def _convolution_as_product(layer: Layer) -> ir.Value:
-    """For a float result. ConvInteger gives that too, but takes 7 times as long as float."""
+    """A convolution with a float result, as a product of patches: ConvInteger is far slower."""
     node, weight, source = layer.node, layer.weight, layer.source
     kernel = weight.codes.shape[2:]
     rank = len(kernel)

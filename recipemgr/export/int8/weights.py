@@ -42,7 +42,7 @@ class StoredWeight:
         return stored(self.node, f"{self.weight.name}_{suffix}", values)
 
     def codes(self) -> ir.Value:
-        """As the file has them in int8, or as it computes them. Runtimes do that on loading."""
+        """The integers: stored, or computed from stored floats, which runtimes do on loading."""
         node, weight = self.node, self.weight
         codes = stored(node, weight.name, weight.codes if self.integers else weight.values())
         codes.metadata_props[BITS] = str(weight.bits)
@@ -62,7 +62,7 @@ class StoredWeight:
         return before(node, "Cast", before(node, "Add", wide, offset), to=ir.DataType.UINT8)
 
     def dequantized(self) -> ir.Value:
-        """For an integer kernel."""
+        """The weight behind a DequantizeLinear, which runtimes fuse into an integer kernel."""
         inputs = self.codes(), self.scale(), self.zero()
         return before(self.node, "DequantizeLinear", *inputs, axis=self.weight.axis)
 

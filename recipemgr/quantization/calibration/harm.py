@@ -1,4 +1,4 @@
-"""Comparing a quantized model with its float self, and naming the layers that do the harm."""
+"""Comparing a quantized model with the float one, and naming the layers that do the harm."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from recipemgr.quantization.forward import Quantizer
 from recipemgr.quantization.install import quantizers
 from recipemgr.quantization.rounding import Rounding
 
-_WRECKED = 0.5  # the error of an output, relative to its float self
+_WRECKED = 0.5  # an output's error, relative to the float model's output
 _MOST_NAMED = 5
 _MOST_VALUES = 2**22
 
 
 class _Measuring(Rounding):
-    """Rounds as usual, and keeps each module's worst loss, with what it was of."""
+    """Rounds as usual, and keeps each module's largest error: of its weight or its activations."""
 
     def __init__(self) -> None:
         self.losses: dict[Quantizer, tuple[float, str]] = defaultdict(lambda: (0.0, ""))
@@ -56,7 +56,7 @@ def _sample(output: Tensor) -> Tensor:
     """Enough rows to judge by: a language model's logits may fill the memory."""
     rows = torch.atleast_2d(output).flatten(0, -2)
     rows = rows[:: 1 + rows.numel() // _MOST_VALUES].float().nan_to_num(torch.nan, 0, 0)
-    # An offset that all logits share means nothing.
+    # An offset that all logits share changes no prediction, and would hide the error.
     return rows - rows.mean(1, keepdim=True) if output.dim() <= 3 and rows.shape[1] > 1 else rows
 
 

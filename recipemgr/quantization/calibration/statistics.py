@@ -42,7 +42,7 @@ def _filled_bins(histogram: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass
 class Statistics:
-    """Of one site. A histogram that the site's range does not depend on stays empty."""
+    """One site's extremes and histograms. A histogram that its range does not need stays empty."""
 
     low: Tensor
     high: Tensor
@@ -53,7 +53,7 @@ class Statistics:
 
     @classmethod
     def of(cls, values: Tensor, site: Site, method: Method) -> Statistics | None:
-        """None for a batch that holds NaN or infinity."""
+        """The statistics of one batch, or None if it holds NaN or infinity."""
         low, high, _ = grid.range_of_batch(values, site.axis).cpu()
         if not (low.isfinite().all() and high.isfinite().all()):
             return None
@@ -77,7 +77,7 @@ class Statistics:
         )
 
     def range(self, form: Format, method: Method) -> Tensor:
-        """As ``grid`` stores ranges. An adaptive site gets none if it had better go by token."""
+        """The range, as ``grid`` stores it. It is unset for a site that needs a range per token."""
         low, high = self.low, self.high
         if self.powers.any() and not self._is_static_harmless(form):
             return grid.unset_range(1, None)

@@ -167,7 +167,7 @@ class _Placement:
         return unit
 
     def _needs_integer_output(self, call: Call, module: nn.Module) -> bool:
-        """TensorRT, which takes symmetric activations, gives float outputs, as do legacy fields."""
+        """ONNX Runtime's kernel needs one, and TensorRT's does not. Legacy fields are explicit."""
         form, scheme = self._input_formats.get(call), self.coverage.layer_scheme(module)
         if form is None or scheme.weights is None or self.policy.listed_classes_only:
             return False

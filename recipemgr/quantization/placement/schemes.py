@@ -14,6 +14,8 @@ from recipemgr.quantization.policy import Policy, Scheme, lineage, names_exactly
 
 
 class Coverage:
+    """A policy's names and classes, resolved against one model."""
+
     def __init__(self, model: nn.Module, policy: Policy) -> None:
         self.policy = policy
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
@@ -34,7 +36,7 @@ class Coverage:
                     self._norms[ancestor][kind != "norm"] += 1
 
     def exclusion(self, module: nn.Module) -> str | None:
-        """A module with several names is ignored under any, and is inside under any."""
+        """Why the policy leaves a module out, if it does. Any of its names can match an entry."""
         names = self.names[module]
         if module in self._adapters:
             return "an adapter, which learns in float"
@@ -90,7 +92,7 @@ class Coverage:
         return found
 
     def scheme(self, module: nn.Module) -> Scheme:
-        """For the functions in its forward."""
+        """The scheme for the adds, gates, cats and pools in the module's own ``forward``."""
         if self.exclusion(module):
             return Scheme()
         return self.override(module) or self.policy.scheme

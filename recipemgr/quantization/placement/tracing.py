@@ -78,7 +78,6 @@ class _Value(fx.Proxy):
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
-
     trace_asserts = True
 
     def __init__(self, arguments: Any) -> None:
