@@ -48,7 +48,8 @@ class Weight:
     """The values ``(codes - zero) * scale``, where all three have the same rank.
 
     There is a scale for each index of ``axis``, and with a ``group_size`` for each group of
-    inputs too. Those lie along the other of the first two axes.
+    inputs too. Those lie along the other of the first two axes. ``wants_integer_kernel`` says
+    that its layer's input is quantized as well.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Weight:
     axis: int
     bits: int
     group_size: int | None
+    wants_integer_kernel: bool
 
     @property
     def channels(self) -> int:
@@ -111,7 +113,8 @@ class _Marker(rounding.Rounding):
         for path in quantizer.setup.plan.weights:
             self._weights[path] = len(marks.weights)
             use = Use(quantizer, quantizer.setup, path)
-            marks.weights.append(_weight(f"{name}.{path}".lstrip("."), use))
+            has_rounded_input = "input0" in self._sites and not use.is_read_by_parent
+            marks.weights.append(_weight(f"{name}.{path}".lstrip("."), use, has_rounded_input))
 
     def weight(self, quantizer: Quantizer, path: str, weight: Tensor) -> Tensor:
         if rounding.is_tracing():
@@ -188,10 +191,12 @@ def _rounding(activation: rounding.Activation) -> Rounding:
     return Rounding(tuple(scale), tuple(zero), form.bits, form.symmetric, axis)
 
 
-def _weight(name: str, use: Use) -> Weight:
+def _weight(name: str, use: Use, has_rounded_input: bool) -> Weight:
     values, axis = use.weight.detach(), output_axis(use.holder)
     grid = use.grid_of(values)
     codes = (grid.steps(values) + grid.spread(values).zero).to(torch.int8)
     by_channel = torch.zeros([n if i == axis else 1 for i, n in enumerate(values.shape)])
     scale, zero = grid.scale + by_channel, (grid.zero + by_channel).to(torch.int8)
-    return Weight(name, codes, scale, zero, axis, use.format.bits, grid.group_size)
+    return Weight(
+        name, codes, scale, zero, axis, use.format.bits, grid.group_size, has_rounded_input
+    )

@@ -113,7 +113,7 @@ def export_onnx(
     from recipemgr.export.int8.lowering import Storage
 
     path = Path(path).expanduser()
-    _refuse_early(model, path, opset)
+    _refuse_early(model, path, opset, metadata or {})
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -152,15 +152,16 @@ def _warn_of_shortfalls(
 ) -> None:
     if marks.uncalibrated:
         warn(
-            f"the quantizer at {few(list(marks.uncalibrated))} has never seen data, so that "
-            "tensor stays in float, as it does in PyTorch: train a step, or calibrate with "
+            f"{few(list(marks.uncalibrated))} will stay in float, as in PyTorch, because a "
+            "quantizer that has never seen data has no range: train a step, or calibrate with "
             "manager.apply(model, calibration_dataloader=loader)"
         )
     if float_layers:
         warn(
             f"ONNX Runtime will compute {few(float_layers)} in float. It has no integer kernel for "
             "activations with a range per channel, for convolutions with a range per token or "
-            "scales per group, or for transposed ones with groups or dilation"
+            "scales per group, for transposed ones with groups or dilation, or for a layer whose "
+            "own code changes its weight or its input before the product"
         )
     suits_tensorrt = all(r.symmetric and r.is_plain for r in marks.roundings)
     if marks.tensorrt and (not suits_tensorrt or any(w.zero.any() for w in marks.weights)):
@@ -179,13 +180,16 @@ def _deliver(checked: Path, path: Path) -> int:
     return size
 
 
-def _refuse_early(model: nn.Module, path: Path, opset: int) -> None:
+def _refuse_early(model: nn.Module, path: Path, opset: int, metadata: Mapping[str, str]) -> None:
     if any(map(is_sharded, unwrap(model).parameters())):
         raise UserError("a sharded model cannot be exported: load its weights into a whole one")
     if path.is_dir():
         raise UserError(f"{path} is a folder: name the file, such as {path / 'model.onnx'}")
     if opset not in _OPSETS:
         raise UserError(f"the ONNX opset must be from {_OPSETS[0]} to {_OPSETS[-1]}, not {opset}")
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise UserError(f"metadata must map text to text, not {key!r} to {value!r:.80}")
 
 
 def _refuse_nan(outputs: Mapping[str, Tensor]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -133,6 +133,8 @@ def named_axes(tensors: Mapping[str, Tensor], given: DynamicAxes) -> dict[str, A
                 f"dynamic_axes: no input or output is called {name!r}, only {', '.join(tensors)}",
                 suggestion=nearest(name, tensors),
             )
+        if not isinstance(axes, Iterable):
+            raise UserError(f"dynamic_axes: {name} needs a list of axes, such as [{axes!r}]")
         rank = tensors[name].dim()
         for axis in axes:
             if not isinstance(axis, int) or not -rank <= axis < rank:

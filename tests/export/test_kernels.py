@@ -122,10 +122,44 @@ def test_a_weight_only_model_keeps_its_activations_exact(convert_qat, path):
     assert [layer.bits for layer in read(path).report.layers] == [4, 4]
 
 
-def test_a_layer_with_no_integer_kernel_is_named(path):
-    model, x = nn.Sequential(nn.ConvTranspose2d(4, 4, 2, groups=2)), torch.randn(2, 4, 3, 3)
+class Padding(nn.Conv2d):
+    """It pads its own input, as timm's ``Conv2dSame`` does."""
+
+    def __init__(self, filler):
+        super().__init__(4, 4, 3)
+        self.filler = filler
+
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x, [0, 1, 0, 1], value=self.filler))
+
+
+class Standardizing(nn.Conv2d):
+    def forward(self, x):
+        return nn.functional.conv2d(x, self.weight / self.weight.std((1, 2, 3), keepdim=True))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
+        nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular"),
+        Padding(0),
+    ],
+    ids=["reflect", "circular", "zeros"],
+)
+def test_a_convolution_that_pads_its_rounded_input(first, path):
+    model = nn.Sequential(first, nn.ReLU(), nn.Conv2d(4, 2, 1))
+    assert not FLOAT_LAYERS & kernels(model, torch.randn(2, 4, 5, 5), path).keys()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.ConvTranspose2d(4, 4, 2, groups=2), Padding(0.37), Standardizing(4, 4, 3, bias=False)],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_layer_with_no_integer_kernel_is_named(layer, path):
     with pytest.warns(UserWarning, match=r"will compute 0.weight in float"):
-        assert "ConvTranspose" in kernels(model, x, path)
+        assert FLOAT_LAYERS & kernels(nn.Sequential(layer), torch.randn(2, 4, 3, 3), path).keys()
 
 
 def test_tensorrt_gets_signed_codes_with_no_zero_point_and_float_biases(path):

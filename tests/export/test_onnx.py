@@ -189,6 +189,8 @@ def test_a_quantizer_that_has_seen_no_data_stays_in_float_with_a_warning(path):
         ({"output_names": ["input"]}, "both an input and an output"),
         ({"dynamic_axes": {"inputs": [0]}}, "did you mean 'input'"),
         ({"dynamic_axes": {"input": [2]}}, "no axis 2"),
+        ({"dynamic_axes": {"input": 1}}, r"list of axes, such as \[1\]"),
+        ({"metadata": {"epoch": 3}}, "text to text, not 'epoch' to 3"),
         ({"opset": 9}, "opset must be from 13"),
     ],
 )

@@ -46,8 +46,8 @@ def lower(graph: ir.Graph, marks: Markers, storage: Storage) -> list[str]:
         if node.op_type == ACTIVATION:
             lowering.dequantize(node)
         elif node.op_type == WEIGHT and node.outputs[0].uses():
-            graph_edits.replace(node, lowering.in_float(node, node.outputs[0]))
-    return lowering.float_layers
+            graph_edits.replace(node, lowering.in_float(node))
+    return list(dict.fromkeys(lowering.float_layers))
 
 
 @dataclass
@@ -74,16 +74,19 @@ class _Lowering:
                     user.replace_input_with(0, source.codes)
         graph_edits.replace(mark, source.times_factor(mark, source.unscaled(mark)))
 
-    def in_float(self, node: ir.Node, marked: ir.Value) -> ir.Value:
-        weight = weight_of(marked, self.marks)
-        assert weight is not None
+    def in_float(self, node: ir.Node) -> ir.Value:
+        """The value of a weight's mark that no integer kernel has taken."""
+        weight = self.marks.weights[attribute(node, "index")]
+        if weight.wants_integer_kernel and not self.marks.tensorrt:
+            self.float_layers.append(weight.name)
         stored = StoredWeight(node, weight, self.storage.integers)
         for_tensorrt = self.marks.tensorrt and not weight.group_size
         return stored.dequantized() if for_tensorrt else stored.in_float()
 
     def layer(self, node: ir.Node) -> None:
         weight, source = weight_of(operand(node, 1), self.marks), self.codes.get(operand(node))
-        if weight and source and node.op_type in LAYERS:
+        # A transposed convolution that is still one has no integer kernel, so no integer bias.
+        if weight and source and node.op_type in ("Conv", LINEAR):
             bias = constant(optional(node, 2))
             if bias is not None and source.rounding.is_plain and not weight.group_size:
                 weight = with_room_for(weight, bias, source.rounding.scale[0])
@@ -102,7 +105,6 @@ class _Lowering:
         if made_by(before_moves(operand(node)), ACTIVATION) and not self.marks.tensorrt:
             # Behind a DequantizeLinear, ONNX Runtime would quantize a float weight on its own.
             node.replace_input_with(0, before(node, "Sum", operand(node)))
-            self.float_layers += [weight.name] if weight else []
         if weight and node.op_type == LINEAR:
             self._float_linear(node, transposed=weight.axis == 0)
 

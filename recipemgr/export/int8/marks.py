@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from recipemgr.export.graph_edits import attribute, before, made_by, operand
+from recipemgr.export.graph_edits import attribute, before, constant, made_by, operand, optional
 from recipemgr.export.markers import ACTIVATION, WEIGHT, Markers, Rounding, Weight
 
 # A MatMul or Gemm with a quantized weight: inputs of any rank, the weight, and maybe a bias.
@@ -41,6 +41,14 @@ def activation_mark(node: ir.Node, source: ir.Value, like: ir.Node) -> ir.Value:
 
 def before_moves(value: ir.Value) -> ir.Value:
     """Where the values of ``value`` were computed."""
-    while mover := made_by(value, *MOVERS):
+    while (mover := made_by(value, *MOVERS, "Pad")) and not _pads_with_new_values(mover):
         value = operand(mover)
     return value
+
+
+def _pads_with_new_values(node: ir.Node) -> bool:
+    """Zero is on every grid, and so are the values that a reflection or a wrap repeats."""
+    if node.op_type != "Pad" or optional(node, 2) is None:
+        return False
+    filler = constant(optional(node, 2))
+    return filler is None or bool(filler.any())
