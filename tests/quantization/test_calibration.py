@@ -1,4 +1,5 @@
 import copy
+from collections import deque
 
 import pytest
 import torch
@@ -35,12 +36,13 @@ def test_each_method_sets_the_range_that_it_names():
     x = torch.randn(100_000, 4)
     x[0, 0], broken = 40, torch.full((1, 4), torch.nan)
     scheme = {"input_activations": {"num_bits": 4}, "weights": None}
-    ends = {
-        method: calibrated(nn.Linear(4, 2), [x, broken], scheme=scheme, calibration_method=method)
-        .quantizer_input0[:2, 0]
-        .tolist()
-        for method in METHODS
-    }
+    ends = {}
+    for method in METHODS:
+        with pytest.warns(UserWarning, match="NaN or infinity at the model, and was left out"):
+            int8 = calibrated(
+                nn.Linear(4, 2), [x, broken], scheme=scheme, calibration_method=method
+            )
+        ends[method] = int8.quantizer_input0[:2, 0].tolist()
     assert ends["minmax"] == [x.min(), 40]
     assert ends["percentile"] == pytest.approx(x.quantile(torch.tensor([1e-5, 1 - 1e-5])), rel=0.05)
     # Max (1960): the best 16 even levels for a normal distribution are 0.335 apart.
@@ -57,6 +59,35 @@ def test_wrecked_outputs_are_warned_of_with_the_layer_to_blame():
     with pytest.warns(UserWarning, match=r"lose the most are 1 \(activations, \d+%\)\. .*ignore"):
         calibrated(model, [x])
     assert distance(model(x), calibrated(model, [x], ignore=["1"])(x)) < 0.05
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("place", range(3))
+def test_one_odd_batch_neither_raises_the_alarm_nor_hides_it(place):
+    model, x = nn.Linear(16, 4, bias=False), torch.randn(8, 16)
+
+    def batches(scale):
+        return [scale * x if index == place else x for index in range(3)]
+
+    calibrated(model, batches(0.001))
+    with pytest.warns(UserWarning, match="changes the model's output by 100%"):
+        calibrated(model, batches(1000))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_that_writes_to_its_arguments_is_calibrated_and_judged_on_copies():
+    class Caching(nn.Sequential):
+        def forward(self, x, cache):
+            cache.append(len(cache))
+            return 4 ** len(cache) * super().forward(x.div_(2))
+
+    x = torch.randn(8, 16)
+    given = x.clone()
+    options = {"calibration_function": lambda batch, module: module(batch, deque())}
+    model = Caching(nn.Linear(16, 4))
+    one_shot(qat(num_calibration_steps=2), model, calibration_dataloader=[given], **options)
+    assert_same(given, x)
+    assert model[0].quantizer_input0[1] == x.max() / 2
 
 
 def test_a_transformer_goes_by_token_only_where_one_range_fails():

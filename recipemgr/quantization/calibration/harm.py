@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -19,6 +21,47 @@ from recipemgr.quantization.rounding import Rounding
 _WRECKED = 0.5  # an output's error, relative to the float model's output
 _MOST_NAMED = 5
 _MOST_VALUES = 2**22
+_CANDIDATES = 3
+
+_Call = tuple[Any, Any]  # the positional and the keyword arguments
+
+
+class TypicalCall:
+    """Keeps the model's first call on each of the first batches, to judge the outputs by.
+
+    It takes the one whose inputs are of median magnitude. A dark image would give a false alarm,
+    and the outlier that has stretched the ranges is the one batch that they suit.
+    """
+
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._is_waiting = False
+
+    def begin_batch(self) -> None:
+        self._is_waiting = len(self._calls) < _CANDIDATES
+
+    def hook(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._is_waiting and math.isfinite(_magnitude((args, kwargs))):
+            self._calls.append(_copied((args, kwargs)))
+        self._is_waiting = False
+
+    def chosen(self) -> _Call | None:
+        return sorted(self._calls, key=_magnitude)[len(self._calls) // 2] if self._calls else None
+
+
+def _magnitude(call: _Call) -> float:
+    """The mean size of the first float input. Later ones may be masks that hold infinities."""
+    floats = (t for t in tensors_in(call) if t.is_floating_point() and t.numel())
+    return next((float(tensor.float().abs().mean()) for tensor in floats), 0.0)
+
+
+def _copied(call: _Call) -> _Call:
+    """A model may write to its arguments, as to a cache of keys and values."""
+    cloned: _Call = map_tensors(call, Tensor.clone)
+    try:
+        return copy.deepcopy(cloned, {id(tensor): tensor for tensor in tensors_in(cloned)})
+    except Exception:  # an object of the user's may refuse in any way, and is then shared
+        return cloned
 
 
 class _Measuring(Rounding):
@@ -66,11 +109,11 @@ def _error(exact: Tensor, rounded: Tensor) -> float:
     return float(((rounded - exact).norm() / exact.norm()).nan_to_num(torch.inf))
 
 
-def warn_if_wrecked(model: nn.Module, args: Any, kwargs: Any) -> None:
+def warn_if_wrecked(model: nn.Module, call: _Call) -> None:
     """Call the model, which must be in eval mode, with and without its quantizers."""
 
     def outputs() -> list[Tensor]:
-        given, named = map_tensors((args, kwargs), Tensor.clone)
+        given, named = _copied(call)
         with torch.random.fork_rng(devices=[]):
             found = tensors_in(model(*given, **named))
             return [_sample(output) for output in found if output.is_floating_point()]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recipemgr.errors import warn
 from recipemgr.model.calling import (
     batches_from,
     call_model,
@@ -18,17 +19,17 @@ from recipemgr.model.calling import (
     evaluating,
     map_tensors,
     split_batch,
-    to_device,
 )
 from recipemgr.model.ranks import from_all_ranks, reshard
 from recipemgr.model.torch_compat import force_eager
-from recipemgr.quantization.calibration.harm import warn_if_wrecked
+from recipemgr.quantization.calibration.harm import TypicalCall, warn_if_wrecked
 from recipemgr.quantization.calibration.statistics import Method, Statistics
 from recipemgr.quantization.control import rounding_by
 from recipemgr.quantization.forward import Quantizer
 from recipemgr.quantization.grid import has_seen_data
 from recipemgr.quantization.install import quantizers
 from recipemgr.quantization.rounding import Rounding
+from recipemgr.utils.text import few
 
 DEFAULT_METHOD: Method = "minmax"  # it moved pretrained ResNets the least: see docs/figures.md
 
@@ -39,11 +40,16 @@ class _Gathering(Rounding):
     def __init__(self, method: Method) -> None:
         self.method = method
         self.found: dict[Quantizer, dict[str, Statistics]] = defaultdict(dict)
+        self.skipping: set[Quantizer] = set()  # those that met NaN or infinity
 
     def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
         site, found = quantizer.setup.plan.sites[name], self.found[quantizer]
-        if not site.format.dynamic and (batch := Statistics.of(values, site, self.method)):
+        if site.format.dynamic:
+            return values
+        if batch := Statistics.of(values, site, self.method):
             found[name] = found[name] + batch if name in found else batch
+        else:
+            self.skipping.add(quantizer)
         return values
 
 
@@ -61,11 +67,7 @@ def calibrate(
     if steps is not None and isinstance(loader, Iterator):
         loader = itertools.cycle(loader)  # it can be read only once, so its batches are kept
     batches = batches_from(lambda: loader, "calibration_dataloader", endless=steps is not None)
-    first_call: list[Any] = []
-
-    def keep(_: nn.Module, args: Any, kwargs: Any) -> None:
-        first_call[:] = first_call or map_tensors((args, kwargs), Tensor.clone)
-
+    typical = TypicalCall()
     with ExitStack() as stack:
         stack.callback(reshard, model)
         stack.enter_context(evaluating(model))
@@ -73,18 +75,33 @@ def calibrate(
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(force_eager())
         with (
-            model.register_forward_pre_hook(keep, prepend=True, with_kwargs=True),
+            model.register_forward_pre_hook(typical.hook, prepend=True, with_kwargs=True),
             rounding_by(model, gathering := _Gathering(method)),
         ):
             for batch in itertools.islice(batches, steps):
-                if function is None:
-                    inputs, _ = split_batch(model, batch)
-                    call_model(model, to_device(inputs, device_of(model)))
-                else:
-                    function(batch, module=model)
+                typical.begin_batch()
+                _run_batch(model, batch, function)
         _set_ranges(model, gathering)
-        if first_call:
-            warn_if_wrecked(model, *first_call)
+        _warn_of_skipped(model, gathering)
+        if call := typical.chosen():
+            warn_if_wrecked(model, call)
+
+
+def _run_batch(model: nn.Module, batch: Any, function: Callable[..., Any] | None) -> None:
+    """It runs a copy, as a model may change its inputs in place."""
+    if function is not None:
+        function(map_tensors(batch, Tensor.clone), module=model)
+    else:
+        inputs, device = split_batch(model, batch)[0], device_of(model)
+        call_model(model, map_tensors(inputs, lambda tensor: tensor.to(device, copy=True)))
+
+
+def _warn_of_skipped(model: nn.Module, gathering: _Gathering) -> None:
+    if names := [name or "the model" for name, q in quantizers(model) if q in gathering.skipping]:
+        warn(
+            f"a calibration batch gave NaN or infinity at {few(names)}, and was left out of the "
+            "ranges there: check the data"
+        )
 
 
 def _set_ranges(model: nn.Module, gathering: _Gathering) -> None:
