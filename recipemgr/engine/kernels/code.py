@@ -14,7 +14,7 @@ from llvmlite import ir
 from recipemgr.engine.kernels.targets import Target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), ir.PointerType()
+F32, VOID = ir.FloatType(), ir.VoidType()
 Type = Any  # llvmlite has no annotations
 
 
