@@ -14,7 +14,7 @@ from recipemgr.manager import ScheduledModifierManager, checked_steps_per_epoch
 from recipemgr.model.devices import move_optimizer_state
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
-from recipemgr.quantization.install import is_quantizer_key, quantizers
+from recipemgr.quantization.install import is_quantizer_key, load_buffers
 from recipemgr.report import sparsity_report
 from recipemgr.run.attachment import Run
 from recipemgr.run.optimizer_hooks import innermost
@@ -104,7 +104,8 @@ class TrainerBridge:
         self._added_places = slice(sum(param in own for param in first), len(first))
         self._hook = inner.register_state_dict_post_hook(self._leave_out_added)
         if saved is not None:
-            _load_quantizers(model, saved["quantizers"])
+            # Attaching may have switched them on a step too early.
+            load_buffers(model, saved["quantizers"])
             for param, moments in zip(self._added, saved["moments"], strict=False):
                 inner.state[param] = dict(moments)
                 move_optimizer_state(inner, param)
@@ -163,12 +164,3 @@ class TrainerBridge:
             state["state"].pop(group["params"].pop(place), None)
             if "param_names" in group:
                 group["param_names"] = group["param_names"][: len(group["params"])]
-
-
-def _load_quantizers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Restore the quantizers, which attaching may have switched on a step too early."""
-    for key, buffer in model.named_buffers(remove_duplicate=False):
-        if key in saved:
-            buffer.copy_(saved[key])
-    for _, quantizer in quantizers(model):
-        quantizer.refresh(force=True)

@@ -172,25 +172,34 @@ def _needs_forward(module: nn.Module, plan: Plan) -> bool:
     return bool(plan.sites or plan.weights or plan.repeats or special)
 
 
+def load_buffers(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Restore the quantizers from their keys of a state dict, and leave all else as it is."""
+    _follow_stored(model, state, "")
+    for key, buffer in model.named_buffers(remove_duplicate=False):
+        if key in state:
+            buffer.copy_(state[key])
+    _follow_loaded_flags(model, state)
+
+
 def _supply_missing_keys(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A complete float state dict switches the quantizers off. A partial one leaves them."""
     if all(prefix + name in state for name, _ in model.named_parameters()):
-        stored = _stored_buffers(model, state, prefix)
-        _follow_stored_sites(model, stored)
-        _follow_stored_pins(stored)
+        _follow_stored(model, state, prefix)
         for name, buffer in model.named_buffers(remove_duplicate=False):
             if is_quantizer_key(name):
                 state.setdefault(prefix + name, torch.zeros_like(buffer))
 
 
-def _stored_buffers(model: nn.Module, state: Mapping[str, Any], prefix: str) -> _Stored:
+def _follow_stored(model: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
+    """Give the quantizers the buffers that ``state`` has values for."""
     modules = dict(model.named_modules())
     stored: _Stored = {module: {} for module in modules.values()}
     for key, value in state.items():
         name, _, buffer = key.removeprefix(prefix).rpartition(".")
         if key.startswith(prefix) and is_quantizer_key(key) and name in modules:
             stored[modules[name]][buffer] = value
-    return stored
+    _follow_stored_sites(model, stored)
+    _follow_stored_pins(stored)
 
 
 def _follow_stored_sites(model: nn.Module, stored: _Stored) -> None:
