@@ -26,6 +26,10 @@ REFUSED = {
     "RigLPruningModifier",
     "OBSPruningModifier",
     "MFACPruningModifier",
+    "SparseGPTModifier",
+    "WandaPruningModifier",
+    "GPTQModifier",
+    "SmoothQuantModifier",
 }
 
 

@@ -79,7 +79,7 @@ class Step(Action[L]):
         for name, layer in self.layers.items():
             if is_sharded(layer.weight):
                 yield RecipeError(
-                    f"{self.spec.tag} needs the whole model: apply it before sharding"
+                    f"{self.spec.tag} cannot compress a sharded model: apply it before sharding"
                 )
             elif not layer.weight.is_floating_point():
                 yield RecipeError(f"cannot compress {name}: its type is {layer.weight.dtype}")

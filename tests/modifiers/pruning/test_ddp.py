@@ -61,7 +61,7 @@ def calibration_that_differs_by_rank(folder):
         x, y = own_half(model.module, step)
         F.cross_entropy(model(x), y).backward()
         run.optimizer.step()
-    assert_same(*ranks.of_all_ranks([model.state_dict(), masks(run)]))
+    assert_same(*ranks.of_all_ranks([model.state_dict(), masks(run, place=1)]))
 
 
 CHECKS = {name: partial(like_one_process, method(name)) for name in FIELDS} | {
