@@ -21,7 +21,6 @@ from recipemgr.recipe import Recipe, compose, dump, load, rescale
 from recipemgr.run import audit, one_shot, progress, state
 from recipemgr.run.attachment import Run
 from recipemgr.run.copies import compress_copy
-from recipemgr.run.forecast.lints import lints
 from recipemgr.run.optimizer_hooks import ScalerWrapper, Stepper, innermost, stepper_of
 from recipemgr.run.reconcile import reconciled
 from recipemgr.schedule.clock import UNSET, Clock
@@ -506,14 +505,12 @@ class ScheduledModifierManager:
         optimizer: Optimizer | None = None,
     ) -> Run:
         """Replace this manager's run, and any that ``optimizer`` follows, by a new one."""
-        if not isinstance(module, nn.Module):
-            raise UserError(f"expected a torch.nn.Module, not a {type(module).__name__}")
+        model = unwrap(module)
         self._warn_of_unknown(options)
         reshard(module)
         resumed = self._to_resume if optimizer is not None else None
 
         def checked() -> Run:
-            model = unwrap(module)
             context = Context(model, Targets(model), clock, purpose, options, optimizer)
             audit.refuse_lazy(self._recipe.ordered, context.targets)
             run = Run(self._recipe.ordered, context)
@@ -533,22 +530,16 @@ class ScheduledModifierManager:
                 )
             old.withdraw()
         run = checked()
-        if optimizer is not None:
-            for finding in lints(self._recipe, run.context.targets):
-                warn(finding)
-        if optimizer is not None or purpose == "one_shot":
-            for finding in audit.passed_over(run):
-                warn(finding)
-        if optimizer is not None:
-            for finding in audit.frozen(run):
-                warn(finding)
+        acts = optimizer is not None or purpose == "one_shot"
+        for finding in audit.likely_mistakes(self._recipe, run) if acts else ():
+            warn(finding)
         if purpose == "one_shot":
             one_shot.apply_once(run)
         else:
             run.start()
         self._run, self._final_state = run, None
-        if optimizer is not None or purpose == "one_shot":
-            remember_recipes(run.context.model, [dump(self._recipe)])
+        if acts:
+            remember_recipes(model, [dump(self._recipe)])
         if resumed is not None:
             state.restore(resumed, self._recipe, run)
             self._to_resume = None

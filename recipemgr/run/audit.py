@@ -12,9 +12,10 @@ from recipemgr.model.layers import is_prunable
 from recipemgr.model.names import ALL_PRUNABLE, Targets
 from recipemgr.model.ranks import count_zeros, is_sharded
 from recipemgr.modifiers.base import Modifier
+from recipemgr.recipe import Recipe
 from recipemgr.report import reported_weights
 from recipemgr.run.attachment import Run
-from recipemgr.run.forecast.lints import finding
+from recipemgr.run.forecast.lints import finding, lints
 from recipemgr.utils.text import few
 
 _ROUNDING = 0.01  # how far whole blocks and channels may leave a sparsity below its target
@@ -34,16 +35,24 @@ def refuse_lazy(modifiers: Iterable[Modifier], targets: Targets) -> None:
             )
 
 
-def passed_over(run: Run) -> Iterator[RecipeError]:
+def likely_mistakes(recipe: Recipe, run: Run) -> Iterator[RecipeError]:
+    """What to warn of as a run starts. Without training, neither rates nor freezing matter."""
+    trains = run.context.optimizer is not None
+    if trains:
+        yield from lints(recipe, run.context.targets)
+    yield from _passed_over(run)
+    if trains:
+        yield from _frozen(run)
+
+
+def _takes_all(pruner: Modifier) -> bool:
+    return hasattr(pruner, "params") and ALL_PRUNABLE in (pruner.params or [ALL_PRUNABLE])
+
+
+def _passed_over(run: Run) -> Iterator[RecipeError]:
     """The weights that ``__ALL_PRUNABLE__`` does not take, unless the recipe names them."""
     targets = run.context.targets
-    takes_all = (
-        action.spec
-        for action in run.actions
-        if "pruning" in action.spec.kinds
-        and ALL_PRUNABLE in (getattr(action.spec, "params", [None]) or [ALL_PRUNABLE])
-    )
-    if (pruner := next(takes_all, None)) is None:
+    if (pruner := next((m for m, _ in run.pruning_effects if _takes_all(m)), None)) is None:
         return
     names = [
         name
@@ -63,13 +72,13 @@ def passed_over(run: Run) -> Iterator[RecipeError]:
         yield finding(pruner, "params", problem)
 
 
-def frozen(run: Run) -> Iterator[RecipeError]:
+def _frozen(run: Run) -> Iterator[RecipeError]:
     """The frozen weights that ``__ALL_PRUNABLE__`` takes along with weights that train."""
     targets = run.context.targets
     if targets.adapters or any(action.spec.freezes_parameters for action in run.actions):
         return  # the adapters make up for the pruning, or the recipe decides what trains
     for pruner, effect in run.pruning_effects:
-        if effect.sparsities and ALL_PRUNABLE in (getattr(pruner, "params", ()) or [ALL_PRUNABLE]):
+        if effect.sparsities and _takes_all(pruner):
             names = [name for name in effect.tensors if not targets.parameters[name].requires_grad]
             if 0 < len(names) < len(effect.tensors):
                 problem = (

@@ -80,13 +80,8 @@ def _load_digits() -> Splits:
 def _download(name: str, path: StrPath | None) -> Splits:
     source, mean, std = _DOWNLOADED[name]
     if name == "fashion-mnist" and _has_archives(folder := Path(path or _DEBIAN_FASHION)):
-        return Splits(
-            _read_archives(folder, "train"),
-            _read_archives(folder, "t10k"),
-            source.classes,
-            mean,
-            std,
-        )
+        archives = _read_archives(folder, "train"), _read_archives(folder, "t10k")
+        return Splits(*archives, source.classes, mean, std)
     root = Path(path or Path(torch.hub.get_dir()).parent / "datasets").expanduser()
     try:
         train, val = (source(root, train=flag, download=True) for flag in (True, False))

@@ -131,11 +131,7 @@ class Loop:
     def _now(self) -> dict[str, Any]:
         trainer = self.trainer
         rate = float(trainer.optimizer.param_groups[0]["lr"])
-        return {
-            "step": trainer.step,
-            "epoch": trainer.step / trainer.data.steps_per_epoch,
-            "lr": rate,
-        }
+        return {"step": trainer.step, "epoch": trainer.epoch, "lr": rate}
 
     def _tally(self) -> list[float]:
         """Loss, hits and images since the last call, of all ranks. Also added to the epoch's."""
@@ -198,7 +194,7 @@ class Loop:
         self.trainer.ranks.gather(None)  # a launcher kills the first rank as soon as another ends
         if self.outputs is not None:
             self.metrics.say(
-                f"stopped and saved at epoch {self._now()['epoch']:.4g}; to continue: "
+                f"stopped and saved at epoch {self.trainer.epoch:.4g}; to continue: "
                 f"recipemgr train --resume {self.outputs.folder}"
             )
         self.stop.leave()

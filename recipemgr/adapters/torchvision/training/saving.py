@@ -64,8 +64,7 @@ def check_finite(trainer: Trainer, losses: Iterable[float] = (), weights: bool =
 
 def phase(trainer: Trainer) -> str | None:
     """The phase in which the last step ran, or at the end the one that was reached."""
-    epoch = trainer.step / trainer.data.steps_per_epoch
-    name = trainer.manager.phase(epoch - 1e-6)
+    name = trainer.manager.phase(trainer.epoch - 1e-6)
     if name is None and trainer.progress.finalized:
         name = trainer.manager.phase(math.inf)
     quantized = quantization.is_quantized(trainer.model)  # perhaps by an earlier recipe
@@ -80,10 +79,10 @@ def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | Non
     random = trainer.ranks.gather(trainer.ranks.random_state())
     if outputs is None:
         return
-    contents = checkpoint.contents(trainer.model, trainer.manager, trainer.optimizer) | _metadata(
-        trainer, row
-    )
-    contents["args"] = _args(trainer, outputs)
+    contents = checkpoint.contents(trainer.model, trainer.manager, trainer.optimizer)
+    contents |= {**_metadata(trainer, row), "args": _args(trainer, outputs)}
+    if trainer.scaler is not None:
+        contents["scaler"] = trainer.scaler.state_dict()
     if trainer.average is not None:
         with trainer.average.applied(trainer.model):
             averaged = {key: value.clone() for key, value in trainer.model.state_dict().items()}
@@ -97,14 +96,9 @@ def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | Non
         "average": trainer.average and vars(trainer.average),
     }
     if trainer.average is not None and row:
-        weights_only = {
-            "state_dict": averaged,
-            "top1": row["ema_top1"],
-            "optimizer": None,
-            "manager": None,
-        }
         ema = {key: value for key, value in contents.items() if key not in ("run", "model_ema")}
-        outputs.write_checkpoint(["checkpoint-ema.pth"], ema | weights_only, None)
+        ema |= {"state_dict": averaged, "top1": row["ema_top1"], "optimizer": None, "manager": None}
+        outputs.write_checkpoint(["checkpoint-ema.pth"], ema, None)
     # The latest comes last: a kill before that repeats the epoch, and so all of these.
     outputs.write_checkpoint([*best, LATEST], contents, row)
 
@@ -123,21 +117,16 @@ def _best_names(trainer: Trainer, row: Mapping[str, Any]) -> list[str]:
 
 
 def _metadata(trainer: Trainer, row: Mapping[str, Any] | None) -> dict[str, Any]:
-    progress = trainer.progress
-    metadata = {
+    progress, earlier = trainer.progress, trainer.schedule.earlier_epochs
+    return {
         "recipe": trainer.schedule.history,
-        "clock": {
-            "epoch": trainer.schedule.earlier_epochs + trainer.step / trainer.data.steps_per_epoch
-        },
+        "clock": {"epoch": earlier + trainer.epoch},
         "phase": phase(trainer),
         "arch_key": trainer.arch_key,
         "class_names": trainer.data.class_names,
         "preprocessing": dataclasses.asdict(trainer.data.preprocessing),
         "data_fingerprint": trainer.data.fingerprint,
         "seen_images": trainer.seen,
-        "epoch": -1 if progress.finalized else trainer.schedule.earlier_epochs + progress.epoch - 1,
+        "epoch": -1 if progress.finalized else earlier + progress.epoch - 1,
         "top1": row and row["top1"],
     }
-    return (
-        metadata if trainer.scaler is None else metadata | {"scaler": trainer.scaler.state_dict()}
-    )

@@ -120,12 +120,8 @@ def _check_free(request: Request, outputs: Outputs | None) -> None:
 
 
 def _train(trainer: Trainer, outputs: Outputs | None, stop: Stop) -> Result:
-    request, ranks, flags, progress = (
-        trainer.request,
-        trainer.ranks,
-        trainer.flags,
-        trainer.progress,
-    )
+    request, ranks = trainer.request, trainer.ranks
+    flags, progress = request.flags, trainer.progress
     if outputs and request.continues_in(outputs.folder) and (outputs.folder / STAGING).exists():
         problem = (
             f"the run that was to overwrite {outputs.folder} stopped before its first checkpoint, "

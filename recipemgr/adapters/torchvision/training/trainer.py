@@ -73,12 +73,16 @@ class Trainer:
         return int(self.stepper.wrapped_steps)
 
     @property
+    def epoch(self) -> float:
+        return self.step / self.data.steps_per_epoch
+
+    @property
     def summary(self) -> str:
         data, ranks = self.data, self.ranks
         where = (
             f"{ranks.count} processes on {ranks.device.type}" if ranks.count > 1 else ranks.device
         )
-        since = f", from epoch {self.step / data.steps_per_epoch:.4g}" if self.step else ""
+        since = f", from epoch {self.epoch:.4g}" if self.step else ""
         found = ""
         if isinstance(self.splits.train, folders.Files):
             found = (
@@ -123,14 +127,9 @@ class Trainer:
         if own is not None:
             return own.holding_out(flags.val_fraction, flags.seed) if flags.val_fraction else own
         if flags.dataset is None and flags.dataset_path is not None:
-            root, output = flags.dataset_path.expanduser(), flags.output_dir
-            return folders.read_folders(
-                root,
-                flags.seed,
-                flags.val_fraction,
-                self.seen_before,
-                output and output.expanduser(),
-            )
+            root = flags.dataset_path.expanduser()
+            out = flags.output_dir and flags.output_dir.expanduser()
+            return folders.read_folders(root, flags.seed, flags.val_fraction, self.seen_before, out)
         return load_dataset(
             flags.dataset, flags.dataset_path, val_fraction=flags.val_fraction, seed=flags.seed
         )
@@ -140,10 +139,8 @@ class Trainer:
         if flags.sync_bn and (ranks.device.type != "cuda" or ranks.count == 1):
             raise UserError("`sync_bn` needs several GPUs, each with a process from torchrun")
         torch.manual_seed(flags.seed)
-        if self.request.resumed is not None:
-            model, self.arch_key, preprocessing = start.rebuild_model(
-                self.request.resumed, flags, splits
-            )
+        if resumed := self.request.resumed:
+            model, self.arch_key, preprocessing = start.rebuild_model(resumed, flags, splits)
         elif source is not None:
             model, self.arch_key, preprocessing = start.transfer_model(source, flags, splits)
         else:
