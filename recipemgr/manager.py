@@ -476,10 +476,11 @@ class ScheduledModifierManager:
             warn(f"the recipe has not acted since {_LOADED_LATE}")
         elif not run.ended:
             reshard(run.context.model)
+            missed: list[RecipeError | str] = [*audit.regrown(run)]
             run.complete()
             if stepper := self._stepper:
                 stepper.warn_if_replaced()
-            missed = list(audit.missed_targets(run))
+            missed += audit.missed_targets(run)
             self._final_state = state.capture(self._recipe, run)
             self.start_epoch, self._options = 0.0, {}
             progress.report(run.context, self._loggers)
@@ -527,6 +528,11 @@ class ScheduledModifierManager:
                 warn(
                     "this recipe replaces another that the optimizer was following: to follow "
                     "both, put their modifiers in one recipe; otherwise finalize the other first"
+                )
+            elif old.context.optimizer is optimizer and audit.is_left_behind(old, model):
+                warn(
+                    "the recipe stops acting on the other model that this optimizer trains: to "
+                    "cover both, call modify once, on an nn.ModuleDict of the two"
                 )
             old.withdraw()
         run = checked()

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError
-from recipemgr.model.layers import is_prunable
+from recipemgr.model.layers import is_prunable, is_weight
 from recipemgr.model.names import ALL_PRUNABLE, Targets
 from recipemgr.model.ranks import count_zeros, is_sharded
 from recipemgr.modifiers.base import Modifier
+from recipemgr.quantization import is_quantized
 from recipemgr.recipe import Recipe
-from recipemgr.report import reported_weights
 from recipemgr.run.attachment import Run
 from recipemgr.run.forecast.lints import finding, lints
+from recipemgr.schedule.clock import reached
 from recipemgr.utils.text import few
 
 _ROUNDING = 0.01  # how far whole blocks and channels may leave a sparsity below its target
+_NEVER_TRAINED = "had no effect, as modify was never called"
 
 
 def refuse_lazy(modifiers: Iterable[Modifier], targets: Targets) -> None:
-    """Refuse to prune or quantize a layer whose weights have no shape yet."""
+    """Refuse to act on a parameter that has no shape yet."""
     lazy = {name for name, param in targets.parameters.items() if nn.parameter.is_lazy(param)}
     for modifier in modifiers if lazy else ():
-        if {"pruning", "quantization"}.isdisjoint(modifier.kinds):
-            continue
-        entries = getattr(modifier, "params", None) or [ALL_PRUNABLE]
+        compresses = not {"pruning", "quantization"}.isdisjoint(modifier.kinds)
+        entries = getattr(modifier, "params", None) or [ALL_PRUNABLE] * compresses
         if names := [name for name in targets.select(entries, strict=False) if name in lazy]:
             raise UserError(
                 f"{modifier.tag} needs the shape of {few(names)}, which a lazy module has not "
@@ -43,6 +44,7 @@ def likely_mistakes(recipe: Recipe, run: Run) -> Iterator[RecipeError]:
     yield from _passed_over(run)
     if trains:
         yield from _frozen(run)
+        yield from _foreign_optimizer(run)
 
 
 def _takes_all(pruner: Modifier) -> bool:
@@ -56,12 +58,12 @@ def _passed_over(run: Run) -> Iterator[RecipeError]:
         return
     names = [
         name
-        for name, weight in reported_weights(run.context.model).items()
+        for name, weight in targets.parameters.items()
         for path, _, attribute in [name.rpartition(".")]
         if name not in run.pruned
-        and name in targets.parameters
-        and not is_prunable(targets.modules[path], attribute)
         and not nn.parameter.is_lazy(weight)
+        and is_weight(targets.modules[path], attribute, weight)
+        and not is_prunable(targets.modules[path], attribute)
         and weight.numel() > max(weight.shape)  # weight_norm's lengths are a vector
     ]
     if names:
@@ -88,65 +90,120 @@ def _frozen(run: Run) -> Iterator[RecipeError]:
                 yield finding(pruner, "params", problem)
 
 
-def replaced(run: Run) -> Iterator[str]:
-    """The weights that the recipe acts on, and whose place in the model others have taken."""
-    before = run.context.targets
+def _stepped(run: Run) -> set[Tensor]:
+    return {param for group in run.context.groups for param in group["params"]}
+
+
+def _foreign_optimizer(run: Run) -> Iterator[RecipeError]:
+    params = run.context.targets.parameters.values()
+    if any(param.requires_grad for param in params) and _stepped(run).isdisjoint(params):
+        yield RecipeError(
+            "the optimizer has none of this model's parameters: if the model was copied or "
+            "rebuilt, build the optimizer after that"
+        )
+
+
+def is_left_behind(run: Run, successor: nn.Module) -> bool:
+    """Whether the run's optimizer trains a part of its model that ``successor`` lacks."""
+    return not _stepped(run).isdisjoint(
+        {*run.context.model.parameters()} - {*successor.parameters()}
+    )
+
+
+def replaced(run: Run, known: Set[Tensor]) -> Iterator[str]:
+    """The weights that the recipe would act on, had they been ``known`` at its start."""
     quantizes = any("quantization" in action.spec.kinds for action in run.actions)
-    watched = run.pruned | before.prunable if quantizes else run.pruned
-    if not watched:
+    if not (run.pruned or quantizes):
         return
-    now = Targets(run.context.model).parameters
+    now = Targets(run.context.model)
+    entries = [ALL_PRUNABLE] * quantizes
+    for pruner, _ in run.pruning_effects:
+        entries += getattr(pruner, "params", [*run.pruned]) or [ALL_PRUNABLE]
+    selected = now.select(entries, strict=False)
+    # The weight of `fc` may give way to `fc.1.weight`, or to those of a parametrization.
+    vacated = tuple(n.rpartition(".")[0] + "." for n in run.pruned if n not in now.parameters)
     names = [
         name
-        for name, param in watched.items()
+        for name, param in now.parameters.items()
+        if param not in known
+        and (
+            name in selected or name in run.pruned or (name.startswith(vacated) and param.dim() > 1)
+        )
         # FSDP2 swaps a sharded parameter for the whole one, and back.
-        if now.get(name, param) is not param and not is_sharded(param)
+        and not is_sharded(run.context.targets.parameters.get(name, param))
     ]
     if names:
         yield (
-            f"{few(names, 5)} was replaced after the recipe was attached, and the recipe does not "
-            "act on the replacement: change the model first, and then call modify"
+            f"{few(names, 5)} was replaced or added after the recipe was attached, and the recipe "
+            "does not act on it: change the model first, and then call modify"
+        )
+
+
+def regrown(run: Run) -> Iterator[str]:
+    """The pruned weights that have got their values back since the last step."""
+    if run.context.optimizer is None:
+        return
+    names = [
+        name
+        for name, param in run.pruned.items()
+        if run.context.masks.of(name) and not _masks_hold(run, {name: count_zeros(param)})
+    ]
+    if names:
+        yield (
+            f"{few(names, 5)} lost zeros after the last step, as when earlier weights are loaded. "
+            "finalize has applied the last masks to them, so evaluate the model again"
         )
 
 
 def missed_targets(run: Run) -> Iterator[RecipeError]:
-    """Each finished pruner whose zeros the model lacks, or that left a weight no value at all."""
+    """What the recipe promised and the model lacks, and each weight that has no value left."""
     context, epoch = run.context, run.clock.epoch_or_infinity
-    if context.purpose == "structure" or not run.pruned:
+    if context.purpose == "structure":
         return
-    never_trained = context.purpose == "training" and context.optimizer is None
+    trains = context.purpose == "training"
+    never_trained = trains and context.optimizer is None
     weights = Targets(context.model).parameters
     for pruner, effect in run.pruning_effects:
-        if effect.sparsities is None:
-            continue
-        wanted = {n: s for n, s in effect.sparsities(math.inf).items() if n in weights}
-        zeros = {name: count_zeros(weights[name]) for name in wanted}
-        if empty := [n for n, s in wanted.items() if s < 1 and _is_empty(run, n, zeros, weights)]:
-            problem = (
-                f"{pruner.tag} has pruned every weight of {few(empty, 5)}, so nothing passes "
-                "through there: lower the sparsity, rank each tensor alone "
-                "(global_sparsity: False), or leave that one out"
-            )
-            yield finding(pruner, None, problem)
-        # A pruner that is cut short says so itself, and released weights are meant to grow back.
-        is_due = pruner.window.is_over(epoch) and math.isinf(effect.masks_until)
-        if not (is_due or never_trained):
-            continue
-        total = max(sum(weights[name].numel() for name in wanted), 1)
-        target = sum(s * weights[name].numel() for name, s in wanted.items()) / total
-        reached = sum(zeros.values()) / total
-        if reached < target - _ROUNDING and not _masks_hold(run, zeros):
-            why = ", as modify was never called" if never_trained else ""
-            problem = f"{pruner.tag} was to reach {target:.1%} sparsity, but the model has"
-            yield finding(pruner, None, f"{problem} {reached:.1%}{why}")
+        if effect.sparsities is not None:
+            wanted = {n: s for n, s in effect.sparsities(math.inf).items() if n in weights}
+            # A pruner that is cut short says so itself, and released weights may grow back.
+            is_due = pruner.window.is_over(epoch) and math.isinf(effect.masks_until)
+            for problem in _measure(run, weights, wanted, is_due or never_trained):
+                why = ", as modify was never called" if never_trained else ""
+                yield finding(pruner, None, f"{pruner.tag} {problem}{why}")
+        elif effect.keeps_zeros and never_trained:
+            yield finding(pruner, None, f"{pruner.tag} {_NEVER_TRAINED}")
+        elif effect.removes and trains and not reached(epoch, pruner.window.start):
+            problem = f"{pruner.tag} removed nothing, as the run stopped at epoch {epoch:g}"
+            yield finding(pruner, "start_epoch", problem)
+    if never_trained and not is_quantized(context.model):
+        for quantizer in (m for m in context.modifiers if "quantization" in m.kinds):
+            yield finding(quantizer, None, f"{quantizer.tag} {_NEVER_TRAINED}")
 
 
-def _is_empty(run: Run, name: str, zeros: Mapping[str, int], weights: Mapping[str, Tensor]) -> bool:
+def _measure(
+    run: Run, weights: Mapping[str, Tensor], wanted: Mapping[str, float], is_due: bool
+) -> Iterator[str]:
+    """How the weights differ from the ``wanted`` sparsities of one pruner."""
+    zeros = {name: count_zeros(weights[name]) for name in wanted}
+    if empty := [name for name in wanted if _is_empty(run, name, weights[name], zeros[name])]:
+        yield (
+            f"has pruned every weight of {few(empty, 5)}, so nothing passes through there: lower "
+            "the sparsity, rank each tensor alone (global_sparsity: False), or leave that one out"
+        )
+    total = max(sum(weights[name].numel() for name in wanted), 1)
+    target = sum(s * weights[name].numel() for name, s in wanted.items()) / total
+    measured = sum(zeros.values()) / total
+    if is_due and measured < target - _ROUNDING and not _masks_hold(run, zeros):
+        yield f"was to reach {target:.1%} sparsity, but the model has {measured:.1%}"
+
+
+def _is_empty(run: Run, name: str, weight: Tensor, zeros: int) -> bool:
     """Whether pruning took all of a matrix. One that was zero anyway keeps part of its mask."""
-    size, masks = weights[name].numel(), run.context.masks.of(name)
-    if weights[name].dim() < 2 or zeros[name] < size:
+    if weight.dim() < 2 or zeros < weight.numel():
         return False
-    return not masks or sum(map(count_zeros, masks)) >= size
+    masks = run.context.masks.of(name)
+    return not masks or sum(map(count_zeros, masks)) >= weight.numel()
 
 
 def _masks_hold(run: Run, zeros: Mapping[str, int]) -> bool:

@@ -58,6 +58,8 @@ class Stepper:
             optimizer.register_step_post_hook(self._after),
         ]
         self._outside = OutsideMasks(run, optimizer)
+        # The targets also have the layers that the recipe has removed, and that may come back.
+        self._known = {*run.context.targets.parameters.values(), *run.context.model.parameters()}
         self._next_audit: float = 0  # the step at which to look for replaced layers
         if earlier := stepper_of(optimizer):
             earlier._remove_hooks()
@@ -86,7 +88,8 @@ class Stepper:
         if self.run.withdrawn:
             self.warn_at_next_step(
                 "its manager has since been attached anew. A manager follows one model at a "
-                "time, so load one for each"
+                "time, so load one for each. Several optimizers of one model must be given to it "
+                "before the first step, and share no parameter"
             )
 
     def _remove_hooks(self) -> None:
@@ -136,7 +139,7 @@ class Stepper:
         """Say once that a layer of the recipe's has been swapped for another."""
         if self._next_audit < math.inf:
             self._next_audit = self.run.clock.step + max(self.run.clock.steps_per_epoch, _AUDIT_GAP)
-            for problem in audit.replaced(self.run):
+            for problem in audit.replaced(self.run, self._known):
                 self._next_audit = math.inf
                 warn(problem)
 
@@ -200,9 +203,9 @@ class Stepper:
         return followed
 
     def _watch_rate(self) -> None:
+        settings = self.run.context.settings
         if self.watches_rate and (
-            "initial_lr" in self._optimizer.param_groups[0]
-            or self.run.context.settings.rate_moved()
+            any("initial_lr" in group for group in settings.groups) or settings.rate_moved()
         ):
             self.watches_rate = False
             warn(f"{RIVAL_RATE}: remove one of them")

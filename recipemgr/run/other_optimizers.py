@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -25,43 +25,40 @@ def share_parameters(one: Optimizer, other: Optimizer) -> bool:
 
 
 class OutsideMasks:
-    """Masks the weights that the run's optimizer lacks, after the step of whichever has them.
+    """Masks a run's weights after the step of any other optimizer that has them.
 
     A run is not told of every optimizer, so this takes torch's hook on all of them. That hook
-    exists only while some run has such weights, and keeps no run alive.
+    exists only while some run prunes, and keeps no run alive.
     """
 
-    _open: ClassVar[weakref.WeakSet[OutsideMasks]] = weakref.WeakSet()
+    _by_weight: ClassVar[WeakValueDictionary[int, OutsideMasks]] = WeakValueDictionary()  # by id
     _hook: ClassVar[RemovableHandle | None] = None
 
     def __init__(self, run: Run, optimizer: Optimizer) -> None:
         self._masks, self._optimizer = run.context.masks, optimizer
-        own, pruned = set(parameters_of(optimizer)), set(run.pruned.values())
-        self._names: dict[Tensor, str] = {p: n for n, p in run.pruned.items() if p not in own}
+        self._names: dict[Tensor, str] = {param: name for name, param in run.pruned.items()}
         # A notebook cell that runs again makes new optimizers, and never finalized the old run.
-        for old in list(self._open):
-            if share_parameters(old._optimizer, optimizer) or not pruned.isdisjoint(old._names):
+        for old in set(self._by_weight.values()):
+            if share_parameters(old._optimizer, optimizer) or self._names.keys() & old._names:
                 old.close()
-        if self._names:
-            self._open.add(self)
-            if OutsideMasks._hook is None:
-                OutsideMasks._hook = register_optimizer_step_post_hook(_after_any_step)
+        self._by_weight.update(dict.fromkeys(map(id, self._names), self))
+        if self._names and OutsideMasks._hook is None:
+            OutsideMasks._hook = register_optimizer_step_post_hook(self._after_any_step)
 
     def close(self) -> None:
-        self._open.discard(self)
-        if not self._open and OutsideMasks._hook is not None:
+        for key in map(id, self._names):
+            if self._by_weight.get(key) is self:
+                del self._by_weight[key]
+        if not self._by_weight and OutsideMasks._hook is not None:
             OutsideMasks._hook.remove()
             OutsideMasks._hook = None
 
-    def apply(self, optimizer: Optimizer) -> None:
-        if optimizer is not self._optimizer:
-            for param in filter(self._names.__contains__, parameters_of(optimizer)):
-                for keep in self._masks.of(self._names[param]):
+    @staticmethod
+    @uncompiled
+    def _after_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for param in parameters_of(optimizer):
+            owner = OutsideMasks._by_weight.get(id(param))
+            if owner is not None and owner._optimizer is not optimizer:
+                for keep in owner._masks.of(owner._names[param]):
                     zero_pruned(param, keep)
                     zero_moments(optimizer, param, keep)
-
-
-@uncompiled
-def _after_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for masks in list(OutsideMasks._open):
-        masks.apply(optimizer)

@@ -1,5 +1,7 @@
 """A run ends with what its recipe promised, or says why not."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,19 @@ from torch.nn.utils import parametrizations
 
 from recipemgr import ScheduledModifierManager, UserError
 from recipemgr.modifiers import SetLearningRateModifier
-from tests.toys import MLP, STEPS, Training, entry, falling_rate, one_shot, pruning, sgd, sparsity
+from tests.toys import (
+    MLP,
+    STEPS,
+    ConvNet,
+    Training,
+    entry,
+    falling_rate,
+    one_shot,
+    pruning,
+    sgd,
+    snapshot,
+    sparsity,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -151,3 +165,81 @@ def test_any_other_frozen_weight_among_those_that_train_is_named():
     manager = ScheduledModifierManager.from_yaml(SWEEP.replace("PARAMS", "__ALL_PRUNABLE__"))
     with pytest.warns(UserWarning, match=r"prunes 1\.weight, which is frozen"):
         manager.modify(model, torch.optim.SGD(model.parameters()), 1)
+
+
+def with_dropout(model):
+    model.fc2 = nn.Sequential(nn.Dropout(), nn.Linear(32, 4))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "change", "name"),
+    [
+        (ALL, with_dropout, "fc2.1.weight"),
+        (QUANTIZE, with_dropout, "fc2.1.weight"),
+        (pruning(params=["fc2.weight"]), with_dropout, "fc2.1.weight"),
+        (ALL, lambda model: model.add_module("extra", nn.Linear(4, 4)), "extra.weight"),
+        (ALL, lambda model: parametrizations.spectral_norm(model.fc2), None),
+        (ALL, lambda model: parametrizations.weight_norm(model.fc2), "weight.original1"),
+        (pruning(params=["fc1.weight"]), with_dropout, None),
+    ],
+)
+def test_a_weight_that_arrives_under_a_new_name_is_named(recipe, change, name):
+    run = Training(recipe)
+    change(run.model)
+    with pytest.warns(UserWarning, match=f"{name} was replaced") if name else nullcontext():
+        run.optimizer.step()
+
+
+@pytest.mark.parametrize("managers", [1, 2])
+def test_two_models_under_one_optimizer_need_one_modify(managers):
+    both, manager = nn.ModuleDict({"a": MLP(), "b": MLP()}), load(ALL)
+    optimizer = manager.modify(both.a, sgd(both), STEPS)
+    manager = manager if managers == 1 else load(ALL)
+    with pytest.warns(UserWarning, match="stops acting on the other model"):
+        manager.modify(both.b, optimizer, STEPS)
+    manager.modify(both, optimizer, STEPS)
+
+
+def test_the_optimizer_of_another_model_is_said():
+    with pytest.warns(UserWarning, match="none of this model's parameters"):
+        load(ALL).modify(MLP(), sgd(MLP()), STEPS)
+
+
+def test_earlier_weights_that_are_loaded_before_finalize_are_said():
+    run = Training(ALL)
+    best = snapshot(run.model)
+    run.until(3 * STEPS).model.load_state_dict(best)
+    with pytest.warns(UserWarning, match=r"fc2\.weight lost zeros after the last step"):
+        run.manager.finalize()
+    assert sparsity(run.model.fc1.weight) == 0.75
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [entry("ConstantPruningModifier", params=[]), entry("QuantizationModifier", start_epoch=1)],
+)
+def test_no_modifier_acts_without_modify(recipe):
+    manager = load(recipe)
+    manager.initialize(MLP())
+    with pytest.warns(UserWarning, match="no effect, as modify was never called"):
+        manager.finalize()
+
+
+def test_a_layer_that_was_never_removed_is_said():
+    run = Training(entry("LayerPruningModifier", layers=["fc2"], start_epoch=2)).until(STEPS)
+    with pytest.warns(UserWarning, match="removed nothing, as the run stopped at epoch 1"):
+        run.manager.finalize()
+
+
+def test_a_layer_whose_filters_round_to_none_is_named():
+    with pytest.warns(UserWarning, match=r"every weight of fc2\.weight, so"):
+        one_shot(pruning(params=["fc2.weight"], mask_type="filter", final_sparsity=0.9), MLP())
+
+
+def test_only_the_lazy_parameters_that_a_modifier_takes_are_refused():
+    model = ConvNet()
+    model.bn = nn.LazyBatchNorm2d()
+    with pytest.raises(UserError, match=r"bn\.bias, which a lazy module"):
+        Training(entry("TrainableParamsModifier", params="__ALL__", trainable=False), model)
+    Training(ALL, model).until(2 * STEPS).manager.finalize()
+    assert sparsity(model.conv.weight) == 0.75

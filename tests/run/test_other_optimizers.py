@@ -5,7 +5,7 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from recipemgr import ScheduledModifierManager
-from tests.toys import MLP, STEPS, assert_same, backward, falling_rate, pruning, sparsity
+from tests.toys import MLP, STEPS, assert_same, backward, falling_rate, pruning, sgd, sparsity
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -59,3 +59,18 @@ def test_the_optimizer_of_new_parameters_takes_over():
     optimizer = manager.modify(model, torch.optim.SGD(model.parameters()), STEPS)
     optimizer.step()
     assert (manager.epoch, sparsity(model.fc1.weight)) == (1 / STEPS, 0.25)
+
+
+def test_masks_hold_in_a_layer_that_two_optimizers_share():
+    model = MLP()
+    manager = trained(model, [model, model.fc1], pruning(), 1)
+    assert sparsity(model.fc1.weight) == 0.75
+    manager.finalize()
+
+
+def test_a_scheduler_on_the_second_optimizer_is_said():
+    model, manager = MLP(), ScheduledModifierManager.from_yaml(falling_rate())
+    first, second = (manager.modify(model, sgd(part), STEPS) for part in (model.fc1, model.fc2))
+    torch.optim.lr_scheduler.StepLR(second, 1)
+    with pytest.warns(UserWarning, match="so does an LR scheduler"):
+        first.step()
