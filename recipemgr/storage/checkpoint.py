@@ -90,6 +90,8 @@ def contents(
 ) -> dict[str, Any]:
     """What a checkpoint holds, extras aside."""
     model = unwrap(model)
+    if not isinstance(manager, ScheduledModifierManager | None):
+        raise UserError(f"expected a manager or None, not a {type(manager).__name__}")
     if any(map(is_sharded, model.parameters())):
         raise UserError("save a sharded model with torch.distributed.checkpoint")
     saved: dict[str, Any] = dict.fromkeys(CHECKPOINT_KEYS) | Structure.of(model).to_dict()
@@ -98,6 +100,7 @@ def contents(
     if optimizer is not None:
         saved["optimizer"] = optimizers.inner(optimizer).state_dict()
         saved[optimizers.NAME] = optimizers.algorithm(optimizer)
+        saved[optimizers.PARAMETERS] = optimizers.parameter_names(optimizer, model)
     if manager is not None:
         saved |= {"recipe": str(manager), "manager": manager.state_dict()}
         saved |= {"clock": {"epoch": manager.epoch}, "phase": manager.phase(manager.epoch)}

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from recipemgr.errors import UserError
+from recipemgr.model.names import Targets
+from recipemgr.run.other_optimizers import parameters_of
 
 NAME = "recipemgr.optimizer"  # a checkpoint's key for the name of the algorithm
+PARAMETERS = "recipemgr.optimized"  # and for what ``parameter_names`` gives
 # Settings that tell torch's optimizers apart, and that no scheduler or trainer adds to a group.
 _TELLING = {"betas", "momentum", "alpha", "history_size", "amsgrad", "momentum_decay", "lr_decay"}
 _TELLING |= {"rho", "etas", "lambd", "d"}
@@ -21,7 +25,17 @@ _MOMENTS = ("momentum_buffer", "exp_avg", "square_avg", "sum")
 
 def inner(optimizer: Optimizer) -> Optimizer:
     """The optimizer itself, where ``modify`` returned a wrapper around a GradScaler."""
-    return optimizer if isinstance(optimizer, Optimizer) else optimizer.wrapped_optimizer
+    found = getattr(optimizer, "wrapped_optimizer", None)
+    found = optimizer if isinstance(optimizer, Optimizer) else found
+    if found is None:
+        raise UserError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    return found
+
+
+def parameter_names(optimizer: Optimizer, model: nn.Module) -> list[str | None]:
+    """In the order of the optimizer's state. None for one that is not in the model."""
+    names = {param: name for name, param in Targets(model).parameters.items()}
+    return [names.get(param) for param in parameters_of(inner(optimizer))]
 
 
 def algorithm(optimizer: Optimizer) -> str:
@@ -32,7 +46,7 @@ def algorithm(optimizer: Optimizer) -> str:
     return next(known, classes[0]).__name__
 
 
-def check_fit(optimizer: Optimizer, saved: Mapping[str, Any], path: Path) -> None:
+def check_fit(optimizer: Optimizer, model: nn.Module, saved: Mapping[str, Any], path: Path) -> None:
     if not saved.get("optimizer"):
         raise UserError(f"{path} was saved without an optimizer")
     theirs, ours = saved["optimizer"]["param_groups"], inner(optimizer).param_groups
@@ -47,6 +61,14 @@ def check_fit(optimizer: Optimizer, saved: Mapping[str, Any], path: Path) -> Non
             f"{path} is of an optimizer with groups of {saved_sizes} parameters, "
             f"but this one has {sizes}"
         )
+    for was, now in zip(
+        saved.get(PARAMETERS) or (), parameter_names(optimizer, model), strict=False
+    ):
+        if was and now and was != now:
+            raise UserError(
+                f"{path} is of an optimizer of other parameters, or in another order: "
+                f"it has {was} in the place of {now}"
+            )
     # Shrinking changes shapes as the file loads, and other libraries factor their moments.
     if not saved.get("layout") and hasattr(torch.optim, name):
         _check_shapes(saved["optimizer"], ours, path)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from recipemgr.errors import UserError
 from recipemgr.storage import onnx_file, packing, torch_file
-from recipemgr.storage.saved import CHECKPOINT_VERSION, Kind, SavedModel
+from recipemgr.storage.saved import CHECKPOINT_VERSION, WRAPPERS, Kind, SavedModel
 from recipemgr.storage.weights import plain_key
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.version import check_version
@@ -87,7 +87,7 @@ def _plain_weights(path: Path, saved: Mapping[str, Any]) -> SavedModel:
     else:  # the model that it is loaded into will pick its own, by the prefix
         state = {f"{name}.{key}": t for name, part in found.items() for key, t in part.items()}
     state = {plain_key(key): value for key, value in state.items()}
-    for prefix in ("module.", "model."):  # of DDP, and of a LightningModule
+    for prefix in WRAPPERS:
         if all(key.startswith(prefix) for key in state):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
     return SavedModel(path, state)

@@ -25,11 +25,12 @@ from recipemgr.utils.text import abridged
 
 Kind = Literal["checkpoint", "compact", "weights", "onnx"]
 
+WRAPPERS = ("module.", "model.")  # the prefixes of DDP, and of a LightningModule
 CHECKPOINT_VERSION = 1
 # A checkpoint's other keys are the user's extras.
 CHECKPOINT_KEYS = (
     *("format_version", "state_dict", *Structure._fields, weights.NAMES),
-    *("recipe", "clock", "phase", "manager", "optimizer", optimizers.NAME),
+    *("recipe", "clock", "phase", "manager", "optimizer", optimizers.NAME, optimizers.PARAMETERS),
 )
 
 
@@ -90,6 +91,9 @@ class SavedModel:
         keys = [key for key in weights.state_of(model) if not key.endswith("num_batches_tracked")]
         if self.kind != "weights" or not keys or keys[0] in state:
             return state
+        for lost in WRAPPERS:  # the reader took it off, though it is the model's own
+            if all(key.startswith(lost) and key.removeprefix(lost) in state for key in keys):
+                return {lost + key: tensor for key, tensor in state.items()}
         starts = (key.removesuffix(keys[0]) for key in state if key.endswith(f".{keys[0]}"))
         prefixes = [start for start in starts if all(start + key in state for key in keys)]
         if not prefixes:
@@ -117,7 +121,7 @@ class SavedModel:
             problem = f"{self.path} does not fit this model, as it is of another architecture"
             raise UserError(f"{problem}: {abridged(faults, separator='; ')}")
         if optimizer is not None:
-            optimizers.check_fit(optimizer, self.saved, self.path)
+            optimizers.check_fit(optimizer, model, self.saved, self.path)
         if manager is not None:
             if not self.saved.get("manager"):
                 raise UserError(f"{self.path} was saved without a manager, so it holds no run")

@@ -71,6 +71,17 @@ def read(path: Path) -> Any:
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
+            skipped = [(_Skipped, name) for name in (*_BYSTANDERS, *_hyperparameter_classes(path))]
             file.seek(0)
-            with torch.serialization.safe_globals([(_Skipped, name) for name in _BYSTANDERS]):
+            with torch.serialization.safe_globals([*skipped]):
                 return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _hyperparameter_classes(path: Path) -> list[str]:
+    """Lightning stores whatever a module was built from: losses, optimizers, Hydra's configs."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            if any(b"pytorch-lightning_version" in archive.read(name) for name in pickles):
+                return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return []

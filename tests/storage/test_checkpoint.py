@@ -253,3 +253,15 @@ def test_a_subclass_takes_the_state_of_its_torch_optimizer(path):
     optimizer = Logged(model.parameters(), lr=1.0)
     load_checkpoint(Run().train(2).save(path), model, None, optimizer)
     assert optimizer.param_groups[0]["momentum"] == 0.9
+
+
+def test_the_optimizer_of_a_twin_layer_is_refused(path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    first, second = (torch.optim.Adam(layer.parameters()) for layer in model)
+    save_checkpoint(path, model, None, first)
+    with pytest.raises(UserError, match=r"it has 0\.weight in the place of 1\.weight"):
+        load_checkpoint(path, model, None, second)
+    with pytest.raises(UserError, match="Optimizer, not a list"):
+        save_checkpoint(path, model, None, [first, second])
+    with pytest.raises(UserError, match="a manager or None, not a Adam"):
+        save_checkpoint(path, model, first)
