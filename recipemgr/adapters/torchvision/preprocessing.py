@@ -150,7 +150,7 @@ def default_preprocessing(
             model = build_from_factory(arch_key)
         config = getattr(model, "pretrained_cfg", None)  # it may be one of timm's
         stem = next((m for m in model.modules() if isinstance(m, (nn.Conv2d, nn.Linear))), None)
-        channels = stem.in_channels if isinstance(stem, nn.Conv2d) else None
+        channels = getattr(stem, "in_channels", 0) or None  # a lazy layer says 0
     if config:
         size, mean, std = config["input_size"][1], tuple(config["mean"]), tuple(config["std"])
         short_side = max(int(size / config["crop_pct"]), size)

@@ -1,6 +1,8 @@
 """Data and weights as people keep them."""
 
 import argparse
+from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from recipemgr.adapters.torchvision import build_model, load_classifier, load_dataset
+from recipemgr.adapters.torchvision import build_model, load_classifier, load_dataset, train
 from recipemgr.adapters.torchvision.data.decoding import read_image
 from recipemgr.errors import UserError
 from tests.adapters.torchvision.runs import album, assert_same, photograph, short
@@ -21,7 +23,7 @@ def trained(root, **settings):
 
 
 @pytest.mark.parametrize(
-    ("train", "val"),
+    ("training", "val"),
     [
         ("training", "validation"),
         ("Training", "Testing"),
@@ -31,12 +33,12 @@ def trained(root, **settings):
         ("seg_train/seg_train", "seg_test/seg_test"),
     ],
 )
-def test_splits_are_known_by_their_names(train, val, tmp_path, capsys):
-    album(tmp_path / train, count=2)
+def test_splits_are_known_by_their_names(training, val, tmp_path, capsys):
+    album(tmp_path / training, count=2)
     album(tmp_path / val, count=1)
     trained(tmp_path, quiet=False)
     assert capsys.readouterr().out.splitlines()[:3] == [
-        f"training: all 4 of the images in {tmp_path / train}",
+        f"training: all 4 of the images in {tmp_path / training}",
         f"validation: all 2 of the images in {tmp_path / val}",
         "classes: 'dark', 'light'",
     ]
@@ -47,10 +49,11 @@ def test_classes_may_have_the_words_of_splits(tmp_path):
     assert load_dataset(path=album(tmp_path, names, count=2)).class_names == names
 
 
-@pytest.mark.parametrize("unlabelled", ["test", "test/unknown", "test/test"])
+@pytest.mark.parametrize("unlabelled", ["test", "test/unknown", "test/test", "test/a test/b"])
 def test_an_unlabelled_split_stops_nothing(unlabelled, tmp_path):
     album(tmp_path / "train", count=5)
-    photograph(tmp_path / unlabelled / "0.png", 30)
+    for folder in unlabelled.split():
+        photograph(tmp_path / folder / "0.png", 30)
     with pytest.warns(UserWarning, match="'test' in .* has no folder for each class"):
         assert len(load_dataset(path=tmp_path).val) == 2
     album(tmp_path / "dev", count=3)
@@ -68,9 +71,42 @@ def test_an_ambiguous_layout_is_said(parts, message, tmp_path):
         load_dataset(path=tmp_path)
 
 
-def test_splits_without_classes_are_refused(tmp_path):
+@pytest.mark.parametrize(
+    "names", [("train", "test"), ("train", "test_images"), ("train2017", "val2017")]
+)
+def test_splits_without_classes_are_refused(names, tmp_path):
     with pytest.raises(UserError, match="are splits, not classes"):
-        load_dataset(path=album(tmp_path, ("train", "test"), count=2))
+        load_dataset(path=album(tmp_path, names, count=2))
+
+
+@pytest.mark.parametrize("other", ["test", "val/dark", "Training Data/dark", "all/train/dark"])
+def test_a_split_among_the_classes_is_said(other, tmp_path):
+    photograph(album(tmp_path, count=2) / other / "0.png", 30)
+    with pytest.warns(UserWarning, match=f"'{other.split('/')[0]}' is taken to be a class"):
+        load_dataset(path=tmp_path)
+
+
+def test_exports_and_plots_in_the_data_are_no_classes(tmp_path):
+    trained(album(tmp_path, count=3), output_dir=tmp_path / "run")
+    for plot in ("run/plots/loss.png", "small/candidates.png"):
+        photograph(tmp_path / plot, 30)
+    (tmp_path / "fast").mkdir()
+    for name in ("fast/model.onnx", "small/checkpoint.pth", "small/report.json"):
+        (tmp_path / name).touch()
+    assert load_dataset(path=tmp_path).class_names == ["dark", "light"]
+    with pytest.raises(UserError, match="holds the images of a class"):
+        trained(tmp_path, output_dir=tmp_path / "dark")
+
+
+def test_training_images_that_were_split_anew_are_said(tmp_path, capsys):
+    trained(album(tmp_path / "photos", count=5), output_dir=tmp_path / "run")
+    for part in ("train", "val"):
+        album(tmp_path / "split" / part, count=5)
+    again = {"dataset_path": tmp_path / "split", "checkpoint_path": tmp_path / "run", "workers": 0}
+    for more in ({"epochs": 1, "quiet": True}, {"test_only": True}):
+        with pytest.warns(UserWarning, match="trained on 8 of the validation images"):
+            train(**again, **more)
+    assert "classes: 'dark', 'light'" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("output", [".", "run", "runs/first"])
@@ -113,6 +149,7 @@ def test_files_that_trade_names_are_noticed(tmp_path):
     ("name", "dtype", "low", "high"),
     [
         ("a.tif", "float32", 0, 1),
+        ("a.tif", "float32", 0, 0.01),
         ("a.tif", "float32", 0, 255),
         ("a.tif", "float32", -3, 3),
         ("a.tif", "float32", 0, 1.5),
@@ -127,6 +164,16 @@ def test_a_deep_ramp_runs_from_black_to_white(name, dtype, low, high, tmp_path):
     Image.fromarray(np.linspace([low], [high], 256).astype(dtype)).save(tmp_path / name)
     grey = np.asarray(read_image(tmp_path / name))[:, 0, 0]
     np.testing.assert_allclose(grey, np.arange(256), atol=1)
+
+
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+@pytest.mark.parametrize(("name", "channels"), [("a.png", 3), ("a.png", 4), ("a.tif", 3)])
+def test_a_deep_ramp_in_colour_does_too(name, channels, white, tmp_path):
+    pixels = np.zeros((256, 1, channels), np.uint16)
+    pixels[:, 0, 1], pixels[..., 3:] = np.linspace(0, white, 256), white
+    pytest.importorskip("cv2").imwrite(str(tmp_path / name), pixels)
+    red, green, _ = np.asarray(read_image(tmp_path / name))[:, 0].T
+    np.testing.assert_allclose([red, green], [np.zeros(256), np.arange(256)], atol=1)
 
 
 def test_deep_images_that_are_read_by_different_scales_are_said(tmp_path):
@@ -147,6 +194,11 @@ def under(prefix, state):
         lambda state: {"weights": under("module.", state), "acc": np.float64(91.2)},
         lambda state: {"model": state, "args": argparse.Namespace(data=Path("a"), lr=0.1)},
         lambda state: {"run": {"best": state}, "curve": np.ones(3)},
+        lambda state: {
+            "pytorch-lightning_version": "2.5.2",
+            "state_dict": under("net.", state),
+            "hyper_parameters": {"loss": torch.nn.MSELoss(), "opt": partial(torch.optim.Adam)},
+        },
     ],
 )
 def test_weights_load_from_under_any_key_or_prefix(wrap, tmp_path):
@@ -163,3 +215,13 @@ def test_what_else_a_file_of_weights_holds_is_said(tmp_path):
     torch.save({"student": state, "teacher": state}, path)
     with pytest.raises(UserError, match=r"several such models, under student\., teacher\."):
         load_classifier(path, "small_cnn")
+
+
+def wrapper():
+    return torch.nn.Sequential(OrderedDict(model=build_model("small_cnn", 2)))
+
+
+def test_a_prefix_of_the_model_s_own_stays(tmp_path):
+    torch.save(state := wrapper().state_dict(), tmp_path / "file.pth")
+    found = load_classifier(tmp_path / "file.pth", f"{__name__}:wrapper")
+    assert_same(found.model.state_dict(), state)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -16,7 +19,7 @@ from recipemgr.utils.text import abridged
 # Cameras and scanners keep 8 or 12 bits in a file of 16, and do not say so.
 _WHITES = (2**8 - 1, 2**12 - 1, 2**16 - 1)
 _NEARLY_BLACK = 16  # of 255
-_CUT = "the upper 8 of its 16 bits of colour, which leaves it nearly black"
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")  # Pillow's raw modes, which end in a byte order
 
 
 def read_image(path: str) -> Image.Image:
@@ -30,20 +33,39 @@ def _decode(path: str, thumbnail: bool = False) -> tuple[Image.Image, str | None
         with Image.open(path) as opened:
             if thumbnail:
                 opened.draft("RGB", (1, 1))
-            has_16_bits = any(";16" in str(tile[3]) for tile in getattr(opened, "tile", ()))
+            is_deep_colour = any(_DEEP_COLOUR.search(str(tile.args)) for tile in opened.tile)
             image = ImageOps.exif_transpose(opened)
         scale = None
         if image.mode.startswith(("I", "F")):  # convert() would clip these
             image, scale = _in_8_bits(np.asarray(image))
-        elif has_16_bits and np.asarray(image.convert("RGB")).max() < _NEARLY_BLACK:
-            scale = _CUT  # Pillow has no deep colour
+        elif is_deep_colour:
+            pixels = np.asarray(image, np.uint16) * 256 + _low_bytes(path)
+            has_alpha = image.mode == "RGBA"
+            image, scale = _in_8_bits(pixels[..., :3])
+            if has_alpha:
+                image.putalpha(_in_8_bits(pixels[..., 3])[0])
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB"), scale
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        reason = "not an image" if isinstance(error, UnidentifiedImageError) else error
+        unknown = "not an image, or of a kind that Pillow does not read, such as colour in floats"
+        reason = unknown if isinstance(error, UnidentifiedImageError) else error
         raise UserError(f"cannot read the image {path}: {reason}") from error
+
+
+def _low_bytes(path: str) -> np.ndarray:
+    """Of 16-bit colour Pillow keeps the high bytes, or the low ones if told the other order."""
+
+    def swapped(args: Any) -> Any:
+        mode = args if isinstance(args, str) else args[0]
+        is_big = mode[-1] == "B" or (mode[-1] == "N" and sys.byteorder == "big")
+        mode = mode[:-1] + ("L" if is_big else "B")
+        return mode if isinstance(args, str) else (mode, *args[1:])
+
+    with Image.open(path) as opened:
+        opened.tile = [tile._replace(args=swapped(tile.args)) for tile in opened.tile]
+        return np.asarray(ImageOps.exif_transpose(opened))
 
 
 def _in_8_bits(pixels: np.ndarray) -> tuple[Image.Image, str | None]:
@@ -54,7 +76,7 @@ def _in_8_bits(pixels: np.ndarray) -> tuple[Image.Image, str | None]:
     scale: str | None
     if low == high:
         values, scale = values - low, None
-    elif low == 0 and high <= 1:
+    elif low == 0 and _NEARLY_BLACK / 255 <= high <= 1:
         values, scale = (values * 255).round(), "0 to 1"
     elif low == 0 and white and high >= _NEARLY_BLACK:
         values, scale = values * 256 / (white + 1), f"0 to {white:,}"
@@ -72,7 +94,7 @@ def check_readable(paths: Sequence[str], ranks: Ranks) -> None:
     if faults := [fault for some, _ in found for fault in some]:
         raise UserError(abridged(faults, 20, "\n"))
     scales = {scale: path for _, some in found for scale, path in some.items()}
-    if len(scales) > 1 or _CUT in scales:
+    if len(scales) > 1:
         how = "; ".join(f"{path} by {scale}" for scale, path in scales.items())
         ranks.warn(
             f"images of more than 8 bits do not say which value is white, and are read: {how}. "

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from PIL import Image
@@ -27,6 +27,7 @@ class Files:
     labels: Tensor
     root: Path  # of the class folders
     is_part: bool = False  # whether some of the images there are left out
+    class_names: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -88,15 +89,27 @@ def read_folders(
         raise UserError(
             f"{train_root} needs a folder of images for each class, and at least two; "
             f"it has {quote_names(names) or 'none'}"
+            + ". If they are further down, give that folder"
+            * len(names)
         )
     if empty := [name for name, paths in classes.items() if not paths]:
         raise UserError(f"{train_root} has no images of the class {quote_names(empty)}")
     train = _files(classes, names, train_root, str(train_root))
     if val_root is None or val_fraction:
         used = None if seen is None else torch.isin(train.digests(), seen)
-        return Splits(*hold_out(train, val_fraction or _VAL_FRACTION, seed, used), names)
-    val = _files(classes_in(val_root, output), names, val_root, str(train_root))
-    return Splits(train, val, names)
+        splits = Splits(*hold_out(train, val_fraction or _VAL_FRACTION, seed, used), names)
+    else:
+        val = _files(classes_in(val_root, output), names, val_root, str(train_root))
+        splits = Splits(train, val, names)
+    _for_validation(cast(Files, splits.val), seen)
+    return splits
+
+
+def _for_validation(images: Files, seen: Tensor | None) -> Files:
+    """``images``, with a warning if a model has ``seen`` any of them in training."""
+    if seen is not None and (count := int(torch.isin(images.digests(), seen).sum())):
+        warn(f"the model was trained on {count:,} of the validation images in {images.root}")
+    return images
 
 
 def read_for_model(
@@ -112,13 +125,12 @@ def read_for_model(
         raise UserError(f"the model has {known} classes, and {train_root} has {len(classes)}")
     names = list(classes) if isinstance(known, int) else known
     if val_root is not None and split == "val" and not trained.val_fraction:
-        return _files(classes_in(val_root), names, val_root)
+        return _for_validation(_files(classes_in(val_root), names, val_root), trained.seen)
     whole = _files(classes, names, train_root)
     train, val = hold_out(whole, trained.val_fraction or _VAL_FRACTION, trained.seed)
     if fingerprint(names, train, val) == trained.fingerprint and all_seen(train, trained.seen):
         return train if split == "train" else val
     is_same_place = trained.root is not None and Path(trained.root).resolve() == root.resolve()
-    count = 0
     if trained.seen is not None:
         used = torch.isin(whole.digests(), trained.seen)
         count = int(used.sum())
@@ -130,12 +142,10 @@ def read_for_model(
     if split == "train":
         return whole
     if val_root is not None:
-        return _files(classes_in(val_root), names, val_root)
-    if count:
-        warn(f"the model was trained on {count:,} of the validation images in {root}")
+        whole = _files(classes_in(val_root), names, val_root)
     elif is_same_place and trained.seen is None:  # an older checkpoint does not know its images
         warn(f"{root} has changed since training, so validation takes any training images too")
-    return whole
+    return _for_validation(whole, trained.seen)
 
 
 def _files(
@@ -151,4 +161,4 @@ def _files(
     if not paths:
         raise UserError(f"{root} has no class folder with images")
     labels = [label_of[name] for name, members in classes.items() for _ in members]
-    return Files(paths, torch.tensor(labels), root)
+    return Files(paths, torch.tensor(labels), root, class_names=class_names)

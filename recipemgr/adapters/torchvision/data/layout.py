@@ -8,28 +8,21 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from recipemgr.adapters.torchvision.training.outputs import BOARD, holds_run
+from recipemgr.adapters.torchvision.training.outputs import ARGS, BOARD, LATEST, REPORT, holds_run
 from recipemgr.errors import UserError, warn
 from recipemgr.utils.text import abridged
 
 _JPEG = (".jfif", ".jpeg", ".jpg")
 _SUFFIXES = (*_JPEG, ".avif", ".bmp", ".gif", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _SYSTEM_FILES = frozenset({"__macosx", "__pycache__", "@eadir", "desktop.ini", "thumbs.db"})
+_OUTPUTS = (ARGS, REPORT, ".ckpt", ".onnx", ".pt", ".pth", ".safetensors")  # how their names end
 # As a word of a folder's name: "Training", "seg_train", "val2017", "testset". The best come first.
 _TRAIN = ("train", "training")
-_HELD_OUT = (
-    "val",
-    "valid",
-    "validation",
-    "test",
-    "dev",
-    "eval",
-    "evaluation",
-    "testing",
-    "holdout",
-)
+_VALIDATION = ("val", "valid", "validation")
+_HELD_OUT = (*_VALIDATION, "test", "dev", "eval", "evaluation", "testing", "holdout")
+_UNLIKELY_CLASSES = ("val", "validation", "test", "testing")
 _SPLIT = re.compile(
-    rf"(?<![a-z])({'|'.join(_TRAIN + _HELD_OUT)})(?:set|data|dataset|images|imgs)?(?![a-z])"
+    rf"(?<![a-z])({'|'.join(_TRAIN + _HELD_OUT)})(?:[ _-]?(?:set|data|dataset|images|imgs))?(?![a-z])"
 )
 
 
@@ -82,27 +75,41 @@ def _unpacked(split: Path) -> Path:
 
 
 def _is_labelled(split: Path, train: Path) -> bool:
-    """Unlabelled images lie in the split itself, or in a single folder such as ``unknown``."""
+    """Unlabelled images lie in the split itself, in ``unknown``, or in a test set's batches."""
     names, known = _folder_names(split), _folder_names(train)
-    return len(names) > 1 or bool(names & known)
+    return bool(names & known or (len(names) > 1 and _named([split], _VALIDATION)))
 
 
 def _check_classes(root: Path, folders: Sequence[Path]) -> None:
     """Speak up if ``folders``, which are about to be classes, look more like splits."""
     if len(folders) < 2:
         return
-    if all(_SPLIT.fullmatch(folder.name.lower()) for folder in folders):
+    # Splits differ in one word only, as train2017 and val2017 do.
+    rests = {f: _SPLIT.sub("", f.name.lower()) for f in _named(folders, _TRAIN + _HELD_OUT)}
+    twins = [folder for folder, rest in rests.items() if [*rests.values()].count(rest) > 1]
+    if len(twins) == len(folders):
         raise UserError(
             f"{_quoted(folders)} in {root} are splits, not classes: training needs a folder "
             "train, with a folder of images for each class"
         )
-    first, *others = (_folder_names(folder) for folder in folders)
-    if len(first) > 1 and all(names == first for names in others):
+    inner = {folder: _folder_names(folder) for folder in folders}
+    first = inner[folders[0]]
+    suspects = [
+        folder
+        for folder, names in inner.items()
+        if folder in twins
+        or folder.name.lower() in _UNLIKELY_CLASSES
+        or (names and folder in rests)
+        or any(_SPLIT.fullmatch(name.lower()) for name in names)
+    ]
+    arrange = f"arrange {root} as train/CLASS and val/CLASS"
+    if len(first) > 1 and all(names == first for names in inner.values()):
         warn(
             f"the classes are taken to be {_quoted(folders)}, though each has the folders "
-            f"{quote_names(sorted(first))}: if those are the classes or the splits, arrange "
-            f"{root} as train/CLASS and val/CLASS"
+            f"{quote_names(sorted(first))}: if those are the classes or the splits, {arrange}"
         )
+    elif suspects:
+        warn(f"{_quoted(suspects)} is taken to be a class: if it is or holds a split, {arrange}")
 
 
 def loose_images(root: Path) -> list[str]:
@@ -119,8 +126,14 @@ def classes_in(root: Path, output: Path | None = None) -> dict[str, list[str]]:
         if not entry.is_dir():
             left_out += [entry.path] * _is_image(entry)
             continue
-        files = list(_walk(Path(entry)))
-        if any(map(_is_image, files)) or not _leads_to_outputs(Path(entry), output):
+        folder = Path(entry)
+        if _holds_outputs(folder):
+            continue
+        files = list(_walk(folder))
+        has_images = any(map(_is_image, files))
+        if has_images and output is not None and output.resolve() == folder.resolve():
+            raise UserError(f"{folder} holds the images of a class", setting="output_dir")
+        if has_images or not _leads_to_outputs(folder, output):
             paths = classes.setdefault(_normalize(entry.name), [])
             for file in files:
                 (paths if _is_image(file) else left_out).append(file.path)
@@ -129,11 +142,16 @@ def classes_in(root: Path, output: Path | None = None) -> dict[str, list[str]]:
     return classes
 
 
+def _holds_outputs(folder: Path) -> bool:
+    """Whether it is the folder of ``train`` or ``compress``, whose images are plots."""
+    return holds_run(folder) or ((folder / LATEST).is_file() and (folder / REPORT).is_file())
+
+
 def _leads_to_outputs(folder: Path, output: Path | None) -> bool:
     if output is not None and output.resolve().is_relative_to(folder.resolve()):
         return True
-    is_board = folder.name == BOARD and holds_run(folder.parent)
-    return is_board or any(holds_run(Path(inner)) for inner, _, _ in os.walk(folder))
+    names = (name for _, _, files in os.walk(folder) for name in files)
+    return folder.name == BOARD or any(name.endswith(_OUTPUTS) for name in names)
 
 
 def _image_folders(root: Path) -> list[Path]:
@@ -146,9 +164,9 @@ def _folder_names(root: Path) -> set[str]:
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[os.DirEntry[str]]:
-    """The files at any depth. Of a run's folder, which may hold plots, only those in folders."""
-    real, has_outputs = folder.resolve(), holds_run(folder)
-    if real not in above:  # a link may lead back up
+    """The files at any depth, outputs aside. A run may be kept in a split, beside its classes."""
+    real, has_outputs = folder.resolve(), _holds_outputs(folder)
+    if real not in above and not (has_outputs and above):  # a link may lead back up
         for entry in _visible(folder):
             if entry.is_dir():
                 yield from _walk(Path(entry), above | {real})
