@@ -74,6 +74,8 @@ def predict(
         with torch.no_grad():
             (logits,) = model(preprocessing.normalize(preprocessing.fit(pixels)[None]))
         best = logits.softmax(0).topk(min(top, len(logits)))
+        if best.values.isnan().any():
+            raise UserError(f"{saved.path} gives scores that are not finite for {file}")
         names = saved.class_names or range(len(logits))
         classes = [str(names[index]) for index in best.indices.tolist()]
         predictions.append(Prediction(file, classes, best.values.tolist()))

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from recipemgr.adapters.torchvision.data.images import Splits
 from recipemgr.adapters.torchvision.flags import FREE, ONCE, RULES, Flags, choices, flags_with
-from recipemgr.adapters.torchvision.training.outputs import ARGS, BEST, LATEST
+from recipemgr.adapters.torchvision.training.outputs import ARGS, BEST, LATEST, holds_run
 from recipemgr.errors import UserError, nearest
 from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.factories import check_factory, refuse_stored_factory
@@ -40,8 +40,8 @@ class Request:
     def args(self) -> dict[str, Any]:
         """The flags as plain data, with paths that hold from any folder."""
         args = _as_data(self.flags)
-        for name in ("recipe", "distill_teacher"):
-            if args[name] and os.path.isfile(args[name]):  # noqa: PTH113 (it may be any text)
+        for name, exists in (("recipe", os.path.isfile), ("distill_teacher", os.path.exists)):
+            if args[name] not in (None, "self", "disable") and exists(args[name]):
                 args[name] = str(Path(args[name]).absolute())
         return args
 
@@ -111,7 +111,7 @@ def _check_combination(flags: Flags) -> None:
 
 def _resume(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | None) -> Request:
     """The flags of the run that is resumed, with the changes that are allowed."""
-    is_folder = place.is_dir() or place == flags.output_dir
+    is_folder = place.expanduser().is_dir() or place == flags.output_dir
     path = place.expanduser() / LATEST if is_folder else place.expanduser()
     folder = flags.output_dir or path.parent
     in_place = path.parent.resolve() == folder.expanduser().resolve()
@@ -123,8 +123,10 @@ def _resume(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | 
     if path.exists() or not (in_place and path.name == LATEST):
         checkpoint = _read_run(path)
         stored = checkpoint.extra["args"]
-    elif (path.parent / ARGS).exists():
-        stored = json.loads((path.parent / ARGS).read_text(encoding="utf-8"))
+        if in_place and path.name != LATEST:
+            _check_same_run(path, stored)
+    elif holds_run(path.parent):
+        stored = _args_in(path.parent)
     elif not (data or flags.dataset or flags.dataset_path):
         raise UserError(f"there is no {path}", setting="resume")
 
@@ -144,6 +146,18 @@ def _resume(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | 
             )
     flags = _validate({**kept, **given, "resume": path, "output_dir": folder})
     return Request(flags, frozenset(given), data, checkpoint)
+
+
+def _args_in(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / ARGS).read_text(encoding="utf-8")))
+
+
+def _check_same_run(path: Path, stored: Mapping[str, Any]) -> None:
+    """Refuse a checkpoint that merely lies in the folder of a run, whose files it would replace."""
+    own = _args_in(path.parent) if holds_run(path.parent) else {}
+    fixed = (stored.keys() & own.keys()) - flags_with(FREE, ONCE) - {"arch_key"}
+    if any(json.dumps(stored[name]) != json.dumps(own[name]) for name in fixed):
+        raise UserError(f"{path} is not of the run in that folder: give another `output_dir`")
 
 
 def _read_run(path: Path) -> SavedModel:

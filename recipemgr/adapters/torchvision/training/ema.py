@@ -23,14 +23,14 @@ class Average:
         # Early on it forgets faster, or a short run would keep its random start.
         share = max(self.share, 9 / (9 + self.updates))
         self.updates += 1
-        for name, live in _tensors_to_average(model).items():
+        for name, live in trained_tensors(model).items():
             value = self.values[name].to(live.device) if name in self.values else live.clone()
             self.values[name] = value.lerp_(live, share).mul_(live != 0)
 
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
         """Inside, ``model`` has the averaged weights."""
-        tensors = _tensors_to_average(model)
+        tensors = trained_tensors(model)
         own = {name: live.clone() for name, live in tensors.items()}
         try:
             for name in tensors.keys() & self.values.keys():
@@ -43,7 +43,8 @@ class Average:
                 live.copy_(own[name])
 
 
-def _tensors_to_average(model: nn.Module) -> dict[str, Tensor]:
+def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and batch statistics, without constants such as an attention mask."""
     statistics = ("running_mean", "running_var")
     buffers = [(name, b) for name, b in model.named_buffers() if name.endswith(statistics)]
     return {name: tensor.detach() for name, tensor in (*model.named_parameters(), *buffers)}

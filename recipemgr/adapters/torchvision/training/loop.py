@@ -40,6 +40,7 @@ class Loop:
             self._train_epoch(progress.epoch)
             progress.epoch += 1
             if progress.epoch == trainer.epochs:
+                saving.check_finite(trainer, weights=True)
                 trainer.manager.finalize(trainer.model)
                 progress.finalized = True
             row = self._epoch_row() | {"seconds": time.perf_counter() - started}
@@ -100,11 +101,15 @@ class Loop:
             if trainer.scaler is not None:
                 trainer.scaler.unscale_(trainer.optimizer)
             nn.utils.clip_grad_norm_(trainer.model.parameters(), flags.clip_grad_norm)
-        if trainer.scaler is None:
-            trainer.optimizer.step()
-        else:
-            trainer.stepper.step(trainer.optimizer)
-            trainer.scaler.update()
+        try:
+            if trainer.scaler is None:
+                trainer.optimizer.step()
+            else:
+                trainer.stepper.step(trainer.optimizer)
+                trainer.scaler.update()
+        except UserError:  # a pruner may be the first to meet weights that have diverged
+            saving.check_finite(trainer, weights=True)
+            raise
         trainer.optimizer.zero_grad()
         if trainer.average is not None and trainer.step % flags.model_ema_steps == 0:
             trainer.average.update(trainer.model)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import filecmp
+import itertools
 import json
 import math
 import shutil
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from recipemgr.adapters.torchvision.training.launch import Ranks
-from recipemgr.errors import UserError, require
+from recipemgr.errors import UserError, require, warn
 from recipemgr.storage import torch_file
 
 LATEST = "checkpoint.pth"
@@ -31,7 +33,8 @@ _CHECKPOINTS = [f"checkpoint{kind}.pth" for kind in _KINDS]
 
 
 def holds_run(folder: Path) -> bool:
-    return (folder / ARGS).is_file() and (folder / BOARD).is_dir()
+    """Whether ``train`` has written there. Other programs leave an args.json too."""
+    return (folder / ARGS).is_file() and b'"rescale_epochs"' in (folder / ARGS).read_bytes()
 
 
 def as_json(data: Mapping[str, Any], indent: int | None = None) -> str:
@@ -77,16 +80,22 @@ class Outputs:
                     "`overwrite` to replace it, or another `output_dir`"
                 )
 
-    def begin(self, sources: Iterable[Path]) -> None:
-        """Make room for a new run, which reads ``sources``."""
+    def begin(self, sources: Iterable[Path], overwrite: bool) -> None:
+        """Make room for a new run, which reads ``sources``.
+
+        Without ``overwrite``, nothing goes but the logs of a run that left no checkpoint.
+        """
         self.sweep()
         read = {(path / LATEST if path.is_dir() else path).resolve() for path in sources}
-        self._kept = {
-            path.resolve(): path.absolute().with_name(f"source-{path.name}")
-            for path in self._files_of_run()
-            if path.resolve() in read
-        }
-        if any(path.name in _CHECKPOINTS for path in self._files_of_run()):
+        files, is_run = self._files_of_run(), holds_run(self.folder)
+        replaces = overwrite and any(path.name in _CHECKPOINTS for path in files)
+        for path in files:
+            if path.resolve() in read:
+                self._kept[path.resolve()] = _spare_name("source", path)
+            elif not replaces and (path.name in _CHECKPOINTS or not is_run):
+                kept = path.replace(_spare_name("earlier", path))
+                warn(f"the run writes its own {path.name}, so the one there is kept as {kept}")
+        if replaces:
             self.working = self.folder / STAGING
             self.working.mkdir()
         else:
@@ -94,11 +103,13 @@ class Outputs:
 
     def lasting_path(self, source: str) -> str:
         """Where a file that the run reads will be, once the earlier run is replaced."""
-        path = Path(source).resolve()
+        path = Path(source).expanduser().resolve()
         return str(self._kept.get(path) or self._kept.get(path / LATEST) or source)
 
     def replace_earlier_run(self) -> None:
         """Move the run's files in. The latest checkpoint goes last, so that there always is one."""
+        for events in self.folder.glob(f"{BOARD}/events.out.tfevents.*"):
+            events.unlink()
         self._clear()
         staged = [path for path in self.working.rglob("*") if path.is_file()]
         for path in sorted(staged, key=lambda path: path.name == LATEST):
@@ -112,20 +123,24 @@ class Outputs:
         for source, copy in self._kept.items():
             _copy(source, copy)
         for path in self._files_of_run():
-            if path.name != LATEST and path.resolve() not in self._kept:
+            if path.name not in (LATEST, ARGS) and path.resolve() not in self._kept:
                 path.unlink()
 
     def _files_of_run(self) -> list[Path]:
         scores = [name.replace(".pth", ".txt") for name in _CHECKPOINTS]
-        names = (REPORT, *_CHECKPOINTS, *scores, METRICS, ORIGINAL_RECIPE, FINAL_RECIPE)
-        found = [self.folder / name for name in names if (self.folder / name).exists()]
-        return [*found, *self.folder.glob(f"{BOARD}/events.out.tfevents.*")]
+        names = (REPORT, *_CHECKPOINTS, *scores, METRICS, ORIGINAL_RECIPE, FINAL_RECIPE, ARGS)
+        return [self.folder / name for name in names if (self.folder / name).exists()]
 
     def sweep(self) -> None:
         """Remove the half-written files that a killed run leaves behind."""
         shutil.rmtree(self.folder / STAGING, ignore_errors=True)
         for partial in self.folder.glob(".checkpoint*.partial"):
             partial.unlink()
+
+    def adopt(self, checkpoint: Path) -> None:
+        """Make a copy of ``checkpoint`` the latest one."""
+        if checkpoint.resolve() != (self.working / LATEST).resolve():
+            _copy(checkpoint, self.working / LATEST)
 
     def write_text(self, name: str, text: str) -> None:
         with torch_file.saving(self.working / name) as partial:
@@ -148,6 +163,13 @@ class Outputs:
             text = "".join(f"{key}: {value}\n" for key, value in lines.items())
             for name in names:
                 self.write_text(name.replace(".pth", ".txt"), text)
+
+
+def _spare_name(prefix: str, path: Path) -> Path:
+    """A name beside ``path`` that no other contents have."""
+    numbers = itertools.chain([""], itertools.count(2))
+    names = (path.absolute().with_name(f"{prefix}{number}-{path.name}") for number in numbers)
+    return next(name for name in names if not name.exists() or filecmp.cmp(name, path, False))
 
 
 def _copy(source: Path, path: Path) -> None:

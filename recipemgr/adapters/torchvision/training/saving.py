@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from recipemgr import quantization
+from recipemgr.adapters.torchvision.training.ema import trained_tensors
 from recipemgr.adapters.torchvision.training.outputs import (
     ARGS,
     BEST,
@@ -29,11 +30,14 @@ def prepare_folder(trainer: Trainer, outputs: Outputs) -> None:
     if resumed is None or not trainer.request.continues_in(outputs.folder):
         sources = (flags.checkpoint_path, flags.distill_teacher, flags.recipe, flags.resume)
         paths = (os.path.expanduser(source) for source in sources if source)  # noqa: PTH111
-        outputs.begin([Path(path) for path in paths if os.path.exists(path)])  # noqa: PTH110 (a recipe may be any text)
+        files = [Path(path) for path in paths if os.path.exists(path)]  # noqa: PTH110 (a recipe may be any text)
+        outputs.begin(files, flags.overwrite)
     else:
         outputs.sweep()
         if not trainer.progress.finalized:  # a report says that the run has finished
             (outputs.folder / REPORT).unlink(missing_ok=True)
+    if resumed is not None and trainer.progress.finalized:  # no epoch is left to write one
+        outputs.adopt(resumed.path)
     outputs.write_json(ARGS, _args(trainer, outputs))
     if trainer.schedule.original is not None:
         outputs.write_text(ORIGINAL_RECIPE, trainer.schedule.original)
@@ -49,11 +53,8 @@ def _args(trainer: Trainer, outputs: Outputs) -> dict[str, Any]:
 
 def check_finite(trainer: Trainer, losses: Iterable[float] = (), weights: bool = False) -> None:
     """Stop a run that has diverged, before it replaces a good checkpoint."""
-    state = trainer.model.state_dict() if weights else {}
-    # A quantizer's range is infinite until it has seen data.
-    finite = all(
-        t.isfinite().all() for k, t in state.items() if not quantization.is_quantizer_key(k)
-    )
+    tensors = trained_tensors(trainer.model).values() if weights else ()
+    finite = all(tensor.isfinite().all() for tensor in tensors)
     if not (all(map(math.isfinite, losses)) and all(trainer.ranks.gather(finite))):
         raise UserError(
             f"the run has diverged: its {'loss is' if finite else 'weights are'} no longer finite "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from recipemgr.adapters.torchvision.data.folders import Files
+from recipemgr.adapters.torchvision.data.layout import quote_names
 from recipemgr.adapters.torchvision.flags import Flags
 from recipemgr.adapters.torchvision.request import Request, check_request
 from recipemgr.adapters.torchvision.scoring import score_weights
@@ -20,7 +22,13 @@ from recipemgr.adapters.torchvision.training import saving
 from recipemgr.adapters.torchvision.training.launch import Ranks, join_ranks
 from recipemgr.adapters.torchvision.training.loop import Loop
 from recipemgr.adapters.torchvision.training.metrics import MetricsLog
-from recipemgr.adapters.torchvision.training.outputs import LATEST, REPORT, STAGING, Outputs
+from recipemgr.adapters.torchvision.training.outputs import (
+    LATEST,
+    REPORT,
+    STAGING,
+    Outputs,
+    holds_run,
+)
 from recipemgr.adapters.torchvision.training.stopping import Stop
 from recipemgr.adapters.torchvision.training.trainer import Trainer
 from recipemgr.errors import UserError
@@ -162,16 +170,20 @@ def _train(trainer: Trainer, outputs: Outputs | None, stop: Stop) -> Result:
 
 def _test(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
     found, images, scores = score_weights(request, ranks)
+    if math.isnan(scores.loss):
+        ranks.warn("the model gives scores that are not finite, so its accuracy means nothing")
     report = sparsity_report(found.model)
     result = Result(found.model, scores.top1, report.sparsity, report.quantized, None)
-    if outputs and ranks.leads and not (outputs.folder / LATEST).exists():  # a run keeps its report
+    # Beside a run or a checkpoint, a report would say that it has finished with these figures.
+    is_taken = outputs and (holds_run(outputs.folder) or (outputs.folder / LATEST).exists())
+    if outputs and ranks.leads and not is_taken:
         figures = {"top1": scores.top1, "top5": scores.top5, "val_loss": scores.loss}
         figures |= {"val_images": scores.count, "sparsity": report.sparsity}
         with outputs.locked(Ranks(ranks.device)):
             outputs.write_json(REPORT, figures | {"quantized": report.quantized})
     metrics = MetricsLog(None, request.flags.quiet or not ranks.leads)
     if isinstance(images, Files):
-        metrics.say(f"validation: {images}")
+        metrics.say(f"validation: {images}\nclasses: {quote_names(images.class_names, 20)}")
     metrics.say(_outcome(result, scores.count))
     return result
 
