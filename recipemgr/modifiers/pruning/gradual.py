@@ -154,7 +154,8 @@ class Ramps(Schedule):
         return {"init_sparsities": list(self.inits.values())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.inits = dict(zip(self.inits, state["init_sparsities"], strict=True))
+        saved = dict(zip(state["masks"], state["init_sparsities"], strict=True))
+        self.inits = {name: saved[name] for name in self.inits}
 
 
 @register

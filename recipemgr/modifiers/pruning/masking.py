@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from recipemgr.errors import warn
 from recipemgr.model.devices import refuse_offloaded
 from recipemgr.modifiers.action import Action, Context, M, check_fit
 from recipemgr.pruning.masks import keep_all, zero_moments, zero_pruned
+from recipemgr.utils.text import few
 
 
 class MaskHolder(Action[M]):
@@ -69,9 +71,21 @@ class MaskHolder(Action[M]):
         }
 
     def check_state(self, state: Mapping[str, Any]) -> None:
-        check_fit(state["masks"], self.params, self.spec.tag, exact=True)
+        dropped = self._dropped_adapters(state)
+        masks = {name: keep for name, keep in state["masks"].items() if name not in dropped}
+        check_fit(masks, self.params, self.spec.tag, exact=True)
+
+    def _dropped_adapters(self, state: Mapping[str, Any]) -> list[str]:
+        """The first release pruned peft's adapters too, so its states have masks for them."""
+        adapters = self.context.targets.adapters
+        return [name for name in state["masks"] if name in adapters and name not in self.params]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if dropped := self._dropped_adapters(state):
+            warn(
+                f"{self.spec.tag} resumes without its masks of {few(dropped)}: adapters are "
+                "pruned only where a pattern says lora"
+            )
         self.release()
         if state["held"]:
             for name, param in self.params.items():

@@ -140,8 +140,8 @@ class _TopKAST(Pruner[TopKASTPruningModifier]):
         return {**super().state_dict(), "backward": self.backward.state_dict(), "dense": dense}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved = state["dense"] if state["backward"]["held"] else {}
-        self.dense = {n: torch.empty_like(self.params[n]).copy_(v) for n, v in saved.items()}
+        held = self.params if state["backward"]["held"] else {}
+        self.dense = {n: torch.empty_like(p).copy_(state["dense"][n]) for n, p in held.items()}
         self.lifted = {}
         self.backward.load_state_dict(state["backward"])
         super().load_state_dict(state)

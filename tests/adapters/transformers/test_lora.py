@@ -103,3 +103,24 @@ def test_a_run_that_prunes_the_base_resumes_exactly(stop, tmp_path):
 
     expected = run()
     assert_same(run(str(tmp_path / f"checkpoint-{stop}")), expected)
+
+
+@pytest.mark.parametrize("tag", ["GMPruningModifier", "MovementPruningModifier"])
+def test_a_state_of_the_first_release_resumes_without_its_adapters_masks(tag):
+    def attached(params):
+        model = lora(llama())
+        manager = ScheduledModifierManager.from_yaml(pruning(tag, params=params))
+        optimizer = manager.modify(model, torch.optim.SGD(model.parameters(), 0.1), 2)
+        return model, manager, optimizer
+
+    # To that release, __ALL_PRUNABLE__ meant both of these.
+    _, old, optimizer = attached(["__ALL_PRUNABLE__", "re:.*lora_"])
+    optimizer.step()
+    model, manager, optimizer = attached("__ALL_PRUNABLE__")
+    state = old.state_dict() | {"recipe": manager.state_dict()["recipe"]}
+    with pytest.warns(UserWarning, match="resumes without its masks of .*lora_A"):
+        manager.load_state_dict(state)
+    for _ in range(4):
+        optimizer.step()
+    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    assert sparsity(layer.base_layer.weight) == 0.75 and layer.lora_A["default"].weight.all()
