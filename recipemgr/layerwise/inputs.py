@@ -39,7 +39,8 @@ class Use:
     is_plain: bool = False  # whether the rows depend on the source alone
 
 
-def _tokens(inputs: Tensor, sampling: Sampling) -> Tensor:
+def token_rows(inputs: Tensor, sampling: Sampling) -> Tensor:
+    """[..., feature] as [row, feature], without the rows of padding."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     layout = inputs.shape[:-1]
     masks = [
@@ -54,7 +55,7 @@ def _tokens(inputs: Tensor, sampling: Sampling) -> Tensor:
 
 def _product(weight: Tensor, inputs: Tensor) -> Iterator[Use]:
     if weight.dim() == 2:
-        yield Use(weight, inputs, partial(_tokens, inputs), is_plain=True)
+        yield Use(weight, inputs, partial(token_rows, inputs), is_plain=True)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Any = None) -> Iterator[Use]:
@@ -158,7 +159,7 @@ def _attention(*args: Any, **kwargs: Any) -> Iterator[Use]:
     query = sources["q"]
 
     def tokens(sequences: Sequence[Tensor], sampling: Sampling) -> Tensor:
-        return torch.cat([_tokens(x.movedim(0, -2), sampling) for x in sequences])  # batch first
+        return torch.cat([token_rows(x.movedim(0, -2), sampling) for x in sequences])  # batch first
 
     def attended(sampling: Sampling) -> Tensor:
         """The operation hides what its last projection gets, so run it without that one."""
@@ -178,7 +179,7 @@ def _attention(*args: Any, **kwargs: Any) -> Iterator[Use]:
 
 def _batch_norm(input: Tensor, running_mean: Tensor | None, *_: Any, **__: Any) -> Iterator[Use]:
     if running_mean is not None:
-        yield Use(running_mean, input, lambda sampling: _tokens(input.movedim(1, -1), sampling))
+        yield Use(running_mean, input, lambda sampling: token_rows(input.movedim(1, -1), sampling))
 
 
 _PROJECTED = {"q": "query", "k": "key", "v": "value"}

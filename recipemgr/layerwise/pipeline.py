@@ -108,11 +108,15 @@ class _Walk:
         }
         watched: dict[str, Tensor] = {name: layer.weight for name, layer in self.layers.items()}
         watched |= {name: norm.running_mean for name, norm in self._norms.items()}
-        self._weights = Weights(calibration, watched)
-        self._route = Route(self._weights)
+        self._route = Route(Weights(calibration, watched))
         with self._route:
             calibration.run(calibration.batches[0])
-        to_correct = [name for name in self._norms if changes and self._route.uses[name]]
+        # Nothing changes before the first layer, and a stem's activations are the largest to hold.
+        to_correct = [
+            n for n in self._route.used_after(self.layers) if changes and n in self._norms
+        ]
+        stops = {name: watched[name] for name in (*self.layers, *to_correct)}
+        self._weights = Weights(calibration, stops)
         self._corrections = {name: Correction(self._norms[name]) for name in to_correct}
         self._follows_dense = changes and (with_gram or bool(to_correct))
         self._moments: dict[str, Moments] = {}

@@ -48,9 +48,17 @@ class Reconstruction:
     This is SparseGPT's problem (Frantar and Alistarh, arXiv:2301.00774). It is solved by ADMM
     (Boža, arXiv:2401.02938), which chooses the mask anew as the weights adapt, and comes nearer
     to the optimum than the paper's single sweep. All calls of ``prune`` share one matrix inverse.
+
+    ``importance`` weighs the squared error of each output, so those with more keep more weights.
     """
 
-    def __init__(self, weight: Tensor, statistics: Statistics, dampening: float = 0.01) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        statistics: Statistics,
+        dampening: float = 0.01,
+        importance: Tensor | None = None,
+    ) -> None:
         self._shape = weight.shape
         self._problem = problem = Problem.of(weight, statistics, dampening)
         penalized = problem.gram.clone()
@@ -61,6 +69,8 @@ class Reconstruction:
         self._costs = 1 / self._inverse.diagonal(dim1=1, dim2=2)[:, None]
         if statistics.gains is not None:
             self._costs = self._costs * statistics.gains.view(len(penalized), -1, 1).square()
+        if importance is not None:
+            self._costs = self._costs * importance.to(weight).view(len(penalized), -1, 1)
 
     def prune(
         self, pattern: Pattern, sparsity: float, allowed: Tensor | None = None

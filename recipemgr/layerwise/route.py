@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +34,11 @@ class Route(Watching):
         """Sorts paused passes. One that has left the route, as for another expert, comes first."""
         name = next(iter(paused.uses))
         return self._places.get((name, paused.seen[name]), -1), name
+
+    def used_after(self, names: Container[str]) -> list[str]:
+        """The watched weights that were used from the first use of one of ``names`` on."""
+        in_order = (name for name, _ in self._places)
+        return list(dict.fromkeys(itertools.dropwhile(lambda name: name not in names, in_order)))
 
     def only_reader_of(self, name: str) -> str | None:
         """The watched weight whose operation is the only one to read this one's output, if any."""

@@ -20,7 +20,7 @@ _BAND = 256  # columns of the Gram matrix that are computed at once
 _ROWS = 2048  # fewer rows than this at a time would leave a wide product waiting for memory
 # Damping grows by this much times the inputs per row. Of an input that is nearly always zero it
 # is at least this share of what a typical input gets.
-_SCARCITY, _FLOOR = 0.6, 1.0
+_SCARCITY, _FLOOR = 0.3, 1.0
 
 
 @dataclass(frozen=True)
@@ -166,16 +166,26 @@ class Problem:
 
     @classmethod
     def of(cls, weight: Tensor, statistics: Statistics, dampening: float) -> Problem:
-        """Damping pulls towards ``weight``, the more so the fewer rows there are per input."""
+        """Damping pulls towards ``weight``, the more so the fewer rows there are per input.
+
+        It stands for the inputs that calibration has missed. Those would be as smooth across a
+        kernel as the ones that it saw, so a tap's neighbours can make up for it there too.
+        """
         squares, gram = statistics.squares, statistics.gram
         if gram is None:
             gram = squares.diag_embed()
         typical = squares.mean(1, keepdim=True)
         typical = typical.where(typical > 0, 1.0)
-        scarcity = squares.shape[1] / max(statistics.rows, 1)
-        damping = (dampening + _SCARCITY * scarcity + 1e-4) * (squares + _FLOOR * typical)
-        scales = (gram.diagonal(dim1=1, dim2=2) + damping).sqrt()[:, None]
+        sizes = squares + _FLOOR * typical
+        unseen = _SCARCITY * squares.shape[1] / max(statistics.rows, 1) * sizes
+        scales = (gram.diagonal(dim1=1, dim2=2) + (dampening + 1e-4) * sizes + unseen).sqrt()[
+            :, None
+        ]
         scaled = (gram / scales).div_(scales.mT)
+        if (taps := weight.shape[2:].numel()) > 1:
+            shares = (unseen.sqrt() / scales[:, 0]).unflatten(1, (-1, taps))
+            products = shares[..., None] * shares[..., None, :]
+            _within_channels(scaled, taps).addcmul_(products, _tap_correlation(gram, typical, taps))
         scaled.diagonal(dim1=1, dim2=2).fill_(1)
         grouped = statistics.grouped(weight) * scales
         drift = torch.zeros_like(grouped) if statistics.drift is None else statistics.drift / scales
@@ -184,3 +194,17 @@ class Problem:
     def residual(self, candidate: Tensor) -> Tensor:
         """Half the negative gradient of the error at ``candidate``."""
         return self.drift.baddbmm(self.weight - candidate, self.gram)
+
+
+def _within_channels(gram: Tensor, taps: int) -> Tensor:
+    """A view [group, channel, tap, tap] of the products between the taps of each channel."""
+    blocks: Tensor = gram.unflatten(2, (-1, taps)).unflatten(1, (-1, taps))
+    return blocks.diagonal(dim1=1, dim2=3).movedim(-1, 1)
+
+
+def _tap_correlation(gram: Tensor, typical: Tensor, taps: int) -> Tensor:
+    """Over all channels, as [group, 1, tap, tap]."""
+    products = _within_channels(gram, taps).mean(1)
+    # Of a tap that never varies there is only rounding noise.
+    deviations = (products.diagonal(dim1=1, dim2=2) + 1e-3 * typical).sqrt()
+    return (products / deviations[:, None] / deviations[..., None])[:, None]

@@ -66,6 +66,17 @@ def test_refitting_converges_to_least_squares_on_the_mask():
     assert not found[~keep[0]].any()
 
 
+def test_a_kernel_is_also_fitted_for_a_channel_that_calibration_never_saw():
+    def smooth(count):
+        return nn.functional.avg_pool2d(torch.randn(count, 16, 12, 12), 7, 1)
+
+    dense, seen, unseen = nn.Conv2d(16, 32, 3, bias=False), smooth(8), smooth(50)
+    seen[:, :4], unseen[:, 4:] = 0, 0
+    model = applied(copy.deepcopy(dense), [seen], "SparseGPTModifier", {"sparsity": 0.6})
+    only_masked = nn.functional.conv2d(unseen, dense.weight * (model.weight != 0))
+    assert error(model(unseen), dense(unseen)) < 0.4 * error(only_masked, dense(unseen))
+
+
 @pytest.mark.parametrize("tag", ["SparseGPTModifier", "GPTQModifier"])
 def test_later_layers_make_up_for_earlier_ones(tag):
     dense = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 32))

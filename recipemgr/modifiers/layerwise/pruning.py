@@ -13,6 +13,7 @@ from recipemgr.errors import RecipeError, raise_together, warn
 from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
+from recipemgr.layerwise.slopes import squared_slopes
 from recipemgr.layerwise.statistics import Statistics
 from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.model.ranks import broadcast_
@@ -228,13 +229,21 @@ class _Prune(Step[P], MaskHolder[P]):
 class _Reconstruct(_Prune[SparseGPTModifier]):
     needs_gram = True
 
+    def prepare(self, calibration: Calibration) -> list[Layer]:
+        layers = super().prepare(calibration)
+        rows_compete = bool(layers) and self.spec.pattern.fixed_sparsity is None
+        self._slopes = squared_slopes(calibration, layers) if rows_compete else {}
+        return layers
+
     def compress(
         self, layer: Layer, statistics: Statistics, dense: Tensor, weight: Tensor
     ) -> Tensor:
         if statistics.gram is None:  # without data there is nothing to fit
             return super().compress(layer, statistics, dense, weight)
         sparsity, allowed = self._sparsities[layer.name], self._allowed(layer, weight)
-        solver = Reconstruction(dense, statistics, self.spec.dampening)
+        solver = Reconstruction(
+            dense, statistics, self.spec.dampening, self._slopes.get(layer.name)
+        )
         pruned, keep = solver.prune(self.spec.pattern, sparsity, allowed)
         self._hold(layer, keep)
         return pruned
