@@ -28,7 +28,7 @@ def refuse_lazy(modifiers: Iterable[Modifier], targets: Targets) -> None:
     lazy = {name for name, param in targets.parameters.items() if nn.parameter.is_lazy(param)}
     for modifier in modifiers if lazy else ():
         compresses = not {"pruning", "quantization"}.isdisjoint(modifier.kinds)
-        entries = getattr(modifier, "params", None) or [ALL_PRUNABLE] * compresses
+        entries = getattr(modifier, "params", None) or ([ALL_PRUNABLE] if compresses else [])
         if names := [name for name in targets.select(entries, strict=False) if name in lazy]:
             raise UserError(
                 f"{modifier.tag} needs the shape of {few(names)}, which a lazy module has not "
@@ -116,7 +116,7 @@ def replaced(run: Run, known: Set[Tensor]) -> Iterator[str]:
     if not (run.pruned or quantizes):
         return
     now = Targets(run.context.model)
-    entries = [ALL_PRUNABLE] * quantizes
+    entries = [ALL_PRUNABLE] if quantizes else []
     for pruner, _ in run.pruning_effects:
         entries += getattr(pruner, "params", [*run.pruned]) or [ALL_PRUNABLE]
     selected = now.select(entries, strict=False)

@@ -82,7 +82,7 @@ def test_splits_without_classes_are_refused(names, tmp_path):
 @pytest.mark.parametrize("other", ["test", "val/dark", "Training Data/dark", "all/train/dark"])
 def test_a_split_among_the_classes_is_said(other, tmp_path):
     photograph(album(tmp_path, count=2) / other / "0.png", 30)
-    with pytest.warns(UserWarning, match=f"'{other.split('/')[0]}' is taken to be a class"):
+    with pytest.warns(UserWarning, match=f"the classes include '{other.split('/')[0]}'"):
         load_dataset(path=tmp_path)
 
 

@@ -86,11 +86,10 @@ def read_folders(
     classes = classes_in(train_root, output)
     names = list(classes)
     if len(names) < 2:
+        found = f"{quote_names(names)}. If they are inside it, give that" if names else "none"
         raise UserError(
             f"{train_root} needs a folder of images for each class, and at least two; "
-            f"it has {quote_names(names) or 'none'}"
-            + ". If they are further down, give that folder"
-            * len(names)
+            f"it has {found}"
         )
     if empty := [name for name, paths in classes.items() if not paths]:
         raise UserError(f"{train_root} has no images of the class {quote_names(empty)}")

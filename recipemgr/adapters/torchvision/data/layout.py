@@ -21,9 +21,8 @@ _TRAIN = ("train", "training")
 _VALIDATION = ("val", "valid", "validation")
 _HELD_OUT = (*_VALIDATION, "test", "dev", "eval", "evaluation", "testing", "holdout")
 _UNLIKELY_CLASSES = ("val", "validation", "test", "testing")
-_SPLIT = re.compile(
-    rf"(?<![a-z])({'|'.join(_TRAIN + _HELD_OUT)})(?:[ _-]?(?:set|data|dataset|images|imgs))?(?![a-z])"
-)
+_FILLER = r"(?:[ _-]?(?:set|data|dataset|images|imgs))?"
+_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_TRAIN + _HELD_OUT)}){_FILLER}(?![a-z])")
 
 
 def split_roots(root: Path) -> tuple[Path, Path | None]:
@@ -109,7 +108,7 @@ def _check_classes(root: Path, folders: Sequence[Path]) -> None:
             f"{quote_names(sorted(first))}: if those are the classes or the splits, {arrange}"
         )
     elif suspects:
-        warn(f"{_quoted(suspects)} is taken to be a class: if it is or holds a split, {arrange}")
+        warn(f"the classes include {_quoted(suspects)}: if that is or holds a split, {arrange}")
 
 
 def loose_images(root: Path) -> list[str]:
