@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -10,21 +11,18 @@ from pydantic import AfterValidator
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.calling import children_of, tensors_in
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
-from recipemgr.modifiers.distillation.teacher import (
-    Distiller,
-    attach_distiller,
-    entry,
-    keys_of,
-    run_teacher,
-)
+from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, entry, run_teacher
 from recipemgr.modifiers.fields import Fraction, Frequency, Many, Positive
 from recipemgr.schedule.clock import UNSET
 
 _IGNORED_LABEL = -100
 _OVER_TOKENS = ("start_logits", "end_logits")  # of question answering
+# What a Transformers model may return beside its predictions.
+_INNER_STATE = re.compile(r"(hidden_states?|attentions|past_key_values|router_logits)$")
 
 
 def _key(key: Any) -> Any:
@@ -82,21 +80,25 @@ class _OnLogits(Distiller[DistillationModifier]):
 
 
 def real_tokens(model: nn.Module, batch: Any, logits: Tensor | None = None) -> Tensor | None:
-    """Which positions of a batch of text are not padding, by its mask or else its labels.
+    """Which positions that the model predicts at are not padding, by their mask or else labels.
 
     None if the batch does not say, or if ``logits`` does not have a row for each position.
     """
-    if not isinstance(batch, Mapping):
-        return None
     decodes = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    mask_key = "decoder_attention_mask" if decodes else "attention_mask"
-    for key, padding in ((mask_key, 0), ("labels", _IGNORED_LABEL)):
-        marks = batch.get(key)
-        if not isinstance(marks, Tensor) or marks.dim() != 2:
-            continue
-        if logits is None or logits.shape[:-1] == marks.shape:
-            return marks != padding
-    return None
+    real = _unpadded(batch, "decoder_attention_mask" if decodes else "attention_mask", 0, logits)
+    return _unpadded(batch, "labels", _IGNORED_LABEL, logits) if real is None else real
+
+
+def real_input_tokens(batch: Any, output: Tensor) -> Tensor | None:
+    """As ``real_tokens``, for the positions that an encoder reads."""
+    return _unpadded(batch, "attention_mask", 0, output)
+
+
+def _unpadded(batch: Any, key: str, padding: int, rows: Tensor | None) -> Tensor | None:
+    marks = batch.get(key) if isinstance(batch, Mapping) else None
+    if not isinstance(marks, Tensor) or marks.dim() != 2:
+        return None
+    return marks != padding if rows is None or rows.shape[:-1] == marks.shape else None
 
 
 def _without_padding(logits: Tensor, model: nn.Module, batch: Any) -> Tensor:
@@ -127,7 +129,7 @@ def _logits(
     # One side may be a bare tensor, as when the loop passes outputs.logits.
     container = teacher if isinstance(student, Tensor) else student
     field = "distill_output_keys"
-    chosen = keys or [k for k in keys_of(container) if _has_logits(entry(container, k, field, ""))]
+    chosen = keys or _default_keys(container)
     if len(chosen) != 1 and (isinstance(student, Tensor) or isinstance(teacher, Tensor)):
         raise UserError(f"{field} must name the one of {chosen} that matches the other's tensor")
     for key in chosen:
@@ -140,11 +142,15 @@ def _logits(
         yield from _logits(own, target, name=key)
 
 
+def _default_keys(outputs: Any) -> list[Any]:
+    """Those of the predictions. A model with no head has only its inner states to teach."""
+    keys = [key for key, value in (children_of(outputs) or {}).items() if _has_logits(value)]
+    return [key for key in keys if not _INNER_STATE.search(str(key))] or keys
+
+
 def _has_logits(value: Any) -> bool:
     """Whether it holds a float tensor with an axis, unlike a loss or a label."""
-    if isinstance(value, Tensor):
-        return value.is_floating_point() and value.dim() > 0
-    return any(_has_logits(entry(value, key, "", "")) for key in keys_of(value))
+    return any(tensor.is_floating_point() and tensor.dim() > 0 for tensor in tensors_in(value))
 
 
 def _divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

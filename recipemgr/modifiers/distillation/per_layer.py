@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
-from recipemgr.modifiers.distillation.logits import masked_mean, real_tokens
+from recipemgr.modifiers.distillation.logits import masked_mean, real_input_tokens, real_tokens
 from recipemgr.modifiers.distillation.projections import Projections, channels_last, output_width
 from recipemgr.modifiers.distillation.recording import Recorder
 from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, run_teacher
@@ -23,6 +24,10 @@ from recipemgr.modifiers.fields import Frequency, Many, Name, NonNegative
 from recipemgr.modifiers.pruning.layers import resolve_layers
 from recipemgr.schedule.clock import UNSET
 from recipemgr.utils.text import few
+
+_NO_OUTPUT = "gave no tensor to distill: it must run before loss_update"
+# The layers of an encoder, and those that make keys and values of its output for a decoder.
+_READS_INPUT_TOKENS = re.compile(r"\b(encoder\b|(EncDecAttention|encoder_attn)\.[kv])")
 
 
 @register
@@ -78,8 +83,8 @@ def _layers(spec: Modifier, modules: Mapping[str, nn.Module], *fields: str) -> l
 class _OnLayers(Distiller[PerLayerDistillationModifier]):
     def __init__(self, spec: PerLayerDistillationModifier, context: Context) -> None:
         super().__init__(spec, context)
-        student = context.targets.modules
-        teacher = student if self.given is None else dict(named_modules(self.given))
+        student, given = context.targets.modules, context.options["distillation_teacher"]
+        teacher = dict(named_modules(given)) if isinstance(given, nn.Module) else student
         self._student_names = _student_layers(spec, student)
         self._teacher_names = _layers(spec, teacher, "teacher_layer_names", "student_layer_names")
         if len(self._student_names) != len(self._teacher_names) or not self._student_names:
@@ -154,11 +159,9 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
         return error / (_mean_square(t, real) + self.spec.epsilon) if self.spec.normalize else error
 
     def _real_tokens(self, place: int, batch: Any, output: Tensor) -> Tensor | None:
-        """A model's mask is its decoder's, if it has one. Its encoder has the plain one."""
-        model, path = self.context.model, self._student_names[place].split(".")
-        if "encoder" in path and isinstance(batch, Mapping):
-            return real_tokens(nn.Module(), {"attention_mask": batch.get("attention_mask")}, output)
-        return real_tokens(model, batch, output)
+        if _READS_INPUT_TOKENS.search(self._student_names[place]):
+            return real_input_tokens(batch, output)
+        return real_tokens(self.context.model, batch, output)
 
     def before_optimizer(self) -> None:
         super().before_optimizer()
@@ -202,6 +205,3 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
 def _mean_square(values: Tensor, real: Tensor | None) -> Tensor:
     squares = values.square()
     return squares.mean() if real is None else masked_mean(squares.mean(-1), real)
-
-
-_NO_OUTPUT = "gave no tensor to distill: it must run before loss_update"

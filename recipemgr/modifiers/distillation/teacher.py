@@ -30,6 +30,11 @@ from recipemgr.structure.removed import RemovedLayer
 
 M = TypeVar("M", bound=Modifier)
 
+_OTHER_TEACHER = (
+    "this state was saved with another distillation_teacher: "
+    'resume with the same one (a module, "self" or "disable")'
+)
+
 
 def attach_distiller(spec: M, context: Context, action: type[Distiller[M]]) -> Action[M]:
     """``action`` if this run has a teacher, else one that does nothing."""
@@ -66,21 +71,15 @@ class _Disabled(Action[M]):
             raise UserError(_OTHER_TEACHER)
 
 
-_OTHER_TEACHER = (
-    "this state was saved with another distillation_teacher: "
-    'resume with the same one (a module, "self" or "disable")'
-)
-
-
 class Distiller(Action[M]):
     """What both kinds of distillation share: keeping the teacher, and running it."""
 
     def __init__(self, spec: M, context: Context) -> None:
         super().__init__(spec, context)
         teacher = context.options["distillation_teacher"]
-        self.given: nn.Module | None = teacher if isinstance(teacher, nn.Module) else None
-        self._copy = _StudentCopy(context) if self.given is None else None
-        self._given = None if self.given is None else _GivenTeacher(self.given, context.model)
+        is_given = isinstance(teacher, nn.Module)
+        self._given = _GivenTeacher(teacher, context.model) if is_given else None
+        self._copy = None if is_given else _StudentCopy(context)
         self._loss_update_called = False
 
     def distill(self, loss: Tensor, teacher: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
@@ -93,8 +92,8 @@ class Distiller(Action[M]):
         if self._copy is not None:
             return self.distill(loss, self._copy.teacher(), inputs)
         assert self._given is not None
-        batch = self._given.prepare(inputs.get("student_inputs"))
-        return self.distill(loss, self._given.module, {**inputs, "student_inputs": batch})
+        batches = {key: inputs.get(key) for key in ("student_inputs", "teacher_inputs")}
+        return self.distill(loss, self._given.module, inputs | self._given.prepare(batches))
 
     def needed(self, inputs: Mapping[str, Any], *names: str) -> Any:
         """The value of the first of the keywords ``names`` that loss_update was given."""
@@ -142,7 +141,7 @@ class _GivenTeacher:
         self._stays |= any(map(is_sharded, module.parameters()))
 
     def prepare(self, batch: Any) -> Any:
-        """Bring the teacher to the student, and return the student's ``batch`` in its type.
+        """Bring the teacher to the student, and return ``batch`` in the teacher's type.
 
         The teacher itself is never converted, as that would round the user's weights.
         """
@@ -277,10 +276,6 @@ def entry(values: Any, key: str | int, field: str, where: str) -> Any:
         named = isinstance(key, str) and not isinstance(values, Mapping)
         return getattr(values, str(key)) if named else values[key]
     except (LookupError, AttributeError, TypeError):
-        known = keys_of(values)
+        known = list(children_of(values) or ())
         problem = f"{field}: {where} have no {key!r}, only {known}"
         raise UserError(problem, suggestion=nearest(key, map(str, known))) from None
-
-
-def keys_of(values: Any) -> list[Any]:
-    return list(children_of(values) or ())

@@ -203,3 +203,14 @@ def test_a_student_may_change_its_type_and_a_given_teacher_is_not_rounded(kind, 
     got.backward()
     optimizer.step()
     assert_same_weights(teacher, before)
+
+
+def test_the_teachers_own_inputs_are_converted_too():
+    model, teacher, (x, _) = net().bfloat16(), net(seed=1), batch(0)
+    _, optimizer = attach([DistillationModifier()], model, teacher)
+    outputs = model(x := x.bfloat16())
+    shared, own = (
+        optimizer.loss_update(outputs.sum(), student_outputs=outputs, **{key: x})
+        for key in ("student_inputs", "teacher_inputs")
+    )
+    assert own == shared
