@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from recipemgr.errors import UserError, warn
 from recipemgr.manager import ScheduledModifierManager, checked_steps_per_epoch
@@ -18,7 +19,7 @@ from recipemgr.quantization.install import is_quantizer_key, load_buffers
 from recipemgr.report import sparsity_report
 from recipemgr.run.attachment import Run
 from recipemgr.run.optimizer_hooks import innermost
-from recipemgr.schedule.clock import reached
+from recipemgr.schedule.clock import Window, reached
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.version import check_version
 
@@ -29,6 +30,7 @@ class TrainerBridge:
     """Keeps a recipe in step with a trainer, whose steps may be skipped or vary in number."""
 
     run: Run
+    _hook: RemovableHandle
 
     def __init__(
         self, recipe: ScheduledModifierManager | StrPath, options: Mapping[str, Any]
@@ -82,6 +84,8 @@ class TrainerBridge:
                 "RecipeCallback does not support a sharded model: "
                 "call manager.modify in a loop of your own"
             )
+        if self.has_begun:  # an interrupted run has left its hook
+            self._hook.remove()
         options = dict(self.options)
         if saved is not None:
             check_version("the callback's state", saved["format_version"], _FORMAT_VERSION)
@@ -121,8 +125,14 @@ class TrainerBridge:
 
     @property
     def _end(self) -> float:
-        windows = [modifier.window for modifier in self.manager.iter_modifiers()]
-        return max((w.start if math.isinf(w.end) else w.end for w in windows), default=0.0)
+        return max((_last_change(m.window) for m in self.manager.iter_modifiers()), default=0.0)
+
+    @property
+    def last_compression(self) -> float:
+        """The epoch at which the recipe makes the model smaller for the last time. -1 for never."""
+        ramps = [pruner.window for pruner, effect in self.run.pruning_effects if effect.sparsities]
+        starts = [action.window.start for action in self.run.actions if action.structural]
+        return max([*starts, *map(_last_change, ramps)], default=-1)
 
     def begin(self, before: int, after: int) -> None:
         """Announce work that takes the trainer's count of steps from ``before`` to ``after``."""
@@ -164,3 +174,7 @@ class TrainerBridge:
             state["state"].pop(group["params"].pop(place), None)
             if "param_names" in group:
                 group["param_names"] = group["param_names"][: len(group["params"])]
+
+
+def _last_change(window: Window) -> float:
+    return window.start if math.isinf(window.end) else window.end

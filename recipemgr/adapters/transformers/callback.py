@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import io
 import math
 import traceback
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
+import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_callback import CallbackHandler
 
 from recipemgr.adapters.bridge import TrainerBridge
 from recipemgr.adapters.transformers.distilling import Distilling
@@ -18,11 +20,10 @@ from recipemgr.adapters.transformers.folders import SavingTrainer
 from recipemgr.adapters.transformers.lora import BaseWeights
 from recipemgr.errors import UserError, warn
 from recipemgr.manager import ScheduledModifierManager
+from recipemgr.model.calling import tensors_in
 from recipemgr.quantization import is_quantized
 from recipemgr.run.optimizer_hooks import RIVAL_RATE, innermost
 from recipemgr.utils.files import StrPath
-
-T = TypeVar("T")
 
 # A callback is never told which checkpoint is resumed, and its own state has to be JSON. So
 # ours is saved in the optimizer's first group, which the Trainer loads with whatever it holds.
@@ -57,6 +58,7 @@ class RecipeCallback(TrainerCallback):
         self._bridge = TrainerBridge(recipe, attach_kwargs)
         self._rate: float | None = None  # of the latest step
         self._was_quantized = False
+        self._hook: RemovableHandle | None = None
 
     @property
     def manager(self) -> ScheduledModifierManager:
@@ -66,11 +68,10 @@ class RecipeCallback(TrainerCallback):
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._join_trainer()
+        self._join(_calling_trainer())
 
-    def _join_trainer(self) -> None:
+    def _join(self, trainer: Trainer | None) -> None:
         """Take part where the Trainer has no event for callbacks: in its loss and its saving."""
-        trainer = _caller(Trainer)
         if trainer is not None and self not in (joined := vars(trainer).setdefault(_JOINED, [])):
             joined.append(self)
             SavingTrainer(trainer)
@@ -86,7 +87,7 @@ class RecipeCallback(TrainerCallback):
         batches = _length(kwargs["train_dataloader"])
         steps = bridge.steps_per_epoch(batches, args.gradient_accumulation_steps, state.max_steps)
         saved = optimizer.param_groups[0].pop(_KEY, None)
-        saved = saved if done else None
+        saved = _unpacked(saved) if saved and done else None
         self._base = BaseWeights(kwargs["model"])
         with warnings.catch_warnings():
             if args.lr_scheduler_type in ("linear", "constant") and not args.warmup_steps:
@@ -95,19 +96,22 @@ class RecipeCallback(TrainerCallback):
         if saved is not None:
             self._base.load(saved.get("base_weights", {}))
         bridge.warn_if_cut_short(state.max_steps - done)
+        self._stop_saving()  # an interrupted run has left its hook
         self._hook = innermost(optimizer).register_state_dict_post_hook(self._add_state)
         self._rate = None
-        self._join_trainer()  # if the callback was added later
-        self._go_first()
-
-    def _go_first(self) -> None:
-        """Move ahead of the loggers, which see only what earlier callbacks add to the logs."""
-        if (handler := _caller(CallbackHandler)) is not None:
+        self._join(trainer := _calling_trainer())  # if the callback was added later
+        if trainer is not None:
+            # Ahead of the loggers, which see only what earlier callbacks add to the logs.
+            handler = trainer.callback_handler
             handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
 
     def _add_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         ours = {**self._bridge.state_dict(), "base_weights": self._base.changed()}
-        state["param_groups"][0][_KEY] = ours
+        state["param_groups"][0][_KEY] = _packed(ours)
+
+    def _stop_saving(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -146,7 +150,7 @@ class RecipeCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._hook.remove()
+        self._stop_saving()
         best = state.best_global_step
         if args.load_best_model_at_end and best not in (None, state.global_step):
             self._keep_best(state)
@@ -167,11 +171,25 @@ class RecipeCallback(TrainerCallback):
             warn(f"{went_back}, with {sparsity:.1%} sparsity where the run reached {last:.1%}")
 
 
-def _caller(kind: type[T]) -> T | None:
-    """The nearest object of that kind on the stack. A callback is not handed its Trainer."""
+def _calling_trainer() -> Trainer | None:
+    """No argument of a callback leads to its Trainer, so it is looked for on the stack."""
     frames = traceback.walk_stack(inspect.currentframe())
     callers = (frame.f_locals.get("self") for frame, _ in frames)
-    return next((caller for caller in callers if isinstance(caller, kind)), None)
+    return next((caller for caller in callers if isinstance(caller, Trainer)), None)
+
+
+def _packed(state: dict[str, Any]) -> dict[str, Any]:
+    """Loading deep-copies the optimizer's groups, which torchao's 8-bit moments do not allow."""
+    if all(type(moment) is torch.Tensor for moment in tensors_in(state["moments"])):
+        return state
+    torch.save(state["moments"], file := io.BytesIO())
+    return state | {"moments": file.getvalue()}
+
+
+def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(packed := state["moments"], bytes):
+        return state
+    return state | {"moments": torch.load(io.BytesIO(packed), "cpu", weights_only=True)}
 
 
 def _length(loader: Any) -> float:

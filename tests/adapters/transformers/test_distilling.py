@@ -5,8 +5,10 @@ import transformers as hf
 from recipemgr import ScheduledModifierManager, UserError
 from recipemgr.adapters.transformers import RecipeCallback
 from tests.adapters.transformers.tiny import WORDS, bert, llama, texts, trainer_for
+from tests.toys import assert_same
 
 RECIPE = "- !DistillationModifier {hardness: 0.5}\n"
+ON_LAYERS = "- !PerLayerDistillationModifier {}\n"
 PLAIN_SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1}
 PLAIN_SGD |= {"logging_steps": 1}  # so that the loss is averaged over the ranks
 
@@ -19,17 +21,12 @@ class CallsLossUpdate(hf.Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-def distilled(student, teacher, batch):
-    manager = ScheduledModifierManager.from_yaml(RECIPE.replace("}", f", {keys_of(student)}}}"))
+def distilled(student, teacher, batch, recipe=RECIPE):
+    manager = ScheduledModifierManager.from_yaml(recipe)
     manager.modify(student, torch.optim.SGD(student.parameters()), 1, distillation_teacher=teacher)
     outputs = student(**batch)
     task = torch.zeros(()) if outputs.loss is None else outputs.loss
     return manager.loss_update(task, student_outputs=outputs, student_inputs=batch)
-
-
-def keys_of(model):
-    answers = isinstance(model, hf.BertForQuestionAnswering)
-    return f"distill_output_keys: [{'start_logits, end_logits' if answers else 'logits'}]"
 
 
 @pytest.mark.parametrize("kind", [hf.Trainer, CallsLossUpdate])
@@ -78,9 +75,9 @@ def test_evaluation_gives_the_loss_of_the_task_at_any_time(kind, tmp_path):
     assert [before, *later] == [expected] * 4
 
 
-def t5(seed):
+def t5(seed, width=8):
     torch.manual_seed(seed)
-    sizes = {"vocab_size": WORDS, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}
+    sizes = {"vocab_size": WORDS, "d_model": width, "d_kv": 4, "d_ff": 8, "num_layers": 1}
     return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0)).eval()
 
 
@@ -94,15 +91,53 @@ def t5(seed):
         (t5, ""),
     ],
 )
-def test_padding_does_not_change_the_loss(build, left_out):
+@pytest.mark.parametrize("recipe", [RECIPE, ON_LAYERS], ids=["logits", "layers"])
+def test_padding_does_not_change_the_loss(build, left_out, recipe):
     def loss(length):
         batch = hf.default_data_collator(texts(length=length))
         batch.pop(left_out, None)
         if build is t5:  # its inputs are padded otherwise than its targets
             batch["labels"] = batch["labels"].flip(0)
-        return distilled(build(0), build(1), batch).item()
+        return distilled(build(0), build(1), batch, recipe).item()
 
     assert loss(7) == pytest.approx(loss(20), rel=1e-5)
+
+
+def test_by_default_only_the_predictions_are_compared():
+    batch = hf.default_data_collator(texts())
+    named = RECIPE.replace("}", ", distill_output_keys: [logits]}")
+    pairs = (t5(0), t5(1, width=16)), (llama(output_hidden_states=True), llama(1, layers=2))
+    for student, teacher in pairs:
+        assert distilled(student, teacher, batch) == distilled(student, teacher, batch, named)
+
+
+def test_a_trainer_that_was_interrupted_trains_and_saves_again(tmp_path):
+    class Interruption(hf.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    recipe = RecipeCallback(ON_LAYERS, distillation_teacher=llama(1))
+    trainer = trainer_for(llama(), tmp_path, recipe, Interruption(), save_strategy="epoch")
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.remove_callback(Interruption)
+    assert trainer.train().global_step == 2
+    assert "recipemgr" not in trainer.optimizer.state_dict()["param_groups"][0]
+
+
+def test_projections_with_8_bit_moments_resume_exactly(tmp_path):
+    pytest.importorskip("torchao")
+
+    def weights(resume=None):
+        # Below 4,096 values, the moments of a projection would stay in float.
+        model, teacher = (t5(seed, width=64) for seed in (0, 1))
+        recipe = RecipeCallback(ON_LAYERS, distillation_teacher=teacher)
+        flags = {"optim": "adamw_torch_8bit", "save_strategy": "epoch", "max_steps": 3}
+        with torch.compiler.set_stance("force_eager"):
+            trainer_for(model, tmp_path, recipe, **flags).train(resume)
+        return model.state_dict()
+
+    assert_same(weights(), weights(str(tmp_path / "checkpoint-1")))
 
 
 def test_a_loss_without_outputs_is_refused(tmp_path):
