@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
-from torch.optim.swa_utils import AveragedModel
 
 from recipemgr import quantization
+from recipemgr.adapters import averages
 from recipemgr.adapters.bridge import TrainerBridge
 from recipemgr.errors import UserError, require, warn
 from recipemgr.manager import ScheduledModifierManager
+from recipemgr.run.copies import compress_copy
 from recipemgr.schedule.clock import Position
 from recipemgr.storage.checkpoint import contents
 from recipemgr.storage.structure import Structure
@@ -35,8 +35,8 @@ class RecipeCallback(Callback):
     """Makes Lightning's ``trainer.fit`` follow a recipe.
 
     It works out ``steps_per_epoch``, logs ``sparsity``, saves its state in the trainer's
-    checkpoints, and finalizes when training ends. The copies that Lightning's weight averaging
-    keeps get the zeros and the quantizers.
+    checkpoints, and finalizes when training ends. Lightning's weight averaging, and any
+    ``AveragedModel`` that the module or a callback holds, get the zeros and the quantizers.
 
     Args:
         recipe: A manager, or the path, text or bundled name of a recipe.
@@ -81,14 +81,22 @@ class RecipeCallback(Callback):
         bridge, manager = self._bridge, self.manager
         if manager.distillation_modifiers and manager.run is None:
             model = pl_module if bridge.module is None else bridge.module
-            manager.apply_structure(model, manager.start_epoch)
+            with averages.left_out(model):
+                manager.apply_structure(model, manager.start_epoch)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         bridge, done = self._bridge, trainer.global_step
         batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
         steps = bridge.steps_per_epoch(batches, accumulation, trainer.max_steps)
         saved = self.state_dict() if done else None
-        bridge.attach(pl_module, trainer.optimizers[0], steps, done, saved or None)
+        arguments = pl_module, trainer.optimizers[0], steps, done, saved or None
+        try:
+            with averages.left_out(pl_module):
+                bridge.attach(*arguments)
+        except UserError:
+            if not averages.held_by_module(pl_module):
+                raise
+            bridge.attach(*arguments)  # the recipe, or an older checkpoint, may name their layers
         self._saved = None
         self._compress_averages(trainer, pl_module)
         if not getattr(trainer, "fast_dev_run", False) and pl_module.automatic_optimization:
@@ -140,9 +148,15 @@ class RecipeCallback(Callback):
         self._compress_averages(trainer, pl_module)
 
     def _compress_averages(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        part = pl_module if self._bridge.module is None else self._bridge.module
-        for average in _averages_of(part, trainer, pl_module):
-            self.manager.apply_masks(average)
+        run = self.manager.run
+        assert run is not None
+        model = run.context.model
+        place = next((name for name, part in pl_module.named_modules() if part is model), "")
+        for copy in (*averages.held_by_module(pl_module), *_held_by_callbacks(trainer)):
+            if isinstance(copy, type(pl_module)):
+                compress_copy(run, copy.get_submodule(place))
+            elif (path := averages.path_of_original(copy, model)) is not None:
+                compress_copy(run, copy, path)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saved is not None:  # the checkpoint left nothing to train
@@ -164,7 +178,7 @@ class RecipeCallback(Callback):
             self._compress_averages(trainer, pl_module)
         ours = contents(pl_module, None, None)
         checkpoint.update({key: ours[key] for key in _OWN_KEYS}, recipe=str(self.manager))
-        averaged = any(True for _ in _averages_of(pl_module, trainer, pl_module))
+        averaged = _whole_averages(trainer, pl_module)
         if not averaged and not quantization.is_quantized(pl_module):  # a plain module can load it
             checkpoint["quantization"] = None
             for key in filter(quantization.is_quantizer_key, list(checkpoint["state_dict"])):
@@ -198,7 +212,7 @@ class RecipeCallback(Callback):
             return
         structure = Structure.from_dict(checkpoint)
         self._layout = structure.layout
-        for module in (pl_module, *_averages_of(pl_module, trainer, pl_module)):
+        for module in (pl_module, *_whole_averages(trainer, pl_module)):
             (structure._replace(layout=None) if resuming else structure).apply(module)
         # The optimizer must be built with the removed layers, whose weights the manager has.
         removed = tuple(f"{name}." for name in (self._layout or {}).get("removed", ()))
@@ -208,21 +222,13 @@ class RecipeCallback(Callback):
                 checkpoint.get("current_model_state", {}).setdefault(key, value)  # of averaging
 
 
-def _averages_of(
-    part: nn.Module, trainer: Trainer, pl_module: LightningModule
-) -> Iterator[nn.Module]:
-    """The averaged copies of ``part`` that the callbacks, or the module's other parts, hold."""
-    path = next((name for name, module in pl_module.named_modules() if module is part), "")
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    held = [value for callback in callbacks for value in vars(callback).values()]
-    held += [] if part is pl_module else pl_module.children()
-    copies = [value.module for value in held if isinstance(value, AveragedModel)]
-    # StochasticWeightAveraging keeps a bare copy.
-    for copy in (*copies, *(getattr(callback, "_average_model", None) for callback in callbacks)):
-        if isinstance(copy, type(pl_module)):
-            yield copy.get_submodule(path)
-        elif isinstance(copy, type(part)):
-            yield copy
+def _held_by_callbacks(trainer: Trainer) -> list[nn.Module]:
+    return list(averages.held_by_callbacks(trainer.callbacks))  # type: ignore[attr-defined]
+
+
+def _whole_averages(trainer: Trainer, pl_module: LightningModule) -> list[nn.Module]:
+    """The copies of the whole module that callbacks hold, and that checkpoints therefore do."""
+    return [copy for copy in _held_by_callbacks(trainer) if isinstance(copy, type(pl_module))]
 
 
 class _Interception(functools.partial[None]):

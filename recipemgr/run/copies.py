@@ -13,17 +13,22 @@ from recipemgr.run.attachment import Run
 from recipemgr.structure.removed import RemovedLayer
 
 
-def compress_copy(run: Run, copy: nn.Module) -> None:
-    """Give ``copy`` the model's zeros and quantizers, and take out the same layers."""
-    model, copy = run.context.model, unwrap(copy)
-    if not hasattr(model, "module"):  # AveragedModel and timm's averages hold the copy there
+def compress_copy(run: Run, copy: nn.Module, path: str = "") -> None:
+    """Give ``copy`` the model's zeros and quantizers, and take out the same layers.
+
+    With ``path``, it is a copy of that submodule alone.
+    """
+    model, copy = dict(named_modules(run.context.model))[path], unwrap(copy)
+    if type(copy) is not type(model):  # AveragedModel and timm's averages hold the copy there
         copy = getattr(copy, "module", copy)
     if run.may_remove_layers:
         _match_layers(model, copy)
 
     targets, present = Targets(copy), set(map(_plain, Targets(model).parameters))
     params = {_plain(name): param for name, param in targets.parameters.items()}
-    masks = [(_plain(name), keep) for name, keep in run.context.masks.items()]
+    prefix = f"{path}." if path else ""
+    masks = [(name, keep) for name, keep in run.context.masks.items() if name.startswith(prefix)]
+    masks = [(_plain(name.removeprefix(prefix)), keep) for name, keep in masks]
     masks = [(name, keep) for name, keep in masks if name in present]  # not those of removed layers
     for name, keep in masks:
         if name not in params or params[name].shape != keep.shape:

@@ -5,11 +5,11 @@ import torch
 from lightning.pytorch import LightningModule, callbacks
 from torch.optim.swa_utils import AveragedModel
 
-from recipemgr import load_checkpoint
+from recipemgr import load_checkpoint, sparsity_report
 from recipemgr.adapters.lightning import RecipeCallback
 from tests.adapters.test_lightning import Classifier, fit, pytestmark, saving, trainer
 from tests.run.pairing import PRUNED, QUANTIZATION, RECIPE, assert_on_target, network, zeros
-from tests.toys import STEPS, ConvNet, assert_same, batch, entry, predict, pruning, sgd
+from tests.toys import STEPS, ConvNet, assert_same, batch, entry, predict, pruning, sgd, sparsity
 
 __all__ = ["pytestmark"]
 
@@ -70,14 +70,15 @@ class Averaging(LightningModule):
     def __init__(self):
         super().__init__()
         self.net = ConvNet()
-        self.average = AveragedModel(self.net)
+        self.averages = torch.nn.ModuleList([AveragedModel(self.net)])
 
     def training_step(self, _, index):
         x, y = batch(self.net, index)
         return torch.nn.functional.cross_entropy(self.net(x), y)
 
     def on_train_batch_end(self, *_):
-        self.average.update_parameters(self.net)
+        for average in self.averages:
+            average.update_parameters(self.net)
 
     def configure_optimizers(self):
         return sgd(self.net)
@@ -86,4 +87,46 @@ class Averaging(LightningModule):
 def test_an_average_that_the_module_keeps_beside_its_network_is_found():
     model = network(kind=Averaging)
     fit(RecipeCallback(RECIPE, module=model.net), model=model)
-    assert_on_target(model.average.module)
+    assert_on_target(model.averages[0].module)
+
+
+class OwnAveraging(callbacks.Callback):
+    def on_fit_start(self, trainer, model):
+        self.average = AveragedModel(model.net)
+
+    def on_train_batch_end(self, trainer, model, *_):
+        self.average.update_parameters(model.net)
+
+
+@pytest.mark.parametrize("params", ["__ALL_PRUNABLE__", ["net.conv.weight"]], ids=str)
+def test_an_average_of_a_part_gets_that_parts_own_zeros(params, tmp_path):
+    def run(resume=None):
+        model, own = network(1 if resume else 0, Averaging), OwnAveraging()
+        recipe = RecipeCallback(pruning(params=params) + QUANTIZATION)
+        fit(recipe, own, saving(tmp_path), model=model, resume=resume)
+        return model, own.average
+
+    model, of_callback = run()
+    assert sparsity(model.net.conv.weight) == 0.75
+    for average in (model.averages[0], of_callback):
+        assert torch.equal(average.module.conv.weight == 0, model.net.conv.weight == 0)
+        assert sparsity_report(average).quantized
+    for stop in (STEPS, 3 * STEPS):
+        assert_same(run(tmp_path / f"{stop}.ckpt")[0].state_dict(), model.state_dict())
+
+
+def test_an_average_that_two_parts_fit_is_named():
+    model = network(kind=Averaging)
+    model.teacher = ConvNet()
+    with pytest.warns(UserWarning, match="may be of net or of teacher.*module="):
+        fit(RecipeCallback(pruning(params=["net.conv.weight"])), model=model)
+    model.teacher.requires_grad_(False)
+    fit(RecipeCallback(pruning(params=["net.conv.weight"])), model=model)
+    assert torch.equal(model.averages[0].module.conv.weight == 0, model.net.conv.weight == 0)
+
+
+def test_a_recipe_may_name_an_averages_own_layers():
+    model = network(kind=Averaging)
+    fit(RecipeCallback(pruning(params=["averages.0.module.conv.weight"])), model=model)
+    assert sparsity(model.averages[0].module.conv.weight) == 0.75
+    assert sparsity(model.net.conv.weight) == 0
