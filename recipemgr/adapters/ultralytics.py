@@ -6,6 +6,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,12 +15,12 @@ from torch import Tensor, nn
 
 from recipemgr.adapters.bridge import TrainerBridge
 from recipemgr.errors import UserError, require, warn
+from recipemgr.export.failures import MismatchError
 from recipemgr.export.onnx import Exported, export_onnx
 from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.calling import copy_model, tensors_in
 from recipemgr.model.names import unwrap
 from recipemgr.quantization import describe
-from recipemgr.run.attachment import Run
 from recipemgr.run.optimizer_hooks import RIVAL_RATE
 from recipemgr.schedule.clock import Position
 from recipemgr.structure.shrink import shrink
@@ -29,6 +30,7 @@ __all__ = ["RecipeCallback", "export_yolo"]
 
 # A checkpoint has no room for a callback's state, so ours is an attribute of its pickled model.
 _STATE = "recipe_state"
+_SHRINKS = "has_pruned_channels"  # an attribute too, which tells an export to cut them out
 
 
 class RecipeCallback:
@@ -120,7 +122,7 @@ class RecipeCallback:
         # The clock counts batches, so it does not matter how many of them make a step.
         steps = bridge.steps_per_epoch(len(trainer.train_loader), 1, math.inf)
         saved = _saved_state(trainer.args.resume) if done else None
-        bridge.options.setdefault("example_input", _example(model, trainer.args.imgsz))
+        bridge.options.setdefault("example_input", _example(model, (trainer.args.imgsz,) * 2))
         # Ahead of the recipe's own hook, as the warm-up sets its rates just before each step.
         self._hook = trainer.optimizer.register_step_pre_hook(self._restore_rates)
         with warnings.catch_warnings():
@@ -128,7 +130,6 @@ class RecipeCallback:
             bridge.attach(model, trainer.optimizer, steps, math.floor(done * steps), saved)
         if not trainer.args.time:
             bridge.warn_if_cut_short((trainer.epochs - done) * steps)
-        self._compressed_at = _last_compression(bridge.run)
         self._compress_average(trainer)
 
     def _restore_rates(self, *_: Any) -> None:
@@ -162,7 +163,7 @@ class RecipeCallback:
         self._compress_average(trainer)
         setattr(trainer.ema.ema, _STATE, self._bridge.state_dict())
         trainer.lr["sparsity"] = self._bridge.sparsity()  # which goes to results.csv and loggers
-        if trainer.epoch <= self._compressed_at:
+        if trainer.epoch <= self._bridge.last_compression:
             # Earlier epochs were less compressed. They must not win, or stop the run early.
             trainer.best_fitness = None
             trainer.stopper.best_fitness, trainer.stopper.best_epoch = 0.0, trainer.epoch
@@ -173,6 +174,8 @@ class RecipeCallback:
         trainer.ema._pairs = None  # the tensors to average, which it lists again
         if describe(average) is not None:
             vars(average)["fuse"] = functools.partial(_unfused, average)
+        if any(modifier.prunes_channels for modifier in self.manager.iter_modifiers()):
+            setattr(average, _SHRINKS, True)
 
     def _write_results(self, trainer: Any) -> None:
         for path in filter(Path.exists, (trainer.last, trainer.best)):
@@ -182,12 +185,10 @@ class RecipeCallback:
                 torch.save(checkpoint, partial)
         if self._export:
             path = trainer.best if trainer.best.exists() else trainer.last
-            model, size = _read(path)["model"], trainer.args.imgsz
-            task = {"task": trainer.args.task}
+            exported, task = path.with_suffix(".onnx"), {"task": trainer.args.task}
+            exported.unlink(missing_ok=True)  # an earlier run's must not pass for this one's
             try:
-                if any(modifier.prunes_channels for modifier in self.manager.iter_modifiers()):
-                    model = shrink(_for_inference(model), _example(model, size))
-                export_yolo(model, path.with_suffix(".onnx"), size, metadata=task)
+                export_yolo(_read(path)["model"], exported, trainer.args.imgsz, metadata=task)
             except UserError as error:  # raising would lose what train returns
                 warn(f"{path} is saved, but was not exported: {error}")
 
@@ -203,7 +204,8 @@ def export_yolo(
 ) -> Exported:
     """Write an Ultralytics model to a checked ONNX file, in INT8 where it is quantized.
 
-    The file has the input, outputs and metadata that ``YOLO("model.onnx")`` expects.
+    The file has the input, outputs and metadata that ``YOLO("model.onnx")`` expects. Channels
+    that were pruned under ``RecipeCallback`` are cut out.
 
     Args:
         model: A ``YOLO``, or the network inside it. It is left unchanged.
@@ -224,20 +226,52 @@ def export_yolo(
     if not isinstance(network, nn.Module) or not hasattr(network, "yaml"):
         raise UserError(f"expected a YOLO with PyTorch weights, not a {type(network).__name__}")
     network = _for_inference(network)
-    images = _example(network, imgsz or dict(getattr(network, "args", {})).get("imgsz"))
-    stride, sides = int(network.stride.max()), list(images.shape[2:])
-    if any(side % stride for side in sides):
-        raise UserError(f"imgsz must be a multiple of the model's stride, {stride}, not {sides}")
-    about = {"imgsz": sides, "channels": images.shape[1], "batch": 1, "stride": stride}
+    images = _example(network, _sides(network, imgsz))
+    if getattr(network, _SHRINKS, False):
+        network = shrink(network, images)
+    try:
+        return _export(network, images, path, options)
+    except MismatchError:
+        if not getattr(network, "end2end", False):
+            raise
+        network.end2end = False
+        if network.end2end:  # fusing has taken the other branch away
+            raise
+    exported = _export(network, images, path, options)
+    warn(
+        "the head's own choice of boxes differs in ONNX Runtime, as it does among equal scores, "
+        f"so {path} has the branch that needs non-maximum suppression"
+    )
+    return exported
+
+
+def _sides(network: Any, imgsz: Any) -> tuple[int, int]:
+    """The height and width that ``imgsz`` stands for."""
+    size = dict(getattr(network, "args", {})).get("imgsz") if imgsz is None else imgsz
+    if size is None:
+        raise UserError("the model does not say what size its images have: pass imgsz=")
+    sides, stride = size if isinstance(size, (list, tuple)) else [size], int(network.stride.max())
+    if len(sides) not in (1, 2) or not all(isinstance(side, Integral) for side in sides):
+        raise UserError(f"imgsz must be one whole number or two, not {size!r:.80}")
+    if any(side <= 0 or side % stride for side in sides):
+        raise UserError(
+            f"imgsz must be a positive multiple of the model's stride, {stride}, not {size}"
+        )
+    return int(sides[0]), int(sides[-1])
+
+
+def _export(network: Any, images: Tensor, path: StrPath, options: dict[str, Any]) -> Exported:
+    _, channels, *sides = images.shape
+    about = {"imgsz": sides, "channels": channels, "batch": 1, "stride": int(network.stride.max())}
     for key in ("task", "names", "end2end", "kpt_shape"):
         if hasattr(network, key):
             about[key] = getattr(network, key)
-    metadata = {key: str(value) for key, value in about.items()} | options.pop("metadata", {})
+    metadata = {key: str(value) for key, value in about.items()} | (options.get("metadata") or {})
     with torch.no_grad():
         outputs = [f"output{index}" for index, _ in enumerate(tensors_in(network(images)))]
-    options = {"input_names": ["images"], "output_names": outputs, **options}
-    options.setdefault("dynamic_batch", False)
-    return export_onnx(network, images, path, metadata=metadata, **options)
+    defaults = {"input_names": ["images"], "output_names": outputs, "dynamic_batch": False}
+    options = {**defaults, **options, "metadata": metadata}
+    return export_onnx(network, images, path, **options)
 
 
 def _for_inference(network: nn.Module) -> Any:
@@ -249,10 +283,7 @@ def _for_inference(network: nn.Module) -> Any:
     return twin
 
 
-def _example(network: Any, size: Any) -> Tensor:
-    if not size:
-        raise UserError("the model does not say what size its images have: pass imgsz=")
-    sides = (size, size) if isinstance(size, int) else size
+def _example(network: Any, sides: tuple[int, int]) -> Tensor:
     shape = (1, network.yaml.get("channels", 3), *sides)
     return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
@@ -264,13 +295,6 @@ def _student(model: nn.Module) -> nn.Module:
 
 def _is_ours(handler: object) -> bool:
     return isinstance(getattr(handler, "__self__", None), RecipeCallback)
-
-
-def _last_compression(run: Run) -> float:
-    """The epoch at which the recipe makes the model smaller for the last time. -1 for never."""
-    ramps = [pruner.window for pruner, effect in run.pruning_effects if effect.sparsities]
-    starts = [action.window.start for action in run.actions if action.structural]
-    return max([*starts, *(w.start if math.isinf(w.end) else w.end for w in ramps)], default=-1)
 
 
 def _resume(trainer: Any, resume: Callable[[Any], None], checkpoint: Any) -> None:

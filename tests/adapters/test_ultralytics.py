@@ -190,13 +190,41 @@ def test_an_epoch_that_is_redone_after_a_nan_is_redone_by_the_recipe(train):
     assert_compressed(model.model)
 
 
-def test_pruned_channels_are_cut_out_of_the_export(train):
+def test_pruned_channels_are_cut_out_of_every_export(train, folder):
     fields = {"init_sparsity": 0.5, "final_sparsity": 0.5, "params": [r"re:model\.[01]\.conv"]}
     recipe = entry("StructuredPruningModifier", param_groups="auto", **fields, **RAMP)
     with pytest.warns(UserWarning, match="trainer stops at epoch 1"):
         model = train(RecipeCallback(recipe), epochs=1)
-    graph = onnx.load(model.trainer.best.with_suffix(".onnx")).graph
-    assert [4, 3, 5, 5] in [list(tensor.dims) for tensor in graph.initializer]
+    later = export_yolo(model, folder / "wide.onnx", imgsz=(32, 96)).path
+    for path in (model.trainer.best.with_suffix(".onnx"), later):
+        assert [4, 3, 5, 5] in [list(tensor.dims) for tensor in onnx.load(path).graph.initializer]
+
+
+def test_a_head_that_picks_its_boxes_does_so_in_the_file_unless_their_scores_tie(yolo, folder):
+    (folder / "picking.yaml").write_text(yaml.safe_dump(CONFIG | {"end2end": True}))
+    network, path = yolo(folder / "picking.yaml").model, folder / "picking.onnx"
+    network.end2end = True
+
+    def exported_shape():
+        return Engine(export_yolo(network, path, SIZE).path).get_outputs()[0].shape
+
+    with pytest.warns(UserWarning, match="needs non-maximum suppression"):
+        assert exported_shape() == [1, 4 + 3, 64]  # untrained, it scores every place alike
+    assert len(yolo(path).predict(IMAGES, conf=0.0)[0]) > 0
+    for _ in range(100):  # its batch norms learn to let the image through
+        network.train()(IMAGES)
+    network.model[-1].max_det = 5
+    assert exported_shape() == [1, 5, 6]
+
+
+def test_ultralytics_own_distillation_is_compressed_and_resumes(train, folder, unbroken):
+    def keep_checkpoint(trainer):
+        shutil.copy(trainer.last, folder / f"taught-{trainer.epoch + 1}.pt")
+
+    teacher, handlers = str(folder / "after-1.pt"), {"on_model_save": keep_checkpoint}
+    for start, flags in {"tiny.yaml": {}, "taught-3.pt": {"resume": True}}.items():
+        callback = RecipeCallback(RECIPE, export=False)
+        assert_compressed(train(callback, start, handlers, distill_model=teacher, **flags).model)
 
 
 def test_the_bundled_recipe_spares_the_layers_at_either_end(yolo):
@@ -225,3 +253,6 @@ def test_what_cannot_work_is_refused_at_once(yolo, folder):
         RecipeCallback(RECIPE).attach(model.model)
     with pytest.raises(UserError, match="multiple of the model's stride, 8"):
         export_yolo(model, folder / "odd.onnx", imgsz=(64, 60))
+    for size in (0, -64, "64", 64.0, (64, 64, 64)):
+        with pytest.raises(UserError, match="imgsz must be"):
+            export_yolo(model, folder / "odd.onnx", imgsz=size)
