@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +73,14 @@ def tensor_sparsity(tens: Tensor, dim: int | Sequence[int] | None = None) -> Ten
         UserError: The tensor has no such axis, or one is named twice.
 
     Example:
+        >>> import torch
         >>> tensor_sparsity(torch.tensor([[0, 0], [0, 3]]), dim=0)
         tensor([1.0000, 0.5000])
     """
-    kept = [] if dim is None else [dim] if isinstance(dim, int) else list(dim)
+    kept = [] if dim is None else list(dim) if isinstance(dim, Iterable) else [dim]
     try:
         zeros = (tens == 0).movedim(kept, list(range(len(kept))))
-    except (IndexError, RuntimeError) as error:
+    except (IndexError, RuntimeError, TypeError) as error:
         raise UserError(f"dim={dim} does not fit a tensor of shape {list(tens.shape)}") from error
     rest = zeros.unsqueeze(-1).flatten(len(kept))
     return rest.sum(-1) / rest.shape[-1]
@@ -105,7 +106,7 @@ class ModuleExporter:
         self,
         sample_batch: Any,
         name: str = "model.onnx",
-        opset: int = 18,
+        opset: int | None = None,
         disable_bn_fusing: bool = True,
         convert_qat: bool = True,
         **export_kwargs: Any,
@@ -115,7 +116,7 @@ class ModuleExporter:
         Args:
             sample_batch: An input to trace the model on.
             name: The file's name.
-            opset: The ONNX opset. One below 13 is raised to 13, with a warning.
+            opset: The ONNX opset, by default 18. One below 13 is raised to 13, with a warning.
             disable_bn_fusing: Accepted, with no effect: folding batch norms keeps every zero.
             convert_qat: Whether quantized weights are stored as integers.
             **export_kwargs: Keywords of ``recipemgr.export_onnx``, such as ``input_names`` and
@@ -130,14 +131,15 @@ class ModuleExporter:
         from recipemgr.export.onnx import export_onnx
 
         opset = export_kwargs.pop("opset_version", None) or opset
-        if opset < _OLDEST_OPSET:
+        if opset is not None and opset < _OLDEST_OPSET:
             warn(f"opset {opset} is too old to write, so the file has opset {_OLDEST_OPSET}")
+            opset = _OLDEST_OPSET
         taken = inspect.signature(export_onnx).parameters
         for key, value in export_kwargs.items():
             if key not in taken and (key, value) not in _NEEDLESS.items():
                 warn(f"export_onnx has no {key}=, so it is left out")
         options = {key: value for key, value in export_kwargs.items() if key in taken}
-        options |= {"opset": max(opset, _OLDEST_OPSET), "convert_qat": convert_qat}
+        options |= {"convert_qat": convert_qat} | ({} if opset is None else {"opset": opset})
         return export_onnx(self._module, sample_batch, self._folder / name, **options).path
 
     def export_pytorch(
@@ -192,8 +194,8 @@ class ScheduledOptimizer(abc.ABC):  # noqa: B024
     Example:
         >>> import torch
         >>> model = torch.nn.Linear(8, 2)
-        >>> recipe = "- !SetLearningRateModifier {learning_rate: 0.5}"
-        >>> manager = ScheduledModifierManager.from_yaml(recipe)
+        >>> from recipemgr.modifiers import SetLearningRateModifier
+        >>> manager = ScheduledModifierManager([SetLearningRateModifier(learning_rate=0.5)])
         >>> optimizer = ScheduledOptimizer(torch.optim.SGD(model.parameters()), model, manager, 10)
         >>> optimizer.step()
         >>> optimizer.learning_rate

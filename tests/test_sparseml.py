@@ -106,6 +106,36 @@ def test_what_cannot_log_is_named(monkeypatch):
         SparsificationGroupLogger(wandb_=True)
 
 
+def test_a_function_gets_its_fields_by_name_or_else_in_order(capsys):
+    seen = []
+    functions = [
+        lambda step, tag: seen.append((tag, step)),
+        lambda **fields: seen.append((fields["tag"], fields["step"])),
+        lambda name, number, numbers, step, time: seen.append((name, step)),
+        lambda *fields: seen.append((fields[0], fields[3])),
+    ]
+    for function in (*functions, print):
+        SparsificationGroupLogger(function).log_scalar("loss", 0.5, 7)
+    assert seen == [("loss", 7)] * len(functions)
+    assert capsys.readouterr().out.startswith("loss 0.5 None 7")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: PythonLogger("name"), "must be a logging.Logger"),
+        (lambda: PythonLogger(log_level="loud"), "such as logging.INFO"),
+        (lambda: TensorBoardLogger(object()), "must be a folder"),
+        (lambda: TensorBoardLogger(writer="runs"), "must be a SummaryWriter"),
+        (lambda: SparsificationGroupLogger(True), "must be a function"),
+        (lambda: SparsificationGroupLogger(lambda: None), "cannot be called with tag"),
+    ],
+)
+def test_a_logger_that_could_not_write_is_refused_before_training(make, message):
+    with pytest.raises(UserError, match=message):
+        make()
+
+
 def test_the_python_logger_needs_no_configuration_and_repeats_nothing(caplog):
     run([PythonLogger()])
     rates = [line for line in caplog.messages if "learning_rate" in line]

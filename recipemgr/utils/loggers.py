@@ -5,14 +5,18 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from recipemgr.errors import UserError, require, warn
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.text import one_line
+
+_FIELDS = ("tag", "value", "values", "step", "wall_time", "level")
 
 
 class _Logger:
@@ -54,6 +58,9 @@ class PythonLogger(_Logger):
         name: A name of your choice.
         enabled: Whether it logs. It may be changed at any time.
 
+    Raises:
+        UserError: ``logger`` is no logger, or ``log_level`` is no level.
+
     Example:
         >>> manager.initialize_loggers([PythonLogger()])  # doctest: +SKIP
     """
@@ -66,6 +73,12 @@ class PythonLogger(_Logger):
         enabled: bool = True,
     ) -> None:
         super().__init__(name, enabled)
+        if logger is not None and not hasattr(logger, "log"):
+            raise UserError(f"logger must be a logging.Logger, not {logger!r:.80}")
+        if not isinstance(log_level, int | None):
+            raise UserError(
+                f"the log level must be one such as logging.INFO, not {log_level!r:.80}"
+            )
         self._level = log_level or logging.INFO
         self._latest: dict[str, float] = {}
         self.logger = logger or logging.getLogger("recipemgr.progress")
@@ -93,7 +106,7 @@ class TensorBoardLogger(_Logger):
         enabled: Whether it logs. It may be changed at any time.
 
     Raises:
-        UserError: Both ``log_path`` and ``writer`` are given.
+        UserError: Both ``log_path`` and ``writer`` are given, or one is not what its name says.
 
     Example:
         >>> manager.initialize_loggers([TensorBoardLogger("runs/pruning")])  # doctest: +SKIP
@@ -109,6 +122,10 @@ class TensorBoardLogger(_Logger):
         super().__init__(name, enabled)
         if log_path is not None and writer is not None:
             raise UserError("a writer has its own folder: give log_path or writer, not both")
+        if not isinstance(log_path, str | os.PathLike | None):
+            raise UserError(f"log_path must be a folder, not a {type(log_path).__name__}")
+        if writer is not None and not hasattr(writer, "add_scalar"):
+            raise UserError(f"writer must be a SummaryWriter, not a {type(writer).__name__}")
         self._folder = Path(log_path or "tensorboard").expanduser()
         self._writer = writer
 
@@ -135,14 +152,18 @@ class SparsificationGroupLogger(_Logger):
     """Passes each value to several places.
 
     Args:
-        lambda_func: A function to call with those that it takes of the keywords ``tag``,
-            ``value``, ``values`` (always None), ``step``, ``wall_time`` and ``level``.
+        lambda_func: A function to call with those that it takes of ``tag``, ``value``,
+            ``values`` (always None), ``step``, ``wall_time`` and ``level``: by these names if it
+            has them, or else in this order.
         python: True, or a ``logging.Logger``, for a ``PythonLogger``.
         python_log_level: The level of that logger's lines.
         tensorboard: True, a folder or a ``SummaryWriter``, for a ``TensorBoardLogger``.
         wandb_: True to log to the present run of Weights & Biases, or keywords for ``wandb.init``.
         name: A name of your choice.
         enabled: Whether it logs. It may be changed at any time.
+
+    Raises:
+        UserError: An argument is not of a kind listed here.
 
     Example:
         >>> logger = SparsificationGroupLogger(lambda tag, value: print(tag, value))
@@ -190,17 +211,32 @@ class SparsificationGroupLogger(_Logger):
 class _FunctionLogger(_Logger):
     def __init__(self, function: Callable[..., object]) -> None:
         super().__init__("lambda", enabled=True)
+        if not callable(function):
+            raise UserError(f"lambda_func must be a function, not a {type(function).__name__}")
         self._function = function
-        # Scripts' functions differ, as SparseML's releases added keywords.
-        self._taken = inspect.signature(function).parameters
-        self._takes_all = any(p.kind == p.VAR_KEYWORD for p in self._taken.values())
+        self._by_position, self._by_name = _fields_taken_by(function)
 
     def _write(
         self, tag: str, value: float, step: int | None, wall_time: float, level: int | None
     ) -> None:
-        entry = {"tag": tag, "value": value, "values": None, "step": step}
-        entry |= {"wall_time": wall_time, "level": level or logging.INFO}
-        self._function(**{k: v for k, v in entry.items() if self._takes_all or k in self._taken})
+        entry = (tag, value, None, step, wall_time, level or logging.INFO)
+        named = {k: v for k, v in zip(_FIELDS, entry, strict=True) if k in self._by_name}
+        self._function(*entry[: self._by_position], **named)
+
+
+def _fields_taken_by(function: Callable[..., object]) -> tuple[int, list[str]]:
+    """How many fields it takes in order, or else which by name. Scripts' functions differ."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a builtin, such as print
+        return len(_FIELDS), []
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+    named = [field for field in _FIELDS if takes_all or field in signature.parameters]
+    for count, names in [(0, named), *((count, []) for count in range(len(_FIELDS), 0, -1))]:
+        with suppress(TypeError):
+            if signature.bind(*_FIELDS[:count], **dict.fromkeys(names)).arguments:
+                return count, names
+    raise UserError(f"lambda_func{signature} cannot be called with {', '.join(_FIELDS)}")
 
 
 class _WandbLogger(_Logger):
