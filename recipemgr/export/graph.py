@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from recipemgr.export.graph_edits import (
     attribute,
     before,
     constant,
+    extreme,
     made_by,
     operand,
     replace,
@@ -27,6 +29,7 @@ from recipemgr.export.markers import ACTIVATION, DOMAIN, WEIGHT, Markers
 from recipemgr.export.signature import Axes
 
 _LARGEST_FILE = 2**31 - 2**26  # a protocol buffer holds 2 GiB, and the nodes need room too
+_LONG_ROW = 64  # values, from which elementwise kernels run at their full speed
 
 
 class Reference(NamedTuple):
@@ -48,6 +51,8 @@ def arranged(model: ir.Model, marks: Markers) -> Markers:
             node.resize_inputs(0)  # the float weight gives up its name
         elif node.op_type == "Mul":
             _reorder_gelu(node)
+        elif node.op_type == "Softmax" and marks.weights and not marks.tensorrt:
+            _spell_out_softmax(node)
     passes.RemoveUnusedNodesPass()(model)
     folding.fold(graph, marks)
     if not marks.tensorrt:
@@ -65,6 +70,18 @@ def _reorder_gelu(node: ir.Node) -> None:
     if total and made_by(operand(total), "Erf") and constant(half) is not None:
         product = before(node, "Mul", operand(node), total.outputs[0])
         replace(node, before(node, "Mul", product, half))
+
+
+def _spell_out_softmax(node: ir.Node) -> None:
+    """Along an inner axis ONNX Runtime transposes it twice, which took a tenth of an INT8 YOLO."""
+    scores, axis = operand(node), attribute(node, "axis", -1)
+    if scores.shape is None or made_by(scores, ACTIVATION):  # rounded, it has an integer kernel
+        return
+    row = list(scores.shape)[axis:][1:]
+    if math.prod(size if isinstance(size, int) else _LONG_ROW for size in row) >= _LONG_ROW:
+        shifted = before(node, "Sub", scores, extreme(node, "ReduceMax", scores, axis))
+        powers = before(node, "Exp", shifted)
+        replace(node, before(node, "Div", powers, before(node, "ReduceSum", powers, [axis])))
 
 
 def write_reference(model: ir.Model, marks: Markers, storage: Storage, path: Path) -> Reference:

@@ -88,6 +88,14 @@ def reshaped(node: ir.Node, value: ir.Value, *parts: Operand) -> ir.Value:
     return before(node, "Reshape", value, before(node, "Concat", *parts, axis=0))
 
 
+def extreme(node: ir.Node, op_type: str, value: ir.Value, axis: int) -> ir.Value:
+    """A ReduceMax or ReduceMin along one axis, which is an input of theirs from opset 18 on."""
+    assert node.graph is not None
+    if node.graph.opset_imports[""] < 18:
+        return before(node, op_type, value, axes=[axis])
+    return before(node, op_type, value, [axis])
+
+
 def replace(node: ir.Node, value: ir.Value) -> None:
     """Remove ``node``, and give its users ``value``."""
     old = node.outputs[0]
@@ -96,8 +104,3 @@ def replace(node: ir.Node, value: ir.Value) -> None:
     old.replace_all_uses_with(value, replace_graph_outputs=True)
     assert node.graph is not None
     node.graph.remove(node, safe=True)
-
-
-def opset_of(node: ir.Node) -> int:
-    assert node.graph is not None
-    return node.graph.opset_imports[""]

@@ -106,6 +106,14 @@ def test_linear_layers_on_tokens(scheme, path):
     assert read(path).report.sparsity == pytest.approx(sparsity_report(model).sparsity, abs=0.15)
 
 
+@pytest.mark.parametrize(
+    ("axis", "opset", "is_kept"), [(1, 18, False), (-3, 13, False), (3, 18, True)]
+)
+def test_a_softmax_across_rows_is_spelled_out(axis, opset, is_kept, path):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Softmax(axis)), torch.randn(2, 3, 8, 8)
+    assert ("Softmax" in kernels(model, x, path, {"opset": opset})) == is_kept
+
+
 def test_a_float_layer_between_quantizers_is_not_quantized_by_the_runtime(path):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1))
     found = kernels(model, Block.input(), path, scheme={"weights": None})

@@ -94,8 +94,6 @@ def _by_row(mark: ir.Node, factor: ir.Value, zero: ir.Value) -> ir.Value:
 
 
 def _extreme(mark: ir.Node, op_type: str, per_token: bool) -> ir.Value:
-    if not per_token:
-        return before(mark, op_type, operand(mark), keepdims=0)
-    if graph_edits.opset_of(mark) < 18:
-        return before(mark, op_type, operand(mark), axes=[-1])
-    return before(mark, op_type, operand(mark), [-1])
+    if per_token:
+        return graph_edits.extreme(mark, op_type, operand(mark), -1)
+    return before(mark, op_type, operand(mark), keepdims=0)
