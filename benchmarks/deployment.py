@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import tempfile
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import mobilenet_v2, resnet50
 
-from benchmarks.int8_speed import INT8, quantize_static
+from benchmarks.int8 import quantize_static, quantized
 from benchmarks.measure import Spread, interleaved, parser, ratio, report
 from benchmarks.workloads import as_if_trained, pruning
 from recipemgr import ScheduledModifierManager, export_onnx, save_compact
@@ -29,23 +30,18 @@ CPU = torch.device("cpu")
 FLOAT_KERNELS = ("Conv", "FusedConv", "NhwcFusedConv", "Add")
 
 
-def quantized(model: nn.Module, images: Tensor) -> nn.Module:
-    model = copy.deepcopy(model)
-    ScheduledModifierManager.from_yaml(INT8).apply(model, calibration_dataloader=[images])
-    return model
-
-
 def speed(model: nn.Module, images: Tensor, folder: Path) -> None:
     """Without VNNI the default export avoids an overflow, which the peer's file does not."""
-    image, int8 = images[:1], quantized(model, images)
+    image, int8 = images[:1], quantized(model, [images])
     files = {name: folder / f"{name}.onnx" for name in ("float", "peer", "ours", "unguarded")}
     export_onnx(model, image, files["float"])
     export_onnx(int8, image, files["ours"])
-    quantize_static(files["float"], files["peer"], images)
+    quantize_static(files["float"], files["peer"], [images])
     if guarded := int8_overflows():
         export_onnx(int8, image, files["unguarded"], portable=False)
     sessions = {name: Session(path) for name, path in files.items() if path.exists()}
-    seconds = interleaved({n: partial(s, image) for n, s in sessions.items()}, ROUNDS, CPU)
+    calls = {name: partial(session, image) for name, session in sessions.items()}
+    seconds = interleaved(calls, ROUNDS, CPU, clock=time.process_time)
 
     faster, usual = ratio(seconds["float"], seconds["ours"]), Spread.of(seconds["float"]).median
     figure = f"{faster} times as fast as {usual * 1000:.0f} ms"
@@ -60,7 +56,7 @@ def speed(model: nn.Module, images: Tensor, folder: Path) -> None:
 
 def fusion(name: str, model: nn.Module, images: Tensor, folder: Path) -> None:
     path, optimized = folder / "int8.onnx", folder / "optimized.onnx"
-    export_onnx(quantized(model, images), images[:1], path)
+    export_onnx(quantized(model, [images]), images[:1], path)
     options = onnxruntime().SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(optimized), 3
     onnxruntime().InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -88,7 +84,7 @@ def sizes(model: nn.Module, images: Tensor, folder: Path) -> None:
     torch.save(model.state_dict(), dense)
     pruned = copy.deepcopy(model)
     ScheduledModifierManager.from_yaml(pruning(0.9, params="__ALL_PRUNABLE__")).apply(pruned)
-    for kind, saved, limit in (("float", pruned, 15), ("INT8", quantized(pruned, images), 7)):
+    for kind, saved, limit in (("float", pruned, 15), ("INT8", quantized(pruned, [images]), 7)):
         save_compact(saved, compact)
         share = 100 * compact.stat().st_size / dense.stat().st_size
         figure = f"{share:.1f}% of {dense.stat().st_size / 1e6:.0f} MB"

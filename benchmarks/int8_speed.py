@@ -6,7 +6,6 @@ DistilBERT is downloaded, because its weights decide which ranges are dynamic.
 
 from __future__ import annotations
 
-import logging
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -16,15 +15,17 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torchvision import models
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from benchmarks.int8 import quantize_dynamic, quantize_static, quantized
 from benchmarks.measure import Spread, interleaved, parser, ratio, report
+from benchmarks.pretrained import DISTILBERT
 from benchmarks.workloads import as_if_trained
-from recipemgr import ScheduledModifierManager, export_onnx
+from recipemgr import export_onnx
 from recipemgr.export.runtime import Session
-from recipemgr.utils.onnx_runtime import onnxruntime
 
-ROUNDS = 20
-INT8 = "- !QuantizationModifier {start_epoch: 0}\n"
+ROUNDS = 40
+PEERS = ("quantize_static", "quantize_dynamic")
 
 Workload = tuple[nn.Module, Tensor]
 
@@ -40,13 +41,10 @@ def vit_small() -> nn.Module:
 
 
 def distilbert() -> Workload:
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     text = (Path(__file__).parents[1] / "LICENSE").read_text()
     cut = {"max_length": 128, "truncation": True, "return_overflowing_tokens": True}
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text, **cut)["input_ids"][:4])
-    return AutoModelForSequenceClassification.from_pretrained(name).eval(), tokens
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(DISTILBERT)(text, **cut)["input_ids"][:4])
+    return AutoModelForSequenceClassification.from_pretrained(DISTILBERT).eval(), tokens
 
 
 def yolo() -> Workload:
@@ -68,51 +66,21 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def quantize_static(source: Path, target: Path, inputs: Tensor) -> None:
-    onnxruntime()
-    from onnxruntime import quantization
-
-    class Reader(quantization.CalibrationDataReader):
-        batches = iter([{"input": inputs.numpy()}])
-
-        def get_next(self) -> dict | None:
-            return next(self.batches, None)
-
-    logging.disable(logging.WARNING)
-    unsigned = quantization.QuantType.QUInt8
-    quantization.quantize_static(
-        source, target, Reader(), per_channel=True, activation_type=unsigned
-    )
-
-
-def quantize_dynamic(source: Path, target: Path) -> None:
-    """At its fastest: its convolutions would be several times slower than float ones."""
-    from onnxruntime import quantization
-
-    quantization.quantize_dynamic(source, target, ["MatMul", "Gemm"], per_channel=True)
-
-
-def files_in(folder: Path) -> dict[str, Path]:
-    names = ("float", "quantize_static", "quantize_dynamic", "ours")
-    return {name: folder / f"{name}.onnx" for name in names}
-
-
-def write_peers(model: nn.Module, inputs: Tensor, files: Mapping[str, Path]) -> None:
+def write_files(model: nn.Module, inputs: Tensor, folder: Path) -> dict[str, Path]:
+    files = {kind: folder / f"{kind}.onnx" for kind in ("float", *PEERS, "ours")}
     export_onnx(model, inputs[:1], files["float"], dynamic_batch=False)
-    quantize_static(files["float"], files["quantize_static"], inputs)
+    quantize_static(files["float"], files["quantize_static"], inputs.split(1))
     quantize_dynamic(files["float"], files["quantize_dynamic"])
-
-
-def write_ours(model: nn.Module, inputs: Tensor, files: Mapping[str, Path]) -> None:
-    ScheduledModifierManager.from_yaml(INT8).apply(model, calibration_dataloader=[inputs])
-    export_onnx(model, inputs[:1], files["ours"], dynamic_batch=False, portable=False)
+    int8 = quantized(model, [inputs])
+    export_onnx(int8, inputs[:1], files["ours"], dynamic_batch=False, portable=False)
+    return files
 
 
 def compare(name: str, inputs: Tensor, files: Mapping[str, Path]) -> None:
     calls = {kind: partial(Session(path), inputs[:1]) for kind, path in files.items()}
     seconds = interleaved(calls, ROUNDS, torch.device("cpu"), clock=time.process_time)
     usual = {kind: Spread.of(times).median for kind, times in seconds.items()}
-    peer = min(("quantize_static", "quantize_dynamic"), key=usual.__getitem__)
+    peer = min(PEERS, key=usual.__getitem__)
     speed, gain = (ratio(seconds[other], seconds["ours"]) for other in (peer, "float"))
     figure = f"{speed}; {gain.median:.2f} times float's {1000 * usual['float']:.1f} ms"
     report(f"Speed of INT8 {name} against `{peer}`", figure, "at least 0.95", speed.median >= 0.95)
@@ -126,10 +94,7 @@ def main() -> None:
         torch.manual_seed(0)
         model, inputs = WORKLOADS[name]()
         with tempfile.TemporaryDirectory() as folder:
-            files = files_in(Path(folder))
-            write_peers(model, inputs, files)
-            write_ours(model, inputs, files)
-            compare(name, inputs, files)
+            compare(name, inputs, write_files(model, inputs, Path(folder)))
 
 
 if __name__ == "__main__":
