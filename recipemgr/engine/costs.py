@@ -28,7 +28,7 @@ _MEMORY_BYTES_A_CYCLE = 16  # weights that are used once come no faster
 def _entry_cycles(encoding: Encoding, target: Target) -> float:
     by_pairs = target.dot == "pairs"
     return {
-        packing.FLOAT_SPARSE: 3.8,
+        packing.FLOAT_SPARSE: 3.3 if target.lanes == 8 else 3.8,
         packing.FLOAT_DENSE: 2.3,
         packing.INT8_GATHERED: (2.0 if target.quick_shuffles else 2.6) - 0.6 * (not by_pairs),
         packing.INT8_BLOCK4: 7.2 if by_pairs else 3.8,

@@ -106,6 +106,9 @@ class Value:
         second = (other or self).raw
         return Value(self.code, self.code.builder.shuffle_vector(self.raw, second, mask))
 
+    def lane(self, number: int) -> Value:
+        return Value(self.code, self.code.builder.extract_element(self.raw, I32(number)))
+
     def splat(self) -> Value:
         """A scalar in every lane of a full vector."""
         lanes = 8 * self.code.target.vector_bytes // _bits(self.element)

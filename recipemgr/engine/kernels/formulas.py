@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipemgr.engine.kernels.code import F32, I8, I32, Code, Value, vector_of
+from recipemgr.engine.kernels.code import F32, I8, I32, I64, Code, Value, vector_of
 from recipemgr.engine.kernels.functions import OPERATIONS
 from recipemgr.engine.kernels.int8 import narrow
 from recipemgr.engine.kernels.jit import Argument, Call
@@ -47,7 +47,15 @@ class Apply:
     producer: Producer | None  # an expression has at most one
 
 
-Expression = Apply | Producer | View | Array
+@dataclass(frozen=True)
+class Table:
+    """The address of 256 elements of 32 bits, for ``look_up``."""
+
+    entries: View
+    shape: Shape = ()
+
+
+Expression = Apply | Producer | View | Array | Table
 
 
 def producer_in(expression: Expression) -> Producer | None:
@@ -65,13 +73,13 @@ def apply(operation: str, *arguments: Expression) -> Apply:
 
 
 def views_in(expression: Expression) -> list[View]:
-    return [leaf for leaf in _in_order(expression) if isinstance(leaf, View)]
+    return [leaf for leaf in in_order(expression) if isinstance(leaf, View)]
 
 
 def substituted(expression: Expression, change: Callable[[Any], Expression]) -> Expression:
     """``expression`` with each view and each array of several elements put through ``change``."""
     new: dict[int, Expression] = {}
-    for node in _in_order(expression):
+    for node in in_order(expression):
         if isinstance(node, Apply):
             new[id(node)] = apply(node.operation, *(new[id(a)] for a in node.arguments))
         else:
@@ -83,7 +91,7 @@ def _is_tensor(node: Expression) -> bool:
     return isinstance(node, View) or (isinstance(node, np.ndarray) and node.size > 1)
 
 
-def _in_order(expression: Expression) -> list[Expression]:
+def in_order(expression: Expression) -> list[Expression]:
     """Each node once, after its arguments."""
     found: dict[int, Expression] = {}
 
@@ -130,7 +138,7 @@ def formula_of(
     numbers: dict[int, int] = {}
     formula: list[Instruction] = []
     arguments: list[Argument] = []
-    for number, node in enumerate(_in_order(expression)):
+    for number, node in enumerate(in_order(expression)):
         numbers[id(node)] = number
         if isinstance(node, Apply):
             formula.append(
@@ -138,6 +146,9 @@ def formula_of(
             )
         elif isinstance(node, Producer):
             formula.append(Instruction("result", ()))
+        elif isinstance(node, Table):
+            formula.append(Instruction("table", "address"))
+            arguments.append(node.entries)
         elif isinstance(node, View) or node.size > 1:
             access, given = access_to(looped(node))
             formula.append(Instruction("load", access))
@@ -208,7 +219,7 @@ class Evaluator:
             if isinstance(source, Access):
                 self.cursors[number] = Cursor(code, source)
             elif isinstance(source, str):
-                self._scalars[number] = code.argument(_ELEMENTS[source])
+                self._scalars[number] = code.argument(_ELEMENTS.get(source, I64))
 
     def __call__(self, position: Sequence[Value], vector: int, result: Value | None) -> Value:
         """Its value at the vector of that number after ``position``."""
@@ -216,6 +227,8 @@ class Evaluator:
         for number, (operation, source) in enumerate(self._formula):
             if isinstance(source, Access):
                 values.append(self.cursors[number].load(position, vector))
+            elif operation == "table":
+                values.append(self._scalars[number])
             elif isinstance(source, str):
                 values.append(self._scalars[number].splat())
             elif operation == "result":

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from recipemgr.engine.kernels.code import F32, I32, Value
+from recipemgr.engine.kernels.code import F32, I32, I64, Value
 
 # Minimax fits of f(x) = x P(x^2) / Q(x^2), lowest power first, up to where f is 1 in float32.
 # Evaluated in float32, each has a relative error under 4e-7.
@@ -54,6 +54,16 @@ def exp(x: Value) -> Value:
     return series * ((n + 126) << 23).view(F32)
 
 
+def _look_up(indices: Value, table: Value) -> Value:
+    """Only an index's lowest eight bits count, so no value can lead outside the table.
+
+    Lane by lane, as a gather instruction was no faster.
+    """
+    code, offsets = indices.code, (indices & 255) << 2
+    lanes = (offsets.lane(lane).to(I64, signed=False) for lane in range(indices.lanes))
+    return code.vector([code.load(I32, table + offset) for offset in lanes])
+
+
 def _comparison(relation: str) -> Callable[[Value, Value], Value]:
     return lambda left, right: left.compare(relation, right).to(I32, signed=False)
 
@@ -74,6 +84,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "tanh": lambda x: _odd_ratio(x, *_TANH),
     "to_float": lambda x: x.to(F32),
     "to_integer": nearest_integer,
+    "look_up": _look_up,
+    "bits_as_float": lambda x: x.view(F32),
     "equal": _comparison("=="),
     "unequal": _comparison("!="),
     "less": _comparison("<"),

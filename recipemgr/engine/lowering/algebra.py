@@ -110,6 +110,15 @@ def clip(expression: Expression, low: Expression | None, high: Expression | None
     return expression if high is None else apply("at_most", expression, high)
 
 
+def bounds_of(expression: Expression) -> tuple[float, float]:
+    """What ``clip`` holds all of its values within."""
+    inner, most = _split(expression, "at_most")
+    _, least = _split(inner, "at_least")
+    if least is None or most is None:
+        return -np.inf, np.inf
+    return min(float(least.min()), float(most.min())), float(most.max())
+
+
 def to_float(integers: Expression) -> Expression:
     if isinstance(integers, Apply) and integers.operation == "to_integer":
         return apply("round", *integers.arguments)

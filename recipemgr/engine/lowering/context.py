@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -31,6 +32,7 @@ from recipemgr.engine.kernels.sweep import Reduction, sweep_work
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, Layout, Shape, View, allocate, constant
 from recipemgr.engine.lowering.algebra import Quantized
+from recipemgr.engine.lowering.tables import tabulated
 
 Value = Expression | Quantized
 _AnyProducer = TypeVar("_AnyProducer", bound=Producer)
@@ -169,13 +171,18 @@ class Lowering:
         ``output`` must be whole rows of a matrix of ``layout``. If the expression has a producer,
         that must be its layout too.
         """
-        if producer := producer_in(expression):
-            step = Step(self._origins[producer], producer.work(expression, output))
-        else:
-            step = Step(self.stretch.nodes[-1], self.sweep(output, layout, expression))
-        self.stretch.steps.append(step)
+        producer = producer_in(expression)
+        node = self._origins[producer] if producer else self.stretch.nodes[-1]
+        quick = tabulated(expression, partial(self._table, node))
+        work = producer.work(quick, output) if producer else self.sweep(output, layout, quick)
+        self.stretch.steps.append(Step(node, work))
         self._stored[id(expression), output.dtype] = output
         self._written.append(expression)  # kept alive, so that no other gets its id
+
+    def _table(self, node: Node, entries: Expression, dtype: DTypeLike) -> View:
+        table = allocate(entries.shape, dtype)
+        self.stretch.steps.append(Step(node, self.sweep(table, Layout((), (0,)), entries)))
+        return table
 
     def copy(self, view: View, layout: Layout) -> View:
         if (view, layout) not in self._stored:
