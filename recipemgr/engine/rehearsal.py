@@ -73,6 +73,6 @@ class _Thinned(Layer):
         weights, scale = super()._read()
         rows, channels, *taps = weights.shape
         blocks = (rows, -(-channels // self._block), *taps)
-        keep = np.random.default_rng(0).integers(256, size=blocks, dtype=np.uint8)
-        keep = (keep < round(256 * self._kept_share)).repeat(self._block, axis=1)
+        draws = np.random.default_rng(0).integers(256, size=blocks, dtype=np.uint8)
+        keep = (draws < round(256 * self._kept_share)).repeat(self._block, axis=1)
         return weights * keep[:, :channels], scale

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +47,7 @@ class Engine:
     """
 
     def __init__(self, path: StrPath, threads: int = 1) -> None:
-        if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or threads < 1:
+        if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or threads < 1:
             raise UserError(f"threads must be a whole number of at least 1, not {threads!r}")
         if not isinstance(path, str | os.PathLike):
             raise UserError(f"give the path of an ONNX file, not a {type(path).__name__} object")

@@ -16,7 +16,7 @@ def overall_sparsity(plan: Timeline) -> Series | None:
     curves = plan.sparsities
     if not curves or any(UNKNOWN in series.values for series in curves):
         return None
-    sizes, total = (plan.recipe.metadata.get(key) for key in (WEIGHTS, PRUNABLE))
+    sizes, total = plan.recipe.metadata.get(WEIGHTS), plan.recipe.metadata.get(PRUNABLE, 0)
     names = [name for series in curves for name in series.names]
     if isinstance(sizes, Mapping) and all(map(_is_count, [total, *map(sizes.get, names)])):
         overall = Series(["overall sparsity"])
