@@ -1,11 +1,15 @@
 """The API reference is current, and every public name is documented in full."""
 
+import doctest
 import inspect
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+
+from recipemgr.modifiers.base import REGISTRY
 
 api = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "docs/write_api.py")))
 
@@ -33,6 +37,21 @@ def gaps(entry, needs_example=True):
 @pytest.mark.parametrize("module", api.MODULES)
 def test_every_public_name_has_its_arguments_result_and_an_example(module):
     assert [gap for entry in api.entries(module) for gap in gaps(entry)] == []
+
+
+def test_the_examples_run_and_print_what_they_show(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner, tags = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), set(REGISTRY)
+    for module in api.MODULES:
+        entries = list(api.entries(module))
+        names = {"torch": torch, "nn": torch.nn, **{entry.name: entry.value for entry in entries}}
+        for entry in entries:
+            for example in doctest.DocTestFinder().find(entry.value, entry.name, False, names):
+                runner.run(example)
+                for tag in REGISTRY.keys() - tags:
+                    del REGISTRY[tag]
+    assert runner.tries > 100
+    assert not runner.failures
 
 
 def test_each_kind_of_gap_is_found():

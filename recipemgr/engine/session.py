@@ -40,10 +40,10 @@ class Engine:
         UserError: If the file is missing or damaged, or ONNX Runtime cannot run it either.
 
     Example:
-        >>> engine = Engine("model.onnx")
-        >>> logits = engine(images)
-        >>> (logits,) = engine.run(None, {"input": images.numpy()})
-        >>> print(engine.profile(images))
+        >>> engine = Engine("model.onnx")  # doctest: +SKIP
+        >>> logits = engine(images)  # doctest: +SKIP
+        >>> (logits,) = engine.run(None, {"input": images.numpy()})  # doctest: +SKIP
+        >>> print(engine.profile(images))  # doctest: +SKIP
     """
 
     def __init__(self, path: StrPath, threads: int = 1) -> None:

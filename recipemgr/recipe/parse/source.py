@@ -22,8 +22,8 @@ class Source(NamedTuple):
 
 
 def read(source: StrPath) -> Source:
-    """The text of a recipe, and the name of its file. A string with a line break is the text."""
-    if isinstance(source, str) and ("\n" in source or "\r" in source):
+    """The text of a recipe, and the name of its file, if ``source`` is not the text itself."""
+    if isinstance(source, str) and ("\n" in source or "\r" in source or source.startswith("- !")):
         _check_size(len(source), None)
         return Source(source.lstrip("\ufeff"), None)
     if not isinstance(source, (str, os.PathLike)):
