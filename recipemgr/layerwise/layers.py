@@ -70,7 +70,7 @@ def layers_of(targets: Targets) -> dict[str, Layer]:
 def body_of(targets: Targets) -> dict[str, Layer]:
     """The layers but for the embeddings, the stem, the head and the depthwise convolutions.
 
-    A model that has nothing else keeps its stem and head in the body.
+    A model that has nothing else keeps its stem and head in the body, and failing those, all.
     """
     tables = {id(m.weight) for m in targets.modules.values() if isinstance(m, EMBEDDINGS)}
     every = layers_of(targets)
@@ -80,7 +80,7 @@ def body_of(targets: Targets) -> dict[str, Layer]:
         if id(layer.weight) not in tables and not is_depthwise(layer.module, any_multiplier=True)
     }
     if not layers:
-        return {}
+        return every
     first = next(iter(every.values()))
     stem = {first.name} if isinstance(first.module, Conv) else set()
     head = _head(targets, layers)

@@ -37,8 +37,8 @@ class LayerwiseModifier(Modifier):
     """Must be -1 or `start_epoch`: it acts once, and its result stays."""
     ignore: Params | None = None
     """Module names, class names or `re:PATTERN`, to leave as they are."""
-    num_calibration_steps: Index = DEFAULT_BATCHES
-    """The most batches of `calibration_dataloader` to use. With 0, only the weights decide."""
+    num_calibration_steps: Index | None = DEFAULT_BATCHES
+    """The most batches of `calibration_dataloader` to use; null is 128. With 0, none is needed."""
 
     @model_validator(mode="after")
     def _acts_once(self) -> Self:
@@ -50,6 +50,15 @@ class LayerwiseModifier(Modifier):
     def window(self) -> Window:
         start = max(self.start_epoch, 0.0)
         return Window(start, start)
+
+    @property
+    def most_batches(self) -> int:
+        """How many calibration batches it reads at the most.
+
+        :meta private:
+        """
+        steps = self.num_calibration_steps
+        return DEFAULT_BATCHES if steps is None else steps
 
 
 L = TypeVar("L", bound=LayerwiseModifier)
@@ -63,16 +72,20 @@ class Step(Action[L]):
     needs_gram: ClassVar[bool] = False
 
     layers: dict[str, Layer]
+    needs_data: bool
     _has_acted = False
 
     def enrol(self, layers: dict[str, Layer]) -> None:
         """Check that ``layers`` can be compressed, and join the run's other steps."""
-        self.layers = layers
+        self.layers, self.needs_data = layers, self._cannot_act_without_data()
         if self.context.purpose != "structure":
             refuse_offloaded({name: layer.weight for name, layer in layers.items()}, "compress")
         raise_together(self._obstacles())
         _device(self.context.options)
         self.context.layerwise.append(self)
+
+    def _cannot_act_without_data(self) -> bool:
+        return self.spec.most_batches > 0
 
     def _obstacles(self) -> Iterator[RecipeError]:
         context = self.context
@@ -89,12 +102,7 @@ class Step(Action[L]):
         epoch, start = context.clock.epoch, self.window.start
         acts = reached(epoch, start) if context.purpose == "one_shot" else reached(start, epoch)
         lacks_data = context.options.get("calibration_dataloader") is None
-        if (
-            acts
-            and lacks_data
-            and self.spec.num_calibration_steps
-            and context.purpose != "structure"
-        ):
+        if acts and lacks_data and self.needs_data and context.purpose != "structure":
             yield RecipeError(_NEEDS_DATA, field=self.spec.tag)
 
     def prepare(self, calibration: Calibration) -> list[Layer]:
@@ -156,9 +164,12 @@ def _quantizers_on(model: nn.Module) -> list[Quantizer]:
 def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
     model, options = context.model, context.options
     loader, function = options.get("calibration_dataloader"), options.get("calibration_function")
-    count = max(step.spec.num_calibration_steps for step in steps)
-    if count and loader is None:
-        raise RecipeError(_NEEDS_DATA, field=steps[0].spec.tag)
+    for step in steps if loader is None else ():
+        if step.needs_data:
+            raise RecipeError(_NEEDS_DATA, field=step.spec.tag)
+        if step.spec.most_batches:
+            warn(f"{step.spec.tag} has no calibration_dataloader, so it goes by magnitude alone")
+    count = max(step.spec.most_batches for step in steps)
     batches = first_batches(loader, count) if count and loader is not None else []
     calibration = Calibration(model, batches, function, _device(options))
 

@@ -28,6 +28,7 @@ from recipemgr.modifiers.pruning.masking import MaskHolder
 from recipemgr.modifiers.pruning.pruner import MaskType
 from recipemgr.pruning import patterns
 from recipemgr.pruning.masks import keep_all
+from recipemgr.quantization import control
 from recipemgr.utils.text import counted, few
 
 _UNSTRUCTURED = "0:0"
@@ -170,6 +171,12 @@ class _Prune(Step[P], MaskHolder[P]):
         layers = {name: layer for name, layer in layers.items() if name not in misfits}
         MaskHolder.__init__(self, spec, context, {n: layer.weight for n, layer in layers.items()})
         self.enrol(layers)
+
+    def _cannot_act_without_data(self) -> bool:
+        # As for QuantizationModifier, since programs apply `one-shot` wherever that one runs.
+        model = self.context.model
+        has_ranges = control.is_quantized(model) and control.is_calibrated(model)
+        return bool(self.spec.num_calibration_steps) and not has_ranges
 
     def release_step(self) -> float:
         return math.inf

@@ -85,15 +85,20 @@ class Selection:
         raise_together(faults)
 
     def warn_of_other_weights(self, tag: str, entries: Iterable[str]) -> None:
-        """Name the weights that the entries cover, but that belong to no layer that we know."""
+        """Name the weights that the entries cover, but that belong to no layer that we know.
+
+        A bias or a norm's gains count too, if they are all that an entry covers.
+        """
         targets = self._targets
-        covered = {name for entry in entries for name in self._within(entry, "targets")}
+        by_entry = [self._within(entry, "targets") for entry in entries]
+        covered = set().union(*by_entry)
+        in_vain = set().union(*(names for names in by_entry if names.isdisjoint(self._every)))
         others = [
             name
             for name, param in targets.parameters.items()
             if name in covered and name not in self._ignored and name not in self._every
             for path, _, attribute in [name.rpartition(".")]
-            if is_weight(targets.modules[path], attribute, param)
+            if name in in_vain or is_weight(targets.modules[path], attribute, param)
         ]
         if others:
             warn(

@@ -41,8 +41,8 @@ class SmoothQuantModifier(LayerwiseModifier):
     """How much of the outliers moves into the weights: 1 makes all activations' peaks equal."""
     mappings: tuple[tuple[Params, Name], ...] | None = None
     """Pairs of the layers to multiply and the module to divide. By default they are found."""
-    num_calibration_steps: Count = DEFAULT_BATCHES
-    """The most batches of `calibration_dataloader` to use."""
+    num_calibration_steps: Count | None = DEFAULT_BATCHES
+    """The most batches of `calibration_dataloader` to use; null is 128."""
 
     def attach(self, context: Context) -> Action[Any]:
         return _Smooth(self, context)

@@ -1,3 +1,4 @@
+import functools
 import json
 import pickle
 import shutil
@@ -143,6 +144,26 @@ def test_plain_from_pretrained_rounds_by_token_on_its_own_grid(tmp_path):
     loaded = plain(model, tmp_path)
     assert loaded.model.layers[0].mlp.up_proj.quantization_scheme.input_activations.dynamic
     assert (logits(loaded) - logits(model)).norm() < 0.05 * logits(model).norm()
+
+
+@pytest.mark.parametrize("build", [llama, bfloat16])
+@pytest.mark.parametrize(
+    ("recipes", "tolerance"),
+    [
+        (["llm-2-4"], 0),
+        (["llm-2-4", entry("GPTQModifier", scheme={"weights": INT4})], 1e-5),
+        ([entry("GPTQModifier", scheme={"weights": INT4 | {"symmetric": False}})], 1e-5),
+        (["llm-w8a8"], 0.05),
+    ],
+)
+def test_a_model_from_sparsegpt_or_gptq_loads_both_ways(build, recipes, tolerance, tmp_path):
+    model = functools.reduce(compressed, recipes, build())
+    save_pretrained(model, tmp_path)
+    assert_loads(tmp_path, model)
+    if tolerance and build is bfloat16:  # Transformers casts the scales to the model's type
+        tolerance = 0.05
+    wanted, found = (logits(each).float() for each in (model, plain(model, tmp_path)))
+    assert (found - wanted).norm() <= tolerance * wanted.norm()
 
 
 def test_weights_that_the_format_cannot_hold_are_written_rounded(tmp_path):

@@ -107,6 +107,26 @@ def test_what_is_left_out_is_named():
     assert zeros(model) == {"1.weight": 0.5}
 
 
+def test_a_target_that_is_no_layer_is_named():
+    with pytest.warns(UserWarning, match="leaves out fc1.bias"):
+        applied(MLP(), [torch.randn(9, 16)], WANDA, HALF | {"targets": ["fc1.weight", "fc1.bias"]})
+
+
+def test_one_shot_runs_wherever_the_first_releases_did():
+    def one_shot(model, batches=None, **variables):
+        manager = ScheduledModifierManager.from_yaml("one-shot", recipe_variables=variables)
+        manager.apply(model, calibration_dataloader=batches)
+        return zeros(model)
+
+    x, labels, half = torch.randn(9, 16), torch.randint(4, (9,)), {"fc1.weight": 0.5}
+    assert one_shot(MLP(), [(x, labels)], calibration_batches=None) == half
+    assert one_shot(nn.Sequential(nn.Embedding(4, 8)), [labels]) == {"0.weight": 0.5}
+    with pytest.warns(UserWarning, match="activations stay in float"):
+        assert one_shot(MLP(), calibration_batches=0) == half
+    with pytest.warns(UserWarning, match="by magnitude alone"):
+        assert one_shot(applied(MLP(), [x], "QuantizationModifier", {"start_epoch": 0})) == half
+
+
 def test_a_second_application_changes_nothing_and_a_sparser_one_may_keep_the_zeros():
     model, x = MLP(), [correlated(200, 16)]
     once = snapshot(applied(model, x, SPARSE_GPT, HALF))
