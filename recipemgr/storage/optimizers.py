@@ -34,8 +34,8 @@ def inner(optimizer: Optimizer) -> Optimizer:
 
 def parameter_names(optimizer: Optimizer, model: nn.Module) -> list[str | None]:
     """In the order of the optimizer's state. None for one that is not in the model."""
-    names = {param: name for name, param in Targets(model).parameters.items()}
-    return [names.get(param) for param in parameters_of(inner(optimizer))]
+    names = {id(param): name for name, param in Targets(model).parameters.items()}
+    return [names.get(id(param)) for param in parameters_of(inner(optimizer))]
 
 
 def algorithm(optimizer: Optimizer) -> str:

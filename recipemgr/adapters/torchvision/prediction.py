@@ -69,7 +69,7 @@ def predict(
     saved = read(path)
     model, preprocessing = (_from_onnx if saved.kind == "onnx" else _from_weights)(saved, arch_key)
     predictions = []
-    for file in map(os.fspath, files):
+    for file in (os.fspath(image) for image in files):
         pixels = preprocessing.with_channels(pil_to_tensor(read_image(file)))
         with torch.no_grad():
             (logits,) = model(preprocessing.normalize(preprocessing.fit(pixels)[None]))
