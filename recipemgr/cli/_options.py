@@ -38,7 +38,6 @@ NumClasses = Annotated[int | None, typer.Option(min=1, help="The classes of --ar
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 # Of the commands that search.
-SAMPLES = 256
 Speedup = Annotated[
     float | None,
     typer.Option(help="How many times as fast as the dense float model in ONNX Runtime."),

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
+from recipemgr.adapters.torchvision.flags import NUM_SAMPLES
 from recipemgr.cli._options import (
-    SAMPLES,
     ArchKey,
     CacheDir,
     CropSize,
@@ -28,7 +28,8 @@ from recipemgr.errors import printable, require
 def compress(
     speedup: Speedup = None,
     max_drop: Annotated[
-        float | None, Option(help="The points of top-1 that it may lose; gives the fastest such.")
+        float | None,
+        Option(help="The points of top-1, or without labels of agreement, to lose at most."),
     ] = None,
     checkpoint_path: Weights = None,
     arch_key: ArchKey = None,
@@ -40,9 +41,7 @@ def compress(
     dataset_path: Annotated[
         Path | None, Option(help="Class folders, or a folder of images without labels.")
     ] = None,
-    num_samples: Annotated[
-        int, Option(min=2, max=512, help="The images to calibrate on.")
-    ] = SAMPLES,
+    num_samples: Annotated[int, Option(help="The images to calibrate on.")] = NUM_SAMPLES,
     val_crop_size: CropSize = None,
     val_resize_size: Annotated[
         int | None, Option(min=1, help="Short side of an image before its crop.")
@@ -59,27 +58,29 @@ def compress(
     It writes a recipe, a checkpoint, an ONNX file, a report and a plot.
 
     \b
-    recipemgr compress --checkpoint-path run --speedup 3
-    recipemgr compress --arch-key resnet18 --pretrained --dataset-path photos --max-drop 1
+    recipemgr compress --checkpoint-path run --max-drop 1
+    recipemgr compress --arch-key resnet18 --pretrained --dataset-path photos --speedup 3
     """
     require("torchvision", "vision")
     from recipemgr.adapters.torchvision.compressing import FILES, compress_classifier
-    from recipemgr.adapters.torchvision.subject import Source
-    from recipemgr.search.compress import check_goal
 
-    check_goal(speedup, max_drop)
-    sizes = {"val_crop_size": val_crop_size, "val_resize_size": val_resize_size}
-    name, folder = architecture(arch_key, model), output_dir.expanduser()
     result = compress_classifier(
-        Source(name, pretrained, checkpoint_path, dataset, dataset_path, num_samples, sizes),
-        folder,
-        overwrite,
+        output_dir=output_dir,
         speedup=speedup,
         max_drop=max_drop,
+        checkpoint_path=checkpoint_path,
+        arch_key=architecture(arch_key, model),
+        pretrained=pretrained,
+        dataset=dataset,
+        dataset_path=dataset_path,
+        num_samples=num_samples,
+        val_crop_size=val_crop_size,
+        val_resize_size=val_resize_size,
         runtime=runtime.value,
         threads=threads,
+        overwrite=overwrite,
         cache_dir=cache_folder(cache_dir),
         quiet=quiet,
     )
-    written = ", ".join(name for name in FILES if (folder / name).exists())
-    print(printable(f"{result}\nWrote {written} in {folder}"))
+    written = ", ".join(name for name in FILES if (output_dir.expanduser() / name).exists())
+    print(printable(f"{result}\nWrote {written} in {output_dir}"))

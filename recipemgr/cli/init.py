@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from recipemgr.adapters.torchvision.flags import NUM_SAMPLES
 from recipemgr.cli._options import (
-    SAMPLES,
     ArchKey,
     AsJson,
     CacheDir,
@@ -60,7 +60,7 @@ def init(
     ] = None,
     dataset_path: Annotated[Path | None, Option(help="The same, on class folders.")] = None,
     num_samples: Annotated[
-        int | None, Option(min=2, help=f"The images to measure on. [default: {SAMPLES}]")
+        int | None, Option(min=2, help=f"The images to measure on. [default: {NUM_SAMPLES}]")
     ] = None,
     val_crop_size: CropSize = None,
     runtime: Annotated[Runtime | None, Option(help="For --speedup. [default: engine]")] = None,
@@ -96,7 +96,7 @@ def init(
         from recipemgr.adapters.torchvision.subject import Source, for_training
 
         weights = (architecture(arch_key, model), pretrained, checkpoint_path)
-        data = (dataset, dataset_path, num_samples or SAMPLES, {"val_crop_size": val_crop_size})
+        data = (dataset, dataset_path, num_samples or NUM_SAMPLES, {"val_crop_size": val_crop_size})
         classifier, batches, _ = for_training(Source(*weights, *data), num_classes)
         network = classifier.model
     elif (named := build_named_model(arch_key, model, num_classes)) is not None:

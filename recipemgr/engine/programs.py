@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, View
 from recipemgr.engine.lowering.context import Stretch
 from recipemgr.engine.memory import Workspace, calls_in
+from recipemgr.utils.timing import clock_for
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # which releases the GIL
 
@@ -113,13 +113,13 @@ class Program:
         self, values: dict[str, Array], workspace: Workspace, helpers: Executor
     ) -> Iterator[tuple[Node, float]]:
         """Run one step at a time, and give the seconds of each."""
-        bound = self._bind(workspace)
+        bound, clock = self._bind(workspace), clock_for(self._threads)
         _copy_in(bound, values)
         for step, node in enumerate(self._step_nodes):
             bound.runner_arguments[:, 3:5] = step, step + 1  # the first step, and the end
-            start = time.perf_counter()
+            start = clock()
             self._launch(bound, helpers)
-            yield node, time.perf_counter() - start
+            yield node, clock() - start
         values.update((name, array.copy()) for name, array in bound.exports)
 
     def _launch(self, bound: _Bound, helpers: Executor) -> None:

@@ -115,7 +115,7 @@ class _Trials:
         self._workshop, self._evaluate = workshop, evaluate
         self._score_name = "agreement (%)" if evaluate is None else "score"
         self._tried: dict[Allocation, Candidate] = {}
-        self._dense = self._note(DENSE, 1.0)
+        self._dense = self._note(DENSE, 1 / workshop.unchanged.time)
         if not math.isfinite(self._dense.score):
             raise UserError(f"gives {self._dense.score} for the dense model", setting="evaluate")
 
@@ -123,6 +123,8 @@ class _Trials:
         workshop = self._workshop
         floor = -math.inf if max_drop is None else self._dense.score - max_drop - 1e-9
         if speedup is not None:
+            if self._dense.speedup >= speedup:
+                return self._result(DENSE)
             chosen = goals.for_speedup(workshop, speedup, workshop.bases, self._time)
             if max_drop is None or self._candidate(chosen).score >= floor:
                 return self._result(chosen)
@@ -134,16 +136,27 @@ class _Trials:
             raise UserError(
                 f"at {speedup:g} times the speed the model loses "
                 f"{self._dense.score - self._candidate(chosen).score:.3g}, more than {max_drop:g}. "
-                f"The nearest within that is {math.floor(100 * most) / 100:g} times. To go "
-                "further, train by the recipe of `recipemgr init --speedup`"
+                f"The nearest within that is {goals.safe_goal(most):g} times. To go further"
+                ", train by the recipe of `recipemgr init --speedup`"
             )
         enough = speedup or most / _AS_FAST
         chosen = max((a for a in good if good[a].speedup >= enough), key=lambda a: good[a].score)
         if chosen == DENSE:
             warn(
-                f"no faster model stays within a drop of {max_drop:g}: the result is the dense one"
+                f"no faster model stays within a drop of {max_drop:g}, so the result is the model "
+                f"as it was{self._nearest_faster()}"
             )
         return self._result(chosen)
+
+    def _nearest_faster(self) -> str:
+        faster = [c for c in self._tried.values() if c.speedup > _AS_FAST * self._dense.speedup]
+        if not faster:
+            return ""
+        best = max(faster, key=lambda each: each.score)
+        return (
+            f". The nearest is {best.name}, which is {best.speedup:.2f} times as fast and loses "
+            f"{self._dense.score - best.score:.3g} in {self._score_name}"
+        )
 
     def _time(self, allocation: Allocation) -> float:
         return 1 / self._candidate(allocation).speedup
@@ -157,10 +170,11 @@ class _Trials:
         workshop = self._workshop
         name, score = workshop.label(allocation), self._score(workshop.built(allocation)[0])
         workshop.progress.say(f"{name}: {speedup:.2f} times as fast, score {score:.4g}")
+        before = self._tried[DENSE].score if self._tried else score
         heading = (
-            f"Written by recipemgr's search: {name}, with a score of {score:.4g}. Where it was "
-            f"measured, in {RUNTIME_NAMES[workshop.runtime]}, the model was {speedup:.2f} times as "
-            "fast as the dense float one in ONNX Runtime."
+            f"Written by recipemgr's search: {name}. Its score went from {before:.4g} to "
+            f"{score:.4g}. Where it was measured, it was {speedup:.2f} times as fast in "
+            f"{RUNTIME_NAMES[workshop.runtime]} as the dense float model in ONNX Runtime."
         )
         candidate = Candidate(name, speedup, score, workshop.recipe(allocation, heading))
         self._tried[allocation] = candidate
@@ -179,7 +193,8 @@ class _Trials:
 
     def _result(self, allocation: Allocation) -> Compressed:
         workshop, chosen = self._workshop, self._candidate(allocation)
-        for route in workshop.bases:  # these were built on the way, and show what pruning adds
+        # The bases that were built on the way show what pruning adds.
+        for route in workshop.bases if len(self._tried) > 1 else ():
             if workshop.has_built(route.base) and route.base not in self._tried:
                 self._note(route.base, 1 / route.time)
         model, messages = workshop.built(allocation)

@@ -84,9 +84,14 @@ def draft(
 
 
 def training_draft(
-    targets: Targets, allocation: Allocation, epochs: int, trained: bool, heading: str
+    targets: Targets,
+    allocation: Allocation,
+    epochs: int,
+    trained: bool,
+    heading: str,
+    held: Sequence[str] = (),
 ) -> str:
-    """The recipe that reaches an allocation gradually."""
+    """The recipe that reaches an allocation gradually. The weights in ``held`` keep their zeros."""
     if allocation.shrinks:
         heading += " Export the trained model with --shrink."
     pruners = [
@@ -94,9 +99,15 @@ def training_draft(
         for pattern in _WHY
         if (sparsities := allocation.sparsities(pattern))
     ]
+    variables = _variables(epochs, trained, allocation.quantized, [], prunes=bool(pruners))
+    if held:
+        pruners.append(
+            "  # These are sparse already, and stay so.\n"
+            f"  - !ConstantPruningModifier\n{_params(held, targets)}"
+        )
     return _joined(
         _comment(heading),
-        _variables(epochs, trained, allocation.quantized, [], prunes=bool(pruners)),
+        variables,
         _TRAINING,
         _pruners(pruners),
         (_QUANTIZATION + _ignored(allocation)) * allocation.quantized,

@@ -28,21 +28,24 @@ def for_speedup(
     goal, fastest = (1 - _MARGIN) / speedup, 0.0
     for _ in range(_BUILDS):
         allocation, time = _least_harmful(workshop, goal, bases)
-        if verified_time is not None and time <= 1 / speedup:
-            # Zeros at random, or an earlier timing, can be a little off.
-            rehearsed, time = time, verified_time(allocation)
-            goal = min(goal, rehearsed) * (1 - _MARGIN) / (time * speedup)
-        elif time > 1 / speedup:
+        if time > 1 / speedup:
             fastest = max(fastest, 1 / time)
             break
-        if time <= 1 / speedup:
+        if verified_time is None or (verified := verified_time(allocation)) <= 1 / speedup:
             return allocation
-        fastest = max(fastest, 1 / time)
+        # Zeros at random, or an earlier timing, can be a little off.
+        goal = min(goal, time) * (1 - _MARGIN) / (verified * speedup)
+        fastest = max(fastest, 1 / verified)
     raise UserError(
         f"this model cannot be made {speedup:g} times as fast on this machine. The nearest is "
-        f"{math.floor(100 * min(fastest, speedup)) / 100:g} times",
+        f"{safe_goal(min(fastest, speedup)):g} times",
         setting="speedup",
     )
+
+
+def safe_goal(speedup: float) -> float:
+    """A little under a measured speed-up, so that another timing will still meet it."""
+    return max(math.floor(100 * (1 - 2 * _MARGIN) * speedup) / 100, 1)
 
 
 def _least_harmful(
@@ -68,7 +71,7 @@ def _least_harmful(
 
 def for_budget(workshop: Workshop, is_good: Callable[[Allocation], bool]) -> None:
     """Ask ``is_good`` about ever faster allocations, to find where it stops to hold."""
-    start = 1.0
+    start = workshop.unchanged.time
     for route in sorted(workshop.bases, key=lambda route: route.time):
         if route.time < start and is_good(route.base):
             start = route.time

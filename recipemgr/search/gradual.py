@@ -62,4 +62,5 @@ def for_speedup(
         f"least {speedup:g} times as fast in {RUNTIME_NAMES[workshop.runtime]} as the dense float "
         "one in ONNX Runtime."
     )
-    return allocation, training_draft(workshop.targets, allocation, epochs, trained, heading)
+    held = [name for name in workshop.sparse_weights if name not in allocation.cuts]
+    return allocation, training_draft(workshop.targets, allocation, epochs, trained, heading, held)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from recipemgr.search.allocation import BLOCK4, Cut
 from recipemgr.utils.onnx_runtime import open_session
-from recipemgr.utils.timing import in_turns
+from recipemgr.utils.timing import clock_for, in_turns
 
 if TYPE_CHECKING:
     from recipemgr.engine.rehearsal import Rehearsal, Zeros
 
+Run = Callable[[], object]
 Runtime = Literal["engine", "onnxruntime"]
 RUNTIME_NAMES = {"engine": "recipemgr's engine", "onnxruntime": "ONNX Runtime"}
 _CALLS, _LEAST_SECONDS = 60, 0.5  # of a comparison: so many times the dense model's time
@@ -29,8 +29,7 @@ class Stopwatch:
         self.runtime, self.threads = runtime, threads
         self._dense = open_session(dense, threads, shares_cores=True)
         self.feeds = {value.name: inputs[value.name] for value in self._dense.get_inputs()}
-        # On one thread, the time that other processes take need not be counted.
-        self._clock = time.thread_time if threads == 1 else time.perf_counter
+        self._clock = clock_for(threads)
 
     @cached_property
     def dense_seconds(self) -> float:
@@ -39,20 +38,25 @@ class Stopwatch:
     def _run_dense(self) -> None:
         self._dense.run(None, self.feeds)
 
-    def speedup_of(self, run: Callable[[], object]) -> float:
-        run()  # the engine's first call makes its plan
+    def speedups(self, *runs: Run) -> list[float]:
+        for run in runs:
+            run()  # the engine's first call makes its plan
         seconds = max(_LEAST_SECONDS, _CALLS * self.dense_seconds)
-        dense, ours = in_turns([self._run_dense, run], seconds, self._clock)
-        return dense / ours
+        dense, *others = in_turns([self._run_dense, *runs], seconds, self._clock)
+        return [dense / other for other in others]
 
-    def speedup(self, path: Path) -> float:
+    def run_of(self, path: Path) -> Run:
         if self.runtime == "engine":
             from recipemgr.engine import Engine
 
             session = Engine(path, self.threads)
         else:
             session = open_session(path, self.threads, shares_cores=True)
-        return self.speedup_of(lambda: session.run(None, self.feeds))
+        return lambda: session.run(None, self.feeds)
+
+    def share(self, run: Run) -> float:
+        """Its time over the dense model's."""
+        return 1 / self.speedups(run)[0]
 
 
 class LayerTimer:
@@ -90,9 +94,9 @@ class LayerTimer:
         }
         return {name: own for name, own in shares.items() if all(own)}
 
-    def speedup(self, cuts: Mapping[str, Cut]) -> float:
+    def run_with(self, cuts: Mapping[str, Cut]) -> Run:
         engine, feeds = self._rehearsal.engine(self._zeros(cuts)), self._stopwatch.feeds
-        return self._stopwatch.speedup_of(lambda: engine.run(engine.planner.graph.outputs, feeds))
+        return lambda: engine.run(engine.planner.graph.outputs, feeds)
 
     def _zeros(self, cuts: Mapping[str, Cut]) -> Zeros:
         return {

@@ -31,7 +31,7 @@ class Candidate:
 
     Example:
         >>> max(result.candidates, key=lambda each: each.speedup).name  # doctest: +SKIP
-        'INT8, 78% sparse'
+        'INT8, 10 layers 78% sparse'
     """
 
     name: str

@@ -22,7 +22,7 @@ from recipemgr.model.calling import (
     tensors_in,
 )
 
-_ENOUGH_SAMPLES = 512  # the one-shot pass keeps the activations of all of them at once
+MOST_SAMPLES = 512  # the one-shot pass keeps the activations of all of them at once
 _HELD_OUT = 0.25
 
 Outputs = list[Tensor]  # the floating-point outputs for one batch
@@ -48,7 +48,7 @@ class Samples:
             for batch in itertools.islice(drawn, DEFAULT_BATCHES):
                 batches.append(batch)
                 count += _size(model, _inputs(model, batch))
-                if count >= _ENOUGH_SAMPLES and len(batches) > 1:
+                if count >= MOST_SAMPLES and len(batches) > 1:
                     break
         return cls(model, batches)
 

@@ -42,6 +42,7 @@ from recipemgr.utils.version import __version__
 DENSE, INT8 = Allocation(), Allocation(quantized=True)
 # A base is tried for each of these, with the layers in float whose rounding does more harm.
 _HARMFUL = (0.02, 0.002)
+_PRUNED = 0.25  # fewer zeros than this are taken to be chance
 _SLOWER, _WORTH_SAVING = 1.2, 0.03  # than in float; of the time of all layers
 
 
@@ -120,9 +121,11 @@ class Workshop:
         if allocation.shrinks:
             lost = sum(cut.sparsity * self._channels[n].width for n, cut in allocation.cuts.items())
             return f"{kind}, {counted(round(lost), 'channel')} cut"
-        sizes = {name: weight.numel() for name, weight in self.targets.prunable.items()}
+        if not allocation.cuts:
+            return f"{kind}, as sparse as it was" if self.sparse_weights else f"dense {kind}"
+        sizes = {name: self.targets.prunable[name].numel() for name in allocation.cuts}
         zeros = sum(cut.sparsity * sizes[name] for name, cut in allocation.cuts.items())
-        return f"{kind}, {zeros / sum(sizes.values()):.0%} sparse" if zeros else f"dense {kind}"
+        return f"{kind}, {counted(len(sizes), 'layer')} {zeros / sum(sizes.values()):.0%} sparse"
 
     def _export(self, model: nn.Module, path: Path) -> Path:
         with _caught_warnings():  # they are for the user's own export
@@ -150,11 +153,12 @@ class Workshop:
             return self._time_of(model)
         path = self._file(allocation)
         self.progress.say(f"Timing {self.label(allocation)}")
-        return 1 / self.stopwatch.speedup(path)
+        return self.stopwatch.share(self.stopwatch.run_of(path))
 
     def _time_of(self, model: nn.Module) -> float:
         with tempfile.TemporaryDirectory() as folder:
-            return 1 / self.stopwatch.speedup(self._export(model, Path(folder) / "model.onnx"))
+            path = self._export(model, Path(folder) / "model.onnx")
+            return self.stopwatch.share(self.stopwatch.run_of(path))
 
     def rehearsed_time(self, allocation: Allocation) -> float:
         """Of a file with the same shapes and as many zeros, which is much quicker to make."""
@@ -169,15 +173,26 @@ class Workshop:
                 recipe = one_shot_draft(self.targets, allocation, 1, refits=False)
                 model = self._applied(recipe, allocation)
             return self._time_of(model)
-        return 1 / self._timer(allocation).speedup(allocation.cuts)
+        return self.stopwatch.share(self.timer(allocation).run_with(allocation.cuts))
 
     # Bases
 
     @cached_property
+    def sparse_weights(self) -> list[str]:
+        """Those that were pruned before the search."""
+        weights = self.targets.prunable.items()
+        return [name for name, w in weights if w.count_nonzero() < (1 - _PRUNED) * w.numel()]
+
+    @cached_property
+    def unchanged(self) -> Route:
+        """The model as it is, which is faster in the engine if it has zeros to skip."""
+        may_gain = self.runtime == "engine" and self.sparse_weights
+        return self._measured(DENSE) if may_gain else Route(DENSE, 1.0, {})
+
+    @cached_property
     def bases(self) -> list[Route]:
         """Float, INT8, and INT8 but for the layers that it slows or harms."""
-        is_sparse = any(not weight.all() for weight in self.targets.prunable.values())
-        found = [self._measured(DENSE) if is_sparse else Route(DENSE, 1.0, {})]
+        found = [self.unchanged]
         try:
             found.append(self._measured(INT8))
         except UserError as error:
@@ -223,7 +238,7 @@ class Workshop:
 
     # Layers
 
-    def _timer(self, base: Allocation) -> LayerTimer:
+    def timer(self, base: Allocation) -> LayerTimer:
         if _key(base) not in self._timers:
             layers = layers_of(self.targets)
             used = {name: layers[name].shape for name, count in self._work.items() if count}
@@ -235,7 +250,7 @@ class Workshop:
     def _layer_times(self, base: Allocation, patterns: list[str]) -> dict[str, list[float]]:
         def measure() -> dict[str, list[float]]:
             self.progress.say(f"Timing each layer of {self.label(base)}")
-            return self._timer(base).shares(routes.timed_cuts(patterns))
+            return self.timer(base).shares(routes.timed_cuts(patterns))
 
         return self._cache.value(("layers", _key(base), patterns), measure)
 

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 
 _TURN = 0.05  # seconds
+
+
+def clock_for(threads: int) -> Callable[[], float]:
+    """On one thread, a clock that stops while other processes run. Windows' is too coarse."""
+    return time.thread_time if threads == 1 and sys.platform != "win32" else time.perf_counter
 
 
 def in_turns(

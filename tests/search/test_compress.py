@@ -75,6 +75,29 @@ def test_a_budget_in_onnx_runtime_is_spent_on_channels(wide):
     assert_same(reproduced(result, model, batches)(x), result.model(x))
 
 
+def test_a_budget_that_nothing_meets_names_the_nearest(wide):
+    model, batches = wide
+    x = torch.randn(64, 8)
+    options = {"runtime": "onnxruntime", "quiet": True}
+
+    def evaluate(candidate):
+        return -float((candidate(x) - model(x)).detach().norm())
+
+    with pytest.warns(UserWarning, match=r"as it was\. The nearest is .* times as fast and loses"):
+        result = compress(model, batches, None, evaluate, max_drop=0, **options)
+    assert_same(result.model.state_dict(), model.state_dict())
+    assert_same(reproduced(result, model, batches).state_dict(), model.state_dict())
+
+
+def test_zeros_that_the_model_has_count_towards_the_goal():
+    model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512))
+    for layer in model[::2]:
+        layer.weight.data *= torch.rand(512, 512) < 0.01
+    result = compress(model, torch.randn(4, 64, 512).split(1), speedup=1.2, quiet=True)
+    assert [(c.name, c.score) for c in result.candidates] == [("float, as sparse as it was", 100)]
+    assert_same(result.model.state_dict(), model.state_dict())
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -123,6 +146,7 @@ def test_the_command_leaves_files_that_predict_and_train(cli, tmp_path):
     [
         ("--arch-key small_cnn", "--speedup, --max-drop or both"),
         ("--speedup 2", "name the model"),
+        ("--speedup 2 --arch-key small_cnn --num-samples 513", "--num-samples: must be"),
         ("--speedup 2 --arch-key small_cnn --dataset digits", "trained weights"),
     ],
 )

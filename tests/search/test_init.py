@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from recipemgr import shrink, sparsity_report
+from recipemgr import ScheduledModifierManager, shrink, sparsity_report
 from recipemgr.adapters.torchvision import build_model, load_classifier, train
 from recipemgr.errors import UserError
 from recipemgr.model.names import Targets
@@ -153,6 +153,19 @@ def test_an_allocation_is_reached_by_training_and_planned_as_a_whole(cli, saved,
         overall = cli("plan", saved(text), "--json").data["overall_sparsity"]
         assert overall["values"][-1] == pytest.approx(result.sparsity, abs=1e-3)
         assert "overall sparsity" in cli("plan", saved(text), "--plot", "plan.png").out
+
+
+def test_training_for_a_speedup_keeps_the_zeros_that_it_counts_on():
+    model = build_model("small_cnn")
+    model.conv2.weight.data[:, ::2] = 0
+    allocation = Allocation(cuts={"conv3.weight": Cut(UNSTRUCTURED, 0.8)})
+    text = training_draft(Targets(model), allocation, 2, True, "", held=["conv2.weight"])
+    assert review(text, model=model).warnings == []
+    manager = ScheduledModifierManager.from_yaml(text)
+    optimizer = manager.modify(model, torch.optim.SGD(model.parameters(), lr=0.1), 4)
+    model(torch.randn(4, model.conv1.in_channels, 8, 8)).square().sum().backward()
+    optimizer.step()
+    assert not model.conv2.weight[:, ::2].any()
 
 
 def test_a_speedup_needs_neither_weights_nor_data(cli):

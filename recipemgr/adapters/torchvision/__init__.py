@@ -1,4 +1,4 @@
-"""Image classification with torchvision: training, sparse transfer, evaluation and prediction."""
+"""Image classification with torchvision: training, transfer, compression and prediction."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from recipemgr.errors import require
 
 if TYPE_CHECKING:
     from recipemgr.adapters.torchvision.classifier import Classifier, load_classifier
+    from recipemgr.adapters.torchvision.compressing import compress_classifier
     from recipemgr.adapters.torchvision.data.datasets import load_dataset
     from recipemgr.adapters.torchvision.data.images import Images, Splits
     from recipemgr.adapters.torchvision.evaluation import Scores, evaluate
@@ -24,6 +25,7 @@ __all__ = [
     "Scores",
     "Splits",
     "build_model",
+    "compress_classifier",
     "evaluate",
     "load_classifier",
     "load_dataset",
@@ -39,6 +41,7 @@ _MODULES = (
     "classifier",
     "prediction",
     "training.train",
+    "compressing",
 )
 
 
