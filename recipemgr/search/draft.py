@@ -48,6 +48,11 @@ _AT_ONCE = """\
     end_epoch: 1
     update_frequency: 1
 """
+_NOTHING = """\
+modifiers:
+  # The model stays as it is.
+  - !EpochRangeModifier {start_epoch: 0, end_epoch: 1}
+"""
 _WHY = {
     UNSTRUCTURED: "Single weights. A layer that the outputs depend on less loses more.",
     BLOCK4: "Blocks of four inputs, which integer kernels skip at less cost.",
@@ -136,7 +141,7 @@ def one_shot_draft(
         f"{_comment(heading)}# It needs no training:\n#   {usage}\n",
         _pruners(pruners),
         quantization * allocation.quantized,
-        "modifiers: []\n" * (not pruners and not allocation.quantized),
+        _NOTHING * (not pruners and not allocation.quantized),
         "" if allocation.shrinks else _sizes(targets, allocation.cuts),
     )
 

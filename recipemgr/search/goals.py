@@ -12,7 +12,7 @@ from recipemgr.search.allocation import Allocation
 from recipemgr.search.routes import Route
 from recipemgr.search.workshop import Workshop
 
-_HARMLESS = 0.02  # pruning is not tried if a base that does less harm is fast enough
+_HARMLESS = 0.05  # pruning is not tried if a base that does less harm is fast enough
 _MARGIN = 0.015  # a goal is aimed beyond by so much, as timings vary
 _BUILDS = 4  # for a speed-up
 _RUNGS = 31  # for an accuracy budget, so that bisection takes five builds

@@ -141,9 +141,9 @@ class Workshop:
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
-        inputs = FlatModel(self.model, self.example, None).example
+        path, inputs = self._file(DENSE), FlatModel(self.model, self.example, None).example
         arrays = {name: tensor.numpy(force=True) for name, tensor in inputs.items()}
-        return Stopwatch(self._file(DENSE), arrays, self.runtime, self.threads)
+        return Stopwatch(path, arrays, self.runtime, self.threads)
 
     def measured_time(self, allocation: Allocation) -> float:
         """Of the exported file, timed now."""
@@ -192,6 +192,7 @@ class Workshop:
     @cached_property
     def bases(self) -> list[Route]:
         """Float, INT8, and INT8 but for the layers that it slows or harms."""
+        self._file(DENSE)  # a model that cannot be exported at all must not be blamed on INT8
         found = [self.unchanged]
         try:
             found.append(self._measured(INT8))

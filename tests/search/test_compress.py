@@ -51,7 +51,7 @@ def test_a_speedup_is_met_and_a_second_goal_reuses_the_measurements(wide, capsys
     assert_same(reproduced(result, model, batches)(batches[0]), result.model(batches[0]))
     assert review(result.recipe).warnings == []
 
-    assert (result.candidates[0].name, result.candidates[0].score) == ("dense float", 100)
+    assert ("dense float", 1, 100) in [(c.name, c.speedup, c.score) for c in result.candidates]
     assert str(result).count("chosen") == result._repr_html_().count("chosen") == 1
     assert len(result.plot(tmp_path / "plot.svg").axes[0].collections) == len(result.candidates)
 
@@ -75,16 +75,16 @@ def test_a_budget_in_onnx_runtime_is_spent_on_channels(wide):
     assert_same(reproduced(result, model, batches)(x), result.model(x))
 
 
-def test_a_budget_that_nothing_meets_names_the_nearest(wide):
-    model, batches = wide
-    x = torch.randn(64, 8)
-    options = {"runtime": "onnxruntime", "quiet": True}
+def test_a_budget_that_nothing_meets_leaves_the_model_and_names_the_nearest():
+    model, batches = nn.Sequential(nn.Linear(512, 512)), torch.randn(4, 64, 512).split(1)
 
     def evaluate(candidate):
-        return -float((candidate(x) - model(x)).detach().norm())
+        return -float((candidate(batches[0]) - model(batches[0])).detach().norm())
 
-    with pytest.warns(UserWarning, match=r"as it was\. The nearest is .* times as fast and loses"):
-        result = compress(model, batches, None, evaluate, max_drop=0, **options)
+    with pytest.warns(UserWarning, match="the model as it was") as caught:
+        result = compress(model, batches, None, evaluate, max_drop=0, runtime="onnxruntime")
+    has_faster = result.candidates[-1].speedup > 1.02
+    assert any("The nearest is dense INT8" in str(w.message) for w in caught) == has_faster
     assert_same(result.model.state_dict(), model.state_dict())
     assert_same(reproduced(result, model, batches).state_dict(), model.state_dict())
 

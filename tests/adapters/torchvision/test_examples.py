@@ -47,6 +47,15 @@ def test_your_own_loop(tmp_path):
 
 
 @needs_fashion_mnist
+def test_meet_a_goal(tmp_path):
+    small = {"MODEL": {"arch_key": "small_cnn", "workers": 0}, "GOAL": {"speedup": 1.1}}
+    text, plots = executed("meet_a_goal.ipynb", tmp_path, **small, IMAGES=200, EPOCHS=1)
+    assert float(re.search(r"([\d.]+) times as fast as dense float, top-1", text)[1]) >= 1.1
+    assert len(re.findall(r"\.png: [A-Z][\w -]+ \d+%", text)) >= 5
+    assert plots == 1
+
+
+@needs_fashion_mnist
 def test_sparse_transfer(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:
