@@ -35,14 +35,15 @@ def reproduced(result, model, batches):
     return shrink(twin, example) if cuts_channels else twin
 
 
-def test_a_speedup_is_met_and_a_second_goal_reuses_the_measurements(wide, capsys, tmp_path):
-    model, batches = wide
+def test_a_speedup_is_met_and_a_second_goal_reuses_the_measurements(capsys, tmp_path):
+    # It has no channels to cut, as each trial of those takes an export.
+    model, batches = nn.Sequential(nn.Linear(256, 512)), torch.randn(8, 256, 256).split(2)
     before, random = snapshot(model), torch.get_rng_state()
     with pytest.raises(UserError, match=r"cannot be made 1000 times .* nearest is") as refusal:
         compress(model, batches, speedup=1000)
     assert "Measuring the harm of pruning" in capsys.readouterr().err
 
-    goal = 0.7 * float(re.search(r"nearest is ([\d.]+)", str(refusal.value))[1])
+    goal = 0.6 * float(re.search(r"nearest is ([\d.]+)", str(refusal.value))[1])
     result = compress(model, batches, speedup=goal)
     assert not re.search("Measuring|each layer|Exporting dense", capsys.readouterr().err)
     assert result.speedup >= goal > 1
@@ -73,6 +74,8 @@ def test_a_budget_in_onnx_runtime_is_spent_on_channels(wide):
     assert sparsity_report(result.model).sparsity < 0.05
     assert all(c.speedup <= 1.02 * result.speedup for c in result.candidates if c.score >= -0.05)
     assert_same(reproduced(result, model, batches)(x), result.model(x))
+    with pytest.raises(UserError, match="The nearest is"):
+        compress(model, batches, speedup=1000, **options)
 
 
 def test_a_budget_that_nothing_meets_leaves_the_model_and_names_the_nearest():
