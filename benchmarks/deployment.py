@@ -30,8 +30,8 @@ CPU = torch.device("cpu")
 FLOAT_KERNELS = ("Conv", "FusedConv", "NhwcFusedConv", "Add")
 
 
-def speed(model: nn.Module, images: Tensor, folder: Path) -> None:
-    """Without VNNI the default export avoids an overflow, which the peer's file does not."""
+def speed(model: nn.Module, images: Tensor, folder: Path) -> Path:
+    """Returns the default export. Without VNNI that avoids an overflow, and the peer does not."""
     image, int8 = images[:1], quantized(model, [images])
     files = {name: folder / f"{name}.onnx" for name in ("float", "peer", "ours", "unguarded")}
     export_onnx(model, image, files["float"])
@@ -52,11 +52,11 @@ def speed(model: nn.Module, images: Tensor, folder: Path) -> None:
             cost = ratio(seconds[name], seconds["peer"])
             what = f"Latency of INT8 ResNet-50 with {export}, against `onnxruntime.quantization`"
             report(what, cost, "at most 1.05", cost.median <= 1.05)
+    return files["ours"]
 
 
-def fusion(name: str, model: nn.Module, images: Tensor, folder: Path) -> None:
-    path, optimized = folder / "int8.onnx", folder / "optimized.onnx"
-    export_onnx(quantized(model, [images]), images[:1], path)
+def fusion(name: str, path: Path) -> None:
+    optimized = path.with_name("optimized.onnx")
     options = onnxruntime().SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(optimized), 3
     onnxruntime().InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -98,9 +98,9 @@ def main() -> None:
     images, resnet = torch.randn(4, 3, 224, 224), as_if_trained(resnet50())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        speed(resnet, images, folder)
-        fusion("ResNet-50", resnet, images, folder)
-        fusion("MobileNetV2", as_if_trained(mobilenet_v2()), images, folder)
+        fusion("ResNet-50", speed(resnet, images, folder))
+        mobile = quantized(as_if_trained(mobilenet_v2()), [images])
+        fusion("MobileNetV2", export_onnx(mobile, images[:1], folder / "mobile.onnx").path)
         sizes(resnet, images, folder)
         flags = {"dataset": "fashion-mnist", "arch_key": "small_cnn", "batch_size": 128}
         flags |= {"device": str(device), "output_dir": folder, "quiet": True}
