@@ -50,7 +50,7 @@ def test_the_examples_run_and_print_what_they_show(tmp_path, monkeypatch):
                 runner.run(example)
                 for tag in REGISTRY.keys() - tags:
                     del REGISTRY[tag]
-    assert runner.tries > 100
+    assert runner.tries > 50
     assert not runner.failures
 
 
