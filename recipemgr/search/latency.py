@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +19,10 @@ if TYPE_CHECKING:
 Run = Callable[[], object]
 Runtime = Literal["engine", "onnxruntime"]
 RUNTIME_NAMES = {"engine": "recipemgr's engine", "onnxruntime": "ONNX Runtime"}
-_CALLS, _LEAST_SECONDS = 60, 0.5  # of a comparison: so many times the dense model's time
+# A comparison lasts for so many of the dense model's calls, and within so many seconds.
+_LEAST_CALLS, _MOST_CALLS = 60, 1000
+_LEAST_SECONDS, _MOST_SECONDS = 0.5, 12
+_PRECISE = 0.02  # the standard error at which it may end early, as a share of the speed-up
 
 
 class Stopwatch:
@@ -39,11 +44,16 @@ class Stopwatch:
         self._dense.run(None, self.feeds)
 
     def speedups(self, *runs: Run) -> list[float]:
+        """A busy machine is timed for longer: one unlucky figure makes a search prune too much."""
         for run in runs:
             run()  # the engine's first call makes its plan
-        seconds = max(_LEAST_SECONDS, _CALLS * self.dense_seconds)
-        dense, *others = in_turns([self._run_dense, *runs], seconds, self._clock)
-        return [dense / other for other in others]
+        least = max(_LEAST_SECONDS, _LEAST_CALLS * self.dense_seconds)
+        most = min(_MOST_SECONDS, _MOST_CALLS * self.dense_seconds)
+        start, rounds = self._clock(), list[list[float]]()
+        while (spent := self._clock() - start) < least or (spent < most and not is_precise(rounds)):
+            dense, *others = in_turns([self._run_dense, *runs], 0, self._clock)
+            rounds.append([dense / other for other in others])
+        return [statistics.geometric_mean(own) for own in zip(*rounds, strict=True)]
 
     def run_of(self, path: Path) -> Run:
         if self.runtime == "engine":
@@ -57,6 +67,14 @@ class Stopwatch:
     def share(self, run: Run) -> float:
         """Its time over the dense model's."""
         return 1 / self.speedups(run)[0]
+
+
+def is_precise(rounds: Sequence[Sequence[float]]) -> bool:
+    """Whether the rounds agree well enough on the speed-up of each file."""
+    return len(rounds) > 2 and all(
+        statistics.stdev(own) / math.sqrt(len(own)) <= _PRECISE * statistics.fmean(own)
+        for own in zip(*rounds, strict=True)
+    )
 
 
 class LayerTimer:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipemgr.search.allocation import UNSTRUCTURED, Allocation, Cut, Option, least_harmful
-from recipemgr.search.latency import match_layers
+from recipemgr.search.latency import is_precise, match_layers
 from recipemgr.search.routes import Route, fast_widths, timed_cuts, zero_options
 
 OPTIONS = st.lists(
@@ -67,3 +67,12 @@ def test_weights_find_their_nodes():
     weights = {"qkv": (24, 8), "out": (8, 8), "folded away": (5, 5), "head": (2, 8)}
     nodes = [(8, 8)] * 4 + [(2, 8)]
     assert match_layers(weights, nodes) == {"qkv": [0, 1, 2], "out": [3], "head": [4]}
+
+
+def test_timing_goes_on_until_its_rounds_agree():
+    steady, unsteady = [[3.0], [3.02], [2.98]], [[2.4], [3.2], [2.7]]
+    assert is_precise(steady)
+    assert not is_precise(steady[:2])
+    assert not is_precise(unsteady)
+    assert is_precise(20 * unsteady)
+    assert not is_precise([one + other for one, other in zip(steady, unsteady, strict=True)])
