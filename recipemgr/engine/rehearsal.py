@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from recipemgr.engine.selfcheck import passes
 
 # By a layer's number: its share of zeros, and how many neighbouring inputs are zeroed together.
 Zeros = Mapping[int, tuple[float, int]]
-_ROUNDS = 9
+_LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 9, 40, 12
 
 
 class Rehearsal:
@@ -50,8 +51,13 @@ class Rehearsal:
     def layer_seconds(self, variants: Sequence[Zeros]) -> list[list[float]]:
         """For each variant, each layer's time in the engine. It is 0 where it cannot run there."""
         engines = [self.engine(zeros, everything=True) for zeros in variants]
-        rounds = [[self._layer_seconds(engine) for engine in engines] for _ in range(_ROUNDS)]
-        seconds: list[list[float]] = np.quantile(rounds, 0.25, axis=0).tolist()
+        rounds, end = list[list[list[float]]](), time.perf_counter() + _ENOUGH_SECONDS
+        while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _LEAST_ROUNDS):
+            rounds.append([self._layer_seconds(engine) for engine in engines])
+        # A shared core flips between two speeds, and a quantile would flip with it. So this is a
+        # mean, without the slowest rounds, in which the process may have had to wait.
+        usual = np.sort(rounds, axis=0)[: len(rounds) * 4 // 5]
+        seconds: list[list[float]] = usual.mean(axis=0).tolist()
         return seconds
 
     def _layer_seconds(self, engine: Dispatcher) -> list[float]:

@@ -38,7 +38,7 @@ class Stopwatch:
 
     @cached_property
     def dense_seconds(self) -> float:
-        return in_turns([self._run_dense], 0, self._clock)[0]
+        return in_turns([self._run_dense], _LEAST_SECONDS, self._clock)[0]
 
     def _run_dense(self) -> None:
         self._dense.run(None, self.feeds)

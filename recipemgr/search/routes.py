@@ -31,6 +31,9 @@ _SPARSITIES = [round(1 - density, 3) for density in np.geomspace(0.5, 0.03, 40).
 _LEAST_GAIN = 0.05  # of a layer's time; less may be noise
 _CLOSE = 0.03  # a time that beats its goal by no more than this needs no refining
 _TIMINGS = 6
+# Lost channels are lost features, where zeros add noise. At the same harm to its outputs, a
+# pretrained ResNet loses about so many times the accuracy by channels.
+_CHANNEL_WEIGHT = 2
 _STAYS = Option(None, 0.0, 0.0)
 
 
@@ -167,5 +170,6 @@ def channel_options(
         width, time = channels[name].width, sum(times.get(w, 0) for w in channels[name].weights)
         if time and (sparsities := [round(1 - kept / width, 6) for kept in fast_widths(width)]):
             costs = [-time * sparsity for sparsity in sparsities]
-            options[name] = [_STAYS, *_options(CHANNEL, sparsities, costs, harms[name])]
+            weighted = {CHANNEL: [_CHANNEL_WEIGHT * harm for harm in harms[name][CHANNEL]]}
+            options[name] = [_STAYS, *_options(CHANNEL, sparsities, costs, weighted)]
     return options
