@@ -67,6 +67,6 @@ def test_sparse_transfer(tmp_path):
         "sparse_transfer.ipynb", tmp_path, **small, PRUNING_EPOCHS=1, TRANSFER_EPOCHS=1
     )
     assert "zeros revived: 0\n" in text
-    assert "sparsity 80.0%, quantized" in text
-    assert re.search(r"sparsity \(%\) +0\.00 +0\.00 +80\.0", text)
+    assert "sparsity 90.0%, quantized" in text
+    assert re.search(r"sparsity \(%\) +0\.00 +0\.00 +90\.0", text)
     assert plots == 3
