@@ -42,7 +42,8 @@ class Grid(NamedTuple):
     def steps(self, values: Tensor) -> Tensor:
         """The signed distance from zero of the nearest point, in units of ``scale``."""
         scale, zero, least, most, *_ = self.spread(values)
-        return (values / scale).round_().clamp_(least - zero, most - zero)
+        # On a CPU, one clamp between two tensors is five times slower than these two.
+        return (values / scale).round_().clamp_min_(least - zero).clamp_max_(most - zero)
 
 
 def grid_between(low: Tensor, high: Tensor, form: Format) -> Grid:
@@ -151,8 +152,9 @@ def round_activation(values: Tensor, grid: Grid) -> Tensor:
     if not _needs_gradient(values):
         return round_weight(values, grid)
     steps = (values.detach().float() / grid.scale).round_()
-    clamped = steps.clamp(grid.least - grid.zero, grid.most - grid.zero)
-    inside = (clamped == steps).view(torch.uint8)
+    clamped = steps.clamp_min(grid.least - grid.zero).clamp_max_(grid.most - grid.zero)
+    # On a CPU, `==` and a product with bool or uint8 take twice as long as these.
+    inside = steps.sub_(clamped).bool().logical_not_().view(torch.int8)
     rounded: Tensor = _StraightThrough.apply(
         values, clamped.mul_(grid.scale).to(values.dtype), inside
     )
