@@ -31,7 +31,8 @@ from recipemgr.quantization.install import quantizers
 from recipemgr.quantization.rounding import Rounding
 from recipemgr.utils.text import few
 
-DEFAULT_METHOD: Method = "minmax"  # it moved pretrained ResNets the least: see docs/figures.md
+# It clips nothing that it saw, and costs pretrained ResNets no accuracy: see docs/figures.md.
+DEFAULT_METHOD: Method = "minmax"
 
 
 class _Gathering(Rounding):
