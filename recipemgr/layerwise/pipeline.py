@@ -18,8 +18,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor
 
 from recipemgr.errors import UserError
@@ -71,6 +69,10 @@ def walk(
         visit(layer, Statistics.without_data(layer.read(calibration.device), layer.groups))
     if not (layers := [layer for layer in layers if layer not in blind]):
         return []
+    # Only here, as they would slow the import of the manager by a tenth.
+    from rich.console import Console
+    from rich.progress import Progress
+
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter
     with calibration.inference(), Progress(console=console, disable=not shown) as progress:
