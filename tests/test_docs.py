@@ -36,6 +36,7 @@ def registry_restored():
 
 
 @each_page
+@pytest.mark.filterwarnings("error::UserWarning:page")  # an example gives no cause for one
 def test_snippets_run_and_recipes_load(page, tmp_path, monkeypatch, registry_restored):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
