@@ -59,6 +59,8 @@ class Entry:
         """As it is called, so without `self`. None for a property, and for a tag's many fields."""
         if self.is_tag or not callable(self.value):
             return None
+        if hasattr(self.value, "model_rebuild"):
+            self.value.model_rebuild()  # pydantic lists the fields only once it has built the class
         signature = inspect.signature(self.value)
         parameters = [p for p in signature.parameters.values() if p.name != "self"]
         return signature.replace(parameters=parameters)
