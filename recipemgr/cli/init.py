@@ -95,9 +95,16 @@ def init(
         require("torchvision", "vision")
         from recipemgr.adapters.torchvision.subject import Source, for_training
 
-        weights = (architecture(arch_key, model), pretrained, checkpoint_path)
-        data = (dataset, dataset_path, num_samples or NUM_SAMPLES, {"val_crop_size": val_crop_size})
-        classifier, batches, _ = for_training(Source(*weights, *data), num_classes)
+        source = Source(
+            architecture(arch_key, model),
+            pretrained,
+            checkpoint_path,
+            dataset,
+            dataset_path,
+            num_samples or NUM_SAMPLES,
+            {"val_crop_size": val_crop_size},
+        )
+        classifier, batches, _ = for_training(source, num_classes)
         network = classifier.model
     elif (named := build_named_model(arch_key, model, num_classes)) is not None:
         network = named
@@ -110,8 +117,12 @@ def init(
         goal = sparsity or _USUAL_SPARSITY
         found = _for_sparsity(network, goal, measured_on, Progress(quiet), options)
     else:
-        place = {"runtime": (runtime or Runtime.ENGINE).value, "threads": threads}
-        place |= {"cache": cache_folder(cache_dir), "progress": Progress(quiet)}
+        place = {
+            "runtime": (runtime or Runtime.ENGINE).value,
+            "threads": threads,
+            "cache": cache_folder(cache_dir),
+            "progress": Progress(quiet),
+        }
         found = _for_speedup(network, speedup, batches, place, options)
 
     if output:

@@ -107,7 +107,7 @@ class Quantizer:
         """For ``to`` and ``half``: its buffers follow the device, but stay float32."""
         buffers = self.module._buffers
         before = {key: self.buffer(key) for key in buffers if key.startswith(PREFIX)}
-        type(self.module)._apply(self.module, *args, **kwargs)  # type: ignore[no-untyped-call]
+        type(self.module)._apply(self.module, *args, **kwargs)
         for key, exact in before.items():
             if (moved := self.buffer(key)).dtype != exact.dtype:
                 buffers[key] = exact.to(moved.device)

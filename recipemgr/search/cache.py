@@ -62,7 +62,8 @@ def digest(value: Any) -> str:
     hasher = hashlib.sha256()
     for place, leaf in leaves_in(value):
         if isinstance(leaf, Tensor):
-            hasher.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+            contents = leaf.detach().cpu().flatten().contiguous().view(torch.uint8)
+            hasher.update(contents.numpy().data)
             leaf = (leaf.dtype, leaf.shape)
         hasher.update(repr((place, leaf)).encode())
     return hasher.hexdigest()[:32]

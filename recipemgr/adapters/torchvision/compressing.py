@@ -88,11 +88,9 @@ def compress_classifier(
         problem = f"must be a whole number from 2 to {MOST_SAMPLES}, not {num_samples!r}"
         raise UserError(problem, setting="num_samples")
     folder = Path(output_dir).expanduser()
-    weights, data = (p and Path(p).expanduser() for p in (checkpoint_path, dataset_path))
+    weights, data = (Path(p).expanduser() if p else None for p in (checkpoint_path, dataset_path))
     sizes = {"val_crop_size": val_crop_size, "val_resize_size": val_resize_size}
-    source = subject.Source(
-        arch_key, pretrained, weights or None, dataset, data or None, num_samples, sizes
-    )
+    source = subject.Source(arch_key, pretrained, weights, dataset, data, num_samples, sizes)
     _check_free(folder, overwrite, source.checkpoint_path)
     if arch_key is not None and not source.may_be_trained:
         raise UserError("compressing needs trained weights: give `pretrained` or `checkpoint_path`")

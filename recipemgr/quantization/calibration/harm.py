@@ -97,7 +97,7 @@ def _loss(exact: Tensor, rounded: Tensor, channel_axis: int) -> float:
 
 def _sample(output: Tensor) -> Tensor:
     """Enough rows to judge by: a language model's logits may fill the memory."""
-    rows = torch.atleast_2d(output).flatten(0, -2)
+    rows: Tensor = torch.atleast_2d(output).flatten(0, -2)
     rows = rows[:: 1 + rows.numel() // _MOST_VALUES].float().nan_to_num(torch.nan, 0, 0)
     # An offset that all logits share changes no prediction, and would hide the error.
     return rows - rows.mean(1, keepdim=True) if output.dim() <= 3 and rows.shape[1] > 1 else rows

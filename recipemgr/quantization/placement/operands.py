@@ -96,7 +96,7 @@ def _takes_whole_list(node: fx.Node) -> bool:
 
 def _tensors(graph: fx.Graph) -> set[fx.Node]:
     """The nodes that are not numbers, such as sizes, or arithmetic on numbers."""
-    found = set()
+    found: set[fx.Node] = set()
     for node in graph.nodes:
         if node.op == "placeholder":
             is_number = node.meta["outline"] == NUMBER
