@@ -71,7 +71,7 @@ def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
     for name in removed:
         if not isinstance(layers[name], RemovedLayer):
             parent, _, child = name.rpartition(".")
-            layers[parent].add_module(child, RemovedLayer().train(layers[name].training))
+            layers[parent].add_module(child, RemovedLayer(layers[name]))
     save_without_gaps(model)
 
 

@@ -224,7 +224,7 @@ class _StudentCopy:
         for (name, layer), out in zip(self._copies.items(), removed, strict=True):
             parent, _, child = name.rpartition(".")
             if name:
-                self._copies[parent]._modules[child] = RemovedLayer() if out else layer
+                self._copies[parent]._modules[child] = RemovedLayer(layer) if out else layer
             layer.eval().requires_grad_(False)
         self._removed = list(removed)
         self._teacher, self._moves = self._copies[""], ModelMoves(self._student)

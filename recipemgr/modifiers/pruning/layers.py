@@ -153,7 +153,7 @@ class _LayerRemoval(Action[LayerPruningModifier]):
         if self._is_out(name):
             return
         siblings, child = self._place(name)
-        siblings[child] = RemovedLayer().train(siblings[child].training)
+        siblings[child] = RemovedLayer(siblings[child])
         self._moves = ModelMoves(self.context.model)
         # model.zero_grad() no longer reaches these, but the optimizer still does.
         for param in set(self._layers[name].parameters()) - set(self.context.model.parameters()):

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from transformers import AutoConfig, AutoModel
 
 from recipemgr import RecipeError, ScheduledModifierManager
 from recipemgr.modifiers import GlobalMagnitudePruningModifier, LayerPruningModifier
@@ -160,3 +161,20 @@ def test_a_layer_comes_back_in_the_type_that_the_model_has_taken_since():
     run.optimizer.load_state_dict(run.optimizer.state_dict())  # converts the moments
     weight = run.until(9).model.mix.weight
     assert weight.dtype == run.optimizer.state[weight]["momentum_buffer"].dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    "kind", ["bert", "mpnet", "deberta-v2", "bloom", "falcon", "gpt_bigcode", "llama"]
+)
+def test_a_transformers_block_goes_whether_it_returns_a_tensor_or_a_tuple(kind):
+    fields = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    fields |= {"vocab_size": 20, "use_cache": False}
+    whole, shallow = (
+        AutoModel.from_config(AutoConfig.for_model(kind, num_hidden_layers=depth, **fields)).eval()
+        for depth in (2, 1)
+    )
+    blocks = next(name for name, m in whole.named_modules() if isinstance(m, nn.ModuleList))
+    ScheduledModifierManager([LayerPruningModifier(layers=[f"{blocks}.1"])]).apply(whole)
+    shallow.load_state_dict(whole.state_dict())
+    tokens = torch.randint(2, 20, (3, 5))
+    assert torch.equal(whole(tokens).last_hidden_state, shallow(tokens).last_hidden_state)
