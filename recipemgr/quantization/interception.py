@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -36,7 +36,7 @@ class Interception(TorchFunctionMode):
         if self._depth == 0:
             for path, known in self._children:
                 # Where a model shares a module, torch.export calls proxies of its children.
-                if known is child or (is_exporting() and vars(known) is vars(child)):
+                if known is child or (not is_dynamo_compiling() and vars(known) is vars(child)):
                     self._position.child = path
                     break
 
