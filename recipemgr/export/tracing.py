@@ -158,6 +158,7 @@ def _quiet() -> Iterator[None]:
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
         undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
         sink = undo.enter_context(tempfile.TemporaryFile())
         for descriptor in (1, 2):  # the older one prints from C++
