@@ -154,7 +154,9 @@ def round_activation(values: Tensor, grid: Grid) -> Tensor:
     steps = (values.detach().float() / grid.scale).round_()
     clamped = steps.clamp_min(grid.least - grid.zero).clamp_max_(grid.most - grid.zero)
     # On a CPU, `==` and a product with bool or uint8 take twice as long as these.
-    inside = steps.sub_(clamped).bool().logical_not_().view(torch.int8)
+    inside = steps.sub_(clamped).bool().logical_not_()
+    if not torch.compiler.is_compiling():  # inductor cannot view a bool in torch 2.9
+        inside = inside.view(torch.int8)
     rounded: Tensor = _StraightThrough.apply(
         values, clamped.mul_(grid.scale).to(values.dtype), inside
     )
