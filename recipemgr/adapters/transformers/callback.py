@@ -166,9 +166,10 @@ class RecipeCallback(TrainerCallback):
             run.finalize()
         if self._was_quantized and not is_quantized(run.context.model):
             warn(f"{went_back}, before quantization began, so the model is in float")
-        last = next((e["sparsity"] for e in reversed(state.log_history) if "sparsity" in e), 0.0)
-        if (sparsity := self._bridge.sparsity()) < last - 5e-4:
-            warn(f"{went_back}, with {sparsity:.1%} sparsity where the run reached {last:.1%}")
+        # Not the last entry, which Transformers 4 logs after it has gone back.
+        most = max((entry.get("sparsity", 0.0) for entry in state.log_history), default=0.0)
+        if (sparsity := self._bridge.sparsity()) < most - 5e-4:
+            warn(f"{went_back}, with {sparsity:.1%} sparsity where the run reached {most:.1%}")
 
 
 def _calling_trainer() -> Trainer | None:
