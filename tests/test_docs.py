@@ -38,6 +38,8 @@ def registry_restored():
 @each_page
 @pytest.mark.filterwarnings("error::UserWarning:page")  # an example gives no cause for one
 def test_snippets_run_and_recipes_load(page, tmp_path, monkeypatch, registry_restored):
+    if page.name == "text-models.md":
+        pytest.importorskip("compressed_tensors")  # it needs a newer torch than the oldest
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.chdir(tmp_path)

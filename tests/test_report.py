@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, MixtralConfig, MixtralForCausalLM
 
@@ -93,6 +94,7 @@ def test_fused_experts_and_their_router_are_in_the_total():
     assert sparsity_report(model).total == sum(p.numel() for p in model.parameters() if p.dim() > 1)
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="each expert is a module of its own")
 @pytest.mark.parametrize("kernel", ["eager", "batched_mm", "grouped_mm"])
 def test_only_the_chosen_experts_multiply(kernel):
     found = counts(mixtral(experts_implementation=kernel), torch.randint(10, (1, 5)))

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import pkgutil
+import re
 import warnings
 
 import numpy as np
@@ -27,6 +28,7 @@ def cases_of(operator):
             if module.name.replace("_", "") in (
                 operator.lower(),
                 operator.lower().replace("ization", ""),
+                operator.lower().replace("alization", ""),
             ):
                 importlib.import_module(f"{cases.__name__}.{module.name}")
     return [
@@ -51,6 +53,8 @@ def test_the_cases_that_the_engine_takes_hold(operator):
     for case in cases_of(operator):
         if not all(isinstance(array, np.ndarray | np.generic) for array in case.data_sets[0][0]):
             continue
+        if re.match(r"test_qlinearmatmul_.D_int8", case.name) and onnx.__version__ < "1.22":
+            continue  # its expected values wrap around, where the standard says that they saturate
         model, feeds = with_constants(case)
         with contextlib.suppress(Unsupported):
             plan = plan_of(model, feeds)

@@ -75,7 +75,10 @@ def test_tokens_and_their_mask_are_resized_together(path):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x * 2 if len(x) > 100 else x,
+        pytest.param(
+            lambda x: x * 2 if len(x) > 100 else x,
+            marks=pytest.mark.skipif(torch.__version__ < "2.10", reason="its trace keeps no bound"),
+        ),
         lambda x: torch.stack(list(x)),
         lambda x: x.view(6),
     ],

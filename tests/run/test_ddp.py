@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from functools import partial
+from importlib import metadata
 
 import pytest
 import torch
@@ -144,8 +145,9 @@ def in_transformers(folder):
     model = train(**hf.saving(10))
     assert_on_target(model)
     assert_ranks_agree(model)
-    resumed = train(resume=folder / "checkpoint-10")
-    assert_same(dict(resumed.named_parameters()), dict(model.named_parameters()))
+    if metadata.version("transformers") >= "5":  # before, no Trainer resumes on several CPU ranks
+        resumed = train(resume=folder / "checkpoint-10")
+        assert_same(dict(resumed.named_parameters()), dict(model.named_parameters()))
 
 
 def distilling_in_transformers(folder):

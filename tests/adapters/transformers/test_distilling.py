@@ -40,7 +40,10 @@ def test_a_step_is_that_of_a_plain_loop_at_any_accumulation(
 
 def assert_step_of_a_plain_loop(build, size, accumulation, folder, **options):
     data, expected, model = texts(classes=build is bert), build(), build()
-    loss = distilled(expected, build(1), hf.default_data_collator(data))
+    batch = hf.default_data_collator(data)
+    if build is llama and hf.__version__ < "5":  # its Trainer counts each text's first label too
+        batch["num_items_in_batch"] = (batch["labels"] != -100).sum()
+    loss = distilled(expected, build(1), batch)
     loss.backward()
     torch.optim.SGD(expected.parameters(), 0.1).step()
 

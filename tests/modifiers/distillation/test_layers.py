@@ -94,6 +94,8 @@ def test_a_loop_may_zero_the_models_gradients_instead_of_the_optimizers():
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.AdamW])
 def test_projections_join_the_optimizer_for_the_run_only(kind):
+    if kind is torch.optim.Adagrad and torch.__version__ < "2.10":
+        pytest.skip("this Adagrad takes no parameters after it is built")
     model, teacher = net(), net(6, seed=1)
     optimizer = kind(model.named_parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
