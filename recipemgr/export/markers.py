@@ -14,6 +14,7 @@ from recipemgr.model.layers import output_axis
 from recipemgr.quantization import rounding
 from recipemgr.quantization.coverage import Use
 from recipemgr.quantization.forward import Quantizer
+from recipemgr.quantization.grid import is_tracing
 from recipemgr.quantization.install import quantizers
 
 DOMAIN = "recipemgr"
@@ -117,16 +118,16 @@ class _Marker(rounding.Rounding):
             marks.weights.append(_weight(f"{name}.{path}".lstrip("."), use, has_rounded_input))
 
     def weight(self, quantizer: Quantizer, path: str, weight: Tensor) -> Tensor:
-        if rounding.is_tracing():
+        if is_tracing():
             return _mark(WEIGHT, weight, self._weights[path])
         return super().weight(quantizer, path, weight)
 
     def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
         if (index := self._sites.get(name)) is None:
-            if not rounding.is_tracing():
+            if not is_tracing():
                 self._marks.uncalibrated[f"{name} of {self._name or 'the model'}"] = None
             return values
-        if rounding.is_tracing():
+        if is_tracing():
             return _mark(ACTIVATION, values, index)
         rounded = super().activation(quantizer, name, values)
         if not rounded.numel():

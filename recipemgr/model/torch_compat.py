@@ -31,6 +31,9 @@ pytree = _pytree
 # Sees each operator that runs, below autograd and inside scripted code too.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
+# Within it, no function mode and no tensor subclass sees torch's functions.
+DisableTorchFunction = torch._C.DisableTorchFunction
+
 Conv = nn.modules.conv._ConvNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase  # batch norms and instance norms

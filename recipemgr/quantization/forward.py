@@ -21,17 +21,19 @@ from torch.compiler import is_dynamo_compiling
 from recipemgr.errors import UserError
 from recipemgr.model.layers import BatchNorm, output_axis
 from recipemgr.model.torch_compat import checkpoint_scope, in_backward_pass, uncompiled
-from recipemgr.quantization import grid, layers
+from recipemgr.quantization import grid, layers, scalar_ranges
+from recipemgr.quantization.grid import is_tracing
 from recipemgr.quantization.interception import (
     AttentionInterception,
     Interception,
     Quantize,
+    bypassed,
     watch_children,
 )
 from recipemgr.quantization.placement.operands import functions_for_call
 from recipemgr.quantization.plan import OUT_PROJ, PREFIX, Plan, pin_keys, range_key, site_name
 from recipemgr.quantization.policy import Format, Policy
-from recipemgr.quantization.rounding import Activation, Rounding, is_tracing
+from recipemgr.quantization.rounding import Activation, Rounding
 
 ATTRIBUTE = "_quantizer"
 
@@ -182,11 +184,13 @@ class Quantizer:
         # Gradient checkpointing runs a forward again during the backward pass.
         if not is_dynamo_compiling() and (self.ranges_fixed or in_backward_pass()):
             return
-        batch = grid.range_of_batch(values, site.axis)
-        if training:
-            self.move_range(name, batch)
+        if training and scalar_ranges.suits(observed := self.range_of(name), site.axis, values):
+            if not self.buffer(self.setup.key).tolist()[1]:
+                scalar_ranges.move_range_(observed, values, site.format)
+        elif training:
+            self.move_range(name, grid.range_of_batch(values, site.axis))
         elif self.seen_in_eval is not None:
-            self.seen_in_eval[name] = batch
+            self.seen_in_eval[name] = grid.range_of_batch(values, site.axis)
 
     def move_range(self, name: str, batch: Tensor) -> None:
         form, fixed = self.setup.plan.sites[name].format, self.buffer(self.setup.key)[1]
@@ -227,7 +231,8 @@ class Quantizer:
         changes: dict[str, Any] = dict(self._slow_path)
         for path in setup.plan.weights:
             weight = getattr(*layers.holder_of(self.module, path))
-            changes[path] = self.rounding.weight(self, path, weight)
+            with bypassed(weight):
+                changes[path] = self.rounding.weight(self, path, weight)
         if isinstance(self.module, BatchNorm) and self.statistics_fixed:
             changes["training"] = False
         given = args[0] if args else None
@@ -298,7 +303,8 @@ class Quantizer:
         if not values.is_floating_point() or (not torch.jit.is_tracing() and values.numel() == 0):  # type: ignore[attr-defined,no-untyped-call]
             return values
         if scope == _scope():
-            return self.rounding.activation(self, name, values)
+            with bypassed(values):
+                return self.rounding.activation(self, name, values)
         # A checkpoint that began later will repeat this call where its site cannot be known.
         # Both passes must compute the same, so neither rounds.
         if not self.format_of(name).dynamic:

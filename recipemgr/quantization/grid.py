@@ -5,6 +5,7 @@ A training step reads no value back from the device.
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -132,6 +133,14 @@ class _StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (inside,) = ctx.saved_tensors
         return gradient if inside is None else gradient * inside, None, None
+
+
+# Or torch works it out anew on every call, which adds a twentieth to a step of ResNet-18.
+vars(_StraightThrough.forward)["__signature__"] = inspect.signature(_StraightThrough.forward)
+
+
+def is_tracing() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
 
 def _needs_gradient(values: Tensor) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from recipemgr.model.torch_compat import function_modes
+from recipemgr.model.torch_compat import DisableTorchFunction, function_modes
 from recipemgr.quantization import operations
 from recipemgr.quantization.plan import OUT_PROJ, Functions
 
@@ -125,6 +126,14 @@ def stop_watching(child: nn.Module) -> None:
         for key in [key for key, hook in hooks.items() if hook in (_entering, _leaving)]:
             del hooks[key]
             child._forward_hooks_always_called.pop(key, None)
+
+
+def bypassed(values: Tensor) -> AbstractContextManager[Any]:
+    """Spares the rounding of ``values`` the detour through a parent's idle ``Interception``."""
+    is_plain = not is_dynamo_compiling() and type(values) in (Tensor, nn.Parameter)
+    if is_plain and all(isinstance(mode, Interception) for mode in function_modes()):
+        return DisableTorchFunction()
+    return nullcontext()
 
 
 def _innermost() -> Interception | None:

@@ -25,6 +25,11 @@ def test_disable_dynamo():
     assert both(torch.zeros(())) == (1, 0)
 
 
+def test_disable_torch_function():
+    with torch.device("meta"), torch_compat.DisableTorchFunction():
+        assert torch.zeros(1).is_cpu
+
+
 def test_force_eager():
     compiled = torch.compile(is_compiling, backend="eager")
     with torch_compat.force_eager():
