@@ -47,8 +47,12 @@ class Grid(NamedTuple):
         return (values / scale).round_().clamp_min_(least - zero).clamp_max_(most - zero)
 
 
+def code_range(form: Format) -> tuple[int, int]:
+    return -(2 ** (form.bits - 1)), 2 ** (form.bits - 1) - 1
+
+
 def grid_between(low: Tensor, high: Tensor, form: Format) -> Grid:
-    least, most = -(2 ** (form.bits - 1)), 2 ** (form.bits - 1) - 1
+    least, most = code_range(form)
     low, high = low.clamp(max=0), high.clamp(min=0)
     span = 2 * torch.maximum(-low, high) if form.symmetric else high - low
     scale = (span / (most - least)).clamp(min=EPSILON)
@@ -103,15 +107,14 @@ def _grouped(weight: Tensor, form: Format, size: int, axis: int) -> Grid:
 
 def pinned_grid(scale: Tensor, zero: Tensor, form: Format, axis: int) -> Grid:
     """A grid that was chosen for a weight. Symmetric INT8 does without -128, so signs can flip."""
-    half = 2 ** (form.bits - 1)
-    least = -127 if form.symmetric and form.bits == 8 else -half
-    return Grid(scale.float(), zero.float(), least, half - 1, form.group_size, 1 - axis)
+    least, most = (-127, 127) if form.symmetric and form.bits == 8 else code_range(form)
+    return Grid(scale.float(), zero.float(), least, most, form.group_size, 1 - axis)
 
 
 def _spanning(low: Tensor, high: Tensor, form: Format) -> Grid:
     if not form.symmetric:
         return grid_between(low, high, form)
-    most = 2 ** (form.bits - 1) - 1
+    _, most = code_range(form)
     scale = (torch.maximum(-low, high) / most).clamp(min=EPSILON)
     return Grid(scale, torch.zeros_like(scale), -most, most)
 

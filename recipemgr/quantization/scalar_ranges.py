@@ -12,7 +12,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from recipemgr.quantization.grid import EPSILON, Grid, is_tracing
+from recipemgr.quantization.grid import EPSILON, Grid, code_range, is_tracing
 from recipemgr.quantization.policy import Format
 
 _ZERO = float32(0)
@@ -37,7 +37,7 @@ def activation_grid(weighted: Tensor, form: Format) -> Grid | None:
     """None for a range that has seen no data."""
     if (ends := _ends(weighted)) is None:
         return None
-    least, most = -(2 ** (form.bits - 1)), 2 ** (form.bits - 1) - 1
+    least, most = code_range(form)
     low, high = min(ends[0], _ZERO), max(ends[1], _ZERO)
     span = float32(2) * max(-low, high) if form.symmetric else high - low
     scale = max(span / float32(most - least), float32(EPSILON))
