@@ -11,10 +11,9 @@ class RemovedLayer(nn.Module):
 
     paired = False  # as in the pickles that lack it
 
-    def __init__(self, layer: nn.Module | None = None) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        if layer is not None:
-            self.training, self.paired = layer.training, _returns_attention(layer)
+        self.training, self.paired = layer.training, _returns_attention(layer)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else next(iter(kwargs.values()))
