@@ -26,13 +26,13 @@ from torch import Tensor, nn
 
 from benchmarks import measure, pretrained
 from recipemgr import ScheduledModifierManager, compress, export_onnx
+from recipemgr.compression.candidates import Workshop
+from recipemgr.compression.latency import Run
+from recipemgr.compression.plan import UNSTRUCTURED, Allocation, Cut
+from recipemgr.compression.progress import Progress
+from recipemgr.compression.samples import Samples
 from recipemgr.engine import Engine
 from recipemgr.layerwise.layers import body_of
-from recipemgr.search.allocation import UNSTRUCTURED, Allocation, Cut
-from recipemgr.search.latency import Run
-from recipemgr.search.progress import Progress
-from recipemgr.search.samples import Samples
-from recipemgr.search.workshop import Workshop
 from recipemgr.utils.timing import clock_for, in_turns
 
 TOKENS = 128  # of the sentence that is timed

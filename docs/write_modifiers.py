@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from recipemgr.modifiers.base import REFUSED, REGISTRY
-from recipemgr.preview.schema import spec_schemas
+from recipemgr.recipe.preview.schema import spec_schemas
 
 PAGE = Path(__file__).with_name("modifiers.md")
 

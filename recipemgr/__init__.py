@@ -9,10 +9,10 @@ from recipemgr.errors import RecipeError, UserError
 from recipemgr.utils.version import __version__
 
 if TYPE_CHECKING:
+    from recipemgr.compression.api import compress
     from recipemgr.export.onnx import export_onnx
-    from recipemgr.manager import ScheduledModifierManager
+    from recipemgr.recipe.manager import ScheduledModifierManager
     from recipemgr.report import sparsity_report
-    from recipemgr.search.compress import compress
     from recipemgr.sparseml import ScheduledOptimizer
     from recipemgr.storage.checkpoint import load_checkpoint, save_checkpoint
     from recipemgr.storage.compact import load_compact, save_compact
@@ -36,9 +36,9 @@ __all__ = [
 
 # Imported on first use, so that `recipemgr --help` does not wait for torch.
 _HOMES = {
-    "ScheduledModifierManager": "manager",
+    "ScheduledModifierManager": "recipe.manager",
     "ScheduledOptimizer": "sparseml",
-    "compress": "search.compress",
+    "compress": "compression.api",
     "export_onnx": "export.onnx",
     "load_checkpoint": "storage.checkpoint",
     "load_compact": "storage.compact",

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recipemgr.errors import UserError, warn
-from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.layers import is_prunable
+from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.storage import torch_file
 from recipemgr.storage.checkpoint import contents
 from recipemgr.utils.files import StrPath

@@ -78,8 +78,8 @@ def project(tmp_path_factory):
     copy = tmp_path_factory.mktemp("project")
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
-    for name in ("recipemgr", "recipes"):
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    unwanted = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "recipemgr", copy / "recipemgr", ignore=unwanted)
     run(copy, "git", "init")
     run(copy, "git", "add", ".")
     author = ["-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
@@ -96,7 +96,7 @@ def wheel(project):
 def test_the_wheel_holds_every_module_and_recipe(project, wheel):
     files = [*project.glob("recipemgr/**/*.py"), project / "recipemgr" / "py.typed"]
     wanted = {file.relative_to(project).as_posix() for file in files}
-    wanted |= {f"recipemgr/recipes/{file.name}" for file in project.glob("recipes/*.*")}
+    wanted |= {f"recipemgr/recipes/{file.name}" for file in project.glob("recipemgr/recipes/*.*")}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
 

@@ -11,15 +11,15 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from recipemgr.errors import UserError, warn
-from recipemgr.manager import ScheduledModifierManager, checked_steps_per_epoch
 from recipemgr.model.devices import move_optimizer_state
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
 from recipemgr.quantization.install import is_quantizer_key, load_buffers
+from recipemgr.recipe.manager import ScheduledModifierManager, checked_steps_per_epoch
+from recipemgr.recipe.run.attachment import Run
+from recipemgr.recipe.run.optimizer_hooks import innermost
 from recipemgr.report import sparsity_report
-from recipemgr.run.attachment import Run
-from recipemgr.run.optimizer_hooks import innermost
-from recipemgr.schedule.clock import Window, reached
+from recipemgr.utils.clock import Window, reached
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.version import check_version
 

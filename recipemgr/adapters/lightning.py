@@ -12,13 +12,13 @@ from recipemgr import quantization
 from recipemgr.adapters import averages
 from recipemgr.adapters.bridge import TrainerBridge
 from recipemgr.errors import UserError, require, warn
-from recipemgr.manager import ScheduledModifierManager
-from recipemgr.run.copies import compress_copy
-from recipemgr.schedule.clock import Position
+from recipemgr.recipe.manager import ScheduledModifierManager
+from recipemgr.recipe.run.copies import compress_copy
 from recipemgr.storage.checkpoint import contents
 from recipemgr.storage.structure import Structure
 from recipemgr.storage.weights import NAMES
 from recipemgr.structure.shapes import restore_layout
+from recipemgr.utils.clock import Position
 from recipemgr.utils.files import StrPath
 
 if TYPE_CHECKING:

@@ -17,13 +17,13 @@ from recipemgr.adapters.bridge import TrainerBridge
 from recipemgr.errors import UserError, require, warn
 from recipemgr.export.failures import MismatchError
 from recipemgr.export.onnx import Exported, export_onnx
-from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.calling import copy_model, tensors_in
 from recipemgr.model.names import unwrap
 from recipemgr.quantization import describe
-from recipemgr.run.optimizer_hooks import RIVAL_RATE
-from recipemgr.schedule.clock import Position
+from recipemgr.recipe.manager import ScheduledModifierManager
+from recipemgr.recipe.run.optimizer_hooks import RIVAL_RATE
 from recipemgr.structure.shrink import shrink
+from recipemgr.utils.clock import Position
 from recipemgr.utils.files import StrPath, replacing
 
 __all__ = ["RecipeCallback", "export_yolo"]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from recipemgr.adapters.torchvision.flags import RULES
 from recipemgr.errors import UserError
+from recipemgr.tasks.images.flags import RULES
 
 if TYPE_CHECKING:
     from torch import nn

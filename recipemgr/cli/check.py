@@ -23,8 +23,8 @@ from recipemgr.errors import RecipeError
 from recipemgr.utils.text import counted, few, one_line
 
 if TYPE_CHECKING:
-    from recipemgr.preview.effects import Effects
-    from recipemgr.preview.review import Review
+    from recipemgr.recipe.preview.effects import Effects
+    from recipemgr.recipe.preview.review import Review
 
 
 def check(
@@ -39,7 +39,7 @@ def check(
 
     Exits with status 2 if there is a fault.
     """
-    from recipemgr.preview.review import review
+    from recipemgr.recipe.preview.review import review
 
     found = review(recipe, recipe_args, build_named_model(arch_key, model, num_classes))
     if as_json:

@@ -7,7 +7,6 @@ from typing import Annotated
 
 from typer import Option
 
-from recipemgr.adapters.torchvision.flags import NUM_SAMPLES
 from recipemgr.cli._options import (
     ArchKey,
     CacheDir,
@@ -23,6 +22,7 @@ from recipemgr.cli._options import (
     cache_folder,
 )
 from recipemgr.errors import printable, require
+from recipemgr.tasks.images.flags import NUM_SAMPLES
 
 
 def compress(
@@ -62,7 +62,7 @@ def compress(
     recipemgr compress --arch-key resnet18 --pretrained --dataset-path photos --speedup 3
     """
     require("torchvision", "vision")
-    from recipemgr.adapters.torchvision.compressing import FILES, compress_classifier
+    from recipemgr.tasks.images.compressing import FILES, compress_classifier
 
     result = compress_classifier(
         output_dir=output_dir,

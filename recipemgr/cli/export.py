@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 from typer import Argument, Option
 
-from recipemgr.adapters.torchvision.flags import Interpolation
 from recipemgr.cli._options import Factory, architecture
 from recipemgr.errors import UserError, printable, require, warn
+from recipemgr.tasks.images.flags import Interpolation
 
 if TYPE_CHECKING:
-    from recipemgr.adapters.torchvision.deploy import ExportOptions, ExportResult
+    from recipemgr.tasks.images.deploy import ExportOptions, ExportResult
 
 
 class Format(enum.StrEnum):
@@ -83,7 +83,7 @@ def export(
         warn("--num-samples: DeepSparse's sample folders are not written")
 
     require("torchvision", "vision")
-    from recipemgr.adapters.torchvision.deploy import ExportOptions, deploy
+    from recipemgr.tasks.images.deploy import ExportOptions, deploy
 
     sizes = {"val_resize_size": img_resize_size, "val_crop_size": img_crop_size}
     options = ExportOptions(

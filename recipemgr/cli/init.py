@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from recipemgr.adapters.torchvision.flags import NUM_SAMPLES
 from recipemgr.cli._options import (
     ArchKey,
     AsJson,
@@ -28,12 +27,13 @@ from recipemgr.cli._options import (
     print_json,
 )
 from recipemgr.errors import UserError, printable, require
+from recipemgr.tasks.images.flags import NUM_SAMPLES
 from recipemgr.utils.files import replacing
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from recipemgr.search.progress import Progress
+    from recipemgr.compression.progress import Progress
 
 _USUAL_SPARSITY, _MOST_SPARSITY = 0.9, 0.999
 
@@ -88,12 +88,12 @@ def init(
     if val_crop_size and not (has_data or speedup):
         raise UserError("--val-crop-size needs --speedup, --dataset or --dataset-path")
 
-    from recipemgr.search.progress import Progress
+    from recipemgr.compression.progress import Progress
 
     batches: list[Any] = []
     if trained or has_data or speedup:
         require("torchvision", "vision")
-        from recipemgr.adapters.torchvision.subject import Source, for_training
+        from recipemgr.tasks.images.loading import Source, for_training
 
         source = Source(
             architecture(arch_key, model),
@@ -143,7 +143,7 @@ def _check_output(output: Path | None, force: bool) -> None:
 
 def _check_goal(sparsity: float | None, speedup: float | None, timing: dict[str, Any]) -> None:
     if speedup is not None:
-        from recipemgr.search.compress import check_goal
+        from recipemgr.compression.api import check_goal
 
         if sparsity is not None:
             raise UserError("give --sparsity or --speedup, not both")
@@ -164,14 +164,14 @@ def _for_sparsity(
     progress: Progress,
     options: dict[str, Any],
 ) -> dict[str, Any]:
+    from recipemgr.compression.eligibility import sort_layers
+    from recipemgr.compression.recipe_text import draft
     from recipemgr.model.names import Targets
-    from recipemgr.search.draft import draft
-    from recipemgr.search.eligibility import sort_layers
 
     targets = Targets(model)
     layers, shares = sort_layers(targets, sparsity), None
     if batches is not None:
-        from recipemgr.search.gradual import share_out
+        from recipemgr.compression.gradual import share_out
 
         shares = share_out(model, layers, sparsity, batches, progress)
     text = draft(targets, layers, sparsity, shares=shares, **options)
@@ -186,9 +186,9 @@ def _for_speedup(
     place: dict[str, Any],
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    from recipemgr.search.gradual import for_speedup
-    from recipemgr.search.samples import Samples
-    from recipemgr.search.workshop import Workshop
+    from recipemgr.compression.candidates import Workshop
+    from recipemgr.compression.gradual import for_speedup
+    from recipemgr.compression.samples import Samples
 
     workshop = Workshop(model, Samples.draw(model, batches), None, holds_out=False, **place)
     allocation, text = for_speedup(workshop, speedup, **options)

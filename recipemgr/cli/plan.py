@@ -25,10 +25,10 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show a recipe's rates, sparsities and phases over the epochs."""
-    from recipemgr.preview import overview
-    from recipemgr.preview.plot import save_plot
     from recipemgr.recipe import load, rescale
-    from recipemgr.run.forecast.timeline import timeline
+    from recipemgr.recipe.preview import overview
+    from recipemgr.recipe.preview.plot import save_plot
+    from recipemgr.recipe.run.forecast.timeline import timeline
     from recipemgr.utils.text import one_line
 
     loaded = load(recipe, recipe_args)

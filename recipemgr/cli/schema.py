@@ -17,6 +17,6 @@ def schema(
 ) -> None:
     """Print the JSON Schema of recipes, for an editor."""
     from recipemgr.modifiers.base import REGISTRY
-    from recipemgr.preview.schema import recipe_schema
+    from recipemgr.recipe.preview.schema import recipe_schema
 
     print_json([f"!{tag} mapping" for tag in sorted(REGISTRY)] if tags else recipe_schema())

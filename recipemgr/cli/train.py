@@ -11,8 +11,8 @@ import typer
 from typer.core import TyperCommand
 
 from recipemgr.adapters import torchvision
-from recipemgr.adapters.torchvision.flags import TYPES, Flags, choices
 from recipemgr.cli._options import flag_name
+from recipemgr.tasks.images.flags import TYPES, Flags, choices
 
 # Each is a switch here, and takes a value in SparseML.
 _OPTIONAL_VALUE = ("--pretrained", "--resume")

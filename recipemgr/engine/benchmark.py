@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from recipemgr.engine.kernels.views import Array
-from recipemgr.engine.profile import Profile
-from recipemgr.engine.regions import run_session
+from recipemgr.engine.runtime.profile import Profile
+from recipemgr.engine.runtime.regions import run_session
+from recipemgr.engine.runtime.signature import ValueInfo
 from recipemgr.engine.session import Engine
-from recipemgr.engine.signature import ValueInfo
 from recipemgr.errors import UserError, nearest
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.onnx_runtime import open_session

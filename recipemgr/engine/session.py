@@ -11,15 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from recipemgr.engine import costs
-from recipemgr.engine.dispatch import Dispatcher
 from recipemgr.engine.graph.reading import Unsupported, read_graph
 from recipemgr.engine.kernels.targets import host_targets
-from recipemgr.engine.plans import Planner
-from recipemgr.engine.profile import Profile, Row, layers_in_runtime, profile_of, whole_file_row
-from recipemgr.engine.regions import run_session
-from recipemgr.engine.selfcheck import passes
-from recipemgr.engine.signature import Metadata, Signature, ValueInfo
+from recipemgr.engine.planning import costs
+from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.runtime.dispatch import Dispatcher
+from recipemgr.engine.runtime.profile import (
+    Profile,
+    Row,
+    layers_in_runtime,
+    profile_of,
+    whole_file_row,
+)
+from recipemgr.engine.runtime.regions import run_session
+from recipemgr.engine.runtime.selfcheck import passes
+from recipemgr.engine.runtime.signature import Metadata, Signature, ValueInfo
 from recipemgr.errors import UserError, warn
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.onnx_runtime import onnxruntime, open_session

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from recipemgr.errors import warn
+from recipemgr.export.dynamic_axes_check import Probe
 from recipemgr.export.failures import AxisError, ExportError, MismatchError
 from recipemgr.export.markers import Markers
 from recipemgr.export.signature import FlatModel
-from recipemgr.export.sizes import Probe
 from recipemgr.quantization import suspended
 from recipemgr.utils.onnx_runtime import open_session
 

@@ -109,7 +109,7 @@ def export_onnx(
     """
     onnxruntime()
     require("onnxscript", "onnx")
-    from recipemgr.export.attempts import Attempts
+    from recipemgr.export.exporters import Attempts
     from recipemgr.export.int8.lowering import Storage
 
     path = Path(path).expanduser()

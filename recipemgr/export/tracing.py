@@ -23,8 +23,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from recipemgr.export import failures, graph_edits
+from recipemgr.export.dynamic_axes_check import Inputs, Limits
 from recipemgr.export.signature import Axes, FlatModel
-from recipemgr.export.sizes import Inputs, Limits
 from recipemgr.model.calling import tensors_in
 
 _OLDEST_DYNAMO_OPSET = 18

@@ -22,11 +22,11 @@ from torch import Tensor
 
 from recipemgr.errors import UserError
 from recipemgr.layerwise.calibration import Calibration
+from recipemgr.layerwise.dataflow import Route
 from recipemgr.layerwise.inputs import Sampling, Use
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.norms import Correction
 from recipemgr.layerwise.passes import Pass, Weights
-from recipemgr.layerwise.route import Route
 from recipemgr.layerwise.statistics import Moments, Statistics
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.layers import BatchNorm

@@ -15,7 +15,7 @@ from recipemgr.model.names import Targets
 from recipemgr.modifiers.forecast import SPARSITY, Effect
 from recipemgr.modifiers.hyperparameters import Settings
 from recipemgr.pruning.masks import Masks
-from recipemgr.schedule.clock import UNSET, Clock, reached
+from recipemgr.utils.clock import UNSET, Clock, reached
 
 if TYPE_CHECKING:
     from recipemgr.modifiers.base import Modifier

@@ -14,7 +14,7 @@ from recipemgr.errors import RecipeError, nearest, raise_together
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.fields import Epoch
 from recipemgr.modifiers.forecast import Planned
-from recipemgr.schedule.clock import UNSET, Window
+from recipemgr.utils.clock import UNSET, Window
 
 Kind = Literal["epoch", "learning_rate", "pruning", "quantization", "distillation", "structured"]
 

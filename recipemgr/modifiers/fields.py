@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from recipemgr.model.names import REGEX
-from recipemgr.schedule.clock import MAX_EPOCH, UNSET
+from recipemgr.utils.clock import MAX_EPOCH, UNSET
 from recipemgr.utils.regexes import matcher
 
 T = TypeVar("T")

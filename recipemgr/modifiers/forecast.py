@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from recipemgr.schedule.clock import Clock
+from recipemgr.utils.clock import Clock
 
 SPARSITY = "sparsity"
 

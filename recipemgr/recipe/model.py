@@ -11,7 +11,7 @@ from typing import Any
 from recipemgr.errors import RecipeError
 from recipemgr.modifiers.base import Kind, Modifier
 from recipemgr.recipe.overrides import plain
-from recipemgr.schedule.clock import TOLERANCE, UNSET, reached
+from recipemgr.utils.clock import TOLERANCE, UNSET, reached
 
 METADATA = "__metadata__"
 

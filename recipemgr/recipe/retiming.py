@@ -11,7 +11,7 @@ from typing import Any
 from recipemgr.errors import RecipeError, raise_together
 from recipemgr.modifiers.base import REGISTRY, Modifier
 from recipemgr.recipe.model import Recipe
-from recipemgr.schedule.clock import TOLERANCE, UNSET
+from recipemgr.utils.clock import TOLERANCE, UNSET
 
 
 def compose(base: Recipe, addition: Recipe, keep_original_epochs: bool = False) -> Recipe:

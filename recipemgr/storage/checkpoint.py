@@ -8,9 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from recipemgr.errors import UserError
-from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
+from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.storage import optimizers, torch_file, weights
 from recipemgr.storage.reading import read
 from recipemgr.storage.saved import CHECKPOINT_KEYS, CHECKPOINT_VERSION

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from recipemgr.errors import UserError
 from recipemgr.model.names import Targets
-from recipemgr.run.other_optimizers import parameters_of
+from recipemgr.recipe.run.other_optimizers import parameters_of
 
 NAME = "recipemgr.optimizer"  # a checkpoint's key for the name of the algorithm
 PARAMETERS = "recipemgr.optimized"  # and for what ``parameter_names`` gives

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recipemgr.errors import UserError, warn
-from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.names import unwrap
 from recipemgr.quantization import is_quantizer_key
 from recipemgr.quantization.plan import flags_key
 from recipemgr.quantization.policy import Format
+from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.report import LayerReport, SparsityReport
 from recipemgr.storage import optimizers, weights
 from recipemgr.storage.structure import Structure

@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from recipemgr import RecipeError, ScheduledModifierManager, load_checkpoint, sparsity_report
 from recipemgr.adapters.lightning import RecipeCallback
 from tests.modifiers.contract.examples import EXAMPLES, example, supplies
-from tests.run.pairing import (
+from tests.recipe.run.pairing import (
     EPOCHS,
     LAST,
     PRUNED,

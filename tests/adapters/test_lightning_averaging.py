@@ -8,7 +8,7 @@ from torch.optim.swa_utils import AveragedModel
 from recipemgr import load_checkpoint, sparsity_report
 from recipemgr.adapters.lightning import RecipeCallback
 from tests.adapters.test_lightning import Classifier, fit, pytestmark, saving, trainer
-from tests.run.pairing import PRUNED, QUANTIZATION, RECIPE, assert_on_target, network, zeros
+from tests.recipe.run.pairing import PRUNED, QUANTIZATION, RECIPE, assert_on_target, network, zeros
 from tests.toys import STEPS, ConvNet, assert_same, batch, entry, predict, pruning, sgd, sparsity
 
 __all__ = ["pytestmark"]

@@ -9,11 +9,11 @@ import torch
 
 from recipemgr import save_checkpoint
 from recipemgr.adapters.torchvision import load_classifier, train
-from recipemgr.adapters.torchvision.deploy import ExportResult, Latencies
 from recipemgr.cli import main
 from recipemgr.cli.export import _on_speed
 from recipemgr.report import LayerReport, SparsityReport
 from recipemgr.storage.reading import read
+from recipemgr.tasks.images.deploy import ExportResult, Latencies
 from tests.export.graphs import interface
 from tests.quantization.nets import qat
 from tests.toys import entry, one_shot, pruning

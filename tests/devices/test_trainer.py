@@ -10,8 +10,8 @@ from recipemgr import (
     shrink,
     sparsity_report,
 )
-from recipemgr.adapters.torchvision.training import launch
-from tests.adapters.torchvision.runs import short
+from recipemgr.tasks.images import launch
+from tests.tasks.images.runs import short
 from tests.toys import ConvNet, batch, entry, one_shot, predict, pruning
 
 

@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.graph.shapes import Facts, TensorType
 from recipemgr.engine.kernels.targets import host_targets
-from recipemgr.engine.memory import Workspace
-from recipemgr.engine.plans import Planner
-from recipemgr.engine.programs import Program
+from recipemgr.engine.planning.memory import Workspace
+from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.runtime.programs import Program
 from recipemgr.utils.onnx_runtime import open_session
 
 HELPERS = ThreadPoolExecutor(2)

@@ -13,7 +13,7 @@ from torchvision.models.resnet import BasicBlock
 from transformers import DistilBertConfig, DistilBertForSequenceClassification
 
 from recipemgr import ScheduledModifierManager, export_onnx
-from recipemgr.engine.programs import Program
+from recipemgr.engine.runtime.programs import Program
 from recipemgr.utils.onnx_runtime import onnxruntime
 from tests.engine.graphs import in_runtime, plan_of, run_plan
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recipemgr.engine.programs import Program
-from recipemgr.engine.regions import Region
+from recipemgr.engine.runtime.programs import Program
+from recipemgr.engine.runtime.regions import Region
 from tests.engine.graphs import (
     TARGETS,
     Net,

@@ -13,7 +13,7 @@ from onnx.backend.test.case import node as cases
 
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.lowering import RULES
-from recipemgr.engine.programs import Program
+from recipemgr.engine.runtime.programs import Program
 from tests.engine.graphs import plan_of, run_plan
 
 OPERATORS = sorted({*RULES, "QLinearConv", "QLinearMatMul"})

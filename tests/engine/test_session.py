@@ -9,9 +9,10 @@ import onnx
 import pytest
 
 from recipemgr import UserError
-from recipemgr.engine import Engine, dispatch, selfcheck, session
+from recipemgr.engine import Engine, session
 from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.jit import compiled
+from recipemgr.engine.runtime import dispatch, selfcheck
 from recipemgr.utils.onnx_runtime import open_session
 from tests.engine.graphs import Net, assert_close, sparse
 

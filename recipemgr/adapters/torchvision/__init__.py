@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from recipemgr.errors import require
 
 if TYPE_CHECKING:
-    from recipemgr.adapters.torchvision.classifier import Classifier, load_classifier
-    from recipemgr.adapters.torchvision.compressing import compress_classifier
-    from recipemgr.adapters.torchvision.data.datasets import load_dataset
-    from recipemgr.adapters.torchvision.data.images import Images, Splits
-    from recipemgr.adapters.torchvision.evaluation import Scores, evaluate
-    from recipemgr.adapters.torchvision.models import build_model
-    from recipemgr.adapters.torchvision.prediction import Prediction, predict
-    from recipemgr.adapters.torchvision.training.train import Result, train
+    from recipemgr.tasks.images.classifier import Classifier, load_classifier
+    from recipemgr.tasks.images.compressing import compress_classifier
+    from recipemgr.tasks.images.data.datasets import load_dataset
+    from recipemgr.tasks.images.data.images import Images, Splits
+    from recipemgr.tasks.images.evaluation import Scores, evaluate
+    from recipemgr.tasks.images.models import build_model
+    from recipemgr.tasks.images.prediction import Prediction, predict
+    from recipemgr.tasks.images.training.train import Result, train
 
 __all__ = [
     "Classifier",
@@ -50,5 +50,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require("torchvision", "vision")
-    modules = (importlib.import_module(f"{__name__}.{module}") for module in _MODULES)
+    modules = (importlib.import_module(f"recipemgr.tasks.images.{module}") for module in _MODULES)
     return next(getattr(module, name) for module in modules if hasattr(module, name))

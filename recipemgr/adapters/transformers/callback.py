@@ -19,10 +19,10 @@ from recipemgr.adapters.transformers.distilling import Distilling
 from recipemgr.adapters.transformers.folders import SavingTrainer
 from recipemgr.adapters.transformers.lora import BaseWeights
 from recipemgr.errors import UserError, warn
-from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.calling import tensors_in
 from recipemgr.quantization import is_quantized
-from recipemgr.run.optimizer_hooks import RIVAL_RATE, innermost
+from recipemgr.recipe.manager import ScheduledModifierManager
+from recipemgr.recipe.run.optimizer_hooks import RIVAL_RATE, innermost
 from recipemgr.utils.files import StrPath
 
 # A callback is never told which checkpoint is resumed, and its own state has to be JSON. So

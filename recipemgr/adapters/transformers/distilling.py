@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.manager import ScheduledModifierManager
 from recipemgr.model.calling import tensors_in
 from recipemgr.modifiers.distillation.logits import real_tokens
-from recipemgr.run.attachment import Run
+from recipemgr.recipe.manager import ScheduledModifierManager
+from recipemgr.recipe.run.attachment import Run
 
 
 class Distilling:

@@ -19,6 +19,7 @@ from recipemgr.engine.graph.layers import Layer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.kernels.elementwise import Reduction, sweep_work
 from recipemgr.engine.kernels.formulas import (
     Expression,
     Producer,
@@ -28,7 +29,6 @@ from recipemgr.engine.kernels.formulas import (
     views_in,
 )
 from recipemgr.engine.kernels.packing import Packed
-from recipemgr.engine.kernels.sweep import Reduction, sweep_work
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, Layout, Shape, View, allocate, constant
 from recipemgr.engine.lowering.algebra import Quantized

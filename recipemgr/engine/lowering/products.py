@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recipemgr.engine.costs import cheapest_encoding
 from recipemgr.engine.graph.constants import along
 from recipemgr.engine.graph.layers import CONVOLUTIONS, Layer
 from recipemgr.engine.graph.nodes import Node
@@ -22,7 +21,7 @@ from recipemgr.engine.kernels.formulas import (
     views_in,
 )
 from recipemgr.engine.kernels.packing import Encoding
-from recipemgr.engine.kernels.product import Source, blocking_for, product_work
+from recipemgr.engine.kernels.spmm import Source, blocking_for, product_work
 from recipemgr.engine.kernels.views import (
     Array,
     Buffer,
@@ -46,6 +45,7 @@ from recipemgr.engine.lowering.context import Lowering, Value, layout_of
 from recipemgr.engine.lowering.elementwise import Rule
 from recipemgr.engine.lowering.reductions import multiply_activations
 from recipemgr.engine.lowering.windows import image_layout, slide, window_of
+from recipemgr.engine.planning.costs import cheapest_encoding
 
 
 class _Activations(NamedTuple):

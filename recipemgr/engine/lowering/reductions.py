@@ -11,6 +11,7 @@ import numpy as np
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
+from recipemgr.engine.kernels.elementwise import Combine, Reduction
 from recipemgr.engine.kernels.formulas import (
     Expression,
     Producer,
@@ -19,7 +20,6 @@ from recipemgr.engine.kernels.formulas import (
     substituted,
     views_in,
 )
-from recipemgr.engine.kernels.sweep import Combine, Reduction
 from recipemgr.engine.kernels.views import Array, Layout, Shape, View, constant
 from recipemgr.engine.lowering.algebra import (
     Grid,

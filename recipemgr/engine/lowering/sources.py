@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from recipemgr.engine.kernels.geometry import Window, strides_of
-from recipemgr.engine.kernels.product import INPUT, Source
+from recipemgr.engine.kernels.spmm import INPUT, Source
 from recipemgr.engine.kernels.views import LINE, Array, Layout, View, allocate, constant, round_up
 from recipemgr.engine.lowering.context import Lowering
 from recipemgr.engine.lowering.windows import image_layout

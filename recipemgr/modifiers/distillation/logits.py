@@ -17,7 +17,7 @@ from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, entry, run_teacher
 from recipemgr.modifiers.fields import Fraction, Frequency, Many, Positive
-from recipemgr.schedule.clock import UNSET
+from recipemgr.utils.clock import UNSET
 
 _IGNORED_LABEL = -100
 _OVER_TOKENS = ("start_logits", "end_logits")  # of question answering

@@ -22,7 +22,7 @@ from recipemgr.modifiers.distillation.recording import Recorder
 from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, run_teacher
 from recipemgr.modifiers.fields import Frequency, Many, Name, NonNegative
 from recipemgr.modifiers.pruning.layers import resolve_layers
-from recipemgr.schedule.clock import UNSET
+from recipemgr.utils.clock import UNSET
 from recipemgr.utils.text import few
 
 _NO_OUTPUT = "gave no tensor to distill: it must run before loss_update"

@@ -24,7 +24,7 @@ from recipemgr.quantization.calibration import calibrate
 from recipemgr.quantization.forward import Quantizer
 from recipemgr.quantization.grid import has_seen_data
 from recipemgr.quantization.install import quantizers
-from recipemgr.schedule.clock import UNSET, Window, reached
+from recipemgr.utils.clock import UNSET, Window, reached
 from recipemgr.utils.text import few
 
 _NEEDS_DATA = "it works from data: pass calibration_dataloader="

@@ -10,10 +10,10 @@ from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, raise_together, warn
+from recipemgr.layerwise.activation_gain import squared_slopes
 from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
-from recipemgr.layerwise.slopes import squared_slopes
 from recipemgr.layerwise.statistics import Statistics
 from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.model.ranks import broadcast_

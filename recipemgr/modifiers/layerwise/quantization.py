@@ -30,7 +30,7 @@ from recipemgr.quantization.coverage import Use, weight_uses
 from recipemgr.quantization.grid import Grid, weight_grid
 from recipemgr.quantization.install import install, pin
 from recipemgr.quantization.layers import gain_of
-from recipemgr.schedule.clock import reached
+from recipemgr.utils.clock import reached
 
 
 @register

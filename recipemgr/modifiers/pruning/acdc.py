@@ -12,7 +12,7 @@ from recipemgr.modifiers.base import register
 from recipemgr.modifiers.fields import Fraction, Positive
 from recipemgr.modifiers.pruning.pruner import Pruner, PruningModifier
 from recipemgr.pruning.masks import FIRST_MOMENTS
-from recipemgr.schedule.clock import Clock, reached, whole_periods
+from recipemgr.utils.clock import Clock, reached, whole_periods
 
 
 @register

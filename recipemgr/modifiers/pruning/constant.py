@@ -13,7 +13,7 @@ from recipemgr.modifiers.fields import Number, Params
 from recipemgr.modifiers.forecast import Effect
 from recipemgr.modifiers.pruning.masking import MaskHolder
 from recipemgr.pruning.masks import keep_all
-from recipemgr.schedule.clock import UNSET
+from recipemgr.utils.clock import UNSET
 
 
 @register

@@ -18,8 +18,8 @@ from recipemgr.modifiers.fields import Fraction, Params, Ramp
 from recipemgr.modifiers.forecast import Planned
 from recipemgr.modifiers.pruning.pruner import PruningModifier, Schedule
 from recipemgr.pruning.distributions import Distribution
-from recipemgr.schedule.clock import Clock
-from recipemgr.schedule.curves import CURVES, blend
+from recipemgr.utils.clock import Clock
+from recipemgr.utils.curves import CURVES, blend
 
 FROM_PARAM = "__FROM_PARAM__"
 

@@ -18,9 +18,9 @@ from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.fields import Frequency, Many, Name
 from recipemgr.modifiers.forecast import Effect
 from recipemgr.quantization.install import quantizers
-from recipemgr.schedule.clock import UNSET
 from recipemgr.structure.depth import save_without_gaps
 from recipemgr.structure.removed import RemovedLayer
+from recipemgr.utils.clock import UNSET
 
 
 def resolve_layers(modules: Mapping[str, nn.Module], names: Iterable[str], field: str) -> list[str]:

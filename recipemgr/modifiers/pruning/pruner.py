@@ -29,7 +29,7 @@ from recipemgr.pruning import patterns
 from recipemgr.pruning.distributions import Distribution, Strategy
 from recipemgr.pruning.masks import keep_all
 from recipemgr.pruning.scores import Saliency
-from recipemgr.schedule.clock import Clock
+from recipemgr.utils.clock import Clock
 
 
 def _mask_type(value: Any) -> Any:

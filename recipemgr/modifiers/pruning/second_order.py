@@ -20,8 +20,8 @@ from recipemgr.modifiers.pruning.scorer import Rank, Scorer, Sparsities
 from recipemgr.pruning.gradients import RecentGradients
 from recipemgr.pruning.memory import free_bytes
 from recipemgr.pruning.surgeon import Approximation, Surgeon
-from recipemgr.schedule.clock import TOLERANCE
-from recipemgr.schedule.curves import blend
+from recipemgr.utils.clock import TOLERANCE
+from recipemgr.utils.curves import blend
 
 _Counts = Annotated[
     Annotated[Count, Tag("[number]")]

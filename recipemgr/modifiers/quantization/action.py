@@ -14,7 +14,11 @@ from recipemgr.model.layers import class_names
 from recipemgr.model.names import REGEX, without_peft, without_prefixes
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.forecast import Effect
-from recipemgr.modifiers.quantization.replaced import NormPlace, follow_replaced_norms, norm_places
+from recipemgr.modifiers.quantization.sync_batchnorm import (
+    NormPlace,
+    follow_replaced_norms,
+    norm_places,
+)
 from recipemgr.quantization import control
 from recipemgr.quantization.calibration import calibrate
 from recipemgr.quantization.grid import has_seen_data
@@ -22,7 +26,7 @@ from recipemgr.quantization.install import install, members_of, remove
 from recipemgr.quantization.placement.schemes import Coverage
 from recipemgr.quantization.policy import is_under
 from recipemgr.report import sparsity_report
-from recipemgr.schedule.clock import reached
+from recipemgr.utils.clock import reached
 
 if TYPE_CHECKING:
     from recipemgr.modifiers.quantization.modifier import QuantizationModifier

@@ -16,7 +16,7 @@ from recipemgr.modifiers.quantization.action import Quantize
 from recipemgr.modifiers.quantization.schemes import Bits, SchemeField, SchemeSpec, make_format
 from recipemgr.quantization.calibration import DEFAULT_METHOD, Method
 from recipemgr.quantization.policy import Format, Policy, Scheme
-from recipemgr.schedule.clock import UNSET, reached
+from recipemgr.utils.clock import UNSET, reached
 
 _FREEZES = ("disable_quantization_observer_epoch", "freeze_bn_stats_epoch")
 _SCHEME_FIELDS = ("scheme", "scheme_overrides", "ignore", "strict")

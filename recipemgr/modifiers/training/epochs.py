@@ -11,7 +11,7 @@ from recipemgr.model.ranks import is_same_everywhere, world_size
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Epoch, Params
-from recipemgr.schedule.clock import reached
+from recipemgr.utils.clock import reached
 
 
 @register

@@ -17,8 +17,8 @@ from recipemgr.model.ranks import is_sharded
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Epoch, Frequency, Params, Ramp
-from recipemgr.schedule.clock import UNSET, Window
-from recipemgr.schedule.curves import CURVES
+from recipemgr.utils.clock import UNSET, Window
+from recipemgr.utils.curves import CURVES
 
 
 def _nested_numbers(value: Any) -> Any:

@@ -13,8 +13,8 @@ from recipemgr.errors import RecipeError
 from recipemgr.modifiers.action import Action, Context, M
 from recipemgr.modifiers.base import Modifier, Spec, moved, register, reworded_faults
 from recipemgr.modifiers.fields import Epoch, Index, Many, NonNegative, Number, Positive
-from recipemgr.schedule.clock import UNSET, reached
-from recipemgr.schedule.curves import CURVES, blend, cycle_progress, sawtooth
+from recipemgr.utils.clock import UNSET, reached
+from recipemgr.utils.curves import CURVES, blend, cycle_progress, sawtooth
 
 
 @register

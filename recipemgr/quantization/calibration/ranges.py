@@ -22,7 +22,7 @@ from recipemgr.model.calling import (
 )
 from recipemgr.model.ranks import from_all_ranks, reshard
 from recipemgr.model.torch_compat import force_eager
-from recipemgr.quantization.calibration.harm import TypicalCall, warn_if_wrecked
+from recipemgr.quantization.calibration.output_check import TypicalCall, warn_if_wrecked
 from recipemgr.quantization.calibration.statistics import Method, Statistics
 from recipemgr.quantization.control import rounding_by
 from recipemgr.quantization.forward import Quantizer

@@ -44,9 +44,7 @@ def bundled_names() -> list[str]:
 
 
 def _bundled_folder() -> Path:
-    """Inside an installed package, and beside it in a checkout."""
-    package = Path(__file__).parents[2]
-    return package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    return Path(__file__).parents[2] / "recipes"
 
 
 def _locate(name: str) -> Path:

@@ -16,7 +16,7 @@ from transformers import (
 from recipemgr import ScheduledModifierManager, load_checkpoint, save_checkpoint, sparsity_report
 from recipemgr.adapters.transformers import RecipeCallback
 from tests.modifiers.contract.examples import EXAMPLES, example, supplies
-from tests.run.pairing import (
+from tests.recipe.run.pairing import (
     EPOCHS,
     LAST,
     PRUNED,

@@ -10,7 +10,7 @@ from torch import nn
 
 from recipemgr.modifiers import register_score
 from tests.modifiers.pruning.common import FIELDS, masks, method, sampler
-from tests.run import ranks
+from tests.recipe.run import ranks
 from tests.toys import MLP, Training, assert_same, batch, entry, pruning, snapshot
 
 

@@ -1,0 +1,109 @@
+"""Which nodes run in the engine, and which in ONNX Runtime.
+
+The nodes are put in order. A run of them goes to the engine if its layers save more time than it
+takes to carry tensors in and out. So one dense layer among sparse ones stays in the engine.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from recipemgr.engine.graph.layers import CONVOLUTIONS, Layer
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.planning import costs
+
+
+def schedule(facts: Facts, layers: Mapping[Node, Layer]) -> list[Node]:
+    """An order of the nodes that keeps the engine's runs long.
+
+    Nodes that depend on no layer, such as embeddings and masks, come first. Nodes whose shapes
+    are not known before the run come last.
+    """
+    after_a_layer: set[str] = set()
+    ranks = {}
+    for node in facts.nodes:
+        is_after = node in layers or not after_a_layer.isdisjoint(node.reads)
+        after_a_layer.update(node.outputs if is_after else ())
+        ranks[node] = int(is_after) if facts.is_typed(node) else 2
+    for node in filter(_goes_with_its_user, reversed(facts.nodes)):
+        users = facts.graph.consumers.get(node.outputs[0], ())
+        ranks[node] = min((ranks[user] for user in users if user in ranks), default=ranks[node])
+    return sorted(facts.nodes, key=ranks.__getitem__)
+
+
+def _goes_with_its_user(node: Node) -> bool:
+    """ONNX Runtime uses an integer kernel only if it is given the dequantizers with the node."""
+    return node.op == "DequantizeLinear"
+
+
+def columns_of(node: Node, facts: Facts) -> int:
+    """The pixels or tokens of a layer's output, over the whole batch."""
+    output = facts.types[node.outputs[0]]
+    return output.size // max(output.shape[1 if node.op in CONVOLUTIONS else -1], 1)
+
+
+def place(
+    nodes: Sequence[Node],
+    facts: Facts,
+    layers: Mapping[Node, Layer],
+    refused: Mapping[Node, str],
+    target: Target,
+    everything: bool = False,
+) -> set[Node]:
+    """The nodes for the engine. With ``everything`` those are all that it can run."""
+    in_runtime: dict[Node, float] = {}
+
+    def saving(node: Node) -> float:
+        if node in refused:
+            return -math.inf
+        if everything or node not in layers:
+            return float(everything)
+        layer, columns = layers[node], columns_of(node, facts)
+        in_runtime[node] = costs.runtime_cycles(layer, columns, target)
+        return in_runtime[node] - costs.engine_cycles(layer, columns, target)
+
+    crossings = [0.0 if everything else cost for cost in _crossings(nodes, facts)]
+    for number, node in enumerate(nodes[:-1], start=1):
+        if _goes_with_its_user(node) and node.outputs[0] not in facts.graph.outputs:
+            crossings[number] = math.inf
+    total, chosen = _best_runs({node: saving(node) for node in nodes}, crossings)
+    return chosen if total >= costs.LEAST_SAVING * sum(in_runtime.values()) else set()
+
+
+def _best_runs(
+    savings: Mapping[Node, float], crossings: Sequence[float]
+) -> tuple[float, set[Node]]:
+    """The largest total saving less the crossings, and its nodes, by dynamic programming."""
+    # The best total so far that ends outside the engine, and inside; and where each changed sides.
+    outside, inside, entered, left = 0.0, -math.inf, [], []
+    for saving, crossing in zip(savings.values(), crossings, strict=False):
+        entered.append(outside - crossing >= inside)
+        left.append(inside - crossing > outside)
+        outside, inside = max(outside, inside - crossing), max(inside, outside - crossing)
+        inside += saving
+    inside -= crossings[-1]
+    is_inside, chosen = inside > outside, set()
+    for node, has_entered, has_left in reversed(list(zip(savings, entered, left, strict=True))):
+        if is_inside:
+            chosen.add(node)
+        is_inside = not has_entered if is_inside else has_left
+    return max(outside, inside), chosen
+
+
+def _crossings(nodes: Sequence[Node], facts: Facts) -> list[float]:
+    """What it costs to change sides before each node, and after the last."""
+    born = dict.fromkeys(facts.inputs, 0)
+    born |= {name: at + 1 for at, node in enumerate(nodes) for name in node.outputs}
+    last_read = {name: at for at, node in enumerate(nodes) for name in node.reads}
+    last_read |= dict.fromkeys(facts.graph.outputs, len(nodes))
+    changes = [0] * (len(nodes) + 2)
+    for name in born.keys() & last_read.keys() & facts.types.keys():
+        changes[born[name]] += facts.types[name].nbytes
+        changes[last_read[name] + 1] -= facts.types[name].nbytes
+    live = list(itertools.accumulate(changes[:-1]))
+    between = [costs.CROSSING + size * costs.CROSSING_A_BYTE for size in live[1:-1]]
+    return [live[0] * costs.COPY_A_BYTE, *between, live[-1] * costs.COPY_A_BYTE]

@@ -1,0 +1,145 @@
+"""How a graph runs at one set of input shapes: programs and regions, one after another."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from recipemgr.engine.graph.layers import Layer, find_layers
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.reading import Graph
+from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.kernels.packing import Packed
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.lowering import Part, fusable_values, lower, refusal
+from recipemgr.engine.lowering.context import Lowering, Step, Stretch
+from recipemgr.engine.planning import costs, placement
+from recipemgr.engine.planning.memory import Arena, Workspace, lay_out
+from recipemgr.engine.runtime.programs import Program
+from recipemgr.engine.runtime.regions import Region, Sessions
+
+
+@dataclass
+class Plan:
+    """The stages of a run, in order. If there are none, ONNX Runtime runs the whole file.
+
+    Attributes:
+        refused: Why the engine cannot run a node. The others in a region would be no faster in it.
+        kernels: The family of kernels that does each node's work.
+        known: The outputs that do not depend on the data.
+        packed: Its weights, which other plans can share for as long as it holds them.
+    """
+
+    stages: list[Program | Region]
+    arena: Arena
+    refused: dict[Node, str]
+    kernels: dict[Node, str]
+    known: dict[str, Array]
+    packed: list[Packed]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of the packed weights, the tables and the buffers."""
+        programs = (stage for stage in self.stages if isinstance(stage, Program))
+        constants = {buffer for program in programs for buffer in program.constants}
+        return self.arena.size + self.arena.scratch + sum(buffer.size for buffer in constants)
+
+    def run(
+        self, feeds: Mapping[str, Array], workspace: Workspace, helpers: Executor
+    ) -> dict[str, Array]:
+        values = {name: value.copy() for name, value in self.known.items()} | dict(feeds)
+        for stage in self.stages:
+            if isinstance(stage, Program):
+                stage.run(values, workspace, helpers)
+            else:
+                stage.run(values)
+        return values
+
+
+class Planner:
+    """Makes the plans of one graph, which share its layers and its sessions of ONNX Runtime.
+
+    Args:
+        is_sound: Whether a family of kernels has passed its check on a target.
+        everything: Place every node in the engine that can run there, however slowly.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        threads: int,
+        is_sound: Callable[[str, Target], bool] = lambda *_: True,
+        everything: bool = False,
+    ) -> None:
+        self.graph, self.target, self._everything = graph, target, everything
+        self._is_sound = is_sound
+        self.layers, self._refused_layers = find_layers(graph)
+        self._sessions = {count: Sessions(count) for count in (1, threads)}
+
+    def with_layers(self, layers: dict[Node, Layer], everything: bool) -> Planner:
+        """A planner for the same graph with other weights."""
+        twin = copy.copy(self)
+        twin.layers, twin._everything = layers, everything
+        return twin
+
+    def plan(self, facts: Facts, threads: int) -> Plan:
+        nodes = placement.schedule(facts, self.layers)
+        refused = {node: reason for node in nodes if (reason := refusal(node, facts))}
+        refused |= self._refused_layers
+        # A rule refuses a node only when it sees its inputs, and that can move the best cuts.
+        while native := placement.place(
+            nodes, facts, self.layers, refused, self.target, self._everything
+        ):
+            used = threads if self._is_worth_threads(native, facts) else 1
+            fusable = fusable_values(nodes, native, facts)
+            lowering = Lowering(facts, self.layers, fusable, self.target, used)
+            parts, newly_refused = lower(lowering, nodes, native)
+            for step in _steps(parts):
+                if not self._is_sound(step.family, self.target):
+                    newly_refused[step.node] = f"the {step.family} kernels failed their check"
+            if not newly_refused:
+                return self._assembled(parts, lowering, refused, self._sessions[threads])
+            refused |= newly_refused
+        return whole_file(refused)
+
+    def _assembled(
+        self,
+        parts: Sequence[Part],
+        lowering: Lowering,
+        refused: dict[Node, str],
+        sessions: Sessions,
+    ) -> Plan:
+        facts = lowering.facts
+        arena = lay_out(
+            [part for part in parts if isinstance(part, Stretch)], lowering.overwritable
+        )
+        needed, stages = set(self.graph.outputs), list[Program | Region]()
+        for part in reversed(parts):
+            if isinstance(part, Stretch):
+                stages.insert(0, Program(part, arena.offsets, self.target))
+                needed.update(part.imports)
+            elif any(name in needed for node in part for name in node.outputs):
+                stages.insert(0, region := Region(part, needed, facts, sessions))
+                needed.update(region.inputs)
+        known = {name: facts.value(name) for name in self.graph.outputs if facts.is_known(name)}
+        kernels = {step.node: step.family for step in _steps(parts)}
+        return Plan(stages, arena, refused, kernels, known, lowering.packed)
+
+    def _is_worth_threads(self, native: set[Node], facts: Facts) -> bool:
+        cycles = [
+            costs.engine_cycles(self.layers[node], placement.columns_of(node, facts), self.target)
+            for node in native & self.layers.keys()
+        ]
+        return self._everything or costs.is_worth_threads(cycles)
+
+
+def whole_file(refused: dict[Node, str]) -> Plan:
+    return Plan([], Arena({}, 0, 0), refused, {}, {}, [])
+
+
+def _steps(parts: Sequence[Part]) -> list[Step]:
+    return [step for part in parts if isinstance(part, Stretch) for step in part.steps]

@@ -1,0 +1,172 @@
+"""What runs where and why, and how long each part takes."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from recipemgr.engine.graph.layers import Layer
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.kernels.views import Array, ceil_div
+from recipemgr.engine.planning.plans import Plan
+from recipemgr.engine.runtime.dispatch import Dispatcher
+from recipemgr.engine.runtime.programs import Program
+from recipemgr.utils.table import Table, paragraph
+from recipemgr.utils.text import counted, few
+
+NO_GAIN = "it would be no faster in the engine"
+_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Row:
+    """A node with all that is fused into it, or a region of ONNX Runtime, or a layer in one.
+
+    Attributes:
+        sparsity: The share of zeros in a layer's weights.
+        seconds: None for a layer in a region, as only the whole region is timed.
+        note: In the engine, the kernel. In ONNX Runtime, why it runs there.
+    """
+
+    name: str
+    operator: str
+    runs_in: Literal["engine", "ONNX Runtime"]
+    sparsity: float | None
+    seconds: float | None
+    note: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Where each part of a model ran, and its time. It prints as a table, in a notebook too.
+
+    Attributes:
+        target: The instruction set, or None if the engine has none for this CPU.
+        nbytes: What the packed weights and the buffers take.
+    """
+
+    rows: Sequence[Row]
+    target: str | None
+    nbytes: int = 0
+
+    def _table(self) -> Table:
+        rows = [
+            (
+                *(row.name if len(row.name) <= 50 else f"...{row.name[-47:]}", row.operator),
+                row.runs_in,
+                "" if row.sparsity is None else f"{row.sparsity:.1%}",
+                "" if row.seconds is None else f"{row.seconds * 1000:.3f}",
+                row.note,
+            )
+            for row in self.rows
+        ]
+        return Table(
+            ("node", "operator", "runs in", "sparsity", "ms", "how, or why"),
+            rows,
+            ("sparsity", "ms"),
+        )
+
+    def _summary(self) -> str:
+        ours, theirs = (
+            1000 * sum(row.seconds or 0 for row in self.rows if row.runs_in == place)
+            for place in ("engine", "ONNX Runtime")
+        )
+        engine = f"{ours:.3f} ms in the engine ({self.target}, {self.nbytes / 1e6:.1f} MB) and "
+        return f"{engine if ours else ''}{theirs:.3f} ms in ONNX Runtime"
+
+    def __repr__(self) -> str:
+        return f"{self._table()}\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        return self._table().html() + paragraph(self._summary())
+
+
+def layers_in_runtime(
+    nodes: Iterable[Node], layers: Mapping[Node, Layer], refused: Mapping[Node, str]
+) -> list[Row]:
+    return [
+        Row(
+            node.name,
+            node.op,
+            "ONNX Runtime",
+            layers[node].sparsity,
+            None,
+            refused.get(node, NO_GAIN),
+        )
+        for node in nodes
+        if node in layers
+    ]
+
+
+def whole_file_row(run: Callable[[], object], reason: str) -> Row:
+    seconds = statistics.median(_seconds(run) for _ in range(_ROUNDS))
+    return Row("the whole file", "", "ONNX Runtime", None, seconds, reason)
+
+
+def _seconds(run: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    run(*arguments)
+    return time.perf_counter() - start
+
+
+def _reasons(nodes: Iterable[Node], refused: Mapping[Node, str]) -> str:
+    operators = defaultdict[str, dict[str, None]](dict)
+    for node in nodes:
+        if node in refused:
+            operators[refused[node]][node.op] = None
+    return "; ".join(f"{few(list(ops))}: {reason}" for reason, ops in operators.items()) or NO_GAIN
+
+
+def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
+    planner = dispatcher.planner
+    pieces, threads = dispatcher.route(feeds)
+    plan, images = pieces[0]
+    if not plan.stages:
+        nodes = planner.graph.nodes
+        whole = whole_file_row(
+            lambda: dispatcher.run(planner.graph.outputs, feeds), _reasons(nodes, plan.refused)
+        )
+        return Profile(
+            [whole, *layers_in_runtime(nodes, planner.layers, plan.refused)], planner.target.name
+        )
+
+    if len(pieces) > 1:
+        feeds = {name: array[images] for name, array in feeds.items()}
+    rounds = [seconds_by_node(plan, feeds, dispatcher) for _ in range(_ROUNDS)]
+    turns = ceil_div(len(pieces), threads)  # only the first piece is timed
+    seconds = {node: turns * statistics.median(r[node] for r in rounds) for node in rounds[0]}
+    rows = []
+    for stage in plan.stages:
+        if isinstance(stage, Program):
+            for node in filter(seconds.__contains__, stage.nodes):
+                sparsity = planner.layers[node].sparsity if node in planner.layers else None
+                rows.append(
+                    Row(node.name, node.op, "engine", sparsity, seconds[node], plan.kernels[node])
+                )
+        else:
+            first, operator = stage.nodes[0], counted(len(stage.nodes), "node")
+            reasons = _reasons(stage.nodes, plan.refused)
+            rows.append(
+                Row(f"from {first.name}", operator, "ONNX Runtime", None, seconds[first], reasons)
+            )
+            rows += layers_in_runtime(stage.nodes, planner.layers, plan.refused)
+    return Profile(rows, planner.target.name, plan.nbytes)
+
+
+def seconds_by_node(
+    plan: Plan, feeds: Mapping[str, Array], dispatcher: Dispatcher
+) -> dict[Node, float]:
+    """The time of each node in one run. That of a region is listed under its first node."""
+    seconds, values = defaultdict[Node, float](float), dict(feeds)
+    with dispatcher.workspaces.borrowed(plan.arena) as workspace:
+        for stage in plan.stages:
+            if isinstance(stage, Program):
+                for node, taken in stage.timed(values, workspace, dispatcher.helpers):
+                    seconds[node] += taken
+            else:
+                seconds[stage.nodes[0]] = _seconds(stage.run, values)
+    return seconds

@@ -1,0 +1,156 @@
+"""A stretch of steps as tables that the runner walks in one foreign call."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.kernels.jit import Argument, compiled
+from recipemgr.engine.kernels.runner import PROGRESS_BYTES, RunnerKernel, yield_function
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import Array, Buffer, View
+from recipemgr.engine.lowering.context import Stretch
+from recipemgr.engine.planning.memory import Workspace, calls_in
+from recipemgr.utils.timing import clock_for
+
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # which releases the GIL
+
+
+class _Bound(NamedTuple):
+    """A program in one workspace.
+
+    Attributes:
+        progress: The counters through which the threads share out each step.
+        runner_arguments: A row for each thread, as ``RunnerKernel`` lists them.
+        launches: For each thread, the addresses of that row and of its scratch memory.
+        memory: The other arrays that addresses point into, held here to keep them alive.
+    """
+
+    imports: list[tuple[str, Array]]
+    exports: list[tuple[str, Array]]
+    progress: Array
+    runner_arguments: Array
+    launches: list[tuple[int, int]]
+    memory: tuple[Array, ...]
+
+
+class Program:
+    """Its tables hold offsets into the arena, which become addresses once it meets a workspace."""
+
+    def __init__(self, stretch: Stretch, offsets: Mapping[Buffer, int], target: Target) -> None:
+        self.nodes = stretch.nodes
+        self._imports, self._exports, self._offsets = stretch.imports, stretch.exports, offsets
+        self._step_nodes = [step.node for step in stretch.steps]
+        self._threads = max((len(step.work) for step in stretch.steps), default=1)
+
+        calls = list(calls_in([stretch]))
+        arguments = [argument for call in calls for argument in call.arguments]
+        buffers = [a.buffer if isinstance(a, View) else None for a in arguments]
+        self.constants = {buffer for buffer in buffers if buffer and buffer.data is not None}
+        self._arguments = np.array([self._number(argument) for argument in arguments], np.int64)
+        self._in_arena = np.array([buffer in offsets for buffer in buffers], np.int64)
+        # The code is unmapped once neither a program nor the cache holds it.
+        self._runner_code = compiled(RunnerKernel(), target)
+        self._runner = _Kernel(self._runner_code.address)
+        self._code = [compiled(call.kernel, target) for call in calls]
+        self._first_arguments = np.cumsum([0, *(len(call.arguments) for call in calls)])[:-1]
+        sizes = [
+            len(step.work[part]) if part < len(step.work) else 0
+            for step in stretch.steps
+            for part in range(self._threads)
+        ]
+        self._parts = np.cumsum([0, *sizes], dtype=np.int64)
+
+    def _number(self, argument: Argument) -> int:
+        """An argument's 64 bits. A view gives its offset in the arena, or a constant's address."""
+        if isinstance(argument, View):
+            data = argument.buffer.data
+            start = self._offsets[argument.buffer] if data is None else data.ctypes.data
+            return int(start + argument.offset)
+        if isinstance(argument, np.float32):
+            return int(argument.view(np.uint32))
+        return int(argument)
+
+    def _bind(self, workspace: Workspace) -> _Bound:
+        def arrays(views: Mapping[str, View]) -> list[tuple[str, Array]]:
+            return [
+                (name, np.ndarray(v.shape, v.dtype, workspace.arena, self._number(v), v.strides))
+                for name, v in views.items()
+            ]
+
+        arguments = self._arguments + self._in_arena * workspace.arena.ctypes.data
+        addresses = arguments.ctypes.data + 8 * self._first_arguments
+        calls = np.column_stack([[code.address for code in self._code], addresses]).astype(
+            np.int64, order="C"
+        )
+        progress = np.zeros((self._threads, PROGRESS_BYTES // 8), np.int64)
+        tables = [table.ctypes.data for table in (calls, self._parts, progress)]
+        shared = [*tables, 0, len(self._step_nodes), self._threads]
+        runner_arguments = np.array(
+            [[*shared, me, yield_function()] for me in range(self._threads)], np.int64
+        )
+        each = zip(runner_arguments, workspace.scratch, strict=False)
+        launches = [(row.ctypes.data, scratch.ctypes.data) for row, scratch in each]
+        memory = (arguments, calls, workspace.arena, *workspace.scratch)
+        imports, exports = arrays(self._imports), arrays(self._exports)
+        return _Bound(imports, exports, progress, runner_arguments, launches, memory)
+
+    def run(self, values: dict[str, Array], workspace: Workspace, helpers: Executor) -> None:
+        """Read the inputs from ``values``, and add the outputs to it."""
+        bound = workspace.bound.get(self) or workspace.bound.setdefault(self, self._bind(workspace))
+        _copy_in(bound, values)
+        bound.progress.fill(0)
+        self._launch(bound, helpers)
+        for name, array in bound.exports:
+            values[name] = array.copy()
+
+    def timed(
+        self, values: dict[str, Array], workspace: Workspace, helpers: Executor
+    ) -> Iterator[tuple[Node, float]]:
+        """Run one step at a time, and give the seconds of each."""
+        bound, clock = self._bind(workspace), clock_for(self._threads)
+        _copy_in(bound, values)
+        for step, node in enumerate(self._step_nodes):
+            bound.runner_arguments[:, 3:5] = step, step + 1  # the first step, and the end
+            start = clock()
+            self._launch(bound, helpers)
+            yield node, clock() - start
+        values.update((name, array.copy()) for name, array in bound.exports)
+
+    def _launch(self, bound: _Bound, helpers: Executor) -> None:
+        # Each thread holds ``bound``, which keeps the memory alive if the caller is interrupted.
+        run_on_threads(lambda me: self._runner(*bound.launches[me]), self._threads, helpers)
+
+
+def run_on_threads(job: Callable[[int], object], threads: int, helpers: Executor) -> None:
+    """Call ``job`` with each thread's number, 0 being this thread.
+
+    A helper may never start, so ``job(0)`` must do all the work that no other has begun.
+    """
+    others = []
+    try:
+        for number in range(1, threads):
+            others.append(helpers.submit(job, number))
+    except RuntimeError:  # the main thread has ended, or the system has no thread to give
+        pass
+    job(0)
+    for other in others:
+        if not other.cancel():
+            other.result()
+
+
+class ShapeMismatch(Exception):
+    """ONNX Runtime gave a value another shape than ONNX's rules do."""
+
+
+def _copy_in(bound: _Bound, values: Mapping[str, Array]) -> None:
+    for name, array in bound.imports:
+        value = values[name]
+        if value.shape != array.shape or value.dtype != array.dtype:
+            raise ShapeMismatch(f"{name!r} has the shape {value.shape}, not {array.shape}")
+        array[...] = value

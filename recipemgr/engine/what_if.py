@@ -1,0 +1,84 @@
+"""Running a file as if its layers were pruned, to learn what pruning would gain."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from recipemgr.engine.graph.layers import Layer
+from recipemgr.engine.graph.reading import Graph, Unsupported, read_graph
+from recipemgr.engine.kernels.targets import host_targets
+from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.runtime.dispatch import Dispatcher
+from recipemgr.engine.runtime.profile import seconds_by_node
+from recipemgr.engine.runtime.selfcheck import passes
+
+# By a layer's number: its share of zeros, and how many neighbouring inputs are zeroed together.
+Zeros = Mapping[int, tuple[float, int]]
+_LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 9, 40, 12
+
+
+class Rehearsal:
+    """A file with zeros at random places. It gives wrong results, in the right time.
+
+    Attributes:
+        shapes: The outputs and inputs of each layer, in the order of the graph.
+
+    Raises:
+        Unsupported: If the engine cannot run the file.
+    """
+
+    def __init__(self, path: Path, feeds: Mapping[str, Array], threads: int) -> None:
+        if not (targets := host_targets()):
+            raise Unsupported("the engine has no kernels for this CPU, or may not run them")
+        self._feeds, self._threads = feeds, threads
+        self._dense = Planner(read_graph(path), next(iter(targets)), threads, passes, True)
+        self.shapes = [(layer.channels, layer.inputs) for layer in self._dense.layers.values()]
+
+    def engine(self, zeros: Zeros, everything: bool = False) -> Dispatcher:
+        """It places the layers as ``Engine`` would, unless it is to take ``everything``."""
+        graph = self._dense.graph
+        layers = {
+            node: _Thinned(layer, graph, *zeros[number]) if number in zeros else layer
+            for number, (node, layer) in enumerate(self._dense.layers.items())
+        }
+        return Dispatcher(self._dense.with_layers(layers, everything), self._threads)
+
+    def layer_seconds(self, variants: Sequence[Zeros]) -> list[list[float]]:
+        """For each variant, each layer's time in the engine. It is 0 where it cannot run there."""
+        engines = [self.engine(zeros, everything=True) for zeros in variants]
+        rounds, end = list[list[list[float]]](), time.perf_counter() + _ENOUGH_SECONDS
+        while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _LEAST_ROUNDS):
+            rounds.append([self._layer_seconds(engine) for engine in engines])
+        # A shared core flips between two speeds, and a quantile would flip with it. So this is a
+        # mean, without the slowest rounds, in which the process may have had to wait.
+        usual = np.sort(rounds, axis=0)[: len(rounds) * 4 // 5]
+        seconds: list[list[float]] = usual.mean(axis=0).tolist()
+        return seconds
+
+    def _layer_seconds(self, engine: Dispatcher) -> list[float]:
+        pieces = engine.route(self._feeds).pieces
+        plan, images = pieces[0]
+        feeds = {name: x[images] if pieces[1:] else x for name, x in self._feeds.items()}
+        seconds_by_node(plan, feeds, engine)  # the variant before has taken the caches
+        seconds = seconds_by_node(plan, feeds, engine)
+        return [len(pieces) * seconds[n] if n in plan.kernels else 0.0 for n in self._dense.layers]
+
+
+class _Thinned(Layer):
+    def __init__(self, layer: Layer, graph: Graph, sparsity: float, block: int) -> None:
+        self._kept_share = (1 - sparsity) / max(1 - layer.sparsity, 1e-9)
+        self._block = block
+        super().__init__(layer.node, graph)
+
+    def _read(self) -> tuple[Array, Array]:
+        weights, scale = super()._read()
+        rows, channels, *taps = weights.shape
+        blocks = (rows, -(-channels // self._block), *taps)
+        draws = np.random.default_rng(0).integers(256, size=blocks, dtype=np.uint8)
+        keep = (draws < round(256 * self._kept_share)).repeat(self._block, axis=1)
+        return weights * keep[:, :channels], scale

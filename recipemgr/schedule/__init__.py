@@ -1,1 +1,0 @@
-"""The clock and the curves. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""Image classifiers: their models, data, training and prediction."""

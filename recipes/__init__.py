@@ -1,1 +1,0 @@
-"""The bundled recipes, installed as recipemgr.recipes."""

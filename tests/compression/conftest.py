@@ -1,0 +1,8 @@
+import pytest
+
+from tests.recipe.preview.conftest import cli, saved  # noqa: F401 (fixtures)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
