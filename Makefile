@@ -5,13 +5,17 @@ OLDEST := .venv-oldest
 # The pair that the tests run on. To take the newest: make test TORCH=
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test test-oldest lint bench kpis
+.PHONY: demo test test-all test-oldest lint bench kpis
 
 demo: .venv/.demo
 	$(BIN)/python integrations/torchvision/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow" $(ARGS)
+
+# The slow tier too: notebooks, installs, several ranks and downloads.
+test-all: .venv/.dev
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 # Each declared dependency at its floor, in a venv of its own.
 test-oldest: $(OLDEST)/.dev

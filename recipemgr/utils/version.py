@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from recipemgr.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def check_version(what: object, found: object, newest: int) -> None:
