@@ -42,8 +42,7 @@ def benchmark(
     recipemgr benchmark model.onnx --batch-size 8 --threads 2 --no-layers
     recipemgr benchmark text.onnx --input-shape input_ids=1,64 --json
     """
-    from recipemgr.engine import Engine
-    from recipemgr.engine.benchmark import compare, made_up_inputs
+    from recipemgr.engine import Engine, compare, made_up_inputs
 
     if not math.isfinite(seconds):
         raise UserError(f"--seconds must be a finite number, not {seconds}")

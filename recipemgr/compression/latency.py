@@ -14,7 +14,7 @@ from recipemgr.utils.onnx_runtime import open_session
 from recipemgr.utils.timing import clock_for, in_turns
 
 if TYPE_CHECKING:
-    from recipemgr.engine.what_if import Rehearsal, Zeros
+    from recipemgr.engine import WhatIf, Zeros
 
 Run = Callable[[], object]
 Runtime = Literal["engine", "onnxruntime"]
@@ -87,15 +87,14 @@ class LayerTimer:
     def __init__(
         self, path: Path, shapes: Mapping[str, tuple[int, int]], stopwatch: Stopwatch
     ) -> None:
-        from recipemgr.engine.graph.reading import Unsupported
-        from recipemgr.engine.what_if import Rehearsal
+        from recipemgr.engine import Unsupported, WhatIf
 
         self._stopwatch, self._numbers = stopwatch, dict[str, list[int]]()
         try:
-            self._rehearsal: Rehearsal = Rehearsal(path, stopwatch.feeds, stopwatch.threads)
+            self._what_if: WhatIf = WhatIf(path, stopwatch.feeds, stopwatch.threads)
         except Unsupported:
             return
-        self._numbers = match_layers(shapes, self._rehearsal.shapes)
+        self._numbers = match_layers(shapes, self._what_if.shapes)
 
     def shares(self, cuts: Sequence[Cut | None]) -> dict[str, list[float]]:
         """By weight, its time with each cut, over the dense model's in ONNX Runtime.
@@ -105,7 +104,7 @@ class LayerTimer:
         if not self._numbers:
             return {}
         variants = [self._zeros(dict.fromkeys(self._numbers, cut)) if cut else {} for cut in cuts]
-        seconds, whole = self._rehearsal.layer_seconds(variants), self._stopwatch.dense_seconds
+        seconds, whole = self._what_if.layer_seconds(variants), self._stopwatch.dense_seconds
         shares = {
             name: [sum(variant[number] for number in numbers) / whole for variant in seconds]
             for name, numbers in self._numbers.items()
@@ -113,7 +112,7 @@ class LayerTimer:
         return {name: own for name, own in shares.items() if all(own)}
 
     def run_with(self, cuts: Mapping[str, Cut]) -> Run:
-        engine, feeds = self._rehearsal.engine(self._zeros(cuts)), self._stopwatch.feeds
+        engine, feeds = self._what_if.engine(self._zeros(cuts)), self._stopwatch.feeds
         return lambda: engine.run(engine.planner.graph.outputs, feeds)
 
     def _zeros(self, cuts: Mapping[str, Cut]) -> Zeros:

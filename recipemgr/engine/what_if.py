@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recipemgr.engine.graph.layers import Layer
+from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.reading import Graph, Unsupported, read_graph
 from recipemgr.engine.kernels.targets import host_targets
 from recipemgr.engine.kernels.views import Array
@@ -22,7 +22,7 @@ Zeros = Mapping[int, tuple[float, int]]
 _LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 9, 40, 12
 
 
-class Rehearsal:
+class WhatIf:
     """A file with zeros at random places. It gives wrong results, in the right time.
 
     Attributes:
@@ -61,7 +61,7 @@ class Rehearsal:
         return seconds
 
     def _layer_seconds(self, engine: Dispatcher) -> list[float]:
-        pieces = engine.route(self._feeds).pieces
+        pieces = engine.batch_plan(self._feeds).pieces
         plan, images = pieces[0]
         feeds = {name: x[images] if pieces[1:] else x for name, x in self._feeds.items()}
         seconds_by_node(plan, feeds, engine)  # the variant before has taken the caches
@@ -69,9 +69,9 @@ class Rehearsal:
         return [len(pieces) * seconds[n] if n in plan.kernels else 0.0 for n in self._dense.layers]
 
 
-class _Thinned(Layer):
-    def __init__(self, layer: Layer, graph: Graph, sparsity: float, block: int) -> None:
-        self._kept_share = (1 - sparsity) / max(1 - layer.sparsity, 1e-9)
+class _Thinned(WeightLayer):
+    def __init__(self, layer: WeightLayer, graph: Graph, sparsity: float, block: int) -> None:
+        self._kept_fraction = (1 - sparsity) / max(1 - layer.sparsity, 1e-9)
         self._block = block
         super().__init__(layer.node, graph)
 
@@ -80,5 +80,5 @@ class _Thinned(Layer):
         rows, channels, *taps = weights.shape
         blocks = (rows, -(-channels // self._block), *taps)
         draws = np.random.default_rng(0).integers(256, size=blocks, dtype=np.uint8)
-        keep = (draws < round(256 * self._kept_share)).repeat(self._block, axis=1)
+        keep = (draws < round(256 * self._kept_fraction)).repeat(self._block, axis=1)
         return weights * keep[:, :channels], scale

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from recipemgr.engine.graph.reading import Graph
-from recipemgr.engine.graph.shapes import Facts, TensorType
+from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.targets import host_targets
 from recipemgr.engine.planning.memory import Workspace
 from recipemgr.engine.planning.plans import Planner
@@ -90,7 +90,7 @@ def plan_of(model, feeds, target=TARGETS[0], threads=1, encoding=None):
         if encoding in layer.entries:
             layer.entries = {encoding: layer.entries[encoding]}
     types = {name: TensorType(array.dtype, array.shape) for name, array in feeds.items()}
-    return planner.plan(Facts(planner.graph, types), threads)
+    return planner.plan(ShapeInfo(planner.graph, types), threads)
 
 
 def run_plan(plan, model, feeds, threads=1):

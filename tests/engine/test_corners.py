@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from recipemgr.engine.graph.reading import Graph
-from recipemgr.engine.graph.shapes import Facts, TensorType
+from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from tests.engine.graphs import Net, assert_close, in_runtime, plan_of, run_plan, sparse
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -69,7 +69,7 @@ def test_the_planned_shape_of_a_random_pool_is_that_of_onnx_runtime():
             ceil_mode=random.integers(2),
             **padding,
         )
-        types = Facts(Graph(net.model(y)), {"x0": TensorType(x.dtype, x.shape)}).types
+        types = ShapeInfo(Graph(net.model(y)), {"x0": TensorType(x.dtype, x.shape)}).types
         if y in types:
             assert types[y].shape == in_runtime(net.model(y), net.feeds)[0].shape, net.nodes
             compared += 1

@@ -170,7 +170,7 @@ def test_the_cache_of_plans_is_bounded(path, monkeypatch):
     for size in (10, 11, 12, 10, 13, 14):
         assert_as_runtime(engine, path, images(1, 64, size, 8))
 
-    assert [types[0].shape[2] for types in engine._dispatcher._routes] == [10, 13, 14]
+    assert [types[0].shape[2] for types in engine._dispatcher._batch_plans] == [10, 13, 14]
 
 
 @pytest.mark.parametrize("threads", [1, 2])

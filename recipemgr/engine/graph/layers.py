@@ -19,7 +19,7 @@ _INTEGER_OPERATORS = ("ConvInteger", "MatMulInteger")
 _OPERATORS = (*CONVOLUTIONS, "Gemm", "MatMul", "MatMulInteger")
 
 
-class Layer:
+class WeightLayer:
     """A convolution or a Linear.
 
     Attributes:
@@ -141,13 +141,13 @@ def _is_per_tensor_dequantizer(node: Node | None, graph: Graph) -> bool:
     )
 
 
-def find_layers(graph: Graph) -> tuple[dict[Node, Layer], dict[Node, str]]:
+def find_layers(graph: Graph) -> tuple[dict[Node, WeightLayer], dict[Node, str]]:
     """The layers that the engine can run, and why it cannot run the others."""
     layers, refused = {}, {}
     for node in graph.nodes:
         if node.op in _OPERATORS and graph.is_constant(node.inputs[1]):
             try:
-                layers[node] = Layer(node, graph)
+                layers[node] = WeightLayer(node, graph)
             except Unsupported as reason:
                 refused[node] = str(reason)
     return layers, refused

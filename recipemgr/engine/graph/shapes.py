@@ -31,7 +31,7 @@ class TensorType(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
-class Facts:
+class ShapeInfo:
     """What is known of a graph's values at given input shapes.
 
     Attributes:

@@ -28,7 +28,7 @@ from recipemgr.engine.kernels.formulas import (
     views_in,
 )
 from recipemgr.engine.kernels.functions import OPERATIONS
-from recipemgr.engine.kernels.jit import Call
+from recipemgr.engine.kernels.jit import KernelCall
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, Array, Layout, Shape, View, ceil_div, constant
 
@@ -44,7 +44,7 @@ class Reduction(NamedTuple):
     length: int
 
 
-def sweep_work(
+def elementwise_work(
     output: View,
     layout: Layout,
     expression: Expression,
@@ -163,7 +163,7 @@ def _call(
     reduction: Reduction | None,
     tiling: _Tiling,
     target: Target,
-) -> Call:
+) -> KernelCall:
     reach = 0
 
     def looped(view: View) -> View:
@@ -185,8 +185,8 @@ def _call(
         formula, operands = formula_of(reduction.terms, looped)
         reducing = _Reducing(reduction.combine, formula, tiling.along)
         arguments += [reduction.length, *operands]
-    kernel = SweepKernel(len(loops), min(tiling.rows, len(rows)), width, reducing, epilogue)
-    return Call(kernel, [*bounds, *arguments], reach=reach)
+    kernel = ElementwiseKernel(len(loops), min(tiling.rows, len(rows)), width, reducing, epilogue)
+    return KernelCall(kernel, [*bounds, *arguments], reach=reach)
 
 
 class _Reducing(NamedTuple):
@@ -196,7 +196,7 @@ class _Reducing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SweepKernel:
+class ElementwiseKernel:
     """It does ``rows`` rows of ``width`` vectors at a time, in ``loops`` nested loops."""
 
     family = "elementwise"

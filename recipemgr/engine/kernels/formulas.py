@@ -16,10 +16,10 @@ import numpy as np
 from recipemgr.engine.kernels.code import F32, I8, I32, I64, Code, Value, vector_of
 from recipemgr.engine.kernels.functions import OPERATIONS
 from recipemgr.engine.kernels.int8 import narrow
-from recipemgr.engine.kernels.jit import Argument, Call
+from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.views import Array, Layout, Shape, View
 
-Work = list[list[Call]]
+Work = list[list[KernelCall]]
 """The calls of one step, in parts that different threads may run at once."""
 
 _ELEMENTS = {"float32": F32, "int32": I32, "uint8": I8, "int8": I8, "bool": I8}
@@ -48,14 +48,14 @@ class Apply:
 
 
 @dataclass(frozen=True)
-class Table:
+class LookupTable:
     """The address of 256 elements of 32 bits, for ``look_up``."""
 
     entries: View
     shape: Shape = ()
 
 
-Expression = Apply | Producer | View | Array | Table
+Expression = Apply | Producer | View | Array | LookupTable
 
 
 def producer_in(expression: Expression) -> Producer | None:
@@ -146,7 +146,7 @@ def formula_of(
             )
         elif isinstance(node, Producer):
             formula.append(Instruction("result", ()))
-        elif isinstance(node, Table):
+        elif isinstance(node, LookupTable):
             formula.append(Instruction("table", "address"))
             arguments.append(node.entries)
         elif isinstance(node, View) or node.size > 1:

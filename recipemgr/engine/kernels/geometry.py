@@ -16,7 +16,7 @@ from recipemgr.engine.kernels.views import Array, Shape, ceil_div
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """Each field has a number for each spatial axis. ``pads`` is the padding before the image."""
 
     inputs: Shape

@@ -29,7 +29,7 @@ class Kernel(Protocol):
     def __hash__(self) -> int: ...
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """One call of a kernel.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""A weight matrix as the product kernel reads it: only its non-zeros, in the order of use.
+"""A weight matrix as the spmm kernel reads it: only its non-zeros, in the order of use.
 
 The matrix has a row for each output channel, and a column for each input of an output. Its
 columns are cut into *blocks*, so that the inputs of a block stay in the first-level cache. Within a

@@ -24,7 +24,7 @@ import numpy as np
 from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.code import F32, I8, I16, I32, I64, Code, Value, Variable, vector_of
 from recipemgr.engine.kernels.formulas import Epilogue, Finisher, Work
-from recipemgr.engine.kernels.jit import Argument, Call
+from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.packing import (
     BLOCK,
     FIRST,
@@ -45,8 +45,8 @@ _ENTRIES_AHEAD = 1024  # bytes
 _PARTIAL_SUMS = 2**18  # bytes for each band, so that they stay in the second-level cache
 
 
-class Source(NamedTuple):
-    """The activations of a product.
+class SpmmInput(NamedTuple):
+    """The activations of a sparse matrix product (spmm).
 
     Attributes:
         inputs: An ``INPUT`` for each column of the weights.
@@ -70,7 +70,7 @@ def widest_tile(encoding: Encoding, target: Target) -> int:
     return 5 if target.lanes == 16 and encoding.gathered == 1 else 8
 
 
-def _shares(encoding: Encoding, columns: int, threads: int, target: Target) -> list[range]:
+def _column_ranges(encoding: Encoding, columns: int, threads: int, target: Target) -> list[range]:
     """The vectors of each thread, or all as one if they are too few to share out evenly.
 
     A thread that keeps to its columns, layer after layer, finds their inputs in its own cache. But
@@ -79,28 +79,28 @@ def _shares(encoding: Encoding, columns: int, threads: int, target: Target) -> l
     vectors = ceil_div(columns, target.lanes)
     unit = LINE // target.lanes // (1 if encoding.is_integer else 4)
     edges = [round(vectors * part / threads / unit) * unit for part in range(threads)] + [vectors]
-    shares = [range(*pair) for pair in itertools.pairwise(edges)]
-    sizes = list(map(len, shares))
+    ranges = [range(*pair) for pair in itertools.pairwise(edges)]
+    sizes = list(map(len, ranges))
     is_even = min(sizes) >= 4 * unit and max(sizes) <= 1.25 * vectors / threads
-    return shares if is_even else [range(vectors)]
+    return ranges if is_even else [range(vectors)]
 
 
 def blocking_for(
     encoding: Encoding, channels: int, columns: int, threads: int, target: Target
 ) -> Blocking:
     widest = widest_tile(encoding, target)
-    shares = _shares(encoding, columns, threads, target)
-    if max(map(len, shares)) <= 4 < widest:  # a narrower panel can be deeper
+    ranges = _column_ranges(encoding, columns, threads, target)
+    if max(map(len, ranges)) <= 4 < widest:  # a narrower panel can be deeper
         widest = 4
     pitch = widest // encoding.gathered * target.vector_bytes
     bands = ceil_div(channels * widest * target.vector_bytes, _PARTIAL_SUMS)
-    if len(shares) < threads:
+    if len(ranges) < threads:
         bands = ceil_div(bands, threads) * threads
     return Blocking(pitch, min(target.cache * 7 // 8, 2**16) // pitch, bands)
 
 
-def product_work(
-    source: Source,
+def spmm_work(
+    source: SpmmInput,
     packed: Packed,
     encoding: Encoding,
     blocking: Blocking,
@@ -113,10 +113,10 @@ def product_work(
     flips = (source.matrix.dtype == np.int8) != int8.takes_signed_activations(target)
     masks, padding = source.masks or source.inputs, source.padding or source.inputs
 
-    def calls(bands: Sequence[Band], columns: range) -> Iterator[Call]:
+    def calls(bands: Sequence[Band], columns: range) -> Iterator[KernelCall]:
         for band in bands:
             for width, tiles in _tiles(columns, widest, encoding.gathered):
-                kernel = ProductKernel(
+                kernel = SpmmKernel(
                     encoding,
                     width,
                     blocking.pitch,
@@ -134,12 +134,14 @@ def product_work(
                     panel - band.rows.start * row_bytes,
                     *epilogue[1],
                 ]
-                yield Call(kernel, arguments, panel + len(band.rows) * row_bytes, source.reach)
+                yield KernelCall(
+                    kernel, arguments, panel + len(band.rows) * row_bytes, source.reach
+                )
 
-    shares = _shares(encoding, source.columns, threads, target)
-    if len(shares) == threads:
-        return [list(calls(packed.bands, share)) for share in shares]
-    return [list(calls(packed.bands[part::threads], shares[0])) for part in range(threads)]
+    ranges = _column_ranges(encoding, source.columns, threads, target)
+    if len(ranges) == threads:
+        return [list(calls(packed.bands, own)) for own in ranges]
+    return [list(calls(packed.bands[part::threads], ranges[0])) for part in range(threads)]
 
 
 def _tiles(vectors: range, widest: int, granule: int) -> list[tuple[int, range]]:
@@ -155,7 +157,7 @@ def _tiles(vectors: range, widest: int, granule: int) -> list[tuple[int, range]]
 
 
 @dataclass(frozen=True)
-class ProductKernel:
+class SpmmKernel:
     """``width`` counts the vectors of sums in a row of the tile."""
 
     encoding: Encoding

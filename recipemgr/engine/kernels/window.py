@@ -21,8 +21,8 @@ import numpy as np
 
 from recipemgr.engine.kernels.code import F32, I32, Code, Value, Variable
 from recipemgr.engine.kernels.formulas import Epilogue, Finisher, Work, load_lanes
-from recipemgr.engine.kernels.geometry import Window, grid_offsets, strides_of
-from recipemgr.engine.kernels.jit import Argument, Call
+from recipemgr.engine.kernels.geometry import SlidingWindow, grid_offsets, strides_of
+from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Shape, View, ceil_div, constant, round_up
 
@@ -56,7 +56,7 @@ class _Scratch(NamedTuple):
     size: int
 
 
-def fits_tables(planes: Planes, window: Window, target: Target) -> bool:
+def fits_tables(planes: Planes, window: SlidingWindow, target: Target) -> bool:
     """Whether each offset into the images and into a padded plane fits the tables' 32 bits."""
     scratch = _scratch(window, _last_axis(window), target.lanes)
     return max(planes.images.buffer.size, scratch.size) < 2**31
@@ -64,7 +64,7 @@ def fits_tables(planes: Planes, window: Window, target: Target) -> bool:
 
 def window_work(
     planes: Planes,
-    window: Window,
+    window: SlidingWindow,
     epilogue: tuple[Epilogue, list[Argument]],
     threads: int,
     target: Target,
@@ -73,7 +73,7 @@ def window_work(
     images, strides = planes.images, planes.images.strides[2:]
     if len(strides) == 1:  # a line is an image of one row
         fields = zip((1, 1, 1, 1, 1, 0), astuple(window), strict=True)
-        window, strides = Window(*((first, *rest) for first, rest in fields)), (0, *strides)
+        window, strides = SlidingWindow(*((first, *rest) for first, rest in fields)), (0, *strides)
     across = _last_axis(window)
     scratch = _scratch(window, across, target.lanes)
     height = window.outputs[-2]
@@ -104,16 +104,16 @@ def window_work(
     edges = [images.shape[1] * part // threads for part in range(threads + 1)]
     reach = step * target.lanes
     return [
-        [Call(kernel, [*edges[part : part + 2], *shared, *epilogue[1]], scratch.size, reach)]
+        [KernelCall(kernel, [*edges[part : part + 2], *shared, *epilogue[1]], scratch.size, reach)]
         for part in range(threads)
     ]
 
 
-def _last_axis(window: Window) -> Window:
-    return Window(*(field[-1:] for field in astuple(window)))
+def _last_axis(window: SlidingWindow) -> SlidingWindow:
+    return SlidingWindow(*(field[-1:] for field in astuple(window)))
 
 
-def _scratch(window: Window, across: Window, lanes: int) -> _Scratch:
+def _scratch(window: SlidingWindow, across: SlidingWindow, lanes: int) -> _Scratch:
     phases, _, shifts = across.phases()
     spans = np.multiply(np.subtract(window.kernel, 1), window.dilations) + 1
     reads = np.multiply(np.subtract(window.outputs, 1), window.strides) + spans
@@ -126,7 +126,9 @@ def _scratch(window: Window, across: Window, lanes: int) -> _Scratch:
     return _Scratch(4 * strides_of(sizes), plane, origin, size)
 
 
-def _copies(window: Window, across: Window, strides: Shape, scratch: _Scratch, lanes: int) -> Array:
+def _copies(
+    window: SlidingWindow, across: SlidingWindow, strides: Shape, scratch: _Scratch, lanes: int
+) -> Array:
     """A ``_COPY`` for each phase of each two-dimensional slice of a plane."""
     slices, tables = (*window.inputs[:-2], 1, 1), []
     first_pixel = scratch.origin + window.pads[:-1] @ scratch.strides[:-1]
@@ -143,14 +145,14 @@ def _copies(window: Window, across: Window, strides: Shape, scratch: _Scratch, l
     return np.concatenate(tables)
 
 
-def _tap_columns(window: Window, across: Window, scratch: _Scratch) -> Array:
+def _tap_columns(window: SlidingWindow, across: SlidingWindow, scratch: _Scratch) -> Array:
     _, phase_of_tap, shifts = across.phases()
     slices = grid_offsets((*window.kernel[:-2], 1, 1), scratch.strides * window.dilations)
     columns = phase_of_tap * scratch.plane + 4 * shifts[:, 0]
     return np.asarray(np.add.outer(slices, columns).ravel(), np.int32)
 
 
-def _stacks(window: Window, stack: int, scratch: _Scratch, lanes: int) -> Array:
+def _stacks(window: SlidingWindow, stack: int, scratch: _Scratch, lanes: int) -> Array:
     """An ``_OUTPUT`` for each stack. The right edge goes first, as it spills into the next row."""
     *outer, height, width = window.outputs
     tops = np.minimum(np.arange(0, height, stack), height - stack)

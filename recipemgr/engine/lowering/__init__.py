@@ -7,28 +7,28 @@ from collections.abc import Collection, Sequence
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported, consumers_in
-from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.formulas import DTYPES
 from recipemgr.engine.lowering import elementwise, movement, products, reductions, windows
 from recipemgr.engine.lowering.algebra import Quantized
-from recipemgr.engine.lowering.context import Lowering, Stretch
+from recipemgr.engine.lowering.context import Lowering, Segment
 
 RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
 
-Part = Stretch | list[Node]
+Part = Segment | list[Node]
 """A run of nodes: lowered, or left for ONNX Runtime."""
 
 _LARGEST_TENSOR = 2**30  # bytes, so that an offset fits the 32 bits of a table
 _LONGEST_FORMULA = 64  # nodes
 
 
-def refusal(node: Node, facts: Facts) -> str | None:
+def refusal(node: Node, info: ShapeInfo) -> str | None:
     """Why the engine cannot run a node, if that shows without trying."""
     if node.op not in RULES:
         return "the engine has no such operator"
-    if not facts.is_typed(node):
+    if not info.is_typed(node):
         return "its shape is not known before the run"
-    tensors = [facts.types[n] for n in (*node.reads, *node.outputs) if not facts.is_known(n)]
+    tensors = [info.types[n] for n in (*node.reads, *node.outputs) if not info.is_known(n)]
     if other := [tensor.dtype for tensor in tensors if tensor.dtype not in DTYPES]:
         return f"it works on {other[0]}"
     if not all(0 < tensor.nbytes < _LARGEST_TENSOR for tensor in tensors):
@@ -36,7 +36,7 @@ def refusal(node: Node, facts: Facts) -> str | None:
     return None
 
 
-def fusable_values(nodes: Sequence[Node], native: Collection[Node], facts: Facts) -> set[str]:
+def fusable_values(nodes: Sequence[Node], native: Collection[Node], info: ShapeInfo) -> set[str]:
     """The values that need no memory, as all of their uses end in one and the same kernel."""
     consumers = consumers_in(nodes)
     fusable: set[str] = set()
@@ -45,12 +45,12 @@ def fusable_values(nodes: Sequence[Node], native: Collection[Node], facts: Facts
     for node in reversed(nodes):
         name, ends[node] = node.outputs[0], (node, 0)
         users = consumers.get(name, [])
-        if node not in native or name in facts.graph.outputs or not set(users) <= set(native):
+        if node not in native or name in info.graph.outputs or not set(users) <= set(native):
             continue
         uses = [user.op for user in users for read in user.inputs if read == name]
         if uses in (["Concat"], ["MatMul"]):  # their rules store an operand themselves
             fusable.add(name)
-        elif users and all(_can_fuse(user, name, facts) for user in users):
+        elif users and all(_can_fuse(user, name, info) for user in users):
             found, distance = {ends[u][0] for u in users}, 1 + max(ends[u][1] for u in users)
             if len(found) == 1 and distance < _LONGEST_FORMULA:
                 fusable.add(name)
@@ -58,8 +58,8 @@ def fusable_values(nodes: Sequence[Node], native: Collection[Node], facts: Facts
     return fusable
 
 
-def _can_fuse(user: Node, name: str, facts: Facts) -> bool:
-    same_shape = facts.types[user.outputs[0]].shape == facts.types[name].shape
+def _can_fuse(user: Node, name: str, info: ShapeInfo) -> bool:
+    same_shape = info.types[user.outputs[0]].shape == info.types[name].shape
     return user.op in elementwise.RULES and same_shape
 
 
@@ -68,29 +68,29 @@ def lower(
 ) -> tuple[list[Part], dict[Node, str]]:
     """The parts in order, and the nodes that rules refused. With any such, the parts cannot run."""
     runs = [list(run) for _, run in itertools.groupby(nodes, native.__contains__)]
-    facts, parts, refused = lowering.facts, list[Part](), {}
-    outside = set(facts.inputs)
+    info, parts, refused = lowering.info, list[Part](), {}
+    outside = set(info.inputs)
     for run, following in itertools.pairwise([*runs, []]):
         if run[0] not in native:
             outside.update(name for node in run for name in node.outputs)
             parts.append(run)
             continue
-        lowering.stretch = Stretch()
-        parts.append(lowering.stretch)
+        lowering.segment = Segment()
+        parts.append(lowering.segment)
         for node in run:
             try:
                 _apply_rule(lowering, node)
             except Unsupported as reason:
                 refused[node] = str(reason)
-        for name in (*consumers_in(following), *facts.graph.outputs):
+        for name in (*consumers_in(following), *info.graph.outputs):
             if name in lowering.values and name not in outside:
-                lowering.stretch.exports[name] = lowering.view(name)
+                lowering.segment.exports[name] = lowering.view(name)
                 outside.add(name)
     return parts, refused
 
 
 def _apply_rule(lowering: Lowering, node: Node) -> None:
-    lowering.stretch.nodes.append(node)
+    lowering.segment.nodes.append(node)
     result = RULES[node.op](lowering, node)
     values = result if isinstance(result, list) else [result]
     for name, value in zip(node.outputs, values, strict=True):

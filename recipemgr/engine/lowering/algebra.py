@@ -130,7 +130,7 @@ def as_integers(expression: Expression) -> Expression:
     return expression.astype(np.int32) if isinstance(expression, np.ndarray) else expression
 
 
-class Grid(NamedTuple):
+class QuantParams(NamedTuple):
     """The integers of ``dtype``, each standing for ``(integer - zero_point) * scale``."""
 
     dtype: np.dtype[Any]
@@ -142,7 +142,7 @@ class Grid(NamedTuple):
         """Whether the scale and the zero point are each one constant."""
         return all(isinstance(part, np.ndarray) and part.size == 1 for part in self[1:])
 
-    def same_as(self, other: Grid) -> bool:
+    def same_as(self, other: QuantParams) -> bool:
         return self.is_uniform and other.is_uniform and self == other
 
     def quantize(self, values: Expression) -> Expression:
@@ -160,7 +160,7 @@ class Quantized(NamedTuple):
     """Real values that are still integers, for a user that can work on those."""
 
     codes: Expression
-    grid: Grid
+    grid: QuantParams
 
     def values(self) -> Expression:
         steps = to_float(subtract(self.codes, as_integers(self.grid.zero_point)))

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from recipemgr.engine.graph.layers import Layer
+from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
-from recipemgr.engine.graph.shapes import Facts
-from recipemgr.engine.kernels.elementwise import Reduction, sweep_work
+from recipemgr.engine.graph.shapes import ShapeInfo
+from recipemgr.engine.kernels.elementwise import Reduction, elementwise_work
 from recipemgr.engine.kernels.formulas import (
     Expression,
     Producer,
@@ -39,7 +39,7 @@ _AnyProducer = TypeVar("_AnyProducer", bound=Producer)
 _WORTH_SPLITTING = 2**15  # elements: less takes no longer than the threads need to meet
 
 
-class Step(NamedTuple):
+class KernelStep(NamedTuple):
     """One pass of a kernel over a tensor. A profile lists its time under ``node``."""
 
     node: Node
@@ -51,12 +51,12 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Stretch:
+class Segment:
     """Steps that run with no return to Python, and the arrays that are copied in and out."""
 
     nodes: list[Node] = field(default_factory=list)
     imports: dict[str, View] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[KernelStep] = field(default_factory=list)
     exports: dict[str, View] = field(default_factory=dict)
 
 
@@ -70,12 +70,12 @@ class Lowering:
         packed: The weights that the steps read.
     """
 
-    facts: Facts
-    layers: dict[Node, Layer]
+    info: ShapeInfo
+    layers: dict[Node, WeightLayer]
     fusable: Collection[str]
     target: Target
     threads: int
-    stretch: Stretch = field(default_factory=Stretch)
+    segment: Segment = field(default_factory=Segment)
     values: dict[str, Value] = field(default_factory=dict)
     overwritable: dict[Buffer, list[Buffer]] = field(default_factory=dict)
     packed: list[Packed] = field(default_factory=list)
@@ -84,10 +84,10 @@ class Lowering:
     _stored: dict[object, View] = field(default_factory=dict)
 
     def shape(self, name: str) -> Shape:
-        return self.facts.types[name].shape
+        return self.info.types[name].shape
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        return self.facts.types[name].dtype
+        return self.info.types[name].dtype
 
     def threads_for(self, elements: float) -> int:
         return self.threads if elements >= _WORTH_SPLITTING else 1
@@ -95,9 +95,9 @@ class Lowering:
     def static(self, node: Node, number: int, attribute: str = "", default: Any = None) -> Any:
         """An input that must be known before the run. Older opsets give it as ``attribute``."""
         name = node.input(number)
-        if name and not self.facts.is_known(name):
+        if name and not self.info.is_known(name):
             raise Unsupported(f"its input {name!r} depends on the data")
-        return self.facts.value(name) if name else node.attributes.get(attribute, default)
+        return self.info.value(name) if name else node.attributes.get(attribute, default)
 
     def check_broadcast(self, node: Node, names: Iterable[str]) -> None:
         """Refuse a node unless these inputs broadcast to its output. Inference may not check."""
@@ -109,10 +109,10 @@ class Lowering:
 
     def value(self, name: str) -> Value:
         if name not in self.values:
-            if self.facts.is_known(name):
-                return self.facts.value(name)
+            if self.info.is_known(name):
+                return self.info.value(name)
             imported = allocate(self.shape(name), self.dtype(name))
-            self.values[name] = self.stretch.imports[name] = imported
+            self.values[name] = self.segment.imports[name] = imported
         return self.values[name]
 
     def expression(self, name: str) -> Expression:
@@ -149,7 +149,7 @@ class Lowering:
 
     def defer(self, producer: _AnyProducer) -> _AnyProducer:
         """Note the current node's kernel, whose step is emitted once its result is stored."""
-        self._origins[producer] = self.stretch.nodes[-1]
+        self._origins[producer] = self.segment.nodes[-1]
         return producer
 
     def store(
@@ -172,26 +172,30 @@ class Lowering:
         that must be its layout too.
         """
         producer = producer_in(expression)
-        node = self._origins[producer] if producer else self.stretch.nodes[-1]
+        node = self._origins[producer] if producer else self.segment.nodes[-1]
         quick = tabulated(expression, partial(self._table, node))
-        work = producer.work(quick, output) if producer else self.sweep(output, layout, quick)
-        self.stretch.steps.append(Step(node, work))
+        work = producer.work(quick, output) if producer else self.elementwise(output, layout, quick)
+        self.segment.steps.append(KernelStep(node, work))
         self._stored[id(expression), output.dtype] = output
         self._written.append(expression)  # kept alive, so that no other gets its id
 
     def _table(self, node: Node, entries: Expression, dtype: DTypeLike) -> View:
         table = allocate(entries.shape, dtype)
-        self.stretch.steps.append(Step(node, self.sweep(table, Layout((), (0,)), entries)))
+        self.segment.steps.append(
+            KernelStep(node, self.elementwise(table, Layout((), (0,)), entries))
+        )
         return table
 
     def copy(self, view: View, layout: Layout) -> View:
         if (view, layout) not in self._stored:
             output = self._stored[view, layout] = allocate(view.shape, view.dtype, layout)
-            work = sweep_work(output, layout, view, None, self.threads_for(view.size), self.target)
-            self.stretch.steps.append(Step(self.stretch.nodes[-1], work))
+            work = elementwise_work(
+                output, layout, view, None, self.threads_for(view.size), self.target
+            )
+            self.segment.steps.append(KernelStep(self.segment.nodes[-1], work))
         return self._stored[view, layout]
 
-    def sweep(
+    def elementwise(
         self,
         output: View,
         layout: Layout,
@@ -208,7 +212,7 @@ class Lowering:
 
         threads = self.threads_for(output.size * (reduction.length if reduction else 1))
         expression = substituted(expression, aligned)
-        return sweep_work(output, layout, expression, reduction, threads, self.target)
+        return elementwise_work(output, layout, expression, reduction, threads, self.target)
 
     def as_matrix(self, shape: Shape, layout: Layout) -> Callable[[View | Array], View]:
         """A function that gives rows and columns of what broadcasts to ``shape``."""

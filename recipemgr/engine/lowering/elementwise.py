@@ -14,8 +14,8 @@ from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.formulas import Expression, apply
 from recipemgr.engine.kernels.views import View
 from recipemgr.engine.lowering.algebra import (
-    Grid,
     Quantized,
+    QuantParams,
     add,
     clip,
     divide,
@@ -160,7 +160,7 @@ def _batch_norm(lowering: Lowering, node: Node) -> Value:
     return add(multiply(lowering.operands(node)[0], factor), real(bias - mean * factor))
 
 
-def grid_of(lowering: Lowering, node: Node) -> Grid:
+def grid_of(lowering: Lowering, node: Node) -> QuantParams:
     """The scale and zero point of a ``QuantizeLinear`` or a ``DequantizeLinear``."""
     codes = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
     dtype, shape = lowering.dtype(codes), lowering.shape(codes)
@@ -169,7 +169,7 @@ def grid_of(lowering: Lowering, node: Node) -> Grid:
     axis = node.attributes.get("axis", 1)
 
     def spread(name: str) -> Expression:
-        parameter = lowering.value(name) if lowering.facts.is_known(name) else lowering.view(name)
+        parameter = lowering.value(name) if lowering.info.is_known(name) else lowering.view(name)
         assert isinstance(parameter, np.ndarray | View)
         if parameter.size == 1:
             return parameter.reshape(()) if isinstance(parameter, np.ndarray) else parameter.first()
@@ -182,7 +182,7 @@ def grid_of(lowering: Lowering, node: Node) -> Grid:
         return view
 
     zero_point = spread(node.inputs[2]) if node.input(2) else np.zeros((), dtype)
-    return Grid(dtype, spread(node.inputs[1]), zero_point)
+    return QuantParams(dtype, spread(node.inputs[1]), zero_point)
 
 
 def _quantize(lowering: Lowering, node: Node) -> Value:

@@ -11,7 +11,7 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.formulas import producer_in
 from recipemgr.engine.kernels.views import Layout, Shape, View, allocate
-from recipemgr.engine.lowering.algebra import Grid, Quantized
+from recipemgr.engine.lowering.algebra import Quantized, QuantParams
 from recipemgr.engine.lowering.context import Lowering, Value, layout_of
 from recipemgr.engine.lowering.elementwise import Rule, grid_of
 
@@ -34,7 +34,7 @@ def reshaped(lowering: Lowering, view: View, shape: Shape) -> View:
 def _reshape(lowering: Lowering, node: Node) -> Value:
     lowering.static(node, 1)
     shape = lowering.shape(node.outputs[0])
-    if lowering.facts.types[node.inputs[0]].size != lowering.facts.types[node.outputs[0]].size:
+    if lowering.info.types[node.inputs[0]].size != lowering.info.types[node.outputs[0]].size:
         raise Unsupported("its shape does not fit its input")
     return _rearranged(lowering, node, lambda view: reshaped(lowering, view, shape))
 
@@ -118,13 +118,13 @@ def _concat(lowering: Lowering, node: Node) -> Value:
     return Quantized(output, grid) if grid else output
 
 
-def _grid_after(lowering: Lowering, node: Node) -> Grid | None:
+def _grid_after(lowering: Lowering, node: Node) -> QuantParams | None:
     """The grid that the node's only user rounds to, so that the node can do that itself."""
-    graph, output = lowering.facts.graph, node.outputs[0]
+    graph, output = lowering.info.graph, node.outputs[0]
     users = graph.consumers.get(output, [])
     if output in graph.outputs or [user.op for user in users] != ["QuantizeLinear"]:
         return None
-    is_plain = lowering.facts.is_typed(users[0]) and all(map(graph.is_constant, users[0].reads[1:]))
+    is_plain = lowering.info.is_typed(users[0]) and all(map(graph.is_constant, users[0].reads[1:]))
     grid = grid_of(lowering, users[0]) if is_plain else None
     return grid if grid and grid.is_uniform else None
 
@@ -136,7 +136,7 @@ def _resize(lowering: Lowering, node: Node) -> Value:
     position = attributes.get("coordinate_transformation_mode", b"half_pixel")
     rounding = attributes.get("nearest_mode", b"round_prefer_floor")
     if (
-        lowering.facts.graph.opset < 11
+        lowering.info.graph.opset < 11
         or attributes.get("mode", b"nearest") != b"nearest"
         or (position, rounding)
         not in ((b"asymmetric", b"floor"), (b"half_pixel", b"round_prefer_floor"))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recipemgr.engine.graph.constants import along
-from recipemgr.engine.graph.layers import CONVOLUTIONS, Layer
+from recipemgr.engine.graph.layers import CONVOLUTIONS, WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.formulas import (
@@ -21,7 +21,7 @@ from recipemgr.engine.kernels.formulas import (
     views_in,
 )
 from recipemgr.engine.kernels.packing import Encoding
-from recipemgr.engine.kernels.spmm import Source, blocking_for, product_work
+from recipemgr.engine.kernels.spmm import SpmmInput, blocking_for, spmm_work
 from recipemgr.engine.kernels.views import (
     Array,
     Buffer,
@@ -58,13 +58,13 @@ class _Activations(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Product(Producer):
+class _Spmm(Producer):
     lowering: Lowering
     shape: Shape
     layout: Layout
-    layer: Layer
+    layer: WeightLayer
     encoding: Encoding
-    source: Source
+    source: SpmmInput
 
     def work(self, expression: Expression, output: View) -> Work:
         lowering, layer, target = self.lowering, self.layer, self.lowering.target
@@ -75,10 +75,10 @@ class _Product(Producer):
         packed = layer.packed(self.encoding, blocking, target)
         lowering.packed.append(packed)
         lowering.overwritable[output.buffer] = _overwritable(expression, output, self.source)
-        return product_work(self.source, packed, self.encoding, blocking, epilogue, threads, target)
+        return spmm_work(self.source, packed, self.encoding, blocking, epilogue, threads, target)
 
 
-def _overwritable(expression: Expression, output: View, source: Source) -> list[Buffer]:
+def _overwritable(expression: Expression, output: View, source: SpmmInput) -> list[Buffer]:
     """The residuals that the output may replace: each element is read just where it is written."""
     views = views_in(expression)
     unlike = {
@@ -108,7 +108,7 @@ def _layer(lowering: Lowering, node: Node) -> Value:
     return _scaled_with_bias(lowering, layer, sums, scale, axis)
 
 
-def _activations(lowering: Lowering, layer: Layer) -> _Activations:
+def _activations(lowering: Lowering, layer: WeightLayer) -> _Activations:
     node, name = layer.node, layer.node.inputs[0]
     value, dtype = lowering.value(name), lowering.dtype(name)
     if not layer.is_integer:
@@ -123,9 +123,9 @@ def _activations(lowering: Lowering, layer: Layer) -> _Activations:
 
 
 def _scaled_with_bias(
-    lowering: Lowering, layer: Layer, sums: Expression, scale: Array, axis: int
+    lowering: Lowering, layer: WeightLayer, sums: Expression, scale: Array, axis: int
 ) -> Expression:
-    node, graph, rank = layer.node, lowering.facts.graph, len(sums.shape)
+    node, graph, rank = layer.node, lowering.info.graph, len(sums.shape)
     name = node.input(2)
     alpha, beta = (real(node.attributes.get(factor, 1)) for factor in ("alpha", "beta"))
     if name and node.op in CONVOLUTIONS and lowering.static(node, 2).shape != (layer.channels,):
@@ -145,7 +145,7 @@ def _scaled_with_bias(
     return add(result, multiply(bias, beta))
 
 
-def _linear(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
+def _linear(lowering: Lowering, layer: WeightLayer, x: _Activations) -> Expression:
     values = x.values
     if layer.node.attributes.get("transA"):
         values = lowering.store(values, x.dtype).transposed((1, 0))
@@ -158,11 +158,11 @@ def _linear(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
     encoding = cheapest_encoding(layer, math.prod(tokens), lowering.target)
     channels, _ = layer.channels_and_taps(encoding)
     source = sources.of_tokens(lowering, lowering.store(values, x.dtype, layout), layout, channels)
-    product = _Product(lowering, (*tokens, layer.channels), layout, layer, encoding, source)
-    return _centered(lowering, product, x)
+    spmm = _Spmm(lowering, (*tokens, layer.channels), layout, layer, encoding, source)
+    return _centered(lowering, spmm, x)
 
 
-def _convolve(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
+def _convolve(lowering: Lowering, layer: WeightLayer, x: _Activations) -> Expression:
     window = window_of(lowering, layer.node, layer.shape[2:])
     batch, channels, *_ = x.values.shape
     if channels != layer.groups * layer.shape[1]:
@@ -178,8 +178,8 @@ def _convolve(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
     encoding = cheapest_encoding(layer, columns, lowering.target)
     source = sources.of_images(lowering, images, window, *layer.channels_and_taps(encoding))
     shape = (batch, layer.channels, *window.grid)
-    product = _Product(lowering, shape, layout, layer, encoding, source._replace(padding=zero))
-    sums = _centered(lowering, product, x)
+    spmm = _Spmm(lowering, shape, layout, layer, encoding, source._replace(padding=zero))
+    sums = _centered(lowering, spmm, x)
     if window.grid == window.outputs:
         return sums
     # Where padding does not keep the size, the edge is computed too, and then left out.
@@ -189,12 +189,12 @@ def _convolve(lowering: Lowering, layer: Layer, x: _Activations) -> Expression:
     return view
 
 
-def _centered(lowering: Lowering, product: _Product, x: _Activations) -> Expression:
+def _centered(lowering: Lowering, spmm: _Spmm, x: _Activations) -> Expression:
     """The sums of integers, less what the input's zero point has added to them."""
-    sums = lowering.defer(product)
+    sums = lowering.defer(spmm)
     if x.zero_point is None:
         return sums
-    totals = along(product.layer.totals, product.layout.rows[0], len(product.shape))
+    totals = along(spmm.layer.totals, spmm.layout.rows[0], len(spmm.shape))
     # The kernel reads bytes as signed or unsigned, whichever its instruction takes.
     shift = 128 * ((x.dtype == np.int8) - (lowering.target.dot == "sdot"))
     if isinstance(x.zero_point, View):

@@ -22,7 +22,7 @@ from recipemgr.engine.kernels.formulas import (
 )
 from recipemgr.engine.kernels.views import Array, Layout, Shape, View, constant
 from recipemgr.engine.lowering.algebra import (
-    Grid,
+    QuantParams,
     add,
     clip,
     divide,
@@ -44,7 +44,7 @@ class _Reduced(Producer):
     reduction: Reduction
 
     def work(self, expression: Expression, output: View) -> Work:
-        return self.lowering.sweep(output, self.layout, expression, self.reduction)
+        return self.lowering.elementwise(output, self.layout, expression, self.reduction)
 
 
 def reduce(
@@ -92,7 +92,7 @@ def _mean(lowering: Lowering, x: Expression, axes: Collection[int]) -> Expressio
 
 
 def _floats(lowering: Lowering, node: Node) -> Expression:
-    if lowering.dtype(node.inputs[0]) != np.float32 or lowering.facts.is_known(node.inputs[0]):
+    if lowering.dtype(node.inputs[0]) != np.float32 or lowering.info.is_known(node.inputs[0]):
         raise Unsupported("it works on integers or on a constant")
     return lowering.materialized(node.inputs[0])
 
@@ -124,7 +124,7 @@ _COMBINE: dict[str, Combine | None] = {
 def _softmax(lowering: Lowering, node: Node) -> Value:
     x = _floats(lowering, node)
     rank = len(x.shape)
-    if lowering.facts.graph.opset < 13:
+    if lowering.info.graph.opset < 13:
         axes = list(range(node.attributes.get("axis", 1) % rank, rank))
     else:
         axes = [node.attributes.get("axis", -1) % rank]
@@ -163,7 +163,7 @@ def _quantize_dynamically(lowering: Lowering, node: Node) -> list[Value]:
     scale = scalar(apply("where", apply("equal", high, low), real(1), spread))
     zero = clip(apply("divide", subtract(real(0), low), scale), real(0), real(255))
     zero_point = scalar(apply("to_integer", zero), np.uint8)
-    return [Grid(zero_point.dtype, scale, zero_point).quantize(x), scale, zero_point]
+    return [QuantParams(zero_point.dtype, scale, zero_point).quantize(x), scale, zero_point]
 
 
 def multiply_activations(lowering: Lowering, node: Node) -> Value:

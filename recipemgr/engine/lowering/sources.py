@@ -1,19 +1,19 @@
-"""A layer's input as the product kernel reads it: the rows of one matrix, and shifts along them."""
+"""A layer's input as the spmm kernel reads it: the rows of one matrix, and shifts along them."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from recipemgr.engine.kernels.geometry import Window, strides_of
-from recipemgr.engine.kernels.spmm import INPUT, Source
+from recipemgr.engine.kernels.geometry import SlidingWindow, strides_of
+from recipemgr.engine.kernels.spmm import INPUT, SpmmInput
 from recipemgr.engine.kernels.views import LINE, Array, Layout, View, allocate, constant, round_up
 from recipemgr.engine.lowering.context import Lowering
 from recipemgr.engine.lowering.windows import image_layout
 
 
 def of_images(
-    lowering: Lowering, images: View, window: Window, channels: Array, taps: Array
-) -> Source:
+    lowering: Lowering, images: View, window: SlidingWindow, channels: Array, taps: Array
+) -> SpmmInput:
     """A convolution's source. ``channels`` and ``taps`` say what each weight's column reads."""
     phases, phase_of_tap, shifts = window.phases()
     batch, channel_count = images.shape[:2]
@@ -27,20 +27,22 @@ def of_images(
     inside, columns = window.inside(window.grid), matrix.shape[1]
     reach = int(np.abs(shifts @ steps).max())
     if window.inside(window.outputs).all():
-        return Source(matrix, columns, _inputs(offsets, 0), reach=reach)
+        return SpmmInput(matrix, columns, _inputs(offsets, 0), reach=reach)
     masks = np.zeros((window.taps, round_up(columns, LINE) | LINE), np.int8)
     masks[:, :columns] = -np.tile(inside, batch).view(np.int8)
     inputs = _inputs(offsets, taps * masks.shape[1])
-    return Source(matrix, columns, inputs, constant(masks), reach=reach)
+    return SpmmInput(matrix, columns, inputs, constant(masks), reach=reach)
 
 
-def of_tokens(lowering: Lowering, tokens: View, layout: Layout, channels: Array) -> Source:
+def of_tokens(lowering: Lowering, tokens: View, layout: Layout, channels: Array) -> SpmmInput:
     """Each input of a Linear is a row of the matrix as it is."""
     matrix = _matrix(lowering, tokens, layout)
-    return Source(matrix, matrix.shape[1], _inputs(channels * matrix.strides[0], 0))
+    return SpmmInput(matrix, matrix.shape[1], _inputs(channels * matrix.strides[0], 0))
 
 
-def _split_into_phases(lowering: Lowering, images: View, window: Window, phases: Array) -> View:
+def _split_into_phases(
+    lowering: Lowering, images: View, window: SlidingWindow, phases: Array
+) -> View:
     batch, channels, *_ = images.shape
     layout = image_layout(len(images.shape))
     planes = allocate((batch, len(phases) * channels, *window.grid), images.dtype, layout)

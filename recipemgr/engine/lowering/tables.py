@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from recipemgr.engine.kernels.formulas import Apply, Expression, Table, apply, in_order
+from recipemgr.engine.kernels.formulas import Apply, Expression, LookupTable, apply, in_order
 from recipemgr.engine.kernels.views import View
 from recipemgr.engine.lowering.algebra import bounds_of, real
 
@@ -47,7 +47,7 @@ def tabulated(expression: Expression, store: Callable[[Expression, DTypeLike], V
                 index = rewritten(byte.source)
                 index = index if isinstance(index, View) else apply("to_integer", index)
                 dtype = _RESULT_TYPES[node.operation]
-                found = apply("look_up", index, Table(store(entries, dtype)))
+                found = apply("look_up", index, LookupTable(store(entries, dtype)))
                 return apply("bits_as_float", found) if dtype == np.float32 else found
         return apply(node.operation, *map(rewritten, node.arguments))
 

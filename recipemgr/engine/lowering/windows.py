@@ -9,7 +9,7 @@ import numpy as np
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.formulas import Expression, Producer, Work, apply, epilogue_of
-from recipemgr.engine.kernels.geometry import Window
+from recipemgr.engine.kernels.geometry import SlidingWindow
 from recipemgr.engine.kernels.views import Layout, Shape, View, ceil_div, constant
 from recipemgr.engine.kernels.window import Planes, fits_tables, window_work
 from recipemgr.engine.lowering.algebra import Quantized, multiply, real
@@ -22,7 +22,7 @@ def image_layout(rank: int) -> Layout:
     return Layout((1,), (0, *range(2, rank)))
 
 
-def window_of(lowering: Lowering, node: Node, kernel: Shape) -> Window:
+def window_of(lowering: Lowering, node: Node, kernel: Shape) -> SlidingWindow:
     inputs, outputs = lowering.shape(node.inputs[0])[2:], lowering.shape(node.outputs[0])[2:]
     rank, attributes = len(inputs), node.attributes
     strides, dilations = (tuple(attributes.get(n, [1] * rank)) for n in ("strides", "dilations"))
@@ -41,7 +41,7 @@ def window_of(lowering: Lowering, node: Node, kernel: Shape) -> Window:
         pads = [total // 2 if mode == b"SAME_UPPER" else ceil_div(total, 2) for total in reach]
     elif mode == b"VALID":
         pads = [0] * rank
-    return Window(inputs, outputs, kernel, strides, dilations, tuple(pads[:rank]))
+    return SlidingWindow(inputs, outputs, kernel, strides, dilations, tuple(pads[:rank]))
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class _SlidingWindow(Producer):
     shape: Shape
     layout: Layout
     planes: Planes
-    window: Window
+    window: SlidingWindow
 
     def work(self, expression: Expression, output: View) -> Work:
         lowering = self.lowering
@@ -59,7 +59,7 @@ class _SlidingWindow(Producer):
         return window_work(self.planes, self.window, epilogue, threads, lowering.target)
 
 
-def slide(lowering: Lowering, planes: Planes, window: Window) -> Expression:
+def slide(lowering: Lowering, planes: Planes, window: SlidingWindow) -> Expression:
     """Slide the window over each plane. The result is a float, whatever the type of the planes."""
     if not fits_tables(planes, window, lowering.target):
         raise Unsupported("its input, or one padded plane of it, takes more than 2 GiB")
@@ -67,7 +67,7 @@ def slide(lowering: Lowering, planes: Planes, window: Window) -> Expression:
     return lowering.defer(_SlidingWindow(lowering, shape, image_layout(len(shape)), planes, window))
 
 
-def _pool_window(lowering: Lowering, node: Node) -> Window:
+def _pool_window(lowering: Lowering, node: Node) -> SlidingWindow:
     window = window_of(lowering, node, tuple(node.attributes["kernel_shape"]))
     if len(node.outputs) > 1:
         raise Unsupported("it gives the positions of its maxima")

@@ -10,12 +10,12 @@ from __future__ import annotations
 import numpy as np
 
 from recipemgr.engine.graph.nodes import Node
-from recipemgr.engine.graph.shapes import Facts, TensorType
+from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.views import ceil_div
 from recipemgr.engine.lowering import RULES, elementwise
 
 _LARGEST_STORED = 2**21  # the bytes that a piece's largest tensor should take at most
-_SMALLEST_SHARE = 2**20  # less than this for each thread is not worth waking it
+_LEAST_A_THREAD = 2**20  # less than this for each thread is not worth waking it
 _NORMS = ("Softmax", "LayerNormalization", "RMSNormalization")
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _BROADCASTING = (*elementwise.RULES, *_NORMS, "Expand", "Gemm", "MatMul", "MatMulInteger")
@@ -23,8 +23,8 @@ _BROADCASTING = (*elementwise.RULES, *_NORMS, "Expand", "Gemm", "MatMul", "MatMu
 _TAKE_A_SHAPE = ("Reshape", "Expand", "Resize")
 
 
-def pieces(whole: Facts, threads: int) -> list[Facts]:
-    """The facts of each piece of the batch, in order. Pieces of one size share one object."""
+def pieces(whole: ShapeInfo, threads: int) -> list[ShapeInfo]:
+    """The shapes of each piece of the batch, in order. Pieces of one size share one object."""
     sizes = {tensor.shape[:1] for tensor in whole.inputs.values()}
     if len(sizes) != 1 or sizes <= {(), (0,), (1,)} or not all(map(whole.is_typed, whole.nodes)):
         return [whole]
@@ -33,18 +33,18 @@ def pieces(whole: Facts, threads: int) -> list[Facts]:
     if count < 2:
         return [whole]
     counts = [len(part) for part in np.array_split(range(batch), count)]
-    by_size = {size: Facts(whole.graph, _resized(whole, size)) for size in set(counts)}
+    by_size = {size: ShapeInfo(whole.graph, _resized(whole, size)) for size in set(counts)}
     is_exact = all(_is_piece(piece, size, whole, batch) for size, piece in by_size.items())
     return [by_size[size] for size in counts] if is_exact else [whole]
 
 
-def _wanted_pieces(whole: Facts, threads: int) -> int:
+def _wanted_pieces(whole: ShapeInfo, threads: int) -> int:
     """Enough for each piece to stay in the caches, and a whole number for each thread."""
     stored = (whole.types[node.inputs[0]] for node in whole.nodes if _reads_from_memory(node))
     largest = max((tensor.size for tensor in stored), default=0)
     largest *= 1 if whole.graph.quantized else 4
     count = ceil_div(largest, _LARGEST_STORED)
-    return ceil_div(count, threads) * threads if largest >= threads * _SMALLEST_SHARE else count
+    return ceil_div(count, threads) * threads if largest >= threads * _LEAST_A_THREAD else count
 
 
 def _reads_from_memory(node: Node) -> bool:
@@ -52,11 +52,11 @@ def _reads_from_memory(node: Node) -> bool:
     return node.op.startswith(("Conv", "Gemm", "MatMul")) or node.op.endswith("Pool")
 
 
-def _resized(whole: Facts, size: int) -> dict[str, TensorType]:
+def _resized(whole: ShapeInfo, size: int) -> dict[str, TensorType]:
     return {name: t._replace(shape=(size, *t.shape[1:])) for name, t in whole.inputs.items()}
 
 
-def _is_piece(piece: Facts, size: int, whole: Facts, batch: int) -> bool:
+def _is_piece(piece: ShapeInfo, size: int, whole: ShapeInfo, batch: int) -> bool:
     """Whether every tensor has the batch as its first axis, and no node works along that."""
     if piece.nodes != whole.nodes or any(map(whole.is_known, whole.graph.outputs)):
         return False
@@ -73,38 +73,38 @@ def _is_piece(piece: Facts, size: int, whole: Facts, batch: int) -> bool:
     return True
 
 
-def _may_mix_images(node: Node, facts: Facts) -> bool:
+def _may_mix_images(node: Node, info: ShapeInfo) -> bool:
     """Whether one image's output may depend on the others, even though the shapes all fit."""
     if node.op not in RULES or node.attributes.get("training_mode"):
         return True
-    if node.op in _BROADCASTING and not _broadcasts_by_image(node, facts):
+    if node.op in _BROADCASTING and not _broadcasts_by_image(node, info):
         return True
-    rank = len(facts.types[node.inputs[0]].shape)
+    rank = len(info.types[node.inputs[0]].shape)
     if node.op in _NORMS:
         return node.attributes.get("axis", -1) in (0, -rank) or rank < 2
     if node.op in _QUANTIZERS:
         return node.attributes.get("axis", 1) in (0, -rank)
     if node.op == "Gemm":
-        return bool(node.attributes.get("transA")) or not facts.is_known(node.inputs[1])
+        return bool(node.attributes.get("transA")) or not info.is_known(node.inputs[1])
     if node.op == "Slice" and (steps := node.input(4)):
-        return not facts.is_known(steps) or bool((facts.value(steps) < 0).any())
+        return not info.is_known(steps) or bool((info.value(steps) < 0).any())
     if node.op == "Gather":
-        return not facts.is_known(node.inputs[0]) and node.attributes.get("axis", 0) in (0, -rank)
+        return not info.is_known(node.inputs[0]) and node.attributes.get("axis", 0) in (0, -rank)
     return False
 
 
-def _broadcasts_by_image(node: Node, facts: Facts) -> bool:
+def _broadcasts_by_image(node: Node, info: ShapeInfo) -> bool:
     """Whether the first axis of each input that is cut, and of no other, meets the batch's.
 
     A mask of tokens by tokens, for one, only seems to have a batch if there are as many images.
     """
-    output = facts.types[node.outputs[0]].shape
+    output = info.types[node.outputs[0]].shape
     has_weights = node.op.startswith(("Gemm", "MatMul"))
     for number, name in enumerate(node.inputs):
-        if not name or (has_weights and number == 1 and facts.is_known(name)):
+        if not name or (has_weights and number == 1 and info.is_known(name)):
             continue
-        shape = facts.types[name].shape
+        shape = info.types[name].shape
         meets_batch = len(shape) == len(output) and shape[0] == output[0]
-        if meets_batch == facts.is_known(name):
+        if meets_batch == info.is_known(name):
             return False
     return True

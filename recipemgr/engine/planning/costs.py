@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from recipemgr.engine.graph.layers import Layer
+from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.kernels import packing
 from recipemgr.engine.kernels.packing import Encoding
 from recipemgr.engine.kernels.targets import Target
@@ -36,7 +36,7 @@ def _entry_cycles(encoding: Encoding, target: Target) -> float:
     }[encoding]
 
 
-def _product_cycles(layer: Layer, encoding: Encoding, columns: int, target: Target) -> float:
+def _spmm_cycles(layer: WeightLayer, encoding: Encoding, columns: int, target: Target) -> float:
     vectors = max(ceil_div(columns, target.lanes), 2)  # one alone waits for its own sums
     entries, bytes_each = layer.entries[encoding], 1 if layer.is_integer else 4
     panel = layer.inputs * layer.groups * bytes_each * 0.6
@@ -46,22 +46,22 @@ def _product_cycles(layer: Layer, encoding: Encoding, columns: int, target: Targ
     return max(cycles, entries * encoding.entry.itemsize / _MEMORY_BYTES_A_CYCLE)
 
 
-def _depthwise_cycles(layer: Layer, columns: int, target: Target) -> float:
+def _depthwise_cycles(layer: WeightLayer, columns: int, target: Target) -> float:
     return columns / target.lanes * layer.channels * (layer.inputs + 6)
 
 
-def cheapest_encoding(layer: Layer, columns: int, target: Target) -> Encoding:
-    return min(layer.entries, key=lambda e: _product_cycles(layer, e, columns, target))
+def cheapest_encoding(layer: WeightLayer, columns: int, target: Target) -> Encoding:
+    return min(layer.entries, key=lambda e: _spmm_cycles(layer, e, columns, target))
 
 
-def engine_cycles(layer: Layer, columns: int, target: Target) -> float:
+def engine_cycles(layer: WeightLayer, columns: int, target: Target) -> float:
     """``columns`` counts the outputs of each channel: pixels or tokens, of the whole batch."""
     if layer.is_depthwise:
         return _depthwise_cycles(layer, columns, target)
-    return _product_cycles(layer, cheapest_encoding(layer, columns, target), columns, target)
+    return _spmm_cycles(layer, cheapest_encoding(layer, columns, target), columns, target)
 
 
-def runtime_cycles(layer: Layer, columns: int, target: Target) -> float:
+def runtime_cycles(layer: WeightLayer, columns: int, target: Target) -> float:
     if layer.is_depthwise:
         return _RUNTIME_NODE + _depthwise_cycles(layer, columns, target)
     weights, each = math.prod(layer.shape), 0.55
@@ -80,7 +80,7 @@ def is_worth_threads(layer_cycles: Sequence[float]) -> bool:
     return sum(layer_cycles) > max(whole, each * len(layer_cycles))
 
 
-def could_gain(layer: Layer, target: Target) -> bool:
+def could_gain(layer: WeightLayer, target: Target) -> bool:
     """Whether the layer's zeros would make it faster here, on some large input."""
     columns = 2**14
     saving = 1 - engine_cycles(layer, columns, target) / runtime_cycles(layer, columns, target)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from recipemgr.engine.kernels.jit import Call
+from recipemgr.engine.kernels.jit import KernelCall
 from recipemgr.engine.kernels.views import LINE, OVERREAD, Buffer, View, aligned_bytes, round_up
-from recipemgr.engine.lowering.context import Stretch
+from recipemgr.engine.lowering.context import Segment
 
 
 class Arena(NamedTuple):
@@ -26,16 +26,16 @@ class Arena(NamedTuple):
     scratch: int
 
 
-def calls_in(stretches: Iterable[Stretch]) -> Iterator[Call]:
-    steps = (step for stretch in stretches for step in stretch.steps)
+def calls_in(segments: Iterable[Segment]) -> Iterator[KernelCall]:
+    steps = (step for segment in segments for step in segment.steps)
     return (call for step in steps for part in step.work for call in part)
 
 
-def lay_out(stretches: Sequence[Stretch], overwritable: Mapping[Buffer, Sequence[Buffer]]) -> Arena:
+def lay_out(segments: Sequence[Segment], overwritable: Mapping[Buffer, Sequence[Buffer]]) -> Arena:
     """Buffers that are never needed at once share memory, so that it stays in the caches."""
-    moments = [[v.buffer for v in views if v.buffer.data is None] for views in _uses(stretches)]
+    moments = [[v.buffer for v in views if v.buffer.data is None] for views in _uses(segments)]
     last_use = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
-    calls = list(calls_in(stretches))
+    calls = list(calls_in(segments))
     margin = round_up(OVERREAD + max((call.reach for call in calls), default=0), LINE)
     offsets: dict[Buffer, int] = {}
     live: list[Buffer] = []
@@ -57,16 +57,16 @@ def lay_out(stretches: Sequence[Stretch], overwritable: Mapping[Buffer, Sequence
     return Arena(offsets, end + margin, scratch)
 
 
-def _uses(stretches: Sequence[Stretch]) -> Iterator[Iterable[View]]:
+def _uses(segments: Sequence[Segment]) -> Iterator[Iterable[View]]:
     """The views that each moment of a run touches: a copy in, a step, or a copy out."""
-    for stretch in stretches:
-        yield stretch.imports.values()
-        for step in stretch.steps:
+    for segment in segments:
+        yield segment.imports.values()
+        for step in segment.steps:
             arguments = (
                 argument for part in step.work for call in part for argument in call.arguments
             )
             yield [argument for argument in arguments if isinstance(argument, View)]
-        yield stretch.exports.values()
+        yield segment.exports.values()
 
 
 def _first_gap(size: int, taken: Iterable[tuple[int, int]], start: int) -> int:

@@ -10,14 +10,14 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from recipemgr.engine.graph.layers import CONVOLUTIONS, Layer
+from recipemgr.engine.graph.layers import CONVOLUTIONS, WeightLayer
 from recipemgr.engine.graph.nodes import Node
-from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.planning import costs
 
 
-def schedule(facts: Facts, layers: Mapping[Node, Layer]) -> list[Node]:
+def schedule(info: ShapeInfo, layers: Mapping[Node, WeightLayer]) -> list[Node]:
     """An order of the nodes that keeps the engine's runs long.
 
     Nodes that depend on no layer, such as embeddings and masks, come first. Nodes whose shapes
@@ -25,14 +25,14 @@ def schedule(facts: Facts, layers: Mapping[Node, Layer]) -> list[Node]:
     """
     after_a_layer: set[str] = set()
     ranks = {}
-    for node in facts.nodes:
+    for node in info.nodes:
         is_after = node in layers or not after_a_layer.isdisjoint(node.reads)
         after_a_layer.update(node.outputs if is_after else ())
-        ranks[node] = int(is_after) if facts.is_typed(node) else 2
-    for node in filter(_goes_with_its_user, reversed(facts.nodes)):
-        users = facts.graph.consumers.get(node.outputs[0], ())
+        ranks[node] = int(is_after) if info.is_typed(node) else 2
+    for node in filter(_goes_with_its_user, reversed(info.nodes)):
+        users = info.graph.consumers.get(node.outputs[0], ())
         ranks[node] = min((ranks[user] for user in users if user in ranks), default=ranks[node])
-    return sorted(facts.nodes, key=ranks.__getitem__)
+    return sorted(info.nodes, key=ranks.__getitem__)
 
 
 def _goes_with_its_user(node: Node) -> bool:
@@ -40,16 +40,16 @@ def _goes_with_its_user(node: Node) -> bool:
     return node.op == "DequantizeLinear"
 
 
-def columns_of(node: Node, facts: Facts) -> int:
+def columns_of(node: Node, info: ShapeInfo) -> int:
     """The pixels or tokens of a layer's output, over the whole batch."""
-    output = facts.types[node.outputs[0]]
+    output = info.types[node.outputs[0]]
     return output.size // max(output.shape[1 if node.op in CONVOLUTIONS else -1], 1)
 
 
 def place(
     nodes: Sequence[Node],
-    facts: Facts,
-    layers: Mapping[Node, Layer],
+    info: ShapeInfo,
+    layers: Mapping[Node, WeightLayer],
     refused: Mapping[Node, str],
     target: Target,
     everything: bool = False,
@@ -62,13 +62,13 @@ def place(
             return -math.inf
         if everything or node not in layers:
             return float(everything)
-        layer, columns = layers[node], columns_of(node, facts)
+        layer, columns = layers[node], columns_of(node, info)
         in_runtime[node] = costs.runtime_cycles(layer, columns, target)
         return in_runtime[node] - costs.engine_cycles(layer, columns, target)
 
-    crossings = [0.0 if everything else cost for cost in _crossings(nodes, facts)]
+    crossings = [0.0 if everything else cost for cost in _crossings(nodes, info)]
     for number, node in enumerate(nodes[:-1], start=1):
-        if _goes_with_its_user(node) and node.outputs[0] not in facts.graph.outputs:
+        if _goes_with_its_user(node) and node.outputs[0] not in info.graph.outputs:
             crossings[number] = math.inf
     total, chosen = _best_runs({node: saving(node) for node in nodes}, crossings)
     return chosen if total >= costs.LEAST_SAVING * sum(in_runtime.values()) else set()
@@ -94,16 +94,16 @@ def _best_runs(
     return max(outside, inside), chosen
 
 
-def _crossings(nodes: Sequence[Node], facts: Facts) -> list[float]:
+def _crossings(nodes: Sequence[Node], info: ShapeInfo) -> list[float]:
     """What it costs to change sides before each node, and after the last."""
-    born = dict.fromkeys(facts.inputs, 0)
+    born = dict.fromkeys(info.inputs, 0)
     born |= {name: at + 1 for at, node in enumerate(nodes) for name in node.outputs}
     last_read = {name: at for at, node in enumerate(nodes) for name in node.reads}
-    last_read |= dict.fromkeys(facts.graph.outputs, len(nodes))
+    last_read |= dict.fromkeys(info.graph.outputs, len(nodes))
     changes = [0] * (len(nodes) + 2)
-    for name in born.keys() & last_read.keys() & facts.types.keys():
-        changes[born[name]] += facts.types[name].nbytes
-        changes[last_read[name] + 1] -= facts.types[name].nbytes
+    for name in born.keys() & last_read.keys() & info.types.keys():
+        changes[born[name]] += info.types[name].nbytes
+        changes[last_read[name] + 1] -= info.types[name].nbytes
     live = list(itertools.accumulate(changes[:-1]))
     between = [costs.CROSSING + size * costs.CROSSING_A_BYTE for size in live[1:-1]]
     return [live[0] * costs.COPY_A_BYTE, *between, live[-1] * costs.COPY_A_BYTE]

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from recipemgr.engine.graph.layers import Layer, find_layers
+from recipemgr.engine.graph.layers import WeightLayer, find_layers
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
-from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.packing import Packed
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.lowering import Part, fusable_values, lower, refusal
-from recipemgr.engine.lowering.context import Lowering, Step, Stretch
+from recipemgr.engine.lowering.context import KernelStep, Lowering, Segment
 from recipemgr.engine.planning import costs, placement
 from recipemgr.engine.planning.memory import Arena, Workspace, lay_out
 from recipemgr.engine.runtime.programs import Program
@@ -23,7 +23,7 @@ from recipemgr.engine.runtime.regions import Region, Sessions
 
 
 @dataclass
-class Plan:
+class ExecutionPlan:
     """The stages of a run, in order. If there are none, ONNX Runtime runs the whole file.
 
     Attributes:
@@ -80,23 +80,23 @@ class Planner:
         self.layers, self._refused_layers = find_layers(graph)
         self._sessions = {count: Sessions(count) for count in (1, threads)}
 
-    def with_layers(self, layers: dict[Node, Layer], everything: bool) -> Planner:
+    def with_layers(self, layers: dict[Node, WeightLayer], everything: bool) -> Planner:
         """A planner for the same graph with other weights."""
         twin = copy.copy(self)
         twin.layers, twin._everything = layers, everything
         return twin
 
-    def plan(self, facts: Facts, threads: int) -> Plan:
-        nodes = placement.schedule(facts, self.layers)
-        refused = {node: reason for node in nodes if (reason := refusal(node, facts))}
+    def plan(self, info: ShapeInfo, threads: int) -> ExecutionPlan:
+        nodes = placement.schedule(info, self.layers)
+        refused = {node: reason for node in nodes if (reason := refusal(node, info))}
         refused |= self._refused_layers
         # A rule refuses a node only when it sees its inputs, and that can move the best cuts.
         while native := placement.place(
-            nodes, facts, self.layers, refused, self.target, self._everything
+            nodes, info, self.layers, refused, self.target, self._everything
         ):
-            used = threads if self._is_worth_threads(native, facts) else 1
-            fusable = fusable_values(nodes, native, facts)
-            lowering = Lowering(facts, self.layers, fusable, self.target, used)
+            used = threads if self._is_worth_threads(native, info) else 1
+            fusable = fusable_values(nodes, native, info)
+            lowering = Lowering(info, self.layers, fusable, self.target, used)
             parts, newly_refused = lower(lowering, nodes, native)
             for step in _steps(parts):
                 if not self._is_sound(step.family, self.target):
@@ -112,34 +112,34 @@ class Planner:
         lowering: Lowering,
         refused: dict[Node, str],
         sessions: Sessions,
-    ) -> Plan:
-        facts = lowering.facts
+    ) -> ExecutionPlan:
+        info = lowering.info
         arena = lay_out(
-            [part for part in parts if isinstance(part, Stretch)], lowering.overwritable
+            [part for part in parts if isinstance(part, Segment)], lowering.overwritable
         )
         needed, stages = set(self.graph.outputs), list[Program | Region]()
         for part in reversed(parts):
-            if isinstance(part, Stretch):
+            if isinstance(part, Segment):
                 stages.insert(0, Program(part, arena.offsets, self.target))
                 needed.update(part.imports)
             elif any(name in needed for node in part for name in node.outputs):
-                stages.insert(0, region := Region(part, needed, facts, sessions))
+                stages.insert(0, region := Region(part, needed, info, sessions))
                 needed.update(region.inputs)
-        known = {name: facts.value(name) for name in self.graph.outputs if facts.is_known(name)}
+        known = {name: info.value(name) for name in self.graph.outputs if info.is_known(name)}
         kernels = {step.node: step.family for step in _steps(parts)}
-        return Plan(stages, arena, refused, kernels, known, lowering.packed)
+        return ExecutionPlan(stages, arena, refused, kernels, known, lowering.packed)
 
-    def _is_worth_threads(self, native: set[Node], facts: Facts) -> bool:
+    def _is_worth_threads(self, native: set[Node], info: ShapeInfo) -> bool:
         cycles = [
-            costs.engine_cycles(self.layers[node], placement.columns_of(node, facts), self.target)
+            costs.engine_cycles(self.layers[node], placement.columns_of(node, info), self.target)
             for node in native & self.layers.keys()
         ]
         return self._everything or costs.is_worth_threads(cycles)
 
 
-def whole_file(refused: dict[Node, str]) -> Plan:
-    return Plan([], Arena({}, 0, 0), refused, {}, {}, [])
+def whole_file(refused: dict[Node, str]) -> ExecutionPlan:
+    return ExecutionPlan([], Arena({}, 0, 0), refused, {}, {}, [])
 
 
-def _steps(parts: Sequence[Part]) -> list[Step]:
-    return [step for part in parts if isinstance(part, Stretch) for step in part.steps]
+def _steps(parts: Sequence[Part]) -> list[KernelStep]:
+    return [step for part in parts if isinstance(part, Segment) for step in part.steps]

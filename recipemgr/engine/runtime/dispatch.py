@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recipemgr.engine.graph.reading import Unsupported
-from recipemgr.engine.graph.shapes import Facts, TensorType
+from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.planning import batching
 from recipemgr.engine.planning.memory import Workspaces
-from recipemgr.engine.planning.plans import Plan, Planner, whole_file
+from recipemgr.engine.planning.plans import ExecutionPlan, Planner, whole_file
 from recipemgr.engine.runtime.programs import ShapeMismatch, run_on_threads
 from recipemgr.engine.runtime.regions import run_session
 from recipemgr.errors import warn
@@ -25,7 +25,7 @@ from recipemgr.utils.onnx_runtime import open_session
 CACHED_SHAPES = 64
 
 
-class Route(NamedTuple):
+class BatchPlan(NamedTuple):
     """How a call at one set of input shapes runs.
 
     Attributes:
@@ -33,7 +33,7 @@ class Route(NamedTuple):
         threads: How many pieces run at once.
     """
 
-    pieces: list[tuple[Plan, slice]]
+    pieces: list[tuple[ExecutionPlan, slice]]
     threads: int = 1
 
 
@@ -47,7 +47,7 @@ class Dispatcher:
         self.planner, self._threads = planner, threads
         self.workspaces = Workspaces(threads)
         self._helpers: dict[int, ThreadPoolExecutor] = {}
-        self._routes: dict[tuple[TensorType, ...], Route] = {}  # the last used comes last
+        self._batch_plans: dict[tuple[TensorType, ...], BatchPlan] = {}  # the last used comes last
         self._lock, self._planning = threading.Lock(), threading.Lock()
 
     @property
@@ -62,25 +62,27 @@ class Dispatcher:
         """The whole file in ONNX Runtime."""
         return open_session(self.planner.graph.original().SerializeToString(), self._threads)
 
-    def route(self, feeds: Mapping[str, Array]) -> Route:
+    def batch_plan(self, feeds: Mapping[str, Array]) -> BatchPlan:
         key = _types_of(feeds)
-        route = self._routes.get(key)
-        if route is None:
+        batch_plan = self._batch_plans.get(key)
+        if batch_plan is None:
             with self._planning:
-                route = self._routes.get(key) or self._new_route(dict(zip(feeds, key, strict=True)))
-        self._remember(key, route)
-        return route
+                batch_plan = self._batch_plans.get(key) or self._new_batch_plan(
+                    dict(zip(feeds, key, strict=True))
+                )
+        self._remember(key, batch_plan)
+        return batch_plan
 
-    def _remember(self, key: tuple[TensorType, ...], route: Route) -> None:
+    def _remember(self, key: tuple[TensorType, ...], batch_plan: BatchPlan) -> None:
         with self._lock:
-            self._routes.pop(key, None)
-            self._routes[key] = route
-            if len(self._routes) > CACHED_SHAPES:
-                del self._routes[next(iter(self._routes))]
+            self._batch_plans.pop(key, None)
+            self._batch_plans[key] = batch_plan
+            if len(self._batch_plans) > CACHED_SHAPES:
+                del self._batch_plans[next(iter(self._batch_plans))]
 
-    def _new_route(self, inputs: Mapping[str, TensorType]) -> Route:
+    def _new_batch_plan(self, inputs: Mapping[str, TensorType]) -> BatchPlan:
         try:
-            pieces = batching.pieces(Facts(self.planner.graph, inputs), self._threads)
+            pieces = batching.pieces(ShapeInfo(self.planner.graph, inputs), self._threads)
             at_once = self._threads if len(pieces) >= self._threads else 1
             plans = {
                 piece: self.planner.plan(piece, self._threads // at_once) for piece in set(pieces)
@@ -92,44 +94,48 @@ class Dispatcher:
             return self._fallback("the engine failed to plan it")
         for plan in plans.values():
             if not plan.stages or len(pieces) == 1:
-                return Route([(plan, slice(None))])
+                return BatchPlan([(plan, slice(None))])
         sizes = [next(iter(piece.inputs.values())).shape[0] for piece in pieces]
         ends = np.cumsum(sizes).tolist()
         parts = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
-        return Route(list(zip(map(plans.__getitem__, pieces), parts, strict=True)), at_once)
+        return BatchPlan(list(zip(map(plans.__getitem__, pieces), parts, strict=True)), at_once)
 
-    def _fallback(self, reason: str) -> Route:
-        return Route([(whole_file(dict.fromkeys(self.planner.graph.nodes, reason)), slice(None))])
+    def _fallback(self, reason: str) -> BatchPlan:
+        return BatchPlan(
+            [(whole_file(dict.fromkeys(self.planner.graph.nodes, reason)), slice(None))]
+        )
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Array]) -> list[Any]:
-        route = self.route(feeds)
-        plan = route.pieces[0][0]
+        batch_plan = self.batch_plan(feeds)
+        plan = batch_plan.pieces[0][0]
         if not plan.stages:
             return run_session(self.session, names, feeds)
         try:
-            if len(route.pieces) == 1:
+            if len(batch_plan.pieces) == 1:
                 return self._run_plan(plan, names, feeds)
-            return self._run_pieces(route, names, feeds)
+            return self._run_pieces(batch_plan, names, feeds)
         except ShapeMismatch as reason:
             self._remember(_types_of(feeds), self._fallback(str(reason)))
             return run_session(self.session, names, feeds)
 
-    def _run_plan(self, plan: Plan, names: Sequence[str], feeds: Mapping[str, Array]) -> list[Any]:
+    def _run_plan(
+        self, plan: ExecutionPlan, names: Sequence[str], feeds: Mapping[str, Array]
+    ) -> list[Any]:
         with self.workspaces.borrowed(plan.arena) as workspace:
             values = plan.run(feeds, workspace, self.helpers)
         return [values[name].copy() if name in feeds else values[name] for name in names]
 
     def _run_pieces(
-        self, route: Route, names: Sequence[str], feeds: Mapping[str, Array]
+        self, batch_plan: BatchPlan, names: Sequence[str], feeds: Mapping[str, Array]
     ) -> list[Any]:
-        waiting, results = iter(list(enumerate(route.pieces))), {}
+        waiting, results = iter(list(enumerate(batch_plan.pieces))), {}
 
         def take(_: int) -> None:
             for number, (plan, images) in waiting:
                 own = {name: array[images] for name, array in feeds.items()}
                 results[number] = self._run_plan(plan, names, own)
 
-        run_on_threads(take, route.threads, self.helpers)
+        run_on_threads(take, batch_plan.threads, self.helpers)
         in_order = (results[number] for number in sorted(results))
         return [np.concatenate(parts) for parts in zip(*in_order, strict=True)]
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from recipemgr.engine.graph.layers import Layer
+from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.views import Array, ceil_div
-from recipemgr.engine.planning.plans import Plan
+from recipemgr.engine.planning.plans import ExecutionPlan
 from recipemgr.engine.runtime.dispatch import Dispatcher
 from recipemgr.engine.runtime.programs import Program
 from recipemgr.utils.table import Table, paragraph
@@ -86,7 +86,7 @@ class Profile:
 
 
 def layers_in_runtime(
-    nodes: Iterable[Node], layers: Mapping[Node, Layer], refused: Mapping[Node, str]
+    nodes: Iterable[Node], layers: Mapping[Node, WeightLayer], refused: Mapping[Node, str]
 ) -> list[Row]:
     return [
         Row(
@@ -123,7 +123,7 @@ def _reasons(nodes: Iterable[Node], refused: Mapping[Node, str]) -> str:
 
 def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
     planner = dispatcher.planner
-    pieces, threads = dispatcher.route(feeds)
+    pieces, threads = dispatcher.batch_plan(feeds)
     plan, images = pieces[0]
     if not plan.stages:
         nodes = planner.graph.nodes
@@ -158,7 +158,7 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
 
 
 def seconds_by_node(
-    plan: Plan, feeds: Mapping[str, Array], dispatcher: Dispatcher
+    plan: ExecutionPlan, feeds: Mapping[str, Array], dispatcher: Dispatcher
 ) -> dict[Node, float]:
     """The time of each node in one run. That of a region is listed under its first node."""
     seconds, values = defaultdict[Node, float](float), dict(feeds)

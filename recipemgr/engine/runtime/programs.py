@@ -1,4 +1,4 @@
-"""A stretch of steps as tables that the runner walks in one foreign call."""
+"""A segment of steps as tables that the runner walks in one foreign call."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from recipemgr.engine.kernels.jit import Argument, compiled
 from recipemgr.engine.kernels.runner import PROGRESS_BYTES, RunnerKernel, yield_function
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, View
-from recipemgr.engine.lowering.context import Stretch
+from recipemgr.engine.lowering.context import Segment
 from recipemgr.engine.planning.memory import Workspace, calls_in
 from recipemgr.utils.timing import clock_for
 
@@ -42,13 +42,13 @@ class _Bound(NamedTuple):
 class Program:
     """Its tables hold offsets into the arena, which become addresses once it meets a workspace."""
 
-    def __init__(self, stretch: Stretch, offsets: Mapping[Buffer, int], target: Target) -> None:
-        self.nodes = stretch.nodes
-        self._imports, self._exports, self._offsets = stretch.imports, stretch.exports, offsets
-        self._step_nodes = [step.node for step in stretch.steps]
-        self._threads = max((len(step.work) for step in stretch.steps), default=1)
+    def __init__(self, segment: Segment, offsets: Mapping[Buffer, int], target: Target) -> None:
+        self.nodes = segment.nodes
+        self._imports, self._exports, self._offsets = segment.imports, segment.exports, offsets
+        self._step_nodes = [step.node for step in segment.steps]
+        self._threads = max((len(step.work) for step in segment.steps), default=1)
 
-        calls = list(calls_in([stretch]))
+        calls = list(calls_in([segment]))
         arguments = [argument for call in calls for argument in call.arguments]
         buffers = [a.buffer if isinstance(a, View) else None for a in arguments]
         self.constants = {buffer for buffer in buffers if buffer and buffer.data is not None}
@@ -61,7 +61,7 @@ class Program:
         self._first_arguments = np.cumsum([0, *(len(call.arguments) for call in calls)])[:-1]
         sizes = [
             len(step.work[part]) if part < len(step.work) else 0
-            for step in stretch.steps
+            for step in segment.steps
             for part in range(self._threads)
         ]
         self._parts = np.cumsum([0, *sizes], dtype=np.int64)

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
-from recipemgr.engine.graph.shapes import Facts
+from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.views import Array
 from recipemgr.errors import UserError
 from recipemgr.utils.onnx_runtime import open_session
@@ -33,9 +33,9 @@ class Sessions:
         self._open: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
     def of(
-        self, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str], facts: Facts
+        self, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str], info: ShapeInfo
     ) -> Any:
-        kinds = [(facts.types[name].dtype, len(facts.types[name].shape)) for name in inputs]
+        kinds = [(info.types[name].dtype, len(info.types[name].shape)) for name in inputs]
         key = (*nodes, *inputs, *kinds, *outputs)
         session = self._open.get(key)
         if session is None:
@@ -45,7 +45,7 @@ class Sessions:
                 )
                 for name, (dtype, rank) in zip(inputs, kinds, strict=True)
             ]
-            model = _model(facts.graph, nodes, declared, outputs).SerializeToString()
+            model = _model(info.graph, nodes, declared, outputs).SerializeToString()
             try:
                 session = self._open[key] = open_session(model, self._threads, shares_cores=True)
             except Exception as error:
@@ -59,9 +59,9 @@ class Region:
     """Nodes that ONNX Runtime runs. ``needed`` names what later stages or the caller read."""
 
     def __init__(
-        self, nodes: Sequence[Node], needed: Collection[str], facts: Facts, sessions: Sessions
+        self, nodes: Sequence[Node], needed: Collection[str], info: ShapeInfo, sessions: Sessions
     ) -> None:
-        self.nodes, graph = nodes, facts.graph
+        self.nodes, graph = nodes, info.graph
         made = [name for node in nodes for name in node.outputs]
         self._outputs = [name for name in made if name in needed]
         consumers = consumers_in(nodes)
@@ -74,9 +74,9 @@ class Region:
         ]
         own = set(made)
         given = [name for name in consumers if name not in own and not graph.is_constant(name)]
-        self._known = {name: facts.value(name) for name in given + tables if facts.is_known(name)}
+        self._known = {name: info.value(name) for name in given + tables if info.is_known(name)}
         self.inputs = [name for name in given if name not in self._known]
-        self._session = sessions.of(nodes, given + tables, self._outputs, facts)
+        self._session = sessions.of(nodes, given + tables, self._outputs, info)
 
     def run(self, values: dict[str, Array]) -> None:
         feeds = self._known | {name: values[name] for name in self.inputs}

@@ -14,8 +14,8 @@ import onnx.parser
 from onnx import numpy_helper
 
 from recipemgr.engine.graph.reading import Graph
-from recipemgr.engine.graph.shapes import Facts, TensorType
-from recipemgr.engine.kernels.elementwise import SweepKernel
+from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
+from recipemgr.engine.kernels.elementwise import ElementwiseKernel
 from recipemgr.engine.kernels.packing import ENCODINGS, Encoding
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array
@@ -31,7 +31,9 @@ def passes(family: str, target: Target) -> bool:
     """Whether the kernels of that name give what numpy does. If not, this warns."""
     encoding = next((encoding for encoding in ENCODINGS if encoding.name == family), None)
     ours, expected = (
-        _sweeps(target) if family == SweepKernel.family else _convolution(encoding, target)
+        _elementwise(target)
+        if family == ElementwiseKernel.family
+        else _convolution(encoding, target)
     )
     tolerance = 1e-4 if expected.dtype.kind == "f" else 0
     if np.allclose(ours, expected, tolerance, tolerance):
@@ -64,7 +66,7 @@ def _convolution(encoding: Encoding | None, target: Target) -> tuple[Array, Arra
     return _run(nodes, x, constants, encoding, target), codes
 
 
-def _sweeps(target: Target) -> tuple[Array, Array]:
+def _elementwise(target: Target) -> tuple[Array, Array]:
     x = np.random.default_rng(0).standard_normal((2, 21, 21), np.float32)
     powers = np.exp(np.tanh(x @ x))
     nodes = "product = MatMul(x, x) bounded = Tanh(product) y = Softmax(bounded)"
@@ -79,5 +81,5 @@ def _run(
     planner = Planner(Graph(model), target, 1, everything=True)
     for layer in planner.layers.values() if encoding else ():
         layer.entries = {e: count for e, count in layer.entries.items() if e == encoding}
-    plan = planner.plan(Facts(planner.graph, {"x": TensorType(x.dtype, x.shape)}), 1)
+    plan = planner.plan(ShapeInfo(planner.graph, {"x": TensorType(x.dtype, x.shape)}), 1)
     return plan.run({"x": x}, Workspace(plan.arena.size, plan.arena.scratch, 1), Executor())["y"]
