@@ -1,7 +1,5 @@
 import pytest
 
-from tests.recipe.preview.conftest import cli, saved  # noqa: F401 (fixtures)
-
 
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
