@@ -33,6 +33,8 @@ FAMILIES = {
     "distillation": ("Distillation", "See [distillation](distillation.md)."),
     "quantization": ("Quantization", "See [quantization](quantization.md)."),
 }
+# Smoothing changes no format, so it has no kind, but it serves quantization alone.
+FILED_UNDER = {"SmoothQuantModifier": ("quantization",)}
 NOUNS = {"string": "text", "object": "mapping", "array": "list"}
 
 
@@ -68,7 +70,8 @@ def page():
     schemas = spec_schemas()
     families = {kind: [] for kind in FAMILIES}
     for tag, spec in sorted(REGISTRY.items()):
-        families[next((kind for kind in spec.kinds if kind in FAMILIES), None)].append(tag)
+        kinds = FILED_UNDER.get(tag, spec.kinds)
+        families[next((kind for kind in kinds if kind in FAMILIES), None)].append(tag)
     lines = [INTRODUCTION]
     for kind, tags in families.items():
         lines.append(f"- {FAMILIES[kind][0]}: {', '.join(f'[{t}](#{t.lower()})' for t in tags)}")

@@ -75,3 +75,16 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def first_table_under(heading, page):
+    section = page.read_text(encoding="utf-8").split(f"\n## {heading}\n")[1]
+    return re.search(r"(?m)(^\|.*\n)+", section)[0]
+
+
+def test_the_readme_copies_its_figures_exactly():
+    copied = first_table_under("Figures", PAGES[0])
+    assert copied == first_table_under("Five figures", ROOT / "docs/figures.md")
+    assert copied.count("\n") == 2 + 5
+    elsewhere = PAGES[0].read_text(encoding="utf-8").replace(copied, "")
+    assert re.findall(r"[\d.]+ (?:times|points|ms)\b", elsewhere) == []
