@@ -1,20 +1,121 @@
-"""Running an exported file in ONNX Runtime, and timing it."""
+"""Opening an exported file in the engine or in ONNX Runtime, and timing it.
+
+Importing this module does not import torch. Only ``Session`` and ``latency``, which take tensors,
+need it.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from recipemgr.errors import require
+from recipemgr.errors import MissingExtraError, require
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.onnx_runtime import open_session
-from recipemgr.utils.timing import in_turns
+from recipemgr.utils.timing import clock_for, in_turns
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 __all__ = ["Session", "int8_overflows", "latency"]
+
+Run = Callable[[], object]
+Runtime = Literal["engine", "onnxruntime"]
+RUNTIME_NAMES = {"engine": "recipemgr's engine", "onnxruntime": "ONNX Runtime"}
+# A comparison lasts for so many of the baseline's calls, and within so many seconds.
+_LEAST_CALLS, _MOST_CALLS = 60, 1000
+_LEAST_SECONDS, _MOST_SECONDS = 0.5, 12
+_PRECISE = 0.02  # the standard error at which it may end early, as a fraction of the speed-up
+
+
+def best_runtime() -> Runtime:
+    """Choose the engine if its extra is installed, and otherwise ONNX Runtime."""
+    with contextlib.suppress(MissingExtraError):
+        import recipemgr.engine  # noqa: F401
+
+        return "engine"
+    return "onnxruntime"
+
+
+def open_file(path: StrPath, threads: int = 1, runtime: Runtime | None = None) -> Any:
+    """Open an ONNX file in ``runtime``, by default the best one that is installed.
+
+    Either way the result has the methods of an ``InferenceSession``, and takes numpy arrays.
+    """
+    if (runtime or best_runtime()) == "onnxruntime":
+        return open_session(path, threads, shares_cores=True)
+    from recipemgr.engine import Engine
+
+    return Engine(path, threads)
+
+
+class Stopwatch:
+    """Times ONNX files against a baseline file, which runs in ONNX Runtime.
+
+    Args:
+        dense: The baseline, usually the dense model.
+        inputs: An array for each input of the baseline, by name. Others are ignored.
+        runtime: Where ``run_of`` opens the other files, by default in the best one installed.
+        threads: How many threads each file may use.
+    """
+
+    def __init__(
+        self,
+        dense: StrPath,
+        inputs: Mapping[str, Any],
+        runtime: Runtime | None = None,
+        threads: int = 1,
+    ) -> None:
+        self.runtime, self.threads = runtime or best_runtime(), threads
+        self._dense = open_file(dense, threads, "onnxruntime")
+        self.feeds = {value.name: inputs[value.name] for value in self._dense.get_inputs()}
+        self._clock = clock_for(threads)
+
+    @functools.cached_property
+    def dense_seconds(self) -> float:
+        """The median time of one call of the baseline."""
+        return in_turns([self._run_dense], _LEAST_SECONDS, self._clock)[0]
+
+    def _run_dense(self) -> None:
+        self._dense.run(None, self.feeds)
+
+    def run_of(self, path: StrPath, runtime: Runtime | None = None) -> Run:
+        """Open a file, and return a function that runs it once on the inputs."""
+        session = open_file(path, self.threads, runtime or self.runtime)
+        return lambda: session.run(None, self.feeds)
+
+    def speedups(self, *runs: Run) -> list[float]:
+        """Measure how many times as fast as the baseline each function is.
+
+        A busy machine is timed for longer, as one unlucky figure makes a search prune too much.
+        """
+        for run in runs:
+            run()  # the engine's first call makes its plan
+        least = min(max(_LEAST_SECONDS, _LEAST_CALLS * self.dense_seconds), _MOST_SECONDS)
+        most = min(_MOST_SECONDS, _MOST_CALLS * self.dense_seconds)
+        start, rounds = self._clock(), list[list[float]]()
+        while (spent := self._clock() - start) < least or (spent < most and not is_precise(rounds)):
+            dense, *others = in_turns([self._run_dense, *runs], 0, self._clock)
+            rounds.append([dense / other for other in others])
+        return [statistics.geometric_mean(own) for own in zip(*rounds, strict=True)]
+
+    def relative_latency(self, run: Run) -> float:
+        """Measure a function's time as a fraction of the baseline's."""
+        return 1 / self.speedups(run)[0]
+
+
+def is_precise(rounds: Sequence[Sequence[float]]) -> bool:
+    """Tell whether the rounds agree well enough on the speed-up of each file."""
+    return len(rounds) > 2 and all(
+        statistics.stdev(own) / math.sqrt(len(own)) <= _PRECISE * statistics.fmean(own)
+        for own in zip(*rounds, strict=True)
+    )
 
 
 class Session:
@@ -47,6 +148,8 @@ class Session:
         Returns:
             All outputs, in the file's order.
         """
+        import torch
+
         feed = {name: tensor.numpy(force=True) for name, tensor in inputs.items()}
         return [torch.from_numpy(output) for output in self._session.run(None, feed)]
 
@@ -77,11 +180,11 @@ def int8_overflows() -> bool:
         <ir_version: 8, opset_import: ["": 13]>
         product (uint8[4, 4] a, int8[4, 4] b) => (int32[4, 4] c) { c = MatMulInteger(a, b) }
     """)
-    a, b = torch.full((4, 4), 255, dtype=torch.uint8), torch.full((4, 4), 127, dtype=torch.int8)
-    return bool((Session(product.SerializeToString())(a, b) != 4 * 255 * 127).any())
+    largest = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
+    (sums,) = open_session(product.SerializeToString()).run(None, largest)
+    return bool((sums != 4 * 255 * 127).any())
 
 
-@torch.no_grad()
 def latency(function: Callable[..., object], *inputs: Tensor, seconds: float = 0.3) -> float:
     """Time a model or a ``Session``, without gradients and after warming it up.
 
@@ -97,4 +200,7 @@ def latency(function: Callable[..., object], *inputs: Tensor, seconds: float = 0
         >>> latency(torch.nn.Linear(8, 8), torch.randn(1, 8), seconds=0.01) < 1
         True
     """
-    return in_turns([functools.partial(function, *inputs)], seconds)[0]
+    import torch
+
+    with torch.no_grad():
+        return in_turns([functools.partial(function, *inputs)], seconds)[0]
