@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.layerwise.calibration import DEFAULT_BATCHES, Calibration
+from recipemgr.model.calibration import DEFAULT_BATCHES, Calibration
 from recipemgr.model.calling import (
     LABELS,
     arguments_for,

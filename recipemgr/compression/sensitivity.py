@@ -22,11 +22,11 @@ from torch import Tensor, nn
 from recipemgr.compression.plan import BLOCK4, CHANNEL, UNSTRUCTURED
 from recipemgr.compression.samples import Samples, float_outputs
 from recipemgr.errors import UserError
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.layers import Layer, layers_of
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.pruning import Reconstruction
 from recipemgr.layerwise.statistics import Statistics
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import evaluating
 from recipemgr.model.layers import Conv
 from recipemgr.model.names import Targets

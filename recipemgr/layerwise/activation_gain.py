@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.inputs import Sampling, Use, token_rows
 from recipemgr.layerwise.layers import Layer
-from recipemgr.layerwise.passes import Watching, Weights
+from recipemgr.layerwise.passes import Watching, Weights, in_float
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import tensors_in
 
 _ACTIVATIONS = {
@@ -36,9 +36,9 @@ def squared_slopes(calibration: Calibration, layers: Sequence[Layer]) -> dict[st
     A layer is left out unless nothing else reads its outputs.
     """
     watching = _Slopes(calibration, layers)
-    with calibration.inference():
+    with in_float(calibration):
         for batch in calibration.batches[::_STRIDE]:
-            watching.sampling = Sampling(calibration.tokens(batch))
+            watching.sampling = Sampling(calibration.token_masks(batch))
             with watching:
                 calibration.run(batch)
             if not watching.gated():

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recipemgr.model.calibration import without_padding
 from recipemgr.model.calling import to_device
 
 
@@ -40,17 +41,7 @@ class Use:
 
 
 def token_rows(inputs: Tensor, sampling: Sampling) -> Tensor:
-    """[..., feature] as [row, feature], without the rows of padding."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    layout = inputs.shape[:-1]
-    masks = [
-        mask if layout in (mask.shape, (mask.numel(),)) else mask.T
-        for mask in sampling.tokens
-        if layout in (mask.shape, (mask.numel(),), mask.shape[::-1])
-    ]
-    if not masks:
-        return rows
-    return rows[torch.stack([mask.flatten() for mask in masks]).all(0).to(rows.device)]
+    return without_padding(inputs, sampling.tokens)
 
 
 def _product(weight: Tensor, inputs: Tensor) -> Iterator[Use]:

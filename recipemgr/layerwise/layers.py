@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from recipemgr.model.dtypes import accumulation_dtype
-from recipemgr.model.layers import EMBEDDINGS, Conv, is_depthwise, output_axis
+from recipemgr.model.layers import EMBEDDINGS, Conv, output_axis
 from recipemgr.model.names import Targets
+from recipemgr.model.roles import roles_of
 from recipemgr.pruning.patterns import swap_axes
 
 
@@ -68,45 +66,6 @@ def layers_of(targets: Targets) -> dict[str, Layer]:
 
 
 def body_of(targets: Targets) -> dict[str, Layer]:
-    """The layers but for the embeddings, the stem, the head and the depthwise convolutions.
-
-    A model that has nothing else keeps its stem and head in the body, and failing those, all.
-    """
-    tables = {id(m.weight) for m in targets.modules.values() if isinstance(m, EMBEDDINGS)}
+    """Return the layers that are compressed by default, which ``roles_of`` calls the body."""
     every = layers_of(targets)
-    layers = {
-        name: layer
-        for name, layer in every.items()
-        if id(layer.weight) not in tables and not is_depthwise(layer.module, any_multiplier=True)
-    }
-    if not layers:
-        return every
-    first = next(iter(every.values()))
-    stem = {first.name} if isinstance(first.module, Conv) else set()
-    head = _head(targets, layers)
-    for spared in (stem | head, head):
-        if body := {name: layer for name, layer in layers.items() if name not in spared}:
-            return body
-    return layers
-
-
-def _head(targets: Targets, layers: Mapping[str, Layer]) -> set[str]:
-    """What a Hugging Face model adds to its base model. Otherwise the last layer, unless that
-    only ends the last of several like blocks."""
-    model = targets.modules[""]
-    if isinstance(base := getattr(model, "base_model", None), nn.Module):
-        inside = set(base.modules())
-        if outside := {name for name, layer in layers.items() if layer.module not in inside}:
-            return outside
-    last = list(layers.values())[-1]
-    kinds = Counter(_kind(layer) for layer in layers.values())
-    in_block = re.search(r"(^|\.)\d+\.", last.path) and kinds[_kind(last)] > 1
-    has_tied_head = getattr(model, "get_output_embeddings", lambda: None)() not in (
-        None,
-        last.module,
-    )
-    return set() if in_block or has_tied_head else {last.name}
-
-
-def _kind(layer: Layer) -> tuple[str, torch.Size]:
-    return re.sub(r"\d+\.", "", layer.name), layer.weight.shape
+    return {name: every[name] for name in roles_of(targets).body}

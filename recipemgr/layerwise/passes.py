@@ -9,17 +9,18 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.inputs import READERS, Use
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import device_of, map_tensors, tensors_in
+from recipemgr.quantization.control import suspended
 
 _MOST_LENT = 1 << 30  # bytes, for a long stretch of the model with no layer to compress
 
@@ -84,14 +85,19 @@ class Watching(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@contextmanager
+def in_float(calibration: Calibration) -> Iterator[None]:
+    """Prepare the model for inference, with its quantizers passing values through."""
+    with calibration.inference(), suspended(calibration.model):
+        yield
+
+
 def first_outputs(calibration: Calibration, watching: Watching | None = None) -> list[Tensor]:
-    """The float model's floating-point outputs on the first batch."""
-    found: list[Any] = []
-    hook = calibration.model.register_forward_hook(lambda _, args, output: found.append(output))
+    """Return the float model's floating-point outputs on the first batch."""
     watching = watching or Watching(Weights(calibration, {}), lambda uses: None)
-    with hook, calibration.inference(), watching:
-        found.append(calibration.run(calibration.batches[0]))
-    floats = (tensor for tensor in tensors_in(found[0]) if tensor.is_floating_point())
+    with in_float(calibration), watching:
+        output = calibration.output(calibration.batches[0])
+    floats = (tensor for tensor in tensors_in(output) if tensor.is_floating_point())
     return [tensor.float().nan_to_num(0, 0, 0) for tensor in floats]
 
 

@@ -21,13 +21,13 @@ import torch
 from torch import Tensor
 
 from recipemgr.errors import UserError
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.dataflow import Route
 from recipemgr.layerwise.inputs import Sampling, Use
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.norms import Correction
-from recipemgr.layerwise.passes import Pass, Weights
+from recipemgr.layerwise.passes import Pass, Weights, in_float
 from recipemgr.layerwise.statistics import Moments, Statistics
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.layers import BatchNorm
 from recipemgr.model.names import named_modules
@@ -75,7 +75,7 @@ def walk(
 
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter
-    with calibration.inference(), Progress(console=console, disable=not shown) as progress:
+    with in_float(calibration), Progress(console=console, disable=not shown) as progress:
         task = progress.add_task(title, total=len(layers))
         walker = _Walk(calibration, layers, with_gram, changes_weights)
 
@@ -147,7 +147,7 @@ class _Walk:
             return forward
 
         dense = started() if self._follows_dense else None
-        return _Batch(started(), dense, self._calibration.tokens(batch))
+        return _Batch(started(), dense, self._calibration.token_masks(batch))
 
     def _stop(self, batches: list[_Batch], visit: Visit) -> None:
         """Deal with the operation that these batches are paused before."""

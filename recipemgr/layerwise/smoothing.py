@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.inputs import Use
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.passes import Watching, Weights, first_outputs
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.layers import RunningNorm, class_names, input_axis, output_axis
 
 

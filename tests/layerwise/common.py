@@ -5,9 +5,9 @@ import transformers
 from torch import nn
 
 from recipemgr import ScheduledModifierManager
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.layers import layers_of
 from recipemgr.layerwise.pipeline import walk
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.names import Targets
 from tests.toys import entry
 

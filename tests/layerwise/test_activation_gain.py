@@ -9,9 +9,9 @@ from torch.testing import assert_close
 from torchvision.models.resnet import BasicBlock
 
 from recipemgr.layerwise.activation_gain import squared_slopes
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.layers import layers_of
 from recipemgr.layerwise.pruning import Reconstruction
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.names import Targets
 from recipemgr.pruning.patterns import Unstructured
 from tests.layerwise.common import applied, bert, correlated, error, statistics_of

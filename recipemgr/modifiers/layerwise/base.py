@@ -10,10 +10,10 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError, raise_together, warn
-from recipemgr.layerwise.calibration import DEFAULT_BATCHES, Calibration, first_batches
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
+from recipemgr.model.calibration import DEFAULT_BATCHES, Calibration, draw_batches
 from recipemgr.model.devices import refuse_offloaded
 from recipemgr.model.ranks import broadcast_, is_sharded
 from recipemgr.modifiers.action import Action, Context
@@ -170,7 +170,7 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
         if step.spec.most_batches:
             warn(f"{step.spec.tag} has no calibration_dataloader, so it goes by magnitude alone")
     count = max(step.spec.most_batches for step in steps)
-    batches = first_batches(loader, count) if count and loader is not None else []
+    batches = draw_batches(model, loader, count) if count and loader is not None else []
     calibration = Calibration(model, batches, function, _device(options))
 
     # Ranges that were observed will be out of date, and a step's own quantizers have none yet.

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, raise_together, warn
 from recipemgr.layerwise.activation_gain import squared_slopes
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
 from recipemgr.layerwise.statistics import Statistics
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.model.ranks import broadcast_
 from recipemgr.modifiers.action import Action, Context

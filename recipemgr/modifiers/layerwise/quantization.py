@@ -9,10 +9,10 @@ from pydantic import model_validator
 from torch import Tensor
 
 from recipemgr.errors import RecipeError, warn
-from recipemgr.layerwise.calibration import Calibration
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.rounding import gptq
 from recipemgr.layerwise.statistics import Statistics
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.layers import output_axis
 from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.modifiers.action import Action, Context

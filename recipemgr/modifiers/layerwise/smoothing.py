@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from recipemgr.errors import RecipeError, raise_together, warn
-from recipemgr.layerwise.calibration import DEFAULT_BATCHES, Calibration
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.smoothing import Link, exact_links, links_after_norms, smooth
+from recipemgr.model.calibration import DEFAULT_BATCHES, Calibration
 from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import register
