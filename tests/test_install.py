@@ -25,6 +25,8 @@ CORE_ONLY = """
 import importlib.util, torch, recipemgr
 from recipemgr import *
 
+pytestmark = pytest.mark.slow
+
 assert "site-packages" in recipemgr.__file__
 assert not any(map(importlib.util.find_spec, ["torchvision", "onnx", "matplotlib", "sklearn"]))
 model = torch.nn.Linear(10, 10)

@@ -77,5 +77,6 @@ def faults(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.slow
 def test_ranks_agree(faults, name):
     ranks.assert_passed(faults, name)

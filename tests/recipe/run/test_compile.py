@@ -105,6 +105,7 @@ def test_a_compiled_step_does_not_recompile_as_the_clock_moves(whole):
     assert graphs[1] == graphs[-1] <= 6
 
 
+@pytest.mark.slow
 def test_inductor_is_on_schedule_and_resumes():
     run = Compiled("before", backend="inductor")
     saved = run.until(START + 2).save()

@@ -181,5 +181,6 @@ def faults(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.slow
 def test_on_two_ranks(faults, name):
     ranks.assert_passed(faults, name)

@@ -27,6 +27,7 @@ def torchrun(*args):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_ranks_agree_count_each_image_once_and_resume(tmp_path):
     shown = torchrun(Path(__file__).with_name("rank.py"), tmp_path)
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
