@@ -87,8 +87,7 @@ def plan_of(model, feeds, target=TARGETS[0], threads=1, encoding=None):
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     planner = Planner(Graph(copy), target, threads, everything=True)
     for layer in planner.layers.values():
-        if encoding in layer.entries:
-            layer.entries = {encoding: layer.entries[encoding]}
+        layer.preferred_family = encoding and encoding.name
     types = {name: TensorType(array.dtype, array.shape) for name, array in feeds.items()}
     return planner.plan(ShapeInfo(planner.graph, types), threads)
 

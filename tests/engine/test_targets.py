@@ -6,14 +6,14 @@ import re
 import numpy as np
 import pytest
 
-from recipemgr.engine.kernels import int8, packing
+from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.code import I8, I32
 from recipemgr.engine.kernels.jit import Compiled, assembly
 from recipemgr.engine.kernels.targets import TARGETS, Target, host_targets
+from recipemgr.engine.lowering.families import FAMILIES
 from recipemgr.engine.runtime import programs, selfcheck
 from tests.engine.graphs import Net, in_kernels, plan_of
 
-FAMILIES = [*(encoding.name for encoding in packing.ENCODINGS), "window", "elementwise"]
 INSTRUCTIONS = {
     "avx512-vnni": ("vpdpbusd", "zmm"),
     "avx512": ("vpmaddubsw", "zmm"),

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported
-from recipemgr.engine.kernels import packing
-from recipemgr.engine.kernels.packing import Blocking, Encoding, Packed
-from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array
 
 CONVOLUTIONS = ("Conv", "ConvInteger")
 _INTEGER_OPERATORS = ("ConvInteger", "MatMulInteger")
 _OPERATORS = (*CONVOLUTIONS, "Gemm", "MatMul", "MatMulInteger")
+_Result = TypeVar("_Result")
 
 
 class WeightLayer:
@@ -28,7 +28,7 @@ class WeightLayer:
         is_integer: Whether the engine does. The weights less their zero point must fit int8.
         scale: The scale of integer weights: one, or one for each output channel.
         totals: The sum of the integer weights of each output channel.
-        entries: For each encoding that suits the layer, how many entries it would pack into.
+        preferred_family: The family of kernels that gets the layer if it can, whatever the cost.
     """
 
     def __init__(self, node: Node, graph: Graph) -> None:
@@ -45,17 +45,12 @@ class WeightLayer:
         self.is_depthwise = (
             node.op in CONVOLUTIONS and 1 < self.groups == self.channels and self.shape[1] == 1
         )
-        nonzero = self._as_matrix(weights != 0)
-        self.sparsity = 1 - int(np.count_nonzero(nonzero)) / nonzero.size
+        self.sparsity = 1 - int(np.count_nonzero(weights)) / weights.size
         if self.is_integer:
             self.totals: Array = weights.reshape(self.channels, -1).sum(axis=1, dtype=np.int32)
-        self.entries = {
-            encoding: packing.count_entries(nonzero, encoding)
-            for encoding in packing.ENCODINGS
-            if encoding.is_integer == self.is_integer
-            and self.channels // self.groups % encoding.rows == 0
-        }
-        self._packed: weakref.WeakValueDictionary[object, Packed] = weakref.WeakValueDictionary()
+        self.preferred_family: str | None = None
+        self._derived: dict[Hashable, Any] = {}
+        self._shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     @property
     def channels(self) -> int:
@@ -63,38 +58,49 @@ class WeightLayer:
 
     @property
     def inputs(self) -> int:
-        """How many inputs each output depends on: the channels of a group times the taps."""
+        """The number of inputs that an output depends on: a group's channels times the taps."""
         return math.prod(self.shape[1:])
 
     def weights(self) -> Array:
         return self._read()[0]
 
-    def packed(self, encoding: Encoding, blocking: Blocking, target: Target) -> Packed:
-        """The packed weights. Plans share them, and they are freed with the last such plan."""
-        packed = self._packed.get((encoding, blocking, target))
-        if packed is None:
-            matrix = self._as_matrix(self.weights())
-            packed = packing.pack(matrix, self.groups, encoding, blocking, target)
-            self._packed[encoding, blocking, target] = packed
-        return packed
+    def matrix(self) -> Array:
+        """Give the weights with a row for each output channel, and a column for each input."""
+        return self._as_matrix(self.weights())
 
-    def channels_and_taps(self, encoding: Encoding) -> tuple[Array, Array]:
-        """The input channel and the tap of each column of the packed matrix, group by group."""
+    def derived(self, function: Callable[..., _Result], *arguments: Hashable) -> _Result:
+        """Compute ``function(layer, *arguments)`` once, and keep it. It should be small."""
+        if (key := (function, *arguments)) not in self._derived:
+            self._derived[key] = function(self, *arguments)
+        return cast(_Result, self._derived[key])
+
+    def shared(self, function: Callable[..., _Result], *arguments: Hashable) -> _Result:
+        """Compute ``function(layer, *arguments)``, unless some plan still holds the result."""
+        result = self._shared.get(key := (function, *arguments))
+        if result is None:
+            result = self._shared[key] = function(self, *arguments)
+        return cast(_Result, result)
+
+    def channels_and_taps(self, adjacent: int) -> tuple[Array, Array]:
+        """List the input channel and the tap of each column of ``matrix()``, group by group.
+
+        Each group's columns are filled up to a multiple of ``adjacent``.
+        """
         order = self._as_matrix(np.arange(self.inputs).reshape(1, *self.shape[1:]))[0]
-        order = np.pad(order, (0, -self.inputs % encoding.adjacent))
+        order = np.pad(order, (0, -self.inputs % adjacent))
         channel, tap = np.divmod(order, self.inputs // self.shape[1])
         first_channels = np.arange(self.groups)[:, None] * self.shape[1]
         return (first_channels + channel).ravel(), np.tile(tap, self.groups)
 
     def _as_matrix(self, weights: Array) -> Array:
-        """A row for each output channel. In INT8, a block4 pattern's channels are neighbours."""
+        """Flatten the inputs. In INT8, the channels of a block of 4 become neighbours."""
         rows, channels = weights.shape[:2]
         if self.is_integer and channels % 4 == 0:
             weights = weights.reshape(rows, channels // 4, 4, -1).swapaxes(2, 3)
         return weights.reshape(rows, -1)
 
     def _read(self) -> tuple[Array, Array]:
-        """The weights with their output channels first, as int8 if they can be, and their scale."""
+        """Read the weights, output channels first and as int8 if they can be, and their scale."""
         node, graph, one = self.node, self._graph, np.ones((), np.float32)
         is_by_rows = node.op in CONVOLUTIONS or node.attributes.get("transB")
         if self.is_quantized and node.op not in _INTEGER_OPERATORS:
@@ -142,7 +148,7 @@ def _is_per_tensor_dequantizer(node: Node | None, graph: Graph) -> bool:
 
 
 def find_layers(graph: Graph) -> tuple[dict[Node, WeightLayer], dict[Node, str]]:
-    """The layers that the engine can run, and why it cannot run the others."""
+    """Find the layers that the engine can run, and say why it cannot run the others."""
     layers, refused = {}, {}
     for node in graph.nodes:
         if node.op in _OPERATORS and graph.is_constant(node.inputs[1]):

@@ -9,11 +9,13 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported, consumers_in
 from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.formulas import DTYPES
-from recipemgr.engine.lowering import elementwise, movement, products, reductions, windows
+from recipemgr.engine.lowering import elementwise, movement, products, reductions
 from recipemgr.engine.lowering.algebra import Quantized
 from recipemgr.engine.lowering.context import Lowering, Segment
+from recipemgr.engine.lowering.families import FAMILIES
 
-RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
+RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES
+RULES |= {op: rule for family in FAMILIES.values() for op, rule in family.rules.items()}
 
 Part = Segment | list[Node]
 """A run of nodes: lowered, or left for ONNX Runtime."""

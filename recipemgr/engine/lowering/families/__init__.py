@@ -1,0 +1,26 @@
+"""The families of kernels. A new one needs a module here, and one line in ``FAMILIES``."""
+
+from __future__ import annotations
+
+import math
+
+from recipemgr.engine.graph.layers import WeightLayer
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.lowering.families import elementwise, spmm, window
+from recipemgr.engine.lowering.family import Family
+
+FAMILIES: dict[str, Family] = {
+    family.name: family
+    for family in (
+        elementwise.FAMILY,
+        *spmm.FAMILIES,
+        window.FAMILY,
+    )
+}
+
+
+def ranked(layer: WeightLayer, columns: int, target: Target) -> list[tuple[float, Family]]:
+    """List the families that can run a layer with their cycles, the one to prefer first."""
+    costs = [(family.cycles(layer, columns, target), family) for family in FAMILIES.values()]
+    possible = [(cycles, family) for cycles, family in costs if cycles < math.inf]
+    return sorted(possible, key=lambda pair: (pair[1].name != layer.preferred_family, pair[0]))
