@@ -51,7 +51,7 @@ class Value:
     __xor__ = _arithmetic("xor")
 
     def compare(self, relation: str, other: Value | float) -> Value:
-        """As in Python, NaN is only ever unequal."""
+        """Compare lane by lane. As in Python, NaN is only ever unequal."""
         builder = self.code.builder
         real = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
         compare = real if self.is_float else builder.icmp_signed
@@ -64,22 +64,22 @@ class Value:
         return self.compare(">", other)
 
     def like(self, other: Value | float) -> Value:
-        """A Python number as a constant of this type."""
+        """Turn a Python number into a constant of this type."""
         return other if isinstance(other, Value) else self.code.constant(self.type, other)
 
     def select(self, if_true: Value, if_false: Value) -> Value:
         return Value(self.code, self.code.builder.select(self.raw, if_true.raw, if_false.raw))
 
     def at_least(self, bound: Value | float) -> Value:
-        """A NaN stays."""
+        """Raise each lane to ``bound``. A NaN stays."""
         return (self < bound).select(self.like(bound), self)
 
     def at_most(self, bound: Value | float) -> Value:
-        """A NaN stays."""
+        """Lower each lane to ``bound``. A NaN stays."""
         return (self > bound).select(self.like(bound), self)
 
     def to(self, element: Type, signed: bool = True) -> Value:
-        """An integer as a float, or as an integer of another width."""
+        """Convert an integer to a float, or to an integer of another width."""
         if element == self.element:
             return self
         builder = self.code.builder
@@ -93,14 +93,14 @@ class Value:
         return Value(self.code, convert(self.raw, result))
 
     def view(self, element: Type) -> Value:
-        """The same bits as elements of another type."""
+        """Read the same bits as elements of another type."""
         result = element
         if self.lanes:
             result = vector_of(element, self.lanes * _bits(self.element) // _bits(element))
         return Value(self.code, self.code.builder.bitcast(self.raw, result))
 
     def shuffle(self, picks: Iterable[int], other: Self | None = None) -> Value:
-        """Lanes of this vector and, numbered after them, those of ``other``."""
+        """Pick lanes of this vector and, numbered after them, of ``other``."""
         picks = list(picks)
         mask = vector_of(I32, len(picks))(picks)
         second = (other or self).raw
@@ -110,7 +110,7 @@ class Value:
         return Value(self.code, self.code.builder.extract_element(self.raw, I32(number)))
 
     def splat(self) -> Value:
-        """A scalar in every lane of a full vector."""
+        """Put a scalar into every lane of a full vector."""
         lanes = 8 * self.code.target.vector_bytes // _bits(self.element)
         return self.code.vector([self]).shuffle([0] * lanes)
 
@@ -157,7 +157,7 @@ class Code:
         return str(self._module)
 
     def argument(self, type: Type = I64) -> Value:
-        """The next argument. Each takes 8 bytes, whatever its type."""
+        """Load the next argument. Each takes 8 bytes, whatever its type."""
         self._taken += 1
         return self.load(type, self._arguments + 8 * (self._taken - 1))
 
@@ -183,7 +183,7 @@ class Code:
         return Value(self, self.builder.load(self.pointer(address).raw, typ=type, align=1))
 
     def load_offset(self, type: Type, address: Value, signed: bool = True) -> Value:
-        """A narrow integer from a table, widened so that it can be added to an address."""
+        """Load a narrow integer from a table, widened so that it can be added to an address."""
         return self.load(type, address).to(I64, signed)
 
     def store(self, value: Value, address: Value) -> None:
@@ -211,7 +211,7 @@ class Code:
         self.builder.call(function.raw, [operand.raw for operand in operands])
 
     def range(self, start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
-        """A loop in the generated code. The body of Python's ``for`` runs once, to write it."""
+        """Write a loop. The body of Python's ``for`` runs once, to generate the loop's body."""
         counter = Variable(stop.like(start))
         body, after = self._function.append_basic_block(), self._function.append_basic_block()
         self.builder.cbranch((counter.value < stop).raw, body, after)
@@ -228,7 +228,7 @@ class Code:
 
     @contextmanager
     def branches(self, condition: Value) -> Iterator[tuple[Any, Any]]:
-        """Two context managers: one for ``if``, one for ``else``."""
+        """Give two context managers: one for ``if``, and one for ``else``."""
         with self.builder.if_else(condition.raw) as both:
             yield both
 

@@ -1,4 +1,13 @@
-"""Arithmetic on bytes. Plain IR is ten times slower here, so each target has its own."""
+"""Arithmetic on bytes. Plain IR is ten times slower here, so each target has its own.
+
+A *lane* is 32 bits of a vector. A dot product multiplies the four bytes of a lane by four weights,
+so rows of bytes are first *interleaved*, and sums are *narrowed* to bytes again at the end:
+
+    rows   a0 a1 a2 ...        lanes   [a0 b0 c0 d0] [a1 b1 c1 d1] [a2 b2 c2 d2] ...
+           b0 b1 b2 ...
+           c0 c1 c2 ...
+           d0 d1 d2 ...
+"""
 
 from __future__ import annotations
 
@@ -11,7 +20,7 @@ _BLOCK = 16  # x86 interleaves and packs within blocks of this many bytes
 
 
 def takes_signed_activations(target: Target) -> bool:
-    """Weights are always signed."""
+    """Tell whether the dot product takes signed activations. Weights are always signed."""
     return target.dot == "sdot"
 
 
@@ -28,7 +37,7 @@ def add_dot4(code: Code, sums: Value, activations: Value, weights: Value) -> Val
 
 
 def _dot4_by_pairs(code: Code, activations: Value, weights: Value) -> Value:
-    """Exact only for weights whose pairs cannot saturate, which packing sees to."""
+    """Multiply through 16-bit sums of pairs. Packing sees to it that none saturates."""
     multiply, add = {
         8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
         16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
@@ -45,13 +54,13 @@ def prepare_for_interleave(row: Value) -> Value:
 
 
 def interleave(rows: Sequence[Value]) -> list[Value]:
-    """Four vectors of bytes as four vectors in which each lane holds one column's four bytes."""
+    """Turn four rows of bytes into four vectors in which a lane holds one column's bytes."""
     first, second = _zip(rows[0], rows[1], I8), _zip(rows[2], rows[3], I8)
     return [part for half in zip(first, second, strict=True) for part in _zip(*half, I16)]
 
 
 def _zip(first: Value, second: Value, element: Type) -> list[Value]:
-    """The elements of two vectors in turn: those of each block's low half, then of its high."""
+    """Take the elements of two vectors in turn: from each block's low half, then its high."""
     first, second = first.view(element), second.view(element)
     block = 8 * _BLOCK // element.width
     return [
@@ -69,7 +78,7 @@ def _zip(first: Value, second: Value, element: Type) -> list[Value]:
 
 
 def narrow(code: Code, vectors: Sequence[Value], signed: bool) -> Value:
-    """Up to four vectors of integers, which each fit a byte, as one vector of bytes."""
+    """Pack up to four vectors of integers, which each fit a byte, into one vector of bytes."""
     lanes = code.target.lanes
     if len(vectors) == 1:
         return vectors[0].to(I8)

@@ -3,7 +3,13 @@
 The matrix has a row for each output channel, and a column for each input of an output. Its
 columns are cut into *blocks*, so that the inputs of a block stay in the first-level cache. Within a
 block, each row that has non-zeros gets a *record*, which owns a run of *entries*. An entry is
-some weights, and the offsets in the panel of the inputs that they multiply.
+some weights, and the offsets in the panel of the inputs that they multiply. The *panel* is
+the copy of a block's inputs that the kernel works on.
+
+               block 0      block 1          records          entries (offset, weight)
+    row 0    [ . a . b ]  [ . . c . ]        block 0: row 0   (1, a) (3, b)
+    row 1    [ . . . . ]  [ d . . e ]        block 1: row 0   (2, c)
+                                                      row 1   (0, d) (3, e)
 """
 
 from __future__ import annotations
@@ -83,12 +89,12 @@ class Packed:
 
 
 def count_entries(nonzero: Array, encoding: Encoding) -> int:
-    """About how many entries ``pack`` would make, given the mask of the non-zero weights."""
+    """Estimate how many entries ``pack`` would make, given the mask of the non-zero weights."""
     return ceil_div(int(np.count_nonzero(_occupied(nonzero, encoding))), encoding.terms)
 
 
 def _cells(matrix: Array, encoding: Encoding) -> Array:
-    """The matrix, indexed by group of rows, row in the group, lane, and input in the lane."""
+    """Index the matrix by group of rows, row in the group, lane, and input in the lane."""
     rows, inputs = matrix.shape
     if missing := -inputs % encoding.adjacent:
         matrix = np.pad(matrix, [(0, 0), (0, missing)])
@@ -104,7 +110,7 @@ def _occupied(nonzero: Array, encoding: Encoding) -> Array:
 def pack(
     matrix: Array, groups: int, encoding: Encoding, blocking: Blocking, target: Target
 ) -> Packed:
-    """Each of ``groups`` runs of rows has inputs of its own, as in a grouped convolution."""
+    """Pack a matrix whose ``groups`` runs of rows each have inputs of their own."""
     cells, occupied = _cells(matrix, encoding), _occupied(matrix != 0, encoding)
     occupied[:, 0] |= ~occupied.any(axis=1)  # a row of zeros still has its bias to write
     rows, lanes_a_group = occupied.shape
@@ -148,7 +154,7 @@ def pack(
 def _entries(
     offsets: Array, weights: Array, counts: Array, encoding: Encoding, target: Target
 ) -> tuple[Array, Array]:
-    """The entries for records of ``counts`` non-zeros, and how many entries each record has."""
+    """Make the entries for records of ``counts`` non-zeros, and count each record's entries."""
     can_saturate = encoding.is_integer and target.dot == "pairs"
     if can_saturate and encoding.adjacent > 1:
         offsets, weights, counts = _without_saturation(offsets, weights, counts)
@@ -164,7 +170,7 @@ def _entries(
 
 
 def _block_table(block_of_record: Array, depth: int, lanes: int, encoding: Encoding) -> Array:
-    """A ``BLOCK`` for each block that a band has records in. The last may be less deep."""
+    """Make a ``BLOCK`` for each block that a band has records in. The last may be less deep."""
     used, sizes = np.unique(block_of_record, return_counts=True)
     blocks = np.empty(len(used), BLOCK)
     blocks["first_input"] = used * depth * encoding.adjacent
@@ -179,7 +185,7 @@ def _starts(counts: Array) -> Array:
 
 
 def _runs(counts: Array, order: Array) -> Array:
-    """The indices that put runs of ``counts`` items into ``order``."""
+    """Find the indices that put runs of ``counts`` items into ``order``."""
     shifts = _starts(counts)[order] - _starts(counts[order])
     return np.asarray(np.repeat(shifts, counts[order]) + np.arange(counts.sum()))
 

@@ -3,6 +3,10 @@
 Each step has as many parts as there are threads. A thread does its own part, and then waits for
 each of the others, or does it itself if nobody has begun it. So a thread that is late to wake, or
 never gets a core, holds nobody up.
+
+                  step 0      step 1
+    thread 0    [ part 0 ]  [ part 0 ][ part 1 ]    a part is a list of kernel calls
+    thread 1    [ part 1 ]   (has lost its core)
 """
 
 from __future__ import annotations
@@ -20,14 +24,14 @@ _SPINS = 500  # some microseconds, after which a waiting thread offers its core 
 
 @functools.cache
 def yield_function() -> int:
-    """The address of the system's call that gives up the processor."""
+    """Find the address of the system's call that gives up the processor."""
     library, name = ("kernel32", "SwitchToThread") if os.name == "nt" else (None, "sched_yield")
     return int(ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0)
 
 
 @dataclass(frozen=True)
 class RunnerKernel:
-    """Its arguments are these, in order.
+    """The kernel that calls the others. Its arguments are these, in order.
 
     - ``calls``: for each call, the address of its kernel and of its arguments.
     - ``parts``: for each part of each step, the number of its first call; and one for the end.
@@ -63,7 +67,7 @@ def _read(code: Code, counter: Value) -> Value:
 
 
 def _begin(code: Code, counter: Value, free: Value) -> Value:
-    """True for exactly one of the threads that try."""
+    """Claim a part. This is true for exactly one of the threads that try."""
     pair = code.builder.cmpxchg(code.pointer(counter, I64).raw, free.raw, (free + 1).raw, "acquire")
     return Value(code, code.builder.extract_value(pair, 1))
 

@@ -64,14 +64,14 @@ class SpmmInput(NamedTuple):
 
 
 def widest_tile(encoding: Encoding, target: Target) -> int:
-    """How many vectors of sums a row of a tile has at most."""
+    """Give the most vectors of sums that a row of a tile may have."""
     if encoding.rows > 1:
         return 3 if target.registers == 16 else 4
     return 5 if target.lanes == 16 and encoding.gathered == 1 else 8
 
 
 def _column_ranges(encoding: Encoding, columns: int, threads: int, target: Target) -> list[range]:
-    """The vectors of each thread, or all as one if they are too few to share out evenly.
+    """Divide the vectors among the threads, unless they are too few to share out evenly.
 
     A thread that keeps to its columns, layer after layer, finds their inputs in its own cache. But
     with fewer than four lines each, the cores' prefetchers take each other's lines.
@@ -108,7 +108,7 @@ def spmm_work(
     threads: int,
     target: Target,
 ) -> Work:
-    """Threads take a run of columns each or, where there are too few of those, of bands."""
+    """Give each thread a run of columns or, where there are too few of those, of bands."""
     widest = blocking.pitch // target.vector_bytes * encoding.gathered
     flips = (source.matrix.dtype == np.int8) != int8.takes_signed_activations(target)
     masks, padding = source.masks or source.inputs, source.padding or source.inputs
@@ -145,7 +145,7 @@ def spmm_work(
 
 
 def _tiles(vectors: range, widest: int, granule: int) -> list[tuple[int, range]]:
-    """Runs of tiles of one width. Where any width will do, they are alike, so that none is tiny."""
+    """Cut vectors into runs of tiles of one width, as alike as they can be."""
     if granule > 1:
         narrow, wide_tiles = len(vectors) % widest, len(vectors) // widest
         wide = widest
@@ -158,7 +158,7 @@ def _tiles(vectors: range, widest: int, granule: int) -> list[tuple[int, range]]
 
 @dataclass(frozen=True)
 class SpmmKernel:
-    """``width`` counts the vectors of sums in a row of the tile."""
+    """The kernel for tiles whose rows have ``width`` vectors of sums."""
 
     encoding: Encoding
     width: int
@@ -206,7 +206,7 @@ class SpmmKernel:
             panel_row.value += self.pitch
 
     def _read(self, code: Code, tile: _Tile, table_row: Value) -> list[Value]:
-        """One input's part of the tile."""
+        """Load one input's part of the tile."""
         source = tile.source + code.load(I64, table_row)
         mask = tile.masks + code.load(I64, table_row + 8)
         size, lanes = code.target.vector_bytes, code.target.lanes
@@ -282,7 +282,7 @@ class SpmmKernel:
                         total.value += vector * weight
 
     def _inputs(self, code: Code, starts: Sequence[Value]) -> Iterator[Iterable[Value]]:
-        """What each weight multiplies. It is lazy, as early loads would run out of registers."""
+        """Load what each weight multiplies, lazily, as early loads would run out of registers."""
         size, kind = (
             code.target.vector_bytes,
             code.integers if self.encoding.is_integer else code.floats,

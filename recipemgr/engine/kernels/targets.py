@@ -47,7 +47,7 @@ class Target:
 
 
 def _triple(architecture: str) -> str:
-    """The system's own triple if it is of that architecture, as it decides how calls are made."""
+    """Prefer the system's own triple for its architecture, as it decides how calls are made."""
     host: str = llvm.get_process_triple()
     is_host = host.replace("arm64", "aarch64").startswith(architecture)
     return host if is_host else f"{architecture}-unknown-linux-gnu"
@@ -73,7 +73,7 @@ TARGETS = {
 
 @functools.cache
 def host_targets() -> tuple[Target, ...]:
-    """The targets that this CPU can run, best first. Any other would abort the process."""
+    """List the targets that this CPU can run, best first. Any other would abort the process."""
     triple = llvm.get_process_triple()
     try:
         llvm.check_jit_execution()
@@ -97,7 +97,7 @@ def _arm_features() -> set[str]:
 
 
 def _cache_size() -> int:
-    """Only Linux says."""
+    """Read the size of the first-level data cache, which only Linux tells."""
     try:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text()
         return 1024 * int(size.strip().removesuffix("K"))

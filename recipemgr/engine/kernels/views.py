@@ -2,6 +2,11 @@
 
 A kernel writes a *matrix*: some of the tensor's axes, usually the channels, number its rows, and
 the others run along a row. Vectors lie along rows, so they hold neighbouring pixels or tokens.
+
+    channel 0   [ image 0: pixel 0, 1, 2 ... | image 1: pixel 0, 1, 2 ... ] spill
+    channel 1   [ image 0: pixel 0, 1, 2 ... | image 1: pixel 0, 1, 2 ... ] spill
+
+The *spill* is room for the part of a row's last vector that lies past its end.
 """
 
 from __future__ import annotations
@@ -54,7 +59,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """Like a numpy array's, the strides and the offset count bytes."""
+    """A strided tensor in a buffer. As in numpy, the strides and the offset count bytes."""
 
     buffer: Buffer
     dtype: np.dtype[Any]
@@ -76,7 +81,7 @@ class View:
         return self._with(shape, strides, kept.start * self.strides[axis])
 
     def first(self) -> View:
-        """The first element, as a scalar."""
+        """Take the first element, as a scalar."""
         return self._with((), ())
 
     def broadcast(self, shape: Shape) -> View:
@@ -86,7 +91,7 @@ class View:
         return self._with(shape, [0] * (len(shape) - len(strides)) + strides)
 
     def reshaped(self, shape: Shape) -> View | None:
-        """None if the elements would have to move."""
+        """Give the view another shape, or return None if the elements would have to move."""
         if math.prod(shape) != self.size:
             raise ValueError(f"{self.shape} does not reshape to {shape}")
         old = [(n, s) for n, s in zip(self.shape, self.strides, strict=True) if n != 1]
@@ -105,7 +110,7 @@ class View:
         return self._with(shape, strides)
 
     def matrix(self, layout: Layout) -> View | None:
-        """This as rows and columns, if the columns are adjacent or all the same element."""
+        """See this as rows and columns, if the columns are adjacent or all the same element."""
         shape = tuple(math.prod(self.shape[axis] for axis in axes) for axes in layout)
         matrix = self.transposed(layout.rows + layout.columns).reshaped(shape)
         if matrix is None or shape[1] == 1:
@@ -113,7 +118,7 @@ class View:
         return matrix if matrix.strides[1] in (0, self.dtype.itemsize) else None
 
     def layout(self) -> Layout:
-        """The order that its axes have in memory. The longest gapless run is the columns."""
+        """Find the order of the axes in memory. The longest gapless run is the columns."""
         rows = sorted(range(len(self.shape)), key=lambda a: (self.shape[a] > 1, -self.strides[a]))
         columns: list[int] = []
         run = self.dtype.itemsize
@@ -127,7 +132,7 @@ class View:
 
 
 def allocate(shape: Shape, dtype: DTypeLike, layout: Layout | None = None) -> View:
-    """A new matrix in the arena. With no layout it is one row, in the order of a C array."""
+    """Make a matrix in the arena. With no layout it is one row, in the order of a C array."""
     dtype = np.dtype(dtype)
     layout = layout or Layout((), tuple(range(len(shape))))
     strides, size = [0] * len(shape), dtype.itemsize
@@ -141,7 +146,7 @@ def allocate(shape: Shape, dtype: DTypeLike, layout: Layout | None = None) -> Vi
 
 
 def constant(array: Array, order: Sequence[int] | None = None) -> View:
-    """A copy that is safe to read, with its axes lying in memory in the given order."""
+    """Copy an array to memory that is safe to read, with its axes lying in the given order."""
     order = range(array.ndim) if order is None else order
     data = aligned_bytes(array.nbytes + OVERREAD)
     copy = data[: array.nbytes].view(array.dtype).reshape([array.shape[axis] for axis in order])

@@ -57,7 +57,7 @@ class _Scratch(NamedTuple):
 
 
 def fits_tables(planes: Planes, window: SlidingWindow, target: Target) -> bool:
-    """Whether each offset into the images and into a padded plane fits the tables' 32 bits."""
+    """Tell whether each offset into the images and a padded plane fits the tables' 32 bits."""
     scratch = _scratch(window, _last_axis(window), target.lanes)
     return max(planes.images.buffer.size, scratch.size) < 2**31
 
@@ -69,7 +69,7 @@ def window_work(
     threads: int,
     target: Target,
 ) -> Work:
-    """The output's rows are the channels. Threads take a run of them each."""
+    """Give each thread a run of channels, which are the rows of the output."""
     images, strides = planes.images, planes.images.strides[2:]
     if len(strides) == 1:  # a line is an image of one row
         fields = zip((1, 1, 1, 1, 1, 0), astuple(window), strict=True)
@@ -129,7 +129,7 @@ def _scratch(window: SlidingWindow, across: SlidingWindow, lanes: int) -> _Scrat
 def _copies(
     window: SlidingWindow, across: SlidingWindow, strides: Shape, scratch: _Scratch, lanes: int
 ) -> Array:
-    """A ``_COPY`` for each phase of each two-dimensional slice of a plane."""
+    """Make a ``_COPY`` for each phase of each two-dimensional slice of a plane."""
     slices, tables = (*window.inputs[:-2], 1, 1), []
     first_pixel = scratch.origin + window.pads[:-1] @ scratch.strides[:-1]
     for number, phase in enumerate(across.phases()[0]):
@@ -153,7 +153,7 @@ def _tap_columns(window: SlidingWindow, across: SlidingWindow, scratch: _Scratch
 
 
 def _stacks(window: SlidingWindow, stack: int, scratch: _Scratch, lanes: int) -> Array:
-    """An ``_OUTPUT`` for each stack. The right edge goes first, as it spills into the next row."""
+    """Make an ``_OUTPUT`` for each stack. The right edge spills over, so it goes first."""
     *outer, height, width = window.outputs
     tops = np.minimum(np.arange(0, height, stack), height - stack)
     axes = [*map(np.arange, outer), tops, np.arange(0, width, lanes)[::-1]]
@@ -175,9 +175,9 @@ class _Stack(NamedTuple):
 
 @dataclass(frozen=True)
 class WindowKernel:
-    """``step`` is the bytes between the inputs of neighbouring lanes, if it is a usual one.
+    """The kernel for one height of window, and one pitch of the rows in scratch memory.
 
-    ``pitch`` is the bytes of a row in scratch memory.
+    ``step`` is the bytes between the inputs of neighbouring lanes, if it is a usual one.
     """
 
     family = "window"

@@ -18,7 +18,7 @@ from recipemgr.engine.planning import costs
 
 
 def schedule(info: ShapeInfo, layers: Mapping[Node, WeightLayer]) -> list[Node]:
-    """An order of the nodes that keeps the engine's runs long.
+    """Order the nodes so that the engine's runs are long.
 
     Nodes that depend on no layer, such as embeddings and masks, come first. Nodes whose shapes
     are not known before the run come last.
@@ -36,12 +36,12 @@ def schedule(info: ShapeInfo, layers: Mapping[Node, WeightLayer]) -> list[Node]:
 
 
 def _goes_with_its_user(node: Node) -> bool:
-    """ONNX Runtime uses an integer kernel only if it is given the dequantizers with the node."""
+    """Tell a dequantizer, without which ONNX Runtime would not use an integer kernel."""
     return node.op == "DequantizeLinear"
 
 
 def columns_of(node: Node, info: ShapeInfo) -> int:
-    """The pixels or tokens of a layer's output, over the whole batch."""
+    """Count the pixels or tokens of a layer's output, over the whole batch."""
     output = info.types[node.outputs[0]]
     return output.size // max(output.shape[1 if node.op in CONVOLUTIONS else -1], 1)
 
@@ -54,7 +54,7 @@ def place(
     target: Target,
     everything: bool = False,
 ) -> set[Node]:
-    """The nodes for the engine. With ``everything`` those are all that it can run."""
+    """Choose the nodes for the engine. With ``everything`` those are all that it can run."""
     in_runtime: dict[Node, float] = {}
 
     def saving(node: Node) -> float:
@@ -77,7 +77,7 @@ def place(
 def _best_runs(
     savings: Mapping[Node, float], crossings: Sequence[float]
 ) -> tuple[float, set[Node]]:
-    """The largest total saving less the crossings, and its nodes, by dynamic programming."""
+    """Find the largest saving less the crossings, and its nodes, by dynamic programming."""
     # The best total so far that ends outside the engine, and inside; and where each changed sides.
     outside, inside, entered, left = 0.0, -math.inf, [], []
     for saving, crossing in zip(savings.values(), crossings, strict=False):
@@ -95,7 +95,7 @@ def _best_runs(
 
 
 def _crossings(nodes: Sequence[Node], info: ShapeInfo) -> list[float]:
-    """What it costs to change sides before each node, and after the last."""
+    """Estimate what it costs to change sides before each node, and after the last."""
     born = dict.fromkeys(info.inputs, 0)
     born |= {name: at + 1 for at, node in enumerate(nodes) for name in node.outputs}
     last_read = {name: at for at, node in enumerate(nodes) for name in node.reads}

@@ -40,7 +40,7 @@ class _Bound(NamedTuple):
 
 
 class Program:
-    """Its tables hold offsets into the arena, which become addresses once it meets a workspace."""
+    """A compiled segment. Its tables hold offsets, which become addresses in each workspace."""
 
     def __init__(self, segment: Segment, offsets: Mapping[Buffer, int], target: Target) -> None:
         self.nodes = segment.nodes
@@ -67,7 +67,7 @@ class Program:
         self._parts = np.cumsum([0, *sizes], dtype=np.int64)
 
     def _number(self, argument: Argument) -> int:
-        """An argument's 64 bits. A view gives its offset in the arena, or a constant's address."""
+        """Encode an argument in 64 bits. A view is its offset in the arena, or its address."""
         if isinstance(argument, View):
             data = argument.buffer.data
             start = self._offsets[argument.buffer] if data is None else data.ctypes.data
