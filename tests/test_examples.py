@@ -13,7 +13,10 @@ from recipemgr import sparsity_report
 
 EXAMPLES = Path(__file__).parents[1] / "integrations"
 
-pytestmark = pytest.mark.filterwarnings("error:the recipe", "error:.*was to reach")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:the recipe", "error:.*was to reach"),
+]
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ def use_recipes(monkeypatch, recipes, **flags):
     monkeypatch.setitem(kpis.SUITES, "quick", changed)
 
 
+@pytest.mark.slow
 def test_the_quick_set_holds_its_baseline(tmp_path):
     output = tmp_path / "runs" / "kpis.json"
 
@@ -28,6 +29,7 @@ def test_the_quick_set_holds_its_baseline(tmp_path):
     assert written["90-int8"]["bytes"] < written["90"]["bytes"] < written["dense"]["bytes"]
 
 
+@pytest.mark.slow
 def test_broken_recipes_fail_and_are_named(tmp_path, monkeypatch, capsys):
     broken = {
         "dense": reference_recipe().replace("init_lr: 0.05", "init_lr: 0.001"),

@@ -13,6 +13,7 @@ SIMULATED = bool(os.environ.get("SIMULATE_DEVICE"))
 
 @pytest.mark.skipif(SIMULATED, reason="this is that run")
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="no backend can be written in Python")
+@pytest.mark.slow
 def test_all_pass_on_the_simulated_accelerator():
     folder = Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", folder]

@@ -85,6 +85,7 @@ def test_every_format_exports_with_pruned_channels_and_dead_gains(fields, path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_torchvision_exports(family, path):
     x = torch.randn(16, 3, 32, 32)
     model = quantized(settled(torchvision_model(family), x), x)

@@ -146,6 +146,7 @@ def test_a_layout_that_does_not_fit_changes_nothing(change, message):
     assert size(model) == size(Residual()) and shrunk_layout(model) is None
 
 
+@pytest.mark.slow
 def test_the_bundled_recipe_trains_a_model_that_export_shrinks(tmp_path):
     flags = {"dataset": "digits", "arch_key": "small_cnn", "output_dir": tmp_path, "quiet": True}
     result = vision.train(recipe="shrink", recipe_args={"num_epochs": 4}, **flags)

@@ -10,6 +10,8 @@ from nbclient import NotebookClient
 
 from tests.tasks.images.runs import needs_fashion_mnist
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[3] / "integrations" / "torchvision"
 
 

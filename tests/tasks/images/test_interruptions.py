@@ -33,6 +33,7 @@ def scores(folder):
     return [(row["step"], row["val_loss"], row["top1"]) for row in metrics(folder, "epoch")]
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(finished, tmp_path):
     # Before the first checkpoint, while pruning, while one is written, and in INT8.
     assert stopped(signal.SIGKILL, 1, tmp_path, *RUN) == -signal.SIGKILL
