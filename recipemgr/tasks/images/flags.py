@@ -131,7 +131,9 @@ class Flags:
     interpolation: Interpolation | None = _flag(None, "For resizing.", TEST)
     rgb_mean: tuple[float, float, float] | None = _flag(None, "Subtracted from 0-1 pixels.", TEST)
     rgb_std: tuple[float, float, float] | None = _flag(None, "Then they are divided by this.", TEST)
+    white_level: int | None = _flag(None, "The value of white in 16-bit grey images.", TEST, ge=1)
     augment: Augmentation | None = _flag(None, "A random shift or resized crop, and a flip.")
+    crop_scale: float | None = _flag(None, "The least area of a random crop.", gt=0, le=1)
     auto_augment: Policy | None = _flag(None, "An augmentation policy of torchvision.")
     ra_magnitude: int | None = _flag(
         None, "For --auto-augment ra. [default: 9]", ge=0, le=30, only_if="auto_augment=ra"

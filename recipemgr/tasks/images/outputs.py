@@ -15,26 +15,23 @@ from typing import Any
 from recipemgr.errors import UserError, require, warn
 from recipemgr.storage import torch_file
 from recipemgr.tasks.images.launch import Ranks
+from recipemgr.tasks.images.run_files import (
+    ARGS,
+    BOARD,
+    FINAL_RECIPE,
+    LATEST,
+    METRICS,
+    ORIGINAL_RECIPE,
+    REPORT,
+    holds_run,
+)
 
-LATEST = "checkpoint.pth"
-BEST = "checkpoint-best.pth"
-ARGS = "args.json"
-METRICS = "metrics.jsonl"
-REPORT = "report.json"
-BOARD = "tensorboard"
-ORIGINAL_RECIPE = "original_recipe.yaml"
-FINAL_RECIPE = "final_recipe.yaml"
 STAGING = ".replacement"  # where a run that overwrites another writes until its first checkpoint
 _LOCK = ".recipemgr.lock"
 
 _PHASES = ("dense", "pruned", "dense_quantized", "pruned_quantized", "quantized_pruned")
 _KINDS = ("", "-best", "-ema", *(f"-best-{phase}" for phase in _PHASES))
 _CHECKPOINTS = [f"checkpoint{kind}.pth" for kind in _KINDS]
-
-
-def holds_run(folder: Path) -> bool:
-    """Whether ``train`` has written there. Other programs leave an args.json too."""
-    return (folder / ARGS).is_file() and b'"rescale_epochs"' in (folder / ARGS).read_bytes()
 
 
 def as_json(data: Mapping[str, Any], indent: int | None = None) -> str:

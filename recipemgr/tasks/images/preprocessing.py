@@ -39,6 +39,8 @@ class Preprocessing:
     random_erase: float = 0.0
     mixup_alpha: float = 0.0
     cutmix_alpha: float = 0.0
+    white_level: int | None = None  # of grey images over 8 bits; None is 65,535
+    crop_scale: float = 0.08  # the least part of an image's area that a random crop takes
 
     @classmethod
     def stored(cls, fields: Mapping[str, Any], file: StrPath) -> Preprocessing:
@@ -68,7 +70,7 @@ class Preprocessing:
         if self.augment == "shift":
             steps += [v2.RandomCrop(size, padding=size // 8), v2.RandomHorizontalFlip()]
         elif self.augment == "crop":
-            crop = v2.RandomResizedCrop(size, interpolation=self._mode)
+            crop = v2.RandomResizedCrop(size, (self.crop_scale, 1), interpolation=self._mode)
             steps = [crop, v2.RandomHorizontalFlip()]
         if self.auto_augment:
             steps.append(self._policy())

@@ -19,7 +19,7 @@ from recipemgr.storage.reading import read
 from recipemgr.storage.saved import SavedModel
 from recipemgr.tasks.images.data.images import Splits
 from recipemgr.tasks.images.flags import FREE, ONCE, RULES, Flags, choices, flags_with
-from recipemgr.tasks.images.outputs import ARGS, BEST, LATEST, holds_run
+from recipemgr.tasks.images.run_files import ARGS, BEST, LATEST, holds_run
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from recipemgr.adapters.torchvision import build_model, load_classifier, load_dataset, train
 from recipemgr.errors import UserError
-from recipemgr.tasks.images.data.decoding import read_image
 from tests.tasks.images.runs import album, assert_same, photograph, short
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -143,44 +141,6 @@ def test_files_that_trade_names_are_noticed(tmp_path):
     assert set(load_classifier(run).images(None).paths) == {str(seen), *data.val.paths[1:]}
     with pytest.raises(UserError, match="have changed"):
         trained(photos, resume=run, epochs=2)
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype", "low", "high"),
-    [
-        ("a.tif", "float32", 0, 1),
-        ("a.tif", "float32", 0, 0.01),
-        ("a.tif", "float32", 0, 255),
-        ("a.tif", "float32", -3, 3),
-        ("a.tif", "float32", 0, 1.5),
-        ("a.tif", "int32", 0, 255),
-        ("a.tif", "int32", -1000, 3000),
-        ("a.tif", ">u2", 0, 4095),
-        ("a.png", "uint16", 0, 255),
-        ("a.png", "uint16", 0, 65535),
-    ],
-)
-def test_a_deep_ramp_runs_from_black_to_white(name, dtype, low, high, tmp_path):
-    Image.fromarray(np.linspace([low], [high], 256).astype(dtype)).save(tmp_path / name)
-    grey = np.asarray(read_image(tmp_path / name))[:, 0, 0]
-    np.testing.assert_allclose(grey, np.arange(256), atol=1)
-
-
-@pytest.mark.parametrize("white", [255, 4095, 65535])
-@pytest.mark.parametrize(("name", "channels"), [("a.png", 3), ("a.png", 4), ("a.tif", 3)])
-def test_a_deep_ramp_in_colour_does_too(name, channels, white, tmp_path):
-    pixels = np.zeros((256, 1, channels), np.uint16)
-    pixels[:, 0, 1], pixels[..., 3:] = np.linspace(0, white, 256), white
-    pytest.importorskip("cv2").imwrite(str(tmp_path / name), pixels)
-    red, green, _ = np.asarray(read_image(tmp_path / name))[:, 0].T
-    np.testing.assert_allclose([red, green], [np.zeros(256), np.arange(256)], atol=1)
-
-
-def test_deep_images_that_are_read_by_different_scales_are_said(tmp_path):
-    for name, value in (("dark", 200), ("light", 60_000)):
-        Image.fromarray(np.full((8, 8), value, np.uint16)).save(album(tmp_path) / name / "x.png")
-    with pytest.warns(UserWarning, match="by 0 to 65,535; .* by 0 to 255"):
-        trained(tmp_path)
 
 
 def under(prefix, state):

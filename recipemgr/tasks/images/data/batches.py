@@ -21,6 +21,7 @@ from torchvision.transforms import v2
 
 from recipemgr.errors import UserError
 from recipemgr.model.torch_compat import shut_down_workers
+from recipemgr.tasks.images.data.folders import Files
 from recipemgr.tasks.images.data.images import Images, Labelled
 from recipemgr.tasks.images.preprocessing import Preprocessing
 
@@ -41,6 +42,8 @@ class BatchBuilder:
         training: bool = False,
         classes: int = 0,
     ) -> None:
+        if isinstance(images, Files):
+            images = replace(images, white_level=preprocessing.white_level)
         self.images = images
         self._preprocessing = preprocessing
         self._training = training

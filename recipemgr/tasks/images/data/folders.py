@@ -28,12 +28,13 @@ class Files:
     root: Path  # of the class folders
     is_part: bool = False  # whether some of the images there are left out
     class_names: Sequence[str] = ()
+    white_level: int | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return read_image(self.paths[index]), int(self.labels[index])
+        return read_image(self.paths[index], self.white_level), int(self.labels[index])
 
     def __str__(self) -> str:
         return f"{'' if self.is_part else 'all '}{len(self):,} of the images in {self.root}"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from recipemgr.errors import UserError, warn
-from recipemgr.tasks.images.outputs import ARGS, BOARD, LATEST, REPORT, holds_run
+from recipemgr.tasks.images.run_files import ARGS, BOARD, LATEST, REPORT, holds_run
 from recipemgr.utils.text import abridged
 
 _JPEG = (".jfif", ".jpeg", ".jpg")

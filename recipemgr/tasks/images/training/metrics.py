@@ -15,7 +15,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
 from recipemgr.errors import printable, require
-from recipemgr.tasks.images.outputs import BOARD, METRICS, as_json
+from recipemgr.tasks.images.outputs import as_json
+from recipemgr.tasks.images.run_files import BOARD, METRICS
 
 _REFRESH_SECONDS = 0.5
 

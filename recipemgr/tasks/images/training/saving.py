@@ -12,14 +12,14 @@ from typing import Any
 from recipemgr import quantization
 from recipemgr.errors import UserError
 from recipemgr.storage import checkpoint
-from recipemgr.tasks.images.outputs import (
+from recipemgr.tasks.images.outputs import Outputs
+from recipemgr.tasks.images.run_files import (
     ARGS,
     BEST,
     FINAL_RECIPE,
     LATEST,
     ORIGINAL_RECIPE,
     REPORT,
-    Outputs,
 )
 from recipemgr.tasks.images.training.ema import trained_tensors
 from recipemgr.tasks.images.training.trainer import Trainer

@@ -19,14 +19,9 @@ from recipemgr.tasks.images.data.folders import Files
 from recipemgr.tasks.images.data.layout import quote_names
 from recipemgr.tasks.images.flags import Flags
 from recipemgr.tasks.images.launch import Ranks, join_ranks
-from recipemgr.tasks.images.outputs import (
-    LATEST,
-    REPORT,
-    STAGING,
-    Outputs,
-    holds_run,
-)
+from recipemgr.tasks.images.outputs import STAGING, Outputs
 from recipemgr.tasks.images.request import Request, check_request
+from recipemgr.tasks.images.run_files import LATEST, REPORT, holds_run
 from recipemgr.tasks.images.scoring import score_weights
 from recipemgr.tasks.images.training import saving
 from recipemgr.tasks.images.training.loop import Loop

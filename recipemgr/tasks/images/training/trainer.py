@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from recipemgr.storage.saved import SavedModel
 from recipemgr.storage.structure import Structure
 from recipemgr.tasks.images import models
 from recipemgr.tasks.images.classifier import read_model
-from recipemgr.tasks.images.data import decoding, folders, layout
+from recipemgr.tasks.images.data import folders, layout
 from recipemgr.tasks.images.data.datasets import load_dataset
 from recipemgr.tasks.images.data.images import Splits
 from recipemgr.tasks.images.launch import Ranks
@@ -26,6 +26,7 @@ from recipemgr.tasks.images.training.data import TrainingData
 from recipemgr.tasks.images.training.ema import Average
 from recipemgr.tasks.images.training.optimizers import build_optimizer
 from recipemgr.tasks.images.training.schedule import flag_warnings, load_schedule
+from recipemgr.tasks.images.training.survey import survey_images
 from recipemgr.tasks.images.training.teacher import load_teacher
 from recipemgr.utils.text import counted
 
@@ -156,9 +157,11 @@ class Trainer:
     def _prepare_data(self, splits: Splits, preprocessing: Preprocessing) -> None:
         resumed, train = self.request.resumed, splits.train
         self.seen: Tensor | None = resumed.extra.get("seen_images") if resumed else self.seen_before
-        if resumed is None:  # a bad file should stop the run now, not hours in
+        if resumed is None:
             files = [part for part in (train, splits.val) if isinstance(part, folders.Files)]
-            decoding.check_readable([path for part in files for path in part.paths], self.ranks)
+            level = survey_images([path for part in files for path in part.paths], self.ranks)
+            if level and not self.flags.white_level:
+                preprocessing = replace(preprocessing, white_level=level)
             if isinstance(train, folders.Files) and train.is_part:
                 earlier = [] if self.seen is None else [self.seen]
                 self.seen = torch.cat([train.digests(), *earlier]).unique()
