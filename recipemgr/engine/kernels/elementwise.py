@@ -1,7 +1,15 @@
 """A formula over strided views, which may first be reduced along one axis.
 
-This is all that is not a layer: copies, activations, norms, softmax, and the products of two
-activations in attention, which are a sum along an axis of a broadcast product.
+This kernel runs all that is not a layer: copies, activations, norms, softmax, and the product of
+two activations, which is a sum along an axis of a broadcast product. Its terms:
+
+- A *view* is a tensor given by an address and strides (``views.py``), and a *formula* is the
+  arithmetic that is done for each element (``formulas.py``).
+- A *loop* walks one axis of the output, or several that are evenly spaced in every view. SIMD
+  vectors lie along the innermost loop.
+- A *reduction* combines *terms* along one more axis. It runs *across* vectors if each lane has
+  an output of its own, and *along* them if the lanes hold neighbouring terms of one output.
+- A *tile* is the rows and vectors that are computed at once, in registers.
 """
 
 from __future__ import annotations
@@ -37,7 +45,7 @@ _NEUTRAL = {"add": 0.0, "at_least": -math.inf, "at_most": math.inf}
 
 
 class Reduction(NamedTuple):
-    """``terms`` has the output's axes, and then one of ``length`` along which they combine."""
+    """A sum, maximum or minimum of ``terms`` along their last axis, which has ``length``."""
 
     combine: Combine
     terms: Expression
@@ -52,7 +60,10 @@ def elementwise_work(
     threads: int,
     target: Target,
 ) -> Work:
-    """``output`` must be whole rows of a matrix of ``layout``, as vectors spill past their ends."""
+    """Make the kernel calls that write ``expression`` to ``output``, one for each thread.
+
+    ``output`` must be whole rows of a matrix of ``layout``, as vectors spill past their ends.
+    """
     order = layout.rows + layout.columns
     expression = _with_views(expression, output.shape, order)
     views = [output, *views_in(expression)]
@@ -76,7 +87,7 @@ def elementwise_work(
 
 
 class _Loop(NamedTuple):
-    """Over the ``positions`` of some neighbouring axes, of which ``axis`` is the innermost."""
+    """A loop over the ``positions`` of neighbouring axes, of which ``axis`` is the innermost."""
 
     axis: int | None
     positions: range
@@ -84,7 +95,7 @@ class _Loop(NamedTuple):
 
 
 class _Tiling(NamedTuple):
-    """The rows and the most vectors done at once, and whether vectors lie along the reduction."""
+    """The size of a tile in rows and vectors, and whether vectors lie along the reduction."""
 
     rows: int
     widest: int
@@ -103,7 +114,7 @@ def _with_views(expression: Expression, shape: Shape, order: Sequence[int]) -> E
 
 
 def _lies_along_vectors(terms: Expression, layout: Layout) -> bool:
-    """Whether the reduced axis is the one that is gapless in memory."""
+    """Tell whether the reduced axis is the one that is contiguous in memory."""
     views = views_in(terms)
     columns = [axis for axis in layout.columns if terms.shape[axis] > 1]
     return all(view.strides[-1] in (0, view.dtype.itemsize) for view in views) and not any(
@@ -112,7 +123,10 @@ def _lies_along_vectors(terms: Expression, layout: Layout) -> bool:
 
 
 def _loops(shape: Shape, layout: Layout, views: Sequence[View], along: bool) -> list[_Loop]:
-    """At least two loops, outermost first. Axes that are evenly spaced in all views share one."""
+    """List the kernel's loops, outermost first. There are always at least two.
+
+    Axes that are evenly spaced in all views share one loop.
+    """
     loops: list[_Loop] = []
     for axis in layout.rows + layout.columns:
         size, is_row = shape[axis], axis in layout.rows
@@ -130,7 +144,10 @@ def _loops(shape: Shape, layout: Layout, views: Sequence[View], along: bool) -> 
 
 
 def _sharing_loads(loops: list[_Loop], terms: Sequence[View]) -> tuple[list[_Loop], int]:
-    """Make innermost a loop over rows that all load the same vectors, and do several at once."""
+    """Find a loop whose rows all load the same vectors, so that a tile can share those loads.
+
+    Return the loops with that one next to the innermost, and the number of rows in a tile.
+    """
     last = loops[-1].axis
     vectors = [view for view in terms if last is not None and view.strides[last]]
     for loop in loops[:-1]:
@@ -141,7 +158,10 @@ def _sharing_loads(loops: list[_Loop], terms: Sequence[View]) -> tuple[list[_Loo
 
 
 def _parts(loops: list[_Loop], threads: int) -> Iterator[list[_Loop]]:
-    """Threads may split rows anywhere, and a row at whole lines, so that no spill crosses over."""
+    """Split the loops among the threads.
+
+    A row is only cut at whole cache lines, so that no thread's spill reaches another's part.
+    """
     number, unit = 0, 1
     columns = [loop for loop in loops if not loop.is_row and loop.axis is not None]
     if columns == loops[-1:] and len(columns[0].positions) >= 4 * threads * LINE:
@@ -197,7 +217,7 @@ class _Reducing(NamedTuple):
 
 @dataclass(frozen=True)
 class ElementwiseKernel:
-    """It does ``rows`` rows of ``width`` vectors at a time, in ``loops`` nested loops."""
+    """The kernel of ``loops`` nested loops, with tiles of ``rows`` rows by ``width`` vectors."""
 
     family = "elementwise"
 
@@ -235,7 +255,7 @@ class ElementwiseKernel:
         column: Value,
         length: Value,
     ) -> list[list[Value]]:
-        """Each lane reduces on its own."""
+        """Reduce a tile in which each lane has an output of its own."""
         neutral = code.constant(code.floats, _NEUTRAL[combine])
         totals = [[Variable(neutral) for _ in range(self.width)] for _ in rows]
         for index in code.range(0, length):
@@ -249,7 +269,7 @@ class ElementwiseKernel:
 def _along(
     code: Code, combine: Combine, terms: Evaluator, position: Sequence[Value], length: Value
 ) -> Value:
-    """The lanes reduce together, and each ends with the result."""
+    """Reduce terms that lie side by side in the lanes, and give the result in every lane."""
     lanes, join = code.target.lanes, OPERATIONS[combine]
     neutral = code.constant(code.floats, _NEUTRAL[combine])
     total = Variable(neutral)
@@ -265,7 +285,10 @@ def _along(
 def _nested(
     code: Code, bounds: Sequence[Sequence[Value]], steps: Sequence[int]
 ) -> Iterator[tuple[Value, ...]]:
-    """Nested loops. A last step that would go too far starts earlier, and repeats some work."""
+    """Write nested loops, and yield their counters.
+
+    A last step that would go too far starts earlier instead, and repeats some work.
+    """
     if not bounds:
         yield ()
         return

@@ -2,6 +2,13 @@
 
 A bias, an activation, a residual and a requantization are no special cases: together they are
 one expression, which the kernel evaluates on its result while that is still in registers.
+Its terms:
+
+- An *expression* is a tree of operations. Its leaves are views, constants and at most one
+  *producer*, which stands for the result of the kernel that the expression is fused into.
+- A *formula* is an expression as a list of instructions, without sizes, addresses or values. It is
+  part of a kernel's spec, so that layers which differ only in those share their machine code.
+- An *epilogue* is the formula that a kernel applies to its result before it stores it.
 """
 
 from __future__ import annotations
@@ -34,7 +41,7 @@ class Producer(abc.ABC):
 
     @abc.abstractmethod
     def work(self, expression: Expression, output: View) -> Work:
-        """Compute this, and write to ``output`` the value of ``expression``, which uses it."""
+        """Make the kernel calls that write ``expression``, which uses this, to ``output``."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +84,7 @@ def views_in(expression: Expression) -> list[View]:
 
 
 def substituted(expression: Expression, change: Callable[[Any], Expression]) -> Expression:
-    """``expression`` with each view and each array of several elements put through ``change``."""
+    """Rebuild ``expression``, with each view and each non-scalar array put through ``change``."""
     new: dict[int, Expression] = {}
     for node in in_order(expression):
         if isinstance(node, Apply):
@@ -92,7 +99,7 @@ def _is_tensor(node: Expression) -> bool:
 
 
 def in_order(expression: Expression) -> list[Expression]:
-    """Each node once, after its arguments."""
+    """List each node of the expression once, after its arguments."""
     found: dict[int, Expression] = {}
 
     def visit(node: Expression) -> None:
@@ -113,7 +120,10 @@ class Access(NamedTuple):
 
 
 def access_to(view: View) -> tuple[Access, list[Argument]]:
-    """``view`` has an axis for each loop of the kernel, and vectors lie along the last."""
+    """Split a view into what belongs to a kernel's spec and the arguments of its call.
+
+    ``view`` has an axis for each loop of the kernel, and vectors lie along the last.
+    """
     *outer, last = view.strides
     known = [0 if stride == 0 else None for stride in outer]
     known.append(last if last <= 2 * view.dtype.itemsize else None)
@@ -122,7 +132,7 @@ def access_to(view: View) -> tuple[Access, list[Argument]]:
 
 
 class Instruction(NamedTuple):
-    """``source`` is the earlier instructions that it uses, or else what it reads."""
+    """One step of a formula. ``source`` numbers its operands, or says what it reads."""
 
     operation: str
     source: tuple[int, ...] | Access | str
@@ -134,7 +144,10 @@ Formula = tuple[Instruction, ...]
 def formula_of(
     expression: Expression, looped: Callable[[Any], View]
 ) -> tuple[Formula, list[Argument]]:
-    """``looped`` gives each tensor that is read as a view with the kernel's loops as axes."""
+    """Turn an expression into a formula, and the arguments that its kernel takes.
+
+    ``looped`` gives each tensor that is read as a view with the kernel's loops as axes.
+    """
     numbers: dict[int, int] = {}
     formula: list[Instruction] = []
     arguments: list[Argument] = []
@@ -161,7 +174,7 @@ def formula_of(
 
 
 def load_lanes(code: Code, dtype: str, address: Value, stride: Value | int) -> Value:
-    """A vector of floats or 32-bit integers from elements that are ``stride`` bytes apart."""
+    """Load elements that are ``stride`` bytes apart, as floats or as 32-bit integers."""
     element, lanes, size = _ELEMENTS[dtype], code.target.lanes, np.dtype(dtype).itemsize
     wide = F32 if element == F32 else I32
     if stride == 0:
@@ -202,7 +215,7 @@ class Cursor:
             self._code.store(value, self.address(position, start))
 
     def prefetch(self, position: Sequence[Value], vectors: int) -> None:
-        """The ``vectors`` that follow as many at ``position``."""
+        """Prefetch the next tile: the ``vectors`` that follow as many at ``position``."""
         if isinstance(stride := self._strides[-1], int):
             size = stride * vectors * self._code.target.lanes
             self._code.prefetch(self.address(position, vectors), size)
@@ -222,7 +235,7 @@ class Evaluator:
                 self._scalars[number] = code.argument(_ELEMENTS.get(source, I64))
 
     def __call__(self, position: Sequence[Value], vector: int, result: Value | None) -> Value:
-        """Its value at the vector of that number after ``position``."""
+        """Evaluate the formula for one vector, which is counted from ``position``."""
         values: list[Any] = []
         for number, (operation, source) in enumerate(self._formula):
             if isinstance(source, Access):

@@ -40,12 +40,12 @@ def _llvm(name: str, x: Value) -> Value:
 
 
 def nearest_integer(x: Value) -> Value:
-    """Ties go to the even one."""
+    """Round floats to 32-bit integers. Ties go to the even one."""
     return x.code.intrinsic(f"llvm.lrint.v{x.lanes}i32.v{x.lanes}f32", x.code.integers, x)
 
 
 def exp(x: Value) -> Value:
-    """2^n e^r, with r small. Results too small to be normal floats are 0."""
+    """Compute e^x as 2^n e^r, with r small. Results too small to be normal floats are 0."""
     x = x.at_least(-87.5).at_most(89.0)
     n = nearest_integer(x * (1 / math.log(2)))
     r = x - n.to(F32) * _LN2_HIGH - n.to(F32) * (math.log(2) - _LN2_HIGH)
@@ -55,9 +55,9 @@ def exp(x: Value) -> Value:
 
 
 def _look_up(indices: Value, table: Value) -> Value:
-    """Only an index's lowest eight bits count, so no value can lead outside the table.
+    """Look each lane up in a table. Only its lowest eight bits count, so none reads outside.
 
-    Lane by lane, as a gather instruction was no faster.
+    It goes lane by lane, as a gather instruction was no faster.
     """
     code, offsets = indices.code, (indices & 255) << 2
     lanes = (offsets.lane(lane).to(I64, signed=False) for lane in range(indices.lanes))

@@ -1,4 +1,4 @@
-"""From ONNX nodes to steps of kernels. Each operator has a rule, which may refuse a node."""
+"""Lowering turns ONNX nodes into kernel steps. Each operator has a rule, which may refuse."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LONGEST_FORMULA = 64  # nodes
 
 
 def refusal(node: Node, info: ShapeInfo) -> str | None:
-    """Why the engine cannot run a node, if that shows without trying."""
+    """Say why the engine cannot run a node, if that shows without lowering it."""
     if node.op not in RULES:
         return "the engine has no such operator"
     if not info.is_typed(node):
@@ -39,7 +39,7 @@ def refusal(node: Node, info: ShapeInfo) -> str | None:
 
 
 def fusable_values(nodes: Sequence[Node], native: Collection[Node], info: ShapeInfo) -> set[str]:
-    """The values that need no memory, as all of their uses end in one and the same kernel."""
+    """Find the values that need no memory, as all of their uses end in the same kernel."""
     consumers = consumers_in(nodes)
     fusable: set[str] = set()
     # For each node, the last node of the formula that it is fused into, and the distance to that.
@@ -68,7 +68,10 @@ def _can_fuse(user: Node, name: str, info: ShapeInfo) -> bool:
 def lower(
     lowering: Lowering, nodes: Sequence[Node], native: Collection[Node]
 ) -> tuple[list[Part], dict[Node, str]]:
-    """The parts in order, and the nodes that rules refused. With any such, the parts cannot run."""
+    """Lower the ``native`` nodes, and leave the others for ONNX Runtime.
+
+    Return the parts in order, and why rules refused any nodes. If one did, the parts cannot run.
+    """
     runs = [list(run) for _, run in itertools.groupby(nodes, native.__contains__)]
     info, parts, refused = lowering.info, list[Part](), {}
     outside = set(info.inputs)

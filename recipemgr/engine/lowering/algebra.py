@@ -19,7 +19,10 @@ def real(number: Any) -> Array:
 
 
 def _split(expression: Expression, operation: str) -> tuple[Expression, Array | None]:
-    """``(x, c)`` if ``expression`` is that operation of some ``x`` and a constant ``c``."""
+    """Take apart that operation of some ``x`` and a constant ``c``, into ``(x, c)``.
+
+    Any other expression comes back whole, with None.
+    """
     if isinstance(expression, Apply) and expression.operation == operation:
         inner, constant = expression.arguments
         if isinstance(constant, np.ndarray):
@@ -32,7 +35,7 @@ def _keeps_shape(expression: Expression, constant: Array) -> bool:
 
 
 def add(left: Expression, right: Expression) -> Expression:
-    """The sum of two floats, or of two integers."""
+    """Add two floats, or two integers."""
     if isinstance(left, np.ndarray):
         left, right = right, left
     if not isinstance(right, np.ndarray):
@@ -49,7 +52,7 @@ def subtract(left: Expression, right: Expression) -> Expression:
 
 
 def multiply(left: Expression, right: Expression) -> Expression:
-    """The product of two floats."""
+    """Multiply two floats."""
     if isinstance(left, np.ndarray):
         left, right = right, left
     if not isinstance(right, np.ndarray):
@@ -67,7 +70,7 @@ def divide(left: Expression, right: Expression) -> Expression:
 
 
 def _rescaled(expression: Expression, how: np.ufunc, by: Array) -> Apply | None:
-    """``how(expression, by)``, if changing the constants in ``expression`` can do it."""
+    """Multiply or divide an expression by changing its constants, or else return None."""
     if not isinstance(expression, Apply) or not ((by > 0) & (by < np.inf)).all():
         return None
     inner, factor = _split(expression, "multiply")
@@ -84,14 +87,17 @@ def _rescaled(expression: Expression, how: np.ufunc, by: Array) -> Apply | None:
 
 
 def _combined(how: np.ufunc, constant: Array, by: Array) -> Array | None:
-    """None if it overflows, as a mask's lowest float does: zero times infinity would be NaN."""
+    """Combine two constants, or return None if that overflows, as a mask's lowest float does.
+
+    An infinity times zero would be NaN.
+    """
     with np.errstate(over="ignore"):
         result = real(how(constant, by))
     return None if (np.isinf(result) & np.isfinite(constant)).any() else result
 
 
 def without_factor(expression: Expression) -> tuple[Expression, Array]:
-    """``(x, c)`` such that ``expression`` is ``x`` times the scalar ``c``."""
+    """Split an expression into ``(x, c)``, where it is ``x`` times the scalar ``c``."""
     inner, factor = _split(expression, "multiply")
     if factor is None or factor.size > 1 or inner.shape != expression.shape:
         return expression, real(1)
@@ -111,7 +117,7 @@ def clip(expression: Expression, low: Expression | None, high: Expression | None
 
 
 def bounds_of(expression: Expression) -> tuple[float, float]:
-    """What ``clip`` holds all of its values within."""
+    """Give the bounds that ``clip`` has put on an expression, or else infinities."""
     inner, most = _split(expression, "at_most")
     _, least = _split(inner, "at_least")
     if least is None or most is None:
@@ -126,7 +132,7 @@ def to_float(integers: Expression) -> Expression:
 
 
 def as_integers(expression: Expression) -> Expression:
-    """Kernels widen every integer that they load to 32 bits, so constants must be as wide."""
+    """Widen a constant to 32 bits, as kernels do with every integer that they load."""
     return expression.astype(np.int32) if isinstance(expression, np.ndarray) else expression
 
 
@@ -139,7 +145,7 @@ class QuantParams(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
-        """Whether the scale and the zero point are each one constant."""
+        """Tell whether the scale and the zero point are each one constant."""
         return all(isinstance(part, np.ndarray) and part.size == 1 for part in self[1:])
 
     def same_as(self, other: QuantParams) -> bool:

@@ -93,7 +93,7 @@ class Lowering:
         return self.threads if elements >= _WORTH_SPLITTING else 1
 
     def static(self, node: Node, number: int, attribute: str = "", default: Any = None) -> Any:
-        """An input that must be known before the run. Older opsets give it as ``attribute``."""
+        """Read an input that must be known before the run, or an older opset's ``attribute``."""
         name = node.input(number)
         if name and not self.info.is_known(name):
             raise Unsupported(f"its input {name!r} depends on the data")
@@ -116,19 +116,19 @@ class Lowering:
         return self.values[name]
 
     def expression(self, name: str) -> Expression:
-        """The value as it stands, perhaps not yet computed. A rule may use it only once."""
+        """Give a value as an expression, perhaps not yet computed. A rule may use it only once."""
         value = self.value(name)
         return value.values() if isinstance(value, Quantized) else value
 
     def materialized(self, name: str) -> Expression:
-        """The value in a form that is cheap to read many times: stored, if only as its codes."""
+        """Store a value, if only as its integer codes, so that it is cheap to read many times."""
         value = self.value(name)
         if isinstance(value, Quantized):
             return Quantized(self.store(value.codes, value.grid.dtype), value.grid).values()
         return value if isinstance(value, np.ndarray) else self.view(name)
 
     def operands(self, node: Node) -> list[Expression]:
-        """An elementwise node's inputs. It fuses into the latest kernel; the others are stored."""
+        """Give an elementwise node's inputs, of which only the latest kernel's stays unstored."""
         names = [name for name in node.inputs if name]
         shape = self.shape(node.outputs[0])
         is_free = {name: name in self.fusable and self.shape(name) == shape for name in names}
@@ -141,7 +141,7 @@ class Lowering:
         return [operands[name] for name in names]
 
     def view(self, name: str, layout: Layout | None = None) -> View:
-        """The value in memory. If it is not there yet, ``layout`` is the one to prefer."""
+        """Store a value, in ``layout`` if there is a choice, and give its view."""
         view = self.store(self.expression(name), self.dtype(name), layout)
         if name in self.values:  # a constant stays one
             self.values[name] = view
@@ -155,7 +155,7 @@ class Lowering:
     def store(
         self, expression: Expression, dtype: DTypeLike = np.float32, layout: Layout | None = None
     ) -> View:
-        """The expression in memory. This emits its step, unless it is there already."""
+        """Emit the step that stores an expression, unless one has, and give the view."""
         if isinstance(expression, View) and expression.dtype == dtype:
             return expression
         if (key := (id(expression), np.dtype(dtype))) not in self._stored:
@@ -203,7 +203,7 @@ class Lowering:
         reduction: Reduction | None = None,
     ) -> Work:
         def aligned(tensor: View | Array) -> View | Array:
-            """What is broadcast is read many times, so it is transposed once, beforehand."""
+            """Transpose a broadcast operand beforehand, as it is read many times."""
             if isinstance(tensor, np.ndarray) or tensor.size == output.size or not layout.columns:
                 return tensor
             tensor = tensor.broadcast(_with_rank(tensor.shape, len(output.shape)))
@@ -215,7 +215,7 @@ class Lowering:
         return elementwise_work(output, layout, expression, reduction, threads, self.target)
 
     def as_matrix(self, shape: Shape, layout: Layout) -> Callable[[View | Array], View]:
-        """A function that gives rows and columns of what broadcasts to ``shape``."""
+        """Make a function that views a tensor, broadcast to ``shape``, as rows and columns."""
 
         def matrix(tensor: View | Array) -> View:
             if isinstance(tensor, np.ndarray):
@@ -237,7 +237,7 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
 
 
 def layout_of(expression: Expression) -> Layout:
-    """The layout of its producer, or else of the largest tensor that it reads."""
+    """Choose the layout of the expression's producer, or else of its largest operand."""
     if producer := producer_in(expression):
         return producer.layout
     shape = expression.shape

@@ -161,7 +161,7 @@ def _batch_norm(lowering: Lowering, node: Node) -> Value:
 
 
 def grid_of(lowering: Lowering, node: Node) -> QuantParams:
-    """The scale and zero point of a ``QuantizeLinear`` or a ``DequantizeLinear``."""
+    """Read the scale and zero point of a ``QuantizeLinear`` or a ``DequantizeLinear``."""
     codes = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
     dtype, shape = lowering.dtype(codes), lowering.shape(codes)
     if dtype not in _BYTES or node.attributes.get("block_size"):

@@ -17,7 +17,7 @@ from recipemgr.engine.lowering.elementwise import Rule, grid_of
 
 
 def _rearranged(lowering: Lowering, node: Node, move: Callable[[View], View]) -> Value:
-    """``move`` of the first input. Quantized values stay bytes."""
+    """Apply ``move`` to the view of the node's first input. Quantized values stay bytes."""
     value = lowering.value(node.inputs[0])
     if isinstance(value, Quantized) and value.grid.is_uniform:
         return Quantized(move(lowering.store(value.codes, value.grid.dtype)), value.grid)
@@ -91,7 +91,7 @@ def _gather(lowering: Lowering, node: Node) -> Value:
 
 
 def _concat(lowering: Lowering, node: Node) -> Value:
-    """Each input becomes some rows of the output. If it is not stored yet, it is written there."""
+    """Make each input some rows of the output. One that is not stored yet is written there."""
     shape, grid = lowering.shape(node.outputs[0]), _grid_after(lowering, node)
     axis = node.attributes["axis"] % len(shape)
     first = lowering.expression(node.inputs[0])
@@ -119,7 +119,7 @@ def _concat(lowering: Lowering, node: Node) -> Value:
 
 
 def _grid_after(lowering: Lowering, node: Node) -> QuantParams | None:
-    """The grid that the node's only user rounds to, so that the node can do that itself."""
+    """Find how the node's only user quantizes it, so that the node can do that itself."""
     graph, output = lowering.info.graph, node.outputs[0]
     users = graph.consumers.get(output, [])
     if output in graph.outputs or [user.op for user in users] != ["QuantizeLinear"]:
@@ -130,7 +130,7 @@ def _grid_after(lowering: Lowering, node: Node) -> QuantParams | None:
 
 
 def _resize(lowering: Lowering, node: Node) -> Value:
-    """Nearest neighbours, at twice the size: each pixel becomes two by two."""
+    """Lower nearest-neighbour upsampling by two, in which each pixel becomes two by two."""
     source, shape = lowering.shape(node.inputs[0]), lowering.shape(node.outputs[0])
     scales, attributes = lowering.static(node, 2, default=np.empty(0)), node.attributes
     position = attributes.get("coordinate_transformation_mode", b"half_pixel")

@@ -167,7 +167,7 @@ def _quantize_dynamically(lowering: Lowering, node: Node) -> list[Value]:
 
 
 def multiply_activations(lowering: Lowering, node: Node) -> Value:
-    """A ``MatMul`` with no constant weights, as a sum along an axis of a broadcast product.
+    """Lower a ``MatMul`` of two activations, as a sum along an axis of a broadcast product.
 
     Vectors lie along whichever axis of the result is contiguous in its operand.
     """

@@ -24,7 +24,7 @@ _TAKE_A_SHAPE = ("Reshape", "Expand", "Resize")
 
 
 def pieces(whole: ShapeInfo, threads: int) -> list[ShapeInfo]:
-    """The shapes of each piece of the batch, in order. Pieces of one size share one object."""
+    """Cut the batch into pieces, and give the shapes of each. Equal pieces share one object."""
     sizes = {tensor.shape[:1] for tensor in whole.inputs.values()}
     if len(sizes) != 1 or sizes <= {(), (0,), (1,)} or not all(map(whole.is_typed, whole.nodes)):
         return [whole]
@@ -39,7 +39,7 @@ def pieces(whole: ShapeInfo, threads: int) -> list[ShapeInfo]:
 
 
 def _wanted_pieces(whole: ShapeInfo, threads: int) -> int:
-    """Enough for each piece to stay in the caches, and a whole number for each thread."""
+    """Count the pieces that keep each in the caches, rounded up to a multiple of the threads."""
     stored = (whole.types[node.inputs[0]] for node in whole.nodes if _reads_from_memory(node))
     largest = max((tensor.size for tensor in stored), default=0)
     largest *= 1 if whole.graph.quantized else 4
@@ -48,7 +48,7 @@ def _wanted_pieces(whole: ShapeInfo, threads: int) -> int:
 
 
 def _reads_from_memory(node: Node) -> bool:
-    """Whether its input is stored. Those of other nodes are mostly fused away."""
+    """Tell whether a node's input is stored. Those of other nodes are mostly fused away."""
     return node.op.startswith(("Conv", "Gemm", "MatMul")) or node.op.endswith("Pool")
 
 
@@ -57,7 +57,7 @@ def _resized(whole: ShapeInfo, size: int) -> dict[str, TensorType]:
 
 
 def _is_piece(piece: ShapeInfo, size: int, whole: ShapeInfo, batch: int) -> bool:
-    """Whether every tensor has the batch as its first axis, and no node works along that."""
+    """Tell whether every tensor has the batch as its first axis, and no node works along that."""
     if piece.nodes != whole.nodes or any(map(whole.is_known, whole.graph.outputs)):
         return False
     for node in whole.nodes:
@@ -74,7 +74,7 @@ def _is_piece(piece: ShapeInfo, size: int, whole: ShapeInfo, batch: int) -> bool
 
 
 def _may_mix_images(node: Node, info: ShapeInfo) -> bool:
-    """Whether one image's output may depend on the others, even though the shapes all fit."""
+    """Tell whether one image's output may depend on the others, although all shapes fit."""
     if node.op not in RULES or node.attributes.get("training_mode"):
         return True
     if node.op in _BROADCASTING and not _broadcasts_by_image(node, info):
@@ -94,7 +94,7 @@ def _may_mix_images(node: Node, info: ShapeInfo) -> bool:
 
 
 def _broadcasts_by_image(node: Node, info: ShapeInfo) -> bool:
-    """Whether the first axis of each input that is cut, and of no other, meets the batch's.
+    """Tell whether just the inputs that are cut have their first axis along the batch.
 
     A mask of tokens by tokens, for one, only seems to have a batch if there are as many images.
     """

@@ -32,7 +32,7 @@ def calls_in(segments: Iterable[Segment]) -> Iterator[KernelCall]:
 
 
 def lay_out(segments: Sequence[Segment], overwritable: Mapping[Buffer, Sequence[Buffer]]) -> Arena:
-    """Buffers that are never needed at once share memory, so that it stays in the caches."""
+    """Place the buffers in one arena. Those that are never needed at once share memory."""
     moments = [[v.buffer for v in views if v.buffer.data is None] for views in _uses(segments)]
     last_use = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
     calls = list(calls_in(segments))
@@ -58,7 +58,7 @@ def lay_out(segments: Sequence[Segment], overwritable: Mapping[Buffer, Sequence[
 
 
 def _uses(segments: Sequence[Segment]) -> Iterator[Iterable[View]]:
-    """The views that each moment of a run touches: a copy in, a step, or a copy out."""
+    """Yield the views that each moment of a run touches: a copy in, a step, or a copy out."""
     for segment in segments:
         yield segment.imports.values()
         for step in segment.steps:

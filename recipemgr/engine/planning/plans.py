@@ -42,7 +42,7 @@ class ExecutionPlan:
 
     @property
     def nbytes(self) -> int:
-        """The memory of the packed weights, the tables and the buffers."""
+        """Count the bytes of the packed weights, the tables and the buffers."""
         programs = (stage for stage in self.stages if isinstance(stage, Program))
         constants = {buffer for program in programs for buffer in program.constants}
         return self.arena.size + self.arena.scratch + sum(buffer.size for buffer in constants)
@@ -81,7 +81,7 @@ class Planner:
         self._sessions = {count: Sessions(count) for count in (1, threads)}
 
     def with_layers(self, layers: dict[Node, WeightLayer], everything: bool) -> Planner:
-        """A planner for the same graph with other weights."""
+        """Make a planner for the same graph with other weights."""
         twin = copy.copy(self)
         twin.layers, twin._everything = layers, everything
         return twin

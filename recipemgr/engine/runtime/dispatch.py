@@ -52,14 +52,14 @@ class Dispatcher:
 
     @property
     def helpers(self) -> ThreadPoolExecutor:
-        """The other threads of a call. A forked process needs its own, as it inherits none."""
+        """Give the pool of a call's other threads. A forked process gets its own."""
         if (process := os.getpid()) not in self._helpers:
             self._helpers[process] = ThreadPoolExecutor(max(self._threads - 1, 1), "recipemgr")
         return self._helpers[process]
 
     @functools.cached_property
     def session(self) -> Any:
-        """The whole file in ONNX Runtime."""
+        """Open the whole file in ONNX Runtime."""
         return open_session(self.planner.graph.original().SerializeToString(), self._threads)
 
     def batch_plan(self, feeds: Mapping[str, Array]) -> BatchPlan:
