@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Sequence
+from inspect import signature
 from typing import Annotated, NoReturn
 
 import typer
@@ -56,8 +57,8 @@ def _recipemgr(
     """Prune, quantize and schedule a PyTorch model from one YAML recipe."""
 
 
-_app.command(cls=train.Command)(train.train)
-for _command in (
+_COMMANDS = (
+    train.train,
     compress.compress,
     export.export,
     benchmark.benchmark,
@@ -67,8 +68,12 @@ for _command in (
     init.init,
     inspect.inspect,
     schema.schema,
-):
-    _app.command()(_command)
+)
+for _command in _COMMANDS:
+    _app.command(cls=train.Command if _command is train.train else None)(_command)
+
+# The keywords that a message may name. Those of the library's functions are among them.
+SETTINGS = [*signature(train.train).parameters, *signature(compress.compress).parameters]
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -78,7 +83,7 @@ def main(args: Sequence[str] | None = None) -> None:
         _app(args, prog_name="recipemgr")
     except UserError as error:
         error.setting = error.setting and flag_name(error.setting)
-        _fail(spell_flags(str(error)))
+        _fail(spell_flags(str(error), SETTINGS))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     finally:
@@ -86,7 +91,7 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _short_warning(message: Warning | str, *place: object, **more: object) -> str:
-    return f"warning: {printable(spell_flags(str(message)))}\n"
+    return f"warning: {printable(spell_flags(str(message), SETTINGS))}\n"
 
 
 def _fail(message: str) -> NoReturn:

@@ -7,18 +7,16 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from recipemgr.errors import UserError
-from recipemgr.tasks.images.flags import RULES
 
 if TYPE_CHECKING:
     from torch import nn
-
-_GOALS = ("speedup", "max_drop")
 
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A file, or the name of a bundled recipe.")
@@ -28,11 +26,15 @@ RecipeArgs = Annotated[
 ]
 ArchKey = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help=RULES["arch_key"]["description"]),
+    typer.Option(
+        metavar="NAME", help="A torchvision model, timm/NAME, small_cnn or lenet_300_100."
+    ),
 ]
 Factory = Annotated[
     str | None,
-    typer.Option("--model", metavar="MODULE:FACTORY", help=RULES["model"]["description"]),
+    typer.Option(
+        "--model", metavar="MODULE:FACTORY", help="The function that builds your own model."
+    ),
 ]
 NumClasses = Annotated[int | None, typer.Option(min=1, help="The classes of --arch-key.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -46,7 +48,9 @@ Weights = Annotated[
     Path | None,
     typer.Option("--checkpoint-path", "--weights", help="Trained weights to start from."),
 ]
-Pretrained = Annotated[bool, typer.Option("--pretrained", help=RULES["pretrained"]["description"])]
+Pretrained = Annotated[
+    bool, typer.Option("--pretrained", help="Start from torchvision's or timm's weights.")
+]
 CropSize = Annotated[
     int | None, typer.Option(min=1, help="Side of the images. [default: the model's]")
 ]
@@ -72,14 +76,14 @@ def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-def spell_flags(message: str) -> str:
-    """Show the keywords in a message, `seed` or `seed=1`, as flags."""
+def spell_flags(message: str, settings: Iterable[str]) -> str:
+    """Show the ``settings`` that a message names, as `seed` or `seed=1`, as flags."""
 
     def spell(keyword: re.Match[str]) -> str:
         value = [shlex.quote(keyword[2].strip("'"))] if keyword[2] else []
         return " ".join([flag_name(keyword[1]), *value])
 
-    return re.sub(rf"`({'|'.join([*RULES, *_GOALS])})(?:=([^`]+))?`", spell, message)
+    return re.sub(rf"`({'|'.join(settings)})(?:=([^`]+))?`", spell, message)
 
 
 def print_json(data: Any) -> None:

@@ -21,8 +21,8 @@ from recipemgr.cli._options import (
     architecture,
     cache_folder,
 )
-from recipemgr.errors import printable, require
-from recipemgr.tasks.images.flags import NUM_SAMPLES
+from recipemgr.errors import printable
+from recipemgr.tasks.base import NUM_SAMPLES, Source
 
 
 def compress(
@@ -61,23 +61,22 @@ def compress(
     recipemgr compress --checkpoint-path run --max-drop 1
     recipemgr compress --arch-key resnet18 --pretrained --dataset-path photos --speedup 3
     """
-    require("torchvision", "vision")
-    from recipemgr.tasks.images.compressing import FILES, compress_classifier
+    from recipemgr.tasks.compressing import FILES, compress_to_folder
 
-    result = compress_classifier(
-        output_dir=output_dir,
-        speedup=speedup,
-        max_drop=max_drop,
-        checkpoint_path=checkpoint_path,
-        arch_key=architecture(arch_key, model),
-        pretrained=pretrained,
-        dataset=dataset,
-        dataset_path=dataset_path,
-        num_samples=num_samples,
-        val_crop_size=val_crop_size,
-        val_resize_size=val_resize_size,
-        runtime=runtime.value,
-        threads=threads,
+    source = Source(
+        architecture(arch_key, model),
+        pretrained,
+        checkpoint_path and checkpoint_path.expanduser(),
+        dataset,
+        dataset_path and dataset_path.expanduser(),
+        num_samples,
+        {"val_crop_size": val_crop_size, "val_resize_size": val_resize_size},
+    )
+    result = compress_to_folder(
+        "image-classification",
+        source,
+        output_dir,
+        {"speedup": speedup, "max_drop": max_drop, "runtime": runtime.value, "threads": threads},
         overwrite=overwrite,
         cache_dir=cache_folder(cache_dir),
         quiet=quiet,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, get_args
 
@@ -23,9 +22,7 @@ class Format(enum.StrEnum):
 
 
 _SUFFIXES = {Format.ONNX: ".onnx", Format.COMPACT: ".safetensors"}
-_SMALLER, _FASTER = 0.95, 1.05  # less of a gain counts as none
-_SPARSE = 0.25  # with fewer zeros, a model does not count as pruned
-_ZEROS_PAY_IN_FLOAT, _ZEROS_PAY_IN_INT8 = 0.6, 0.7  # in the engine: see docs/engine.md
+_FASTER = 1.05  # less of a gain counts as none
 
 
 def export(
@@ -148,71 +145,9 @@ def _summary(options: ExportOptions, done: ExportResult) -> list[str]:
         lines.append(
             f"check: the graph differs from PyTorch by a relative error of {done.error:.2g}"
         )
-    if done.size > _SMALLER * done.float_size:
-        lines.append(f"It is no smaller than the dense float model. {_for_size(options, done)}")
-    if on_speed := " ".join(_on_speed(options, done)):
-        lines.append(on_speed)
+    if not options.compact and dense < _FASTER * min(deployed, engine or deployed):
+        lines.append("For a file that is faster, let recipemgr compress choose the recipe.")
     return lines
-
-
-def _for_size(options: ExportOptions, done: ExportResult) -> str:
-    if not options.compact and done.report.sparsity >= _SPARSE:
-        return "ONNX stores every zero: --format compact leaves them out, and so does a zip file."
-    if done.report.quantized and options.onnx_options.get("convert_qat") is False:
-        return "Its weights are stored as floats: --convert-qat stores the integers."
-    if done.report.quantized:
-        return "Few of its bytes are quantized weights: recipemgr inspect lists the layers."
-    return "With --one-shot int8, the weights take a quarter of the space."
-
-
-def _on_speed(options: ExportOptions, done: ExportResult) -> Iterator[str]:
-    """Sentences on where the file gains less than its user may expect, and what would help."""
-    dense, deployed, engine = done.latencies
-    gains_as_it_is = dense >= _FASTER * deployed
-    gains_in_engine = engine is not None and min(dense, deployed) >= _FASTER * engine
-    if options.compact:
-        if not gains_as_it_is:
-            yield "In PyTorch it is no faster than the dense float model."
-            yield "A compact file is for storage: deploy with --format onnx."
-        return
-    if not gains_as_it_is:
-        where = "In ONNX Runtime it" if gains_in_engine or engine is None else "It"
-        yield f"{where} is no faster than the dense float model."
-    if gains_in_engine:
-        yield "It runs fastest in the sparse engine: open it with recipemgr.engine.Engine."
-        return
-    if done.report.sparsity >= _SPARSE:
-        yield _for_zeros(done)
-    if not gains_as_it_is:
-        yield from _for_speed(options, done)
-
-
-def _for_zeros(done: ExportResult) -> str:
-    if done.latencies.engine is None:
-        return "Only the sparse engine skips its zeros: install recipemgr[engine]."
-    by_zero = done.report.weighted_sparsity or 0
-    needed = _ZEROS_PAY_IN_INT8 if done.report.quantized else _ZEROS_PAY_IN_FLOAT
-    why = f"they begin to pay at about {needed:.0%}"
-    if by_zero >= needed:
-        why = "recipemgr benchmark shows why, layer by layer"
-    return (
-        f"The sparse engine gains nothing, with {by_zero:.0%} of the multiplications by zeros: "
-        f"{why}."
-    )
-
-
-def _for_speed(options: ExportOptions, done: ExportResult) -> Iterator[str]:
-    from recipemgr.export.runtime import int8_overflows
-
-    if not done.report.quantized:
-        yield "Integer kernels are faster: try --one-shot int8."
-    elif options.onnx_options.get("portable", int8_overflows()):
-        yield "The guard against overflow costs time: for CPUs with VNNI, pass --no-portable."
-    else:
-        yield "INT8 gains little in narrow layers, and where float layers lie between them."
-    if not done.is_shrunk:
-        yield "Fewer channels help in any runtime: prune them, and pass --shrink."
-    yield "recipemgr compress --speedup 2 searches for a recipe."
 
 
 def _bytes(size: int) -> str:

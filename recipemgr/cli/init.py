@@ -27,7 +27,7 @@ from recipemgr.cli._options import (
     print_json,
 )
 from recipemgr.errors import UserError, printable, require
-from recipemgr.tasks.images.flags import NUM_SAMPLES
+from recipemgr.tasks.base import NUM_SAMPLES, Source
 from recipemgr.utils.files import replacing
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def init(
     batches: list[Any] = []
     if trained or has_data or speedup:
         require("torchvision", "vision")
-        from recipemgr.tasks.images.loading import Source, for_training
+        from recipemgr.tasks.images.loading import for_training
 
         source = Source(
             architecture(arch_key, model),

@@ -1,1 +1,22 @@
-"""What a command works on: how to load a kind of model and its data, score it and use it."""
+"""What the commands work on: one table of tasks, each of which has a file of its own."""
+
+from __future__ import annotations
+
+import pkgutil
+
+from recipemgr.errors import UserError, nearest
+from recipemgr.tasks.base import Task
+
+# Each is imported when it is used, so that a task for texts needs nothing for images.
+TASKS = {
+    "image-classification": "images.classification:ImageClassification",
+}
+
+
+def task_named(name: str) -> type[Task]:
+    """Import a task of the table, or say which tasks there are."""
+    if name not in TASKS:
+        problem = f"there is no task called {name!r}, only {', '.join(TASKS)}"
+        raise UserError(problem, suggestion=nearest(name, TASKS), setting="task")
+    task: type[Task] = pkgutil.resolve_name(f"{__name__}.{TASKS[name]}")
+    return task

@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -10,10 +9,7 @@ import torch
 from recipemgr import save_checkpoint
 from recipemgr.adapters.torchvision import load_classifier, train
 from recipemgr.cli import main
-from recipemgr.cli.export import _on_speed
-from recipemgr.report import LayerReport, SparsityReport
 from recipemgr.storage.reading import read
-from recipemgr.tasks.images.deploy import ExportResult, Latencies
 from tests.export.graphs import interface
 from tests.quantization.nets import qat
 from tests.toys import entry, one_shot, pruning
@@ -69,34 +65,6 @@ def test_one_shot_calibrates_on_the_checkpoints_own_data(export):
     contents = read("a.onnx")
     assert contents.report.quantized and "!QuantizationModifier" in contents.recipe
     assert contents.report.sparsity == pytest.approx(0.3, abs=0.01)
-
-
-def test_it_says_why_a_sparse_file_is_no_smaller_and_no_faster(export, tmp_path):
-    (tmp_path / "r.yaml").write_text(pruning(params="__ALL_PRUNABLE__"))
-    printed = export("dense --one-shot r.yaml")
-    assert re.search(r"no smaller .* --format compact", printed)
-    assert re.search(r"no faster than the dense float model.* sparse engine", printed)
-
-
-@pytest.mark.parametrize(
-    ("zeros", "bits", "seconds", "verdict"),
-    [
-        (0, 8, (3, 1, 1), "^$"),
-        (0, None, (3, 3, 3), r"^It is no faster [^:]* Integer kernels .* int8.* --shrink"),
-        (0, 8, (3, 3, 3), r"^It is no faster .* --no-portable"),
-        (90, None, (3, 3, 1), r"^In ONNX Runtime it is no faster .*engine.Engine.$"),
-        (90, 8, (3, 2, 1), r"^It runs fastest in the sparse engine"),
-        (65, 8, (3, 1, 1), r"^The sparse engine gains nothing, with 65% .* about 70%.$"),
-        (65, None, (3, 3, 3), r"^It is no faster .* 65% .* recipemgr benchmark .* int8"),
-        (90, 8, (3, 5, 4), r"^It is no faster .* recipemgr benchmark"),
-        (90, None, (3, 3, None), r"^In ONNX Runtime it is no faster .* recipemgr\[engine\]"),
-    ],
-)
-def test_the_verdict_on_speed_follows_both_runtimes(zeros, bits, seconds, verdict):
-    report = SparsityReport([LayerReport("weight", (10, 10), 100, zeros, bits, "", 100)])
-    options = SimpleNamespace(compact=False, onnx_options={"portable": True})
-    result = ExportResult(report, 1, 1, False, Latencies(*seconds), None, None)
-    assert re.search(verdict, " ".join(_on_speed(options, result)))
 
 
 @pytest.mark.parametrize("file", ["small.onnx", "small.safetensors"])

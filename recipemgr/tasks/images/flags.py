@@ -17,8 +17,6 @@ Augmentation = Literal["none", "shift", "crop"]
 Interpolation = Literal["nearest", "nearest-exact", "bilinear", "bicubic"]
 Policy = Literal["ra", "ta_wide", "augmix", "imagenet", "cifar10", "svhn"]
 
-NUM_SAMPLES = 256  # the images that `compress` and `init` measure on, unless told otherwise
-
 
 class Trait(enum.Enum):
     """What a flag is allowed to do. By default it is for training, and fixed for the whole run."""

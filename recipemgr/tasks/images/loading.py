@@ -1,20 +1,26 @@
-"""The classifier and the images that a search works on, as the commands name them."""
+"""The one loader of the commands: from their flags to a classifier and its images."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from recipemgr.compression.result import Compressed
 from recipemgr.errors import UserError, warn
 from recipemgr.model.factories import is_factory
 from recipemgr.quantization import is_quantized, remove_quantizers
+from recipemgr.recipe.manager import ScheduledModifierManager
+from recipemgr.storage import torch_file
+from recipemgr.storage.checkpoint import contents
+from recipemgr.storage.saved import SavedModel
+from recipemgr.tasks.base import About, Job, Source
 from recipemgr.tasks.images import models
 from recipemgr.tasks.images.classifier import (
     Classifier,
@@ -27,36 +33,15 @@ from recipemgr.tasks.images.data.batches import BatchBuilder, Loader, in_batches
 from recipemgr.tasks.images.data.datasets import load_dataset
 from recipemgr.tasks.images.data.folders import Files
 from recipemgr.tasks.images.data.images import Labelled, Splits
+from recipemgr.tasks.images.evaluation import evaluate
+from recipemgr.tasks.images.metadata import describe
+from recipemgr.tasks.images.outputs import LATEST
+from recipemgr.utils.files import StrPath
 
 _BATCH_SIZE, _LEAST_BATCHES = 32, 4
 _MOST_SCORED = 2000  # validation images, as every candidate is scored on them
 _NOISE_IMAGES = 32
-
-
-@dataclass(frozen=True)
-class Source:
-    """The flags that name a model and its data."""
-
-    arch_key: str | None
-    pretrained: bool
-    checkpoint_path: Path | None
-    dataset: str | None
-    dataset_path: Path | None
-    num_samples: int
-    preprocessing: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def has_data(self) -> bool:
-        return self.dataset is not None or self.dataset_path is not None
-
-    @property
-    def is_trained(self) -> bool:
-        return self.pretrained or self.checkpoint_path is not None
-
-    @property
-    def may_be_trained(self) -> bool:
-        """A factory may load weights of its own."""
-        return self.is_trained or is_factory(self.arch_key)
+_OF_TRAINING = ("args", "data_fingerprint", "seen_images")  # they keep validation honest later
 
 
 class Subject(NamedTuple):
@@ -67,12 +52,47 @@ class Subject(NamedTuple):
     validation: Loader | None = None
 
 
+def open_classifier(
+    checkpoint: StrPath | SavedModel | None,
+    arch_key: str | None,
+    pretrained: bool = False,
+    data: Splits | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+) -> Classifier:
+    """Rebuild the classifier of a file, or build it by name, and check that it takes its images.
+
+    ``data`` helps to choose a preprocessing where there is none, and ``preprocessing`` holds the
+    flags that override it.
+    """
+    if checkpoint is not None:
+        if pretrained:
+            raise UserError("give either `pretrained` or `checkpoint_path`, not both")
+        saved = checkpoint if isinstance(checkpoint, SavedModel) else read_model(checkpoint)
+        found = rebuild_classifier(saved, arch_key, data)
+    elif arch_key is not None:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            found = named_classifier(arch_key, pretrained, data)
+    else:
+        raise UserError("name the model: give `arch_key`, `model` or `checkpoint_path`")
+    own = found.preprocessing.overridden(preprocessing or {})
+    found = dataclasses.replace(found, preprocessing=own)
+    models.check_input(found.model, found.example_input, found.arch_key)
+    return found
+
+
+def may_be_trained(checkpoint: object, arch_key: str | None, pretrained: bool) -> bool:
+    """Tell whether the flags name trained weights. A factory may load weights of its own."""
+    return pretrained or checkpoint is not None or is_factory(arch_key)
+
+
 def for_training(source: Source, num_classes: int | None) -> Subject:
-    """The model as ``train`` would start with it. Without data, the images are noise."""
+    """Load the model as ``train`` would start with it. Without data, the images are noise."""
     data = load_dataset(source.dataset, source.dataset_path) if source.has_data else None
     found = _classifier(source, data)
     classes = len(data.class_names) if data else num_classes or models.class_count(found.model)
-    if classes != models.class_count(found.model) or not source.may_be_trained:
+    is_trained = may_be_trained(source.checkpoint_path, source.arch_key, source.pretrained)
+    if classes != models.class_count(found.model) or not is_trained:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             models.replace_head(found.model, classes)  # an untrained one may be all zeros
@@ -84,8 +104,30 @@ def for_training(source: Source, num_classes: int | None) -> Subject:
     return Subject(found, [(images, None) for images in noise.chunk(_LEAST_BATCHES)])
 
 
-def as_it_is(source: Source) -> Subject:
-    """The model with the classes that it has. The data is by default what it was trained on."""
+def load_for_compression(source: Source) -> Job:
+    """Load the model with the classes that it has. The data is by default its training data."""
+    if source.arch_key and not may_be_trained(
+        source.checkpoint_path, source.arch_key, source.pretrained
+    ):
+        raise UserError("compressing needs trained weights: give `pretrained` or `checkpoint_path`")
+    found, calibration, images = _with_images(source)
+    job = Job(found.model, calibration, found.example_input, functools.partial(_save, found))
+    if images is None:
+        return job
+    return dataclasses.replace(
+        job, evaluate=lambda model: evaluate(model, images).top1, score_name="top-1 (%)"
+    )
+
+
+def _save(found: Classifier, folder: Path, result: Compressed) -> About:
+    about = describe(found, ScheduledModifierManager.from_yaml(result.recipe), None)
+    extra = found.checkpoint.extra
+    kept = {key: extra[key] for key in _OF_TRAINING if key in extra} | about | {"epoch": -1}
+    torch_file.write(folder / LATEST, contents(result.model, None, None) | kept)
+    return about
+
+
+def _with_images(source: Source) -> Subject:
     folder = source.dataset_path and source.dataset_path.expanduser()
     named = load_dataset(source.dataset, folder) if source.dataset else None
     found = _classifier(source, named)
@@ -126,21 +168,11 @@ def _unlabelled(found: Classifier, images: Labelled, source: Source) -> Subject:
 
 
 def _classifier(source: Source, data: Splits | None) -> Classifier:
-    if source.checkpoint_path is not None:
-        if source.pretrained:
-            raise UserError("give either `pretrained` or `checkpoint_path`, not both")
-        found = rebuild_classifier(read_model(source.checkpoint_path), source.arch_key, data)
-    elif source.arch_key is not None:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            found = named_classifier(source.arch_key, source.pretrained, data)
-    else:
-        raise UserError("name the model: give `arch_key`, `model` or `checkpoint_path`")
+    found = open_classifier(
+        source.checkpoint_path, source.arch_key, source.pretrained, data, source.preprocessing
+    )
     if not is_quantized(found.model):  # a recipe may have installed some that never came on
         remove_quantizers(found.model)
-    preprocessing = found.preprocessing.overridden(source.preprocessing)
-    found = dataclasses.replace(found, preprocessing=preprocessing)
-    models.check_input(found.model, found.example_input, found.arch_key)
     return found
 
 

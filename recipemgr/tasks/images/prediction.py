@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 from recipemgr.errors import MissingExtraError, UserError, warn
 from recipemgr.export.runtime import Session
 from recipemgr.storage.reading import read
 from recipemgr.storage.saved import SavedModel
-from recipemgr.tasks.images import models
-from recipemgr.tasks.images.classifier import rebuild_classifier
-from recipemgr.tasks.images.data.decoding import read_image
-from recipemgr.tasks.images.preprocessing import Preprocessing
+from recipemgr.tasks.images.classification import ImageClassification
+from recipemgr.tasks.images.loading import open_classifier
+from recipemgr.tasks.images.metadata import describe
 from recipemgr.utils.files import StrPath
 
 
@@ -65,45 +63,35 @@ def predict(
     """
     if top < 1:
         raise UserError(f"must be at least 1, not {top}", setting="top")
-    files = [images] if isinstance(images, (str, os.PathLike)) else images
-    saved = read(path)
-    model, preprocessing = (_from_onnx if saved.kind == "onnx" else _from_weights)(saved, arch_key)
-    predictions = []
-    for file in (os.fspath(image) for image in files):
-        pixels = preprocessing.with_channels(pil_to_tensor(read_image(file)))
-        with torch.no_grad():
-            (logits,) = model(preprocessing.normalize(preprocessing.fit(pixels)[None]))
-        best = logits.softmax(0).topk(min(top, len(logits)))
-        if best.values.isnan().any():
-            raise UserError(f"{saved.path} gives scores that are not finite for {file}")
-        names = saved.class_names or range(len(logits))
-        classes = [str(names[index]) for index in best.indices.tolist()]
-        predictions.append(Prediction(file, classes, best.values.tolist()))
-    return predictions
+    given = [images] if isinstance(images, (str, os.PathLike)) else images
+    files, saved = [os.fspath(image) for image in given], read(path)
+    model = (_from_onnx if saved.kind == "onnx" else _from_weights)(saved, arch_key)
+    return [
+        Prediction(file, [each["label"] for each in best], [each["score"] for each in best])
+        for file, best in zip(files, model(files, top), strict=True)
+    ]
 
 
-_Loaded = tuple[Callable[[Tensor], Any], Preprocessing]
-
-
-def _from_weights(saved: SavedModel, arch_key: str | None) -> _Loaded:
-    found = rebuild_classifier(saved, arch_key)
-    models.check_input(found.model, found.example_input, found.arch_key)
+def _from_weights(saved: SavedModel, arch_key: str | None) -> ImageClassification:
+    found = open_classifier(saved, arch_key)
     if saved.preprocessing is None:
         warn(f"{saved.path} holds no preprocessing, so the usual one of {found.arch_key} is used")
-    return found.model, found.preprocessing
+
+    @torch.no_grad()
+    def run(pixels: np.ndarray) -> Any:
+        return found.model(torch.from_numpy(pixels)).numpy()
+
+    return ImageClassification(run, describe(found, None, None), saved.path)
 
 
-def _from_onnx(saved: SavedModel, arch_key: str | None) -> _Loaded:
+def _from_onnx(saved: SavedModel, arch_key: str | None) -> ImageClassification:
     if arch_key is not None:
         raise UserError(f"{saved.path} holds its whole model: leave out `arch_key` and `model`")
-    if saved.preprocessing is None:
-        raise UserError(
-            f"{saved.path} does not say how to prepare images: write it with `recipemgr export` "
-            "or `recipemgr compress`"
-        )
-    preprocessing = Preprocessing.stored(saved.preprocessing, saved.path)
     try:
         from recipemgr.engine import Engine
     except MissingExtraError:
-        return Session(saved.path), preprocessing
-    return Engine(saved.path), preprocessing
+        session = Session(saved.path)
+        return ImageClassification(
+            lambda pixels: session(torch.from_numpy(pixels)).numpy(), saved.saved, saved.path
+        )
+    return ImageClassification(Engine(saved.path), saved.saved, saved.path)

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from recipemgr.errors import UserError
-from recipemgr.model.factories import is_factory
-from recipemgr.storage.saved import SavedModel
-from recipemgr.tasks.images import models
 from recipemgr.tasks.images.classifier import (
     Classifier,
-    named_classifier,
-    read_model,
-    rebuild_classifier,
 )
 from recipemgr.tasks.images.data.datasets import load_dataset
-from recipemgr.tasks.images.data.images import Labelled, Splits
+from recipemgr.tasks.images.data.images import Labelled
 from recipemgr.tasks.images.evaluation import Scores, totals
-from recipemgr.tasks.images.flags import TEST, Flags, flags_with
+from recipemgr.tasks.images.flags import TEST, flags_with
 from recipemgr.tasks.images.launch import Ranks
+from recipemgr.tasks.images.loading import may_be_trained, open_classifier
 from recipemgr.tasks.images.request import Request
 from recipemgr.tasks.images.training.data import validation_loader
 
@@ -28,21 +23,14 @@ def score_weights(request: Request, ranks: Ranks) -> tuple[Classifier, Labelled,
     folder = flags.dataset_path if "dataset_path" in request.given else None
     if "dataset" in request.given:
         data = load_dataset(flags.dataset, folder)
-    classifier = _load(flags, request.resumed, data)
-    preprocessing = classifier.preprocessing.overridden(vars(flags))
-    model = classifier.model.to(ranks.device)
-    images = classifier.images(data or folder)
-    loader = validation_loader(images, preprocessing, flags, ranks)
-    example = classifier.example_input.new_zeros(1, *preprocessing.shape, device=ranks.device)
-    models.check_input(model, example, classifier.arch_key)
-    return classifier, images, Scores.of(ranks.total(totals(model, loader)))
-
-
-def _load(flags: Flags, resumed: SavedModel | None, data: Splits | None) -> Classifier:
-    if resumed is not None:
-        return rebuild_classifier(resumed, flags.arch_key)
-    if flags.checkpoint_path is not None:
-        return rebuild_classifier(read_model(flags.checkpoint_path), flags.arch_key, data)
-    if not flags.arch_key or not (flags.pretrained or is_factory(flags.arch_key)):
+    weights = request.resumed or flags.checkpoint_path
+    if not may_be_trained(weights, flags.arch_key, flags.pretrained) or not (
+        weights or flags.arch_key
+    ):
         raise UserError("`test_only` needs `checkpoint_path`, or `arch_key` with `pretrained`")
-    return named_classifier(flags.arch_key, flags.pretrained, data)
+    pretrained = flags.pretrained and weights is None  # a resumed run may have started from those
+    classifier = open_classifier(weights, flags.arch_key, pretrained, data, vars(flags))
+    images = classifier.images(data or folder)
+    loader = validation_loader(images, classifier.preprocessing, flags, ranks)
+    model = classifier.model.to(ranks.device)
+    return classifier, images, Scores.of(ranks.total(totals(model, loader)))

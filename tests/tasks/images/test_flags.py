@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 
 from recipemgr import sparsity_report
 from recipemgr.adapters.torchvision import build_model, load_classifier, train
+from recipemgr.cli import SETTINGS
 from recipemgr.cli._options import spell_flags
 from recipemgr.errors import UserError
 from recipemgr.tasks.images.flags import RULES, choices
@@ -249,7 +250,7 @@ def test_python_names_a_keyword_where_the_command_names_a_flag():
         train(batch_size=0)
     assert refused.value.setting == "batch_size"
     message = "`lr`: use `recipe_args='init_lr=0.5'` or `resume=my run`, not `params`"
-    assert spell_flags(message) == (
+    assert spell_flags(message, SETTINGS) == (
         "--lr: use --recipe-args init_lr=0.5 or --resume 'my run', not `params`"
     )
 
