@@ -64,12 +64,12 @@ class Task(ABC):
     runs the result on a user's inputs. Both prepare inputs with the same code.
 
     Args:
-        engine: Takes the model's inputs as arrays, and returns its output.
+        engine: The open file: an ``Engine``, or anything with its ``run``.
         about: What ``Job.save`` returned.
         path: The model's file, beside which lies what ``Job.save`` wrote.
     """
 
-    def __init__(self, engine: Callable[..., Any], about: About, path: Path) -> None:
+    def __init__(self, engine: Any, about: About, path: Path) -> None:
         self.engine, self.about, self.path = engine, about, path
 
     @classmethod
@@ -80,3 +80,6 @@ class Task(ABC):
     @abstractmethod
     def __call__(self, inputs: Any) -> Any:
         """Run the model, and return an answer for each input."""
+
+    def _run(self, feed: Mapping[str, Any]) -> Any:
+        return self.engine.run(None, feed)[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from recipemgr.utils.files import StrPath
 class ImageClassification(Task):
     """Gives each image its likeliest classes."""
 
-    def __init__(self, engine: Callable[..., Any], about: About, path: Path) -> None:
+    def __init__(self, engine: Any, about: About, path: Path) -> None:
         super().__init__(engine, about, path)
         self._preprocessor = ImagePreprocessor.stored(about.get("preprocessing"), path)
 
@@ -31,5 +31,5 @@ class ImageClassification(Task):
 
     def __call__(self, inputs: Iterable[StrPath], top_k: int = 1) -> list[Any]:
         crops = (self._preprocessor.crop(read_image(os.fspath(file))) for file in inputs)
-        logits = (self.engine(self._preprocessor.normalize([crop])) for crop in crops)
+        logits = (self._run({"input": self._preprocessor.normalize([crop])}) for crop in crops)
         return [best_classes(self, each, top_k)[0] for each in logits]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import tempfile
 from collections.abc import Callable
@@ -12,21 +11,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from recipemgr.errors import MissingExtraError
 from recipemgr.export.onnx import export_onnx
+from recipemgr.export.runtime import Runtime, Stopwatch
 from recipemgr.model.calling import copy_model
 from recipemgr.quantization import remove_quantizers
 from recipemgr.tasks.images import models
 from recipemgr.tasks.images.classifier import Classifier
 from recipemgr.tasks.images.data.batches import Loader
-from recipemgr.utils.onnx_runtime import open_session
 from recipemgr.utils.timing import in_turns
 
 _TIMING_SECONDS = 0.5
 
 
 class Latencies(NamedTuple):
-    """Seconds for one image.
+    """Seconds for one image, on one thread for an ONNX file.
 
     Attributes:
         dense: Of the dense float model: in ONNX Runtime, or in PyTorch beside a compact file.
@@ -74,18 +72,19 @@ def time_modules(dense: nn.Module, deployed: nn.Module, example: Tensor) -> Late
 
 def time_onnx(path: Path, dense: nn.Module | None, example: Tensor) -> Latencies:
     """Time a file. Without ``dense``, it differs from that only by zeros, and stands for it too."""
-    threads, files = torch.get_num_threads(), [path]
     with tempfile.TemporaryDirectory() as folder:
-        if dense is not None:
-            files.insert(0, export_onnx(dense, example, Path(folder) / "dense.onnx").path)
-        runners = [open_session(file, threads, shares_cores=True) for file in files]
-    with contextlib.suppress(MissingExtraError):
-        from recipemgr.engine import Engine
-
-        runners.append(Engine(path, threads))
-    feed = {"input": example.numpy(force=True)}
-    seconds = in_turns([functools.partial(r.run, None, feed) for r in runners], _TIMING_SECONDS)
-    return Latencies(seconds[0], *seconds[len(files) - 1 :])
+        baseline = (
+            export_onnx(dense, example, Path(folder, "dense.onnx")).path
+            if dense is not None
+            else path
+        )
+        stopwatch = Stopwatch(baseline, {"input": example.numpy(force=True)})
+    runtimes: list[Runtime] = ["onnxruntime"]
+    if stopwatch.runtime == "engine":
+        runtimes.append("engine")
+    speedups = stopwatch.speedups(*(stopwatch.run_of(path, runtime) for runtime in runtimes))
+    seconds = stopwatch.dense_seconds
+    return Latencies(seconds, *(seconds / speedup for speedup in speedups))
 
 
 @torch.no_grad()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from recipemgr.errors import MissingExtraError, UserError, warn
-from recipemgr.export.runtime import Session
+from recipemgr.errors import UserError, warn
+from recipemgr.export.runtime import open_file
 from recipemgr.storage.reading import read
 from recipemgr.storage.saved import SavedModel
 from recipemgr.tasks.images.classification import ImageClassification
@@ -72,26 +72,25 @@ def predict(
     ]
 
 
+@dataclass(frozen=True)
+class _AsSession:
+    """Runs a torch model as a task runs an ONNX file."""
+
+    model: nn.Module
+
+    @torch.no_grad()
+    def run(self, names: None, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return [self.model(*map(torch.from_numpy, feed.values())).numpy()]
+
+
 def _from_weights(saved: SavedModel, arch_key: str | None) -> ImageClassification:
     found = open_classifier(saved, arch_key)
     if saved.preprocessing is None:
         warn(f"{saved.path} holds no preprocessing, so the usual one of {found.arch_key} is used")
-
-    @torch.no_grad()
-    def run(pixels: np.ndarray) -> Any:
-        return found.model(torch.from_numpy(pixels)).numpy()
-
-    return ImageClassification(run, describe(found, None, None), saved.path)
+    return ImageClassification(_AsSession(found.model), describe(found, None, None), saved.path)
 
 
 def _from_onnx(saved: SavedModel, arch_key: str | None) -> ImageClassification:
     if arch_key is not None:
         raise UserError(f"{saved.path} holds its whole model: leave out `arch_key` and `model`")
-    try:
-        from recipemgr.engine import Engine
-    except MissingExtraError:
-        session = Session(saved.path)
-        return ImageClassification(
-            lambda pixels: session(torch.from_numpy(pixels)).numpy(), saved.saved, saved.path
-        )
-    return ImageClassification(Engine(saved.path), saved.saved, saved.path)
+    return ImageClassification(open_file(saved.path), saved.saved, saved.path)
