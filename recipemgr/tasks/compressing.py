@@ -15,7 +15,7 @@ from recipemgr.export.onnx import export_onnx
 from recipemgr.report import sparsity_report
 from recipemgr.tasks import task_named
 from recipemgr.tasks.base import Job, Source
-from recipemgr.tasks.images.outputs import LATEST, REPORT, holds_run
+from recipemgr.tasks.images.run_files import LATEST, REPORT, holds_run
 from recipemgr.utils.files import StrPath, replacing
 from recipemgr.utils.onnx_metadata import ABOUT
 

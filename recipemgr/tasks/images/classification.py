@@ -30,6 +30,7 @@ class ImageClassification(Task):
         return load_for_compression(source)
 
     def __call__(self, inputs: Iterable[StrPath], top_k: int = 1) -> list[Any]:
-        crops = (self._preprocessor.crop(read_image(os.fspath(file))) for file in inputs)
+        white = self._preprocessor.white_level
+        crops = (self._preprocessor.crop(read_image(os.fspath(file), white)) for file in inputs)
         logits = (self._run({"input": self._preprocessor.normalize([crop])}) for crop in crops)
         return [best_classes(self, each, top_k)[0] for each in logits]

@@ -35,7 +35,7 @@ from recipemgr.tasks.images.data.folders import Files
 from recipemgr.tasks.images.data.images import Labelled, Splits
 from recipemgr.tasks.images.evaluation import evaluate
 from recipemgr.tasks.images.metadata import describe
-from recipemgr.tasks.images.outputs import LATEST
+from recipemgr.tasks.images.run_files import LATEST
 from recipemgr.utils.files import StrPath
 
 _BATCH_SIZE, _LEAST_BATCHES = 32, 4

@@ -29,6 +29,7 @@ class ImagePreprocessor:
     interpolation: str
     rgb_mean: Sequence[float]
     rgb_std: Sequence[float]
+    white_level: int | None = None
 
     @classmethod
     def stored(cls, fields: Mapping[str, Any] | None, file: Path) -> ImagePreprocessor:
