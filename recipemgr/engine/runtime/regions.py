@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -35,24 +36,35 @@ class Sessions:
     def of(
         self, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str], info: ShapeInfo
     ) -> Any:
-        kinds = [(info.types[name].dtype, len(info.types[name].shape)) for name in inputs]
-        key = (*nodes, *inputs, *kinds, *outputs)
+        """Return the session that computes ``outputs`` from ``inputs``, opening it if need be."""
+        kinds = {name: (info.types[name].dtype, len(info.types[name].shape)) for name in inputs}
+        key = (*nodes, *kinds.items(), *outputs)
         session = self._open.get(key)
         if session is None:
-            declared = [
-                helper.make_tensor_value_info(
-                    name, helper.np_dtype_to_tensor_dtype(dtype), [None] * rank
-                )
-                for name, (dtype, rank) in zip(inputs, kinds, strict=True)
-            ]
-            model = _model(info.graph, nodes, declared, outputs).SerializeToString()
-            try:
-                session = self._open[key] = open_session(model, self._threads, shares_cores=True)
-            except Exception as error:
-                raise Unsupported(
-                    f"ONNX Runtime takes the file only as a whole: {error}"
-                ) from error
+            session = self._open[key] = open_nodes(info.graph, nodes, kinds, outputs, self._threads)
         return session
+
+
+def open_nodes(
+    graph: Graph,
+    nodes: Sequence[Node],
+    inputs: Mapping[str, tuple[np.dtype[Any], int]],
+    outputs: Sequence[str],
+    threads: int,
+) -> Any:
+    """Open some nodes, with the constants that they read, as a session of ONNX Runtime.
+
+    ``inputs`` gives the element type and the rank of each value that will be fed.
+    """
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), [None] * rank)
+        for name, (dtype, rank) in inputs.items()
+    ]
+    model = _model(graph, nodes, declared, outputs).SerializeToString()
+    try:
+        return open_session(model, threads, shares_cores=True)
+    except Exception as error:
+        raise Unsupported(f"ONNX Runtime takes the file only as a whole: {error}") from error
 
 
 class Region:
