@@ -33,7 +33,7 @@ class Comparison:
 def made_up_inputs(
     inputs: Sequence[ValueInfo], batch_size: int | None, shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, Array]:
-    """Normal noise for floats, and ones for the rest, which suit both tokens and masks."""
+    """Make normal noise for floats, and ones for the rest, which suit both tokens and masks."""
     names = [value.name for value in inputs]
     for name in shapes.keys() - set(names):
         raise UserError(f"the model has no input {name!r}", suggestion=nearest(name, names))

@@ -198,7 +198,7 @@ class Engine:
 
 
 def _is_tensor(value: object) -> bool:
-    """Whoever has made a tensor has imported torch, so we need not."""
+    """Recognize a torch tensor without importing torch, which its maker has already done."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 

@@ -13,7 +13,7 @@ from recipemgr.export import graph, signature, tracing
 from recipemgr.export.check import Checker
 from recipemgr.export.dynamic_axes_check import Probe, Sizes
 from recipemgr.export.failures import AxisError, ExportError, MismatchError, UnexplainedError
-from recipemgr.export.int8.lowering import Storage
+from recipemgr.export.int8.lowering import LoweringOptions
 from recipemgr.export.signature import BATCH, Axes
 
 
@@ -30,7 +30,7 @@ class Attempts:
     """Each attempt writes a file called ``name`` somewhere under ``folder``."""
 
     checker: Checker
-    storage: Storage
+    options: LoweringOptions
     opset: int
     metadata: Mapping[str, str]
     folder: Path
@@ -100,9 +100,9 @@ class Attempts:
 
         marks, reference = graph.arranged(model, self.checker.marks), None
         if marks.weights or marks.roundings:
-            reference = graph.write_reference(model, marks, self.storage, folder / "exact.onnx")
+            reference = graph.write_reference(model, marks, self.options, folder / "exact.onnx")
         model.metadata_props.update(self.metadata)
         path = folder / "file" / self.name
-        float_layers = graph.write(model, marks, self.storage, axes, self.opset, path)
+        float_layers = graph.write(model, marks, self.options, axes, self.opset, path)
         error = self.checker.arithmetic(path, reference, sizes.in_order(inputs, probes))
         return Checked(path, error, float_layers)

@@ -24,7 +24,7 @@ from recipemgr.export.graph_edits import (
     sole_user,
 )
 from recipemgr.export.int8 import folding, roundings, transposed
-from recipemgr.export.int8.lowering import Storage, lower
+from recipemgr.export.int8.lowering import LoweringOptions, lower
 from recipemgr.export.markers import ACTIVATION, DOMAIN, WEIGHT, Markers
 from recipemgr.export.signature import Axes
 
@@ -84,12 +84,14 @@ def _spell_out_softmax(node: ir.Node) -> None:
         replace(node, before(node, "Div", powers, before(node, "ReduceSum", powers, [axis])))
 
 
-def write_reference(model: ir.Model, marks: Markers, storage: Storage, path: Path) -> Reference:
+def write_reference(
+    model: ir.Model, marks: Markers, options: LoweringOptions, path: Path
+) -> Reference:
     twin = model.clone()
     rounded = [n for n in twin.graph if n.op_type == ACTIVATION and attribute(n, "sites")]
     sites = [list(attribute(node, "sites")) for node in rounded]
     twin.graph.outputs.extend(node.outputs[0] for node in rounded)
-    _lower(twin, marks, storage._replace(guard="all", exact=True))
+    _lower(twin, marks, options._replace(guard="all", exact=True))
     passes.NameFixPass()(twin)
     _save(twin, path)
     return Reference(path, sites)
@@ -98,22 +100,22 @@ def write_reference(model: ir.Model, marks: Markers, storage: Storage, path: Pat
 def write(
     model: ir.Model,
     marks: Markers,
-    storage: Storage,
+    options: LoweringOptions,
     axes: Mapping[str, Axes],
     opset: int,
     path: Path,
 ) -> list[str]:
     """Returns the weights of the quantized layers that have no integer kernel."""
-    float_layers = _lower(model, marks, storage)
+    float_layers = _lower(model, marks, options)
     _name_interface(model.graph, axes)
     passes.NameFixPass()(model)
     _save(model if model.opset_imports[""] == opset else _downgraded(model, opset), path)
     return float_layers
 
 
-def _lower(model: ir.Model, marks: Markers, storage: Storage) -> list[str]:
+def _lower(model: ir.Model, marks: Markers, options: LoweringOptions) -> list[str]:
     passes.RemoveUnusedNodesPass()(model)
-    float_layers = lower(model.graph, marks, storage)
+    float_layers = lower(model.graph, marks, options)
     model.graph.sort()
     model.opset_imports.pop(DOMAIN, None)
     passes.RemoveUnusedNodesPass()(model)

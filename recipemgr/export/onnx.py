@@ -110,7 +110,7 @@ def export_onnx(
     onnxruntime()
     require("onnxscript", "onnx")
     from recipemgr.export.exporters import Attempts
-    from recipemgr.export.int8.lowering import Storage
+    from recipemgr.export.int8.lowering import LoweringOptions
 
     path = Path(path).expanduser()
     _refuse_early(model, path, opset, metadata or {})
@@ -126,8 +126,8 @@ def export_onnx(
         _refuse_nan(outputs)
         axes = signature.named_axes(flat.example | outputs, dynamic_axes or {})
         checker, guard = Checker(flat, marks, list(outputs)), _guard(portable, marks)
-        storage, name = Storage(convert_qat, guard), path.resolve().name
-        attempts = Attempts(checker, storage, opset, metadata or {}, Path(folder), name)
+        options, name = LoweringOptions(convert_qat, guard), path.resolve().name
+        attempts = Attempts(checker, options, opset, metadata or {}, Path(folder), name)
         checked = attempts.run(axes, dynamic_batch)
         quantized = is_quantized(flat)
         if quantized and (guard != "none" or not runtime.int8_overflows()):

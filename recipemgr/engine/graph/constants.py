@@ -35,7 +35,7 @@ class Constant:
 
 
 def along(values: Array, axis: int, rank: int) -> Array:
-    """A scalar as it is, or a vector shaped to broadcast along ``axis``."""
+    """Shape a vector to broadcast along ``axis``. A single value becomes a scalar."""
     if values.size == 1:
         return values.reshape(())
     return values.reshape([-1 if other == axis % rank else 1 for other in range(rank)])

@@ -65,7 +65,7 @@ class Node:
         return Node(proto)
 
     def folded(self, inputs: Sequence[Array], opset: int) -> list[Array] | None:
-        """The outputs for these values of ``reads``, or None if that is left to the run."""
+        """Compute the outputs from the values of ``reads``. None leaves that to the run."""
         if self.op not in _FOLDABLE:
             return None
         from onnx.reference import ReferenceEvaluator  # slow to import, and many files need none
@@ -84,7 +84,7 @@ def make_node(op: str, inputs: Sequence[str], output: str, **attributes: Any) ->
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and what its branches and loops take from outside."""
+    """Yield a node's inputs, and what its branches and loops take from outside."""
     yield from filter(None, node.input)
     for attribute in node.attribute:
         for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:

@@ -88,7 +88,7 @@ class Graph:
         return steps.astype(np.float32) * scale
 
     def integers_and_scale(self, name: str) -> tuple[Array, Array]:
-        """A quantized constant as integers less their zero point, and the scale of those."""
+        """Return a quantized constant as integers less their zero point, and their scale."""
         node = self.quantized[name]
         codes, scale, *zero = (self.constant(name) for name in node.inputs if name)
         axis = node.attributes.get("axis", 1)
@@ -98,7 +98,7 @@ class Graph:
         return codes, along(scale, axis, codes.ndim)
 
     def original(self) -> onnx.ModelProto:
-        """The model as it was read."""
+        """Rebuild the model as it was read."""
         model = onnx.ModelProto()
         model.CopyFrom(self.skeleton)
         tensors = (numpy_helper.from_array(self.constant(n), n) for n in self._initializers)
@@ -129,7 +129,7 @@ def consumers_in(nodes: Iterable[Node]) -> dict[str, list[Node]]:
 
 
 def _is_plain_dequantizer(node: Node, arrays: dict[str, Array]) -> bool:
-    """To float32, from whole bytes, with one scale or one for each position of an axis."""
+    """Tell whether it turns whole bytes into float32, with one scale or a vector of them."""
     if node.op != "DequantizeLinear" or node.attributes.get("block_size"):
         return False
     codes, scale, *zero = (arrays[name] for name in node.inputs if name)

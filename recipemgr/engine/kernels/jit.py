@@ -57,7 +57,7 @@ def compiled(kernel: Kernel, target: Target) -> Compiled:
 
 
 def assembly(kernel: Kernel, target: Target) -> str:
-    """A kernel as text, for any target."""
+    """Return a kernel's assembly code, for any target."""
     module, machine = _optimized(kernel, target)
     return str(machine.emit_assembly(module))
 

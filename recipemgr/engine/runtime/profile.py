@@ -160,7 +160,7 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
 def seconds_by_node(
     plan: ExecutionPlan, feeds: Mapping[str, Array], dispatcher: Dispatcher
 ) -> dict[Node, float]:
-    """The time of each node in one run. That of a region is listed under its first node."""
+    """Time each node in one run. The time of a region is listed under its first node."""
     seconds, values = defaultdict[Node, float](float), dict(feeds)
     with dispatcher.workspaces.borrowed(plan.arena) as workspace:
         for stage in plan.stages:

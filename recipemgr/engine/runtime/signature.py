@@ -16,7 +16,7 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 @dataclass(frozen=True)
 class ValueInfo:
-    """As ONNX Runtime's ``NodeArg``. An axis that may vary has a name, or None."""
+    """An input or output, like ONNX Runtime's ``NodeArg``. A free axis has a name, or None."""
 
     name: str
     type: str
@@ -24,14 +24,14 @@ class ValueInfo:
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
-        """None unless it is a tensor of numbers that numpy has."""
+        """The numpy type of its elements, or None unless it is a tensor of numbers."""
         element = self.type.removeprefix("tensor(").removesuffix(")")
         name = _NUMPY_NAMES.get(element, element)
         return np.dtype(name) if name in np.sctypeDict and name != "string" else None
 
 
 class Metadata(NamedTuple):
-    """As ONNX Runtime's ``ModelMetadata``."""
+    """A file's description of itself, like ONNX Runtime's ``ModelMetadata``."""
 
     producer_name: str
     graph_name: str
@@ -60,7 +60,7 @@ class Signature:
         self.output_names = [value.name for value in self.outputs]
 
     def checked_outputs(self, names: Iterable[str] | None) -> list[str]:
-        """``names`` as a list. None, or an empty list, stands for all outputs."""
+        """Check the names of outputs. None, or an empty list, stands for all of them."""
         if isinstance(names, str) or not isinstance(names, Iterable | None):
             raise UserError(f"give the names of the outputs as a list, such as {self.output_names}")
         names = [] if names is None else list(names)
@@ -71,7 +71,7 @@ class Signature:
         return names or self.output_names
 
     def checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """``feeds`` as arrays, in the file's order."""
+        """Check the inputs of a call, and return them as arrays in the file's order."""
         if not isinstance(feeds, Mapping):
             raise UserError(f"give the inputs as a dict by name, with the keys {self.input_names}")
         known = {value.name: value for value in (*self.inputs, *self.overridable)}

@@ -23,7 +23,7 @@ class Codes(NamedTuple):
     factor: ir.Value | None = None
 
     def unscaled(self, node: ir.Node) -> ir.Value:
-        """The dequantized values, not yet multiplied by ``factor``."""
+        """Dequantize the codes, without multiplying them by ``factor``."""
         axis = {} if self.rounding.axis is None else {"axis": self.rounding.axis}
         return before(node, "DequantizeLinear", self.codes, self.scale, self.zero, **axis)
 
@@ -32,7 +32,7 @@ class Codes(NamedTuple):
 
 
 def quantize(mark: ir.Node, rounding: Rounding, signed: bool) -> Codes:
-    """Codes are uint8, for which ONNX Runtime has its kernels, unless they must be ``signed``."""
+    """Quantize an activation to uint8, which ONNX Runtime prefers, or to int8 if ``signed``."""
     if not rounding.is_dynamic:
         return _static(mark, rounding, signed)
     if rounding == Rounding((), ()):

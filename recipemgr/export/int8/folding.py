@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recipemgr.export import graph_edits
 from recipemgr.export.graph_edits import attribute, before, constant, made_by, operand, optional
-from recipemgr.export.int8.marks import LAYERS, LINEAR, weight_mark, weight_of
+from recipemgr.export.int8.marker_nodes import LAYERS, LINEAR, weight_mark, weight_of
 from recipemgr.export.markers import Markers, Weight
 
 Affine = tuple[Tensor, Tensor]  # a gain and a shift, for each channel
@@ -40,7 +40,7 @@ def _fold_into_weight(node: ir.Node, weight: Weight, marks: Markers) -> None:
 
 
 def _channel_ranges(node: ir.Node, weight: Weight) -> list[Tensor]:
-    """The channels of each output of a Split or Slice. None, if it cuts in another way."""
+    """List the channels of each output of a Split or Slice, or None if it cuts another axis."""
     given: list[Any] = [constant(value) for value in node.inputs[1:]]
     if any(value is None for value in given):
         return []
@@ -118,7 +118,7 @@ def _norm(node: ir.Node, axis: int) -> Affine | None:
 
 
 def _arithmetic(node: ir.Node, position: int, axis: int, rank: int) -> Affine | None:
-    """What a Mul, Div, Add or Sub does, if its other operand is constant within each channel."""
+    """Describe a Mul, Div, Add or Sub whose other operand is constant within each channel."""
     other = constant(operand(node, 1 - position))
     if other is None or other.dim() > rank:
         return None

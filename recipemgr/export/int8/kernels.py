@@ -12,13 +12,13 @@ import torch
 from recipemgr.export import graph_edits
 from recipemgr.export.graph_edits import END, attribute, before, constant, operand, optional
 from recipemgr.export.int8.activations import Codes
-from recipemgr.export.int8.marks import LINEAR
+from recipemgr.export.int8.marker_nodes import LINEAR
 from recipemgr.export.int8.weights import StoredWeight
 from recipemgr.export.markers import Weight
 
 
 @dataclass(frozen=True)
-class Layer:
+class QuantizedLayer:
     """A layer whose input and weight are quantized. If ``exact``, its bias is not rounded."""
 
     node: ir.Node
@@ -35,8 +35,8 @@ class Layer:
         return before(self.node, op_type, *inputs, **attributes)
 
 
-def integer_form(layer: Layer, is_requantized: bool) -> ir.Value | None:
-    """The layer's result, or None if no integer kernel takes its formats."""
+def integer_form(layer: QuantizedLayer, is_requantized: bool) -> ir.Value | None:
+    """Write a layer for an integer kernel and return its result, or None if no kernel suits it."""
     rounding, weight = layer.source.rounding, layer.weight
     if rounding.axis is not None:
         return None
@@ -51,8 +51,8 @@ def integer_form(layer: Layer, is_requantized: bool) -> ir.Value | None:
     return None if weight.zero.any() else _grouped_convolution(layer)
 
 
-def _fused(layer: Layer, op_type: str, source: Codes, **attributes: object) -> ir.Value:
-    """A Conv or Gemm on dequantized operands, which the runtime turns into one kernel."""
+def _fused(layer: QuantizedLayer, op_type: str, source: Codes, **attributes: object) -> ir.Value:
+    """Write a Conv or Gemm on dequantized operands, which the runtime turns into one kernel."""
     stored, bias, scale = layer.store(layer.weight), constant(layer.bias), source.rounding.scale[0]
     inputs = [source.unscaled(layer.node), stored.dequantized()]
     if bias is not None:
@@ -62,7 +62,7 @@ def _fused(layer: Layer, op_type: str, source: Codes, **attributes: object) -> i
     return layer.add(op_type, *inputs, **attributes)
 
 
-def _linear(layer: Layer, rank: int | None) -> ir.Value:
+def _linear(layer: QuantizedLayer, rank: int | None) -> ir.Value:
     source, weight = layer.source, layer.weight
     if source.rounding.is_plain and not weight.group_size and (layer.bias or rank in (2, None)):
         # ONNX Runtime would join a MatMul and the Add behind it into a Gemm, in float.
@@ -87,19 +87,19 @@ def _linear(layer: Layer, rank: int | None) -> ir.Value:
     return product if layer.bias is None else layer.add("Add", product, layer.bias)
 
 
-def _scaled(layer: Layer, sums: ir.Value, weight_scale: graph_edits.Operand) -> ir.Value:
+def _scaled(layer: QuantizedLayer, sums: ir.Value, weight_scale: graph_edits.Operand) -> ir.Value:
     scale = layer.add("Mul", layer.source.scale, weight_scale)
     return layer.add("Mul", layer.add("Cast", sums, to=ir.DataType.FLOAT), scale)
 
 
-def _as_tokens(layer: Layer, rows: ir.Value) -> ir.Value:
-    """A matrix with a row for each token, in the shape that the tokens had."""
+def _as_tokens(layer: QuantizedLayer, rows: ir.Value) -> ir.Value:
+    """Reshape a matrix with a row for each token to the shape that the tokens had."""
     tokens = graph_edits.sizes(layer.node, layer.source.codes, 0, -1)
     return graph_edits.reshaped(layer.node, rows, tokens, [layer.weight.channels])
 
 
-def _grouped_product(layer: Layer, weight: Weight, size: int) -> ir.Value:
-    """One integer product for each group of inputs, scaled and summed."""
+def _grouped_product(layer: QuantizedLayer, weight: Weight, size: int) -> ir.Value:
+    """Write one integer product for each group of inputs, then scale and sum them."""
     source, (inputs, outputs) = layer.source, weight.codes.shape
     groups, missing = len(weight.scale), -inputs % size
     stored = layer.store(weight)
@@ -116,8 +116,8 @@ def _grouped_product(layer: Layer, weight: Weight, size: int) -> ir.Value:
     return _as_tokens(layer, total)
 
 
-def _convolution_as_product(layer: Layer) -> ir.Value:
-    """A convolution with a float result, as a product of patches: ConvInteger is far slower."""
+def _convolution_as_product(layer: QuantizedLayer) -> ir.Value:
+    """Write a convolution with a float result as a product of patches: ConvInteger is slow."""
     node, weight, source = layer.node, layer.weight, layer.source
     kernel = weight.codes.shape[2:]
     rank = len(kernel)
@@ -140,7 +140,7 @@ def _convolution_as_product(layer: Layer) -> ir.Value:
     return layer.add("Transpose", _linear(as_linear, rank + 2), perm=channels_first)
 
 
-def _grouped_convolution(layer: Layer) -> ir.Value:
+def _grouped_convolution(layer: QuantizedLayer) -> ir.Value:
     source, stored = layer.source, layer.store(layer.weight)
     zero = torch.tensor(128).byte() if stored.guarded else None
     inputs = source.codes, stored.codes(), source.zero, zero

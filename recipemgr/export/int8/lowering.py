@@ -12,13 +12,13 @@ from recipemgr.export import graph_edits
 from recipemgr.export.graph_edits import attribute, before, constant, made_by, operand, optional
 from recipemgr.export.int8 import activations, kernels, roundings
 from recipemgr.export.int8.activations import Codes
-from recipemgr.export.int8.marks import LAYERS, LINEAR, before_moves, weight_mark, weight_of
+from recipemgr.export.int8.marker_nodes import LAYERS, LINEAR, before_moves, weight_mark, weight_of
 from recipemgr.export.int8.overflow import Guard, needs_guard
 from recipemgr.export.int8.weights import StoredWeight, with_room_for
 from recipemgr.export.markers import ACTIVATION, WEIGHT, Markers, Weight
 
 
-class Storage(NamedTuple):
+class LoweringOptions(NamedTuple):
     """How to write the layers.
 
     An ``exact`` graph leaves out the two roundings that integer kernels need and the model does
@@ -30,9 +30,9 @@ class Storage(NamedTuple):
     exact: bool = False
 
 
-def lower(graph: ir.Graph, marks: Markers, storage: Storage) -> list[str]:
-    """Returns the weights of the layers that should run in integers, but have no such kernel."""
-    lowering = _Lowering(marks, storage)
+def lower(graph: ir.Graph, marks: Markers, options: LoweringOptions) -> list[str]:
+    """Replace the marks, and name the quantized layers that have no integer kernel."""
+    lowering = _Lowering(marks, options)
     for node in graph:
         if node.op_type == ACTIVATION:
             lowering.quantize(node)
@@ -53,12 +53,12 @@ def lower(graph: ir.Graph, marks: Markers, storage: Storage) -> list[str]:
 @dataclass
 class _Lowering:
     marks: Markers
-    storage: Storage
+    options: LoweringOptions
     codes: dict[ir.Value, Codes] = field(default_factory=dict)  # by the output of their mark
     float_layers: list[str] = field(default_factory=list)
 
     def quantize(self, mark: ir.Node) -> None:
-        if self.storage.exact and attribute(mark, "approximate"):
+        if self.options.exact and attribute(mark, "approximate"):
             graph_edits.replace(mark, operand(mark))
             return
         rounding = self.marks.roundings[attribute(mark, "index")]
@@ -75,11 +75,11 @@ class _Lowering:
         graph_edits.replace(mark, source.times_factor(mark, source.unscaled(mark)))
 
     def in_float(self, node: ir.Node) -> ir.Value:
-        """The value of a weight's mark that no integer kernel has taken."""
+        """Write in float a quantized weight that no integer kernel has taken."""
         weight = self.marks.weights[attribute(node, "index")]
         if weight.wants_integer_kernel and not self.marks.tensorrt:
             self.float_layers.append(weight.name)
-        stored = StoredWeight(node, weight, self.storage.integers)
+        stored = StoredWeight(node, weight, self.options.integers)
         for_tensorrt = self.marks.tensorrt and not weight.group_size
         return stored.dequantized() if for_tensorrt else stored.in_float()
 
@@ -94,10 +94,10 @@ class _Lowering:
         if weight and source and node.op_type in LAYERS and not self.marks.tensorrt:
 
             def store(variant: Weight) -> StoredWeight:
-                guarded = needs_guard(node, weight, self.marks, self.storage.guard)
-                return StoredWeight(node, variant, self.storage.integers, guarded)
+                guarded = needs_guard(node, weight, self.marks, self.options.guard)
+                return StoredWeight(node, variant, self.options.integers, guarded)
 
-            layer = kernels.Layer(node, source, weight, store, self.storage.exact)
+            layer = kernels.QuantizedLayer(node, source, weight, store, self.options.exact)
             is_requantized = roundings.sole_rounding(node.outputs[0], self.marks) is not None
             if result := kernels.integer_form(layer, is_requantized):
                 graph_edits.replace(node, result)
@@ -123,16 +123,16 @@ class _Lowering:
         if weight is None or weight.codes.dim() != 2 or self.marks.tensorrt:
             return
         if attribute(node, "axis", 0) == weight.axis == 0:
-            stored = StoredWeight(node, weight, self.storage.integers)
+            stored = StoredWeight(node, weight, self.options.integers)
             graph_edits.replace(node, stored.in_float(operand(node, 1)))
 
     def hard_sigmoid(self, node: ir.Node) -> None:
-        """It has no integer kernel, but an Add has, and the rounding behind it does the clip."""
+        """Write a HardSigmoid as an Add, which has an integer kernel. The rounding clips it."""
         source, user = self.codes.get(operand(node)), graph_edits.sole_user(node.outputs[0])
         rounding = roundings.sole_rounding(node.outputs[0], self.marks)
         if source is None or user is None or rounding is None or self.marks.tensorrt:
             return
-        is_dropped = self.storage.exact and attribute(user, "approximate")
+        is_dropped = self.options.exact and attribute(user, "approximate")
         if source.rounding.is_plain and roundings.cuts_to(rounding, 0, 1) and not is_dropped:
             slope, half = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
             scale = source.rounding.scale[0] * slope

@@ -11,7 +11,7 @@ import torch
 
 from recipemgr.export import graph_edits
 from recipemgr.export.graph_edits import attribute, before, constant, made_by, operand, optional
-from recipemgr.export.int8.marks import (
+from recipemgr.export.int8.marker_nodes import (
     LAYERS,
     MOVERS,
     activation_mark,
@@ -25,7 +25,7 @@ GATE = Rounding((1 / 255,), (-128,))
 
 
 def arrange(graph: ir.Graph, marks: Markers) -> None:
-    """Afterwards the ``sites`` of a mark list the quantizers whose result it is."""
+    """Move and merge the roundings. The ``sites`` of each then list its quantizers."""
     for node in graph:
         if node.op_type == ACTIVATION:
             node.attributes.add(ir.AttrInt64s("sites", [attribute(node, "index")]))
@@ -51,7 +51,7 @@ def arrange(graph: ir.Graph, marks: Markers) -> None:
 
 
 def _drop_copy(node: ir.Node) -> None:
-    """The older exporter writes ``x.copy_(rounded)`` as ``Expand(rounded, Shape(x))``."""
+    """Remove the ``Expand(rounded, Shape(x))`` that the older exporter writes for ``x.copy_``."""
     mark, shape = made_by(operand(node), ACTIVATION), made_by(operand(node, 1), "Shape")
     if mark and shape and operand(shape) is operand(mark):
         graph_edits.replace(node, operand(node))
@@ -81,7 +81,7 @@ def _round_again(layer: ir.Node, marks: Markers) -> None:
 
 
 def _moved_unrounded(layer: ir.Node, value: ir.Value, rounding: Rounding) -> ir.Value | None:
-    """``value`` without the dynamic rounding before it, if that would find the same ranges."""
+    """Return ``value`` without the dynamic rounding before it, if the ranges stay the same."""
     node = value.producer()
     assert node is not None
     if node.op_type == ACTIVATION:
@@ -125,7 +125,7 @@ def _merge_with_source(mark: ir.Node, marks: Markers) -> None:
 
 
 def sole_rounding(value: ir.Value, marks: Markers) -> Rounding | None:
-    """The plain rounding that is all that happens to ``value``, if there is one."""
+    """Return the static per-tensor rounding that is the only use of ``value``, if there is one."""
     user = graph_edits.sole_user(value)
     rounding = rounding_of(user.outputs[0], marks) if user else None
     return rounding if rounding and rounding.is_plain else None
@@ -156,7 +156,7 @@ def _commutes(node: ir.Node) -> bool:
 
 
 def _is_implied(node: ir.Node, rounding: Rounding) -> bool:
-    """Whether ``node`` is a ReLU or a clip that cuts off only what the rounding would."""
+    """Tell whether ``node`` is a ReLU or a clip that cuts off only what the rounding would."""
     if node.op_type == "Relu":
         return cuts_to(rounding, 0, torch.inf)
     if node.op_type != "Clip":
@@ -166,13 +166,13 @@ def _is_implied(node: ir.Node, rounding: Rounding) -> bool:
 
 
 def cuts_to(rounding: Rounding, low: float, high: float) -> bool:
-    """Whether a plain rounding clamps all values to within ``low`` and ``high``."""
+    """Tell whether a plain rounding clamps all values to within ``low`` and ``high``."""
     half, scale, zero = 2 ** (rounding.bits - 1), rounding.scale[0], rounding.zero[0]
     return bool(low / scale < -half - zero + 0.5 and high / scale > half - zero - 1.5)
 
 
 def _round_gate(node: ir.Node, marks: Markers) -> None:
-    """Between two roundings, SiLU and hard-swish are integer kernels once their gate is too."""
+    """Round the gate of a SiLU or hard-swish between two roundings, for an integer kernel."""
 
     def is_rounded(value: ir.Value) -> bool:
         return (rounding := rounding_of(value, marks)) is not None and rounding.is_plain

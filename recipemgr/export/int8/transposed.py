@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from recipemgr.export import graph_edits
 from recipemgr.export.graph_edits import END, attribute, before, constant, operand, optional
-from recipemgr.export.int8.marks import before_moves, rounding_of, weight_mark, weight_of
+from recipemgr.export.int8.marker_nodes import before_moves, rounding_of, weight_mark, weight_of
 from recipemgr.export.markers import Markers, Weight
 
 
@@ -60,7 +60,7 @@ def _rewrite(node: ir.Node, weight: Weight, marks: Markers) -> None:
 
 
 def _by_phase(weight: Weight, taps: Sequence[int], strides: Sequence[int]) -> Weight:
-    """From [in, out, *kernel] to [out * phases, in, *taps]."""
+    """Rearrange the weights from [in, out, *kernel] to [out * phases, in, *taps]."""
     inputs, _, *kernel = weight.codes.shape
     rank, phases = len(kernel), math.prod(strides)
     padding = [n for k, t, s in zip(kernel, taps, strides, strict=True) for n in (t * s - k, 0)]

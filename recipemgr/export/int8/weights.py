@@ -33,7 +33,7 @@ class StoredWeight:
         return self._parameter("zero_point", (zero.int() + 128).byte() if self.guarded else zero)
 
     def _parameter(self, suffix: str, values: Tensor) -> ir.Value:
-        """One for all channels if they have the same grid, and otherwise a vector."""
+        """Store one value if all channels have the same grid, and otherwise a vector."""
         parts = (self.weight.scale, self.weight.zero)
         is_shared = all(part.min() == part.max() for part in parts)
         return self._stored(suffix, values.flatten()[0] if is_shared else values.flatten())
@@ -42,7 +42,7 @@ class StoredWeight:
         return stored(self.node, f"{self.weight.name}_{suffix}", values)
 
     def codes(self) -> ir.Value:
-        """The integers: stored, or computed from stored floats, which runtimes do on loading."""
+        """Store the integers, or floats that a runtime turns into them on loading."""
         node, weight = self.node, self.weight
         codes = stored(node, weight.name, weight.codes if self.integers else weight.values())
         codes.metadata_props[BITS] = str(weight.bits)
@@ -62,12 +62,12 @@ class StoredWeight:
         return before(node, "Cast", before(node, "Add", wide, offset), to=ir.DataType.UINT8)
 
     def dequantized(self) -> ir.Value:
-        """The weight behind a DequantizeLinear, which runtimes fuse into an integer kernel."""
+        """Put the weight behind a DequantizeLinear, which runtimes fuse into an integer kernel."""
         inputs = self.codes(), self.scale(), self.zero()
         return before(self.node, "DequantizeLinear", *inputs, axis=self.weight.axis)
 
     def in_float(self, rows: ir.Value | None = None) -> ir.Value:
-        """For a float kernel: all of it, or some ``rows`` of an embedding.
+        """Convert the weight, or some ``rows`` of an embedding, for a float kernel.
 
         Behind a DequantizeLinear, ONNX Runtime would either convert the weight at every call or
         round the layer's input to 8 bits. This it converts once, on loading.
@@ -80,7 +80,7 @@ class StoredWeight:
         return before(node, "Mul", values, self._spread("scale", rows))
 
     def _spread(self, part: str, rows: ir.Value | None = None) -> ir.Value:
-        """The scale or zero point in float, so that it broadcasts against the codes."""
+        """Store the scale or zero point in float, so that it broadcasts against the codes."""
         values = self._stored(part, getattr(self.weight, part).float())
         if rows is not None:
             values = before(self.node, "Gather", values, rows)
@@ -90,7 +90,7 @@ class StoredWeight:
         return before(self.node, "Gather", values, self.weight.groups.int(), axis=axis)
 
     def integer_bias(self, bias: Tensor, input_scale: float, exact: bool) -> ir.Value:
-        """Integer kernels add the bias in units of the input's scale times the weight's."""
+        """Store the bias as integers, in units of the input's scale times the weight's."""
         units = self.weight.scale.flatten() * input_scale
         steps = bias.double() / units
         codes = self._stored("bias", steps.round().int())
@@ -101,7 +101,7 @@ class StoredWeight:
 
 
 def with_room_for(weight: Weight, bias: Tensor, input_scale: float) -> Weight:
-    """Coarser scales where the bias would overflow: in channels that are all but pruned away."""
+    """Coarsen the scales of channels whose bias would overflow, as when all but pruned away."""
     least = weight.by_channel(bias.abs() / (input_scale * _LARGEST_BIAS))
     if (weight.scale >= least).all():
         return weight

@@ -1,4 +1,4 @@
-"""Reading and making the marks of a graph."""
+"""Reading and making the nodes that mark a quantized weight or activation in a traced graph."""
 
 from __future__ import annotations
 
@@ -27,27 +27,27 @@ def rounding_of(value: ir.Value | None, marks: Markers) -> Rounding | None:
 
 
 def weight_mark(node: ir.Node, weight: Weight, marks: Markers) -> ir.Value:
-    """A mark for a new weight, in front of ``node``."""
+    """Add a mark for a new weight in front of ``node``."""
     marks.weights.append(weight)
     return before(node, WEIGHT, index=len(marks.weights) - 1)
 
 
 def activation_mark(node: ir.Node, source: ir.Value, like: ir.Node) -> ir.Value:
-    """``source``, rounded in front of ``node`` as the mark ``like`` rounds."""
+    """Round ``source`` in front of ``node``, in the way that the mark ``like`` rounds."""
     rounded = before(node, ACTIVATION, source, index=attribute(like, "index"))
     rounded.type, rounded.shape = source.type, source.shape
     return rounded
 
 
 def before_moves(value: ir.Value) -> ir.Value:
-    """Where the values of ``value`` were computed."""
+    """Follow ``value`` back through reshapes and other moves to where it was computed."""
     while (mover := made_by(value, *MOVERS, "Pad")) and not _pads_with_new_values(mover):
         value = operand(mover)
     return value
 
 
 def _pads_with_new_values(node: ir.Node) -> bool:
-    """Zero is on every grid, and so are the values that a reflection or a wrap repeats."""
+    """Tell whether a Pad adds values that may be off the grid. Zero and reflections are not."""
     if node.op_type != "Pad" or optional(node, 2) is None:
         return False
     filler = constant(optional(node, 2))
