@@ -14,7 +14,7 @@ from recipemgr.model.layers import output_axis
 from recipemgr.quantization import rounding
 from recipemgr.quantization.coverage import Use
 from recipemgr.quantization.forward import Quantizer
-from recipemgr.quantization.grid import is_tracing
+from recipemgr.quantization.grid import is_tracing, spread_groups
 from recipemgr.quantization.install import quantizers
 
 DOMAIN = "recipemgr"
@@ -73,7 +73,7 @@ class Weight:
 
     def spread(self, part: Tensor) -> Tensor:
         """A scale or zero point, so that it broadcasts against the codes."""
-        return part.index_select(1 - self.axis, self.groups) if self.group_size else part
+        return spread_groups(part, self.codes, self.group_size, 1 - self.axis)
 
     def by_channel(self, values: Tensor) -> Tensor:
         return values.view([-1 if axis == self.axis else 1 for axis in range(self.codes.dim())])

@@ -6,19 +6,17 @@ A channel that a ReLU nearly always shuts off can lose more of its weights than 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from recipemgr.layerwise.inputs import Sampling, Use, token_rows
+from recipemgr.layerwise.dataflow import Dataflow, Operation, beyond
 from recipemgr.layerwise.layers import Layer
-from recipemgr.layerwise.passes import Watching, Weights, in_float
-from recipemgr.model.calibration import Calibration
-from recipemgr.model.calling import tensors_in
+from recipemgr.layerwise.passes import Weights, in_float
+from recipemgr.model.calibration import Calibration, without_padding
 
 _ACTIVATIONS = {
     *(F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
@@ -31,76 +29,61 @@ _NUDGE = 2**-7
 
 
 def squared_slopes(calibration: Calibration, layers: Sequence[Layer]) -> dict[str, Tensor]:
-    """For each output, the mean squared slope of the activation function that it goes through.
+    """Measure, for each output, the mean squared slope of the activation function after it.
 
     A layer is left out unless nothing else reads its outputs.
     """
-    watching = _Slopes(calibration, layers)
+    sums: dict[str, Tensor] = {}
+    rows: Counter[str] = Counter()
+    gated = {layer.name: layer for layer in layers}
     with in_float(calibration):
         for batch in calibration.batches[::_STRIDE]:
-            watching.sampling = Sampling(calibration.token_masks(batch))
-            with watching:
+            with _Slopes(calibration, gated, calibration.token_masks(batch)) as flow:
                 calibration.run(batch)
-            if not watching.gated():
+            for name, squares, count in flow.found:
+                sums[name] = squares + sums.get(name, 0)
+                rows[name] += count
+            gated = {name: layer for name, layer in gated.items() if _is_gated(flow, name)}
+            if not gated.keys() & sums.keys():
                 break
     # With its uncertainty added, an output that was never seen active still counts.
-    return {
-        name: watching.sums[name] / rows + rows**-0.5
-        for name in watching.gated()
-        if (rows := watching.rows[name])
-    }
+    return {name: sums[name] / rows[name] + rows[name] ** -0.5 for name in gated if rows[name]}
 
 
-class _Slopes(Watching):
-    """Follows each layer's outputs to an activation function, and sums its squared slopes there."""
+def _is_gated(flow: Dataflow, name: str) -> bool:
+    """Tell whether nothing but activation functions read a layer's outputs."""
+    readers = (reader for user in flow.users_of(name) for reader in user.readers)
+    ends = beyond(readers, lambda operation: operation.readers, _TRANSPARENT)
+    return all(end.function in _ACTIVATIONS for end in ends)
 
-    def __init__(self, calibration: Calibration, layers: Sequence[Layer]) -> None:
-        weights = Weights(calibration, {layer.name: layer.weight for layer in layers})
-        super().__init__(weights, self._note)
-        self.sampling = Sampling()
-        self.sums: dict[str, Tensor] = {}
-        self.rows: Counter[str] = Counter()
-        self._shapes = {layer.name: layer.shape for layer in layers}
-        self._makers = WeakIdKeyDictionary()  # by tensor, the layers whose outputs it holds
-        self._read_otherwise: set[str] = set()
-        self._current: list[str] = []
 
-    def gated(self) -> set[str]:
-        return self.sums.keys() - self._read_otherwise
+class _Slopes(Dataflow):
+    """Sums the squared slopes of each activation function, for the layers that feed it."""
 
-    def _note(self, uses: dict[str, Use]) -> None:
-        self._current = list(uses)
+    def __init__(
+        self, calibration: Calibration, layers: Mapping[str, Layer], masks: Sequence[Tensor]
+    ) -> None:
+        super().__init__(Weights(calibration, {n: layer.weight for n, layer in layers.items()}))
+        self.found: list[tuple[str, Tensor, int]] = []  # a layer, its sums, and their rows
+        self._shapes, self._masks = {name: layer.shape for name, layer in layers.items()}, masks
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._current = []
-        makers = {name for t in tensors_in((args, kwargs)) for name in self._makers.get(t, ())}
-        is_activation = func in _ACTIVATIONS and bool(args)
-        if makers and is_activation:  # first, as it may work in place
-            self._add(makers, _slopes_of(func, args, kwargs or {}))
-        result = super().__torch_function__(func, types, args, kwargs)
-        if next(tensors_in(result), None) is None:  # it only asked for a shape or the like
-            return result
-        if func in _TRANSPARENT:
-            self._makers[result] = makers
-            return result
-        if not is_activation:
-            self._read_otherwise |= makers
-        if isinstance(result, Tensor):
-            self._makers[result] = set(self._current)
-        return result
-
-    def _add(self, names: set[str], slopes: Tensor) -> None:
+    def before(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> None:
+        if operation.function not in _ACTIVATIONS or not args:
+            return
+        feeding = beyond(operation.inputs, lambda each: each.inputs, _TRANSPARENT)
+        if not (names := [each.weights[-1] for each in feeding if each.weights]):
+            return
+        slopes = _slopes_of(operation.function, args, kwargs)
         for name in names:
             outputs, _, *kernel = self._shapes[name]
             axis = -1 - len(kernel)
             if slopes.dim() > len(kernel) and slopes.shape[axis] == outputs:
-                rows = token_rows(slopes.movedim(axis, -1), self.sampling)
-                self.sums[name] = rows.square().sum(0) + self.sums.get(name, 0)
-                self.rows[name] += len(rows)
+                rows = without_padding(slopes.movedim(axis, -1), self._masks)
+                self.found.append((name, rows.square().sum(0), len(rows)))
 
 
 def _slopes_of(activation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """By a central difference, which works where gradients are switched off for good."""
+    """Differentiate by a central difference, which works even in inference mode."""
     above, below = (activation(args[0].float() + h, *args[1:], **kwargs) for h in (_NUDGE, -_NUDGE))
     slopes: Tensor = above.sub_(below).div_(2 * _NUDGE)
     return slopes.nan_to_num_(0, 0, 0)

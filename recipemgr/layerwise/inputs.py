@@ -41,6 +41,7 @@ class Use:
 
 
 def token_rows(inputs: Tensor, sampling: Sampling) -> Tensor:
+    """Reshape [..., feature] to [row, feature], without the rows of padding."""
     return without_padding(inputs, sampling.tokens)
 
 
@@ -67,7 +68,7 @@ def _per_axis(value: int | Sequence[int], axes: int) -> list[int]:
 
 
 def _reach(weight: Tensor, dilation: Sequence[int]) -> list[int]:
-    """How far the last tap of the kernel is from the first, on each axis."""
+    """Measure how far the last tap of the kernel is from the first, on each axis."""
     return [gap * (size - 1) for gap, size in zip(dilation, weight.shape[2:], strict=True)]
 
 
@@ -79,7 +80,7 @@ def _patches(
     dilation: Sequence[int],
     sampling: Sampling,
 ) -> Tensor:
-    """A sample of a convolution's patches, as [patch, channel, tap of the kernel]."""
+    """Draw a sample of a convolution's patches, as [patch, channel, tap of the kernel]."""
     sides = [side for margin in reversed(margins) for side in margin]
     pixels = F.pad(images.movedim(1, -1), [0, 0, *sides]).contiguous()
     windows = torch.arange(math.prod(pixels.shape[:-1])).view(pixels.shape[:-1])
@@ -129,7 +130,7 @@ def _transposed_convolution(
     dilation: Any = 1,
 ) -> Iterator[Use]:
     def rows(sampling: Sampling) -> Tensor:
-        """It equals a convolution with the mirrored kernel, on inputs with zeros between them."""
+        """Treat it as a convolution with the mirrored kernel, on inputs spread out by zeros."""
         images, axes = _batched(input, weight), weight.dim() - 2
         steps, gaps, cut, extra = (
             _per_axis(value, axes) for value in (stride, dilation, padding, output_padding)
@@ -153,7 +154,7 @@ def _attention(*args: Any, **kwargs: Any) -> Iterator[Use]:
         return torch.cat([token_rows(x.movedim(0, -2), sampling) for x in sequences])  # batch first
 
     def attended(sampling: Sampling) -> Tensor:
-        """The operation hides what its last projection gets, so run it without that one."""
+        """Run the attention without its last projection, whose inputs the operation hides."""
         identity = torch.eye(query.shape[-1], dtype=query.dtype, device=query.device)
         unprojected = {**given, "out_proj_weight": identity, "out_proj_bias": None}
         heads, _ = F.multi_head_attention_forward(**to_device(unprojected, query.device))

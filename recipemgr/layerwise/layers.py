@@ -1,4 +1,4 @@
-"""The layers to compress: each as a matrix, and which of them form the body of a model."""
+"""The layers to compress, each seen as a matrix from its inputs to its outputs."""
 
 from __future__ import annotations
 
@@ -41,15 +41,15 @@ class Layer:
 
     @property
     def shape(self) -> torch.Size:
-        """[outputs, inputs of a group, kernel...]"""
+        """The weight's shape as [outputs, inputs of a group, kernel...]."""
         return self.oriented(torch.empty(self.weight.shape, device="meta")).shape
 
     def oriented(self, tensor: Tensor) -> Tensor:
-        """A tensor that is laid out like the weight as [outputs, inputs, kernel...], or back."""
+        """Turn a tensor from the weight's layout to [outputs, inputs, kernel...], or back."""
         return swap_axes(tensor, self.groups) if output_axis(self.module) else tensor
 
     def read(self, device: torch.device | None = None) -> Tensor:
-        """The weight as [outputs, inputs, kernel...], in at least single precision."""
+        """Copy the weight as [outputs, inputs, kernel...], in at least single precision."""
         weight = self.weight.detach().to(device, accumulation_dtype(self.weight.dtype))
         return self.oriented(weight).clone(memory_format=torch.contiguous_format)
 
@@ -58,7 +58,7 @@ class Layer:
 
 
 def layers_of(targets: Targets) -> dict[str, Layer]:
-    """Every prunable weight of a model, by name, in the model's order."""
+    """Return every prunable weight of a model, by name, in the model's order."""
     return {
         name: Layer(name, weight, targets.modules[name.rpartition(".")[0]])
         for name, weight in targets.prunable.items()

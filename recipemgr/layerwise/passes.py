@@ -185,7 +185,7 @@ class Pass:
 
 
 def _like_this_thread(device: torch.device | None) -> list[AbstractContextManager[Any]]:
-    """The settings that a new thread does not inherit."""
+    """List the settings of this thread that a new thread does not inherit."""
     contexts: list[AbstractContextManager[Any]] = []
     if device is not None and device.type == "cuda":
         contexts.append(torch.cuda.device(device))

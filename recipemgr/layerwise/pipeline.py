@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from recipemgr.errors import UserError
-from recipemgr.layerwise.dataflow import Route
+from recipemgr.layerwise.dataflow import Dataflow, WeightOrder
 from recipemgr.layerwise.inputs import Sampling, Use
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.norms import Correction
@@ -69,22 +69,14 @@ def walk(
         visit(layer, Statistics.without_data(layer.read(calibration.device), layer.groups))
     if not (layers := [layer for layer in layers if layer not in blind]):
         return []
-    # Only here, as they would slow the import of the manager by a tenth.
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    shown = console.is_terminal or console.is_jupyter
-    with in_float(calibration), Progress(console=console, disable=not shown) as progress:
-        task = progress.add_task(title, total=len(layers))
+    with in_float(calibration), calibration.reporter.bar(title, len(layers)) as advance:
         walker = _Walk(calibration, layers, with_gram, changes_weights)
 
         def counted(layer: Layer, statistics: Statistics) -> None:
             visit(layer, statistics)
-            progress.advance(task)
+            advance()
 
         walker.run(counted)
-        progress.update(task, completed=len(layers))
     return list(walker.layers.values())
 
 
@@ -110,12 +102,12 @@ class _Walk:
         }
         watched: dict[str, Tensor] = {name: layer.weight for name, layer in self.layers.items()}
         watched |= {name: norm.running_mean for name, norm in self._norms.items()}
-        self._route = Route(Weights(calibration, watched))
-        with self._route:
+        with Dataflow(Weights(calibration, watched)) as flow:
             calibration.run(calibration.batches[0])
+        self._order = WeightOrder(flow)
         # Nothing changes before the first layer, and a stem's activations are the largest to hold.
         to_correct = [
-            n for n in self._route.used_after(self.layers) if changes and n in self._norms
+            n for n in self._order.used_after(self.layers) if changes and n in self._norms
         ]
         stops = {name: watched[name] for name in (*self.layers, *to_correct)}
         self._weights = Weights(calibration, stops)
@@ -128,7 +120,7 @@ class _Walk:
         with ExitStack() as stack:
             batches = [self._start(batch, stack) for batch in self._calibration.batches]
             while paused := [batch for batch in batches if batch.compressed.uses]:
-                places = [self._route.place_of(batch.compressed) for batch in paused]
+                places = [self._order.place_of(batch.compressed) for batch in paused]
                 first = min(places)
                 here = [b for b, place in zip(paused, places, strict=True) if place == first]
                 self._stop(here, visit)
@@ -136,7 +128,7 @@ class _Walk:
                     break
                 for batch in here:
                     batch.compressed.advance()
-        for name in list(self._moments):  # used less often than on the route
+        for name in list(self._moments):  # used less often than in the recorded pass
             self._finish(name, visit)
 
     def _start(self, batch: Any, stack: ExitStack) -> _Batch:
@@ -150,36 +142,36 @@ class _Walk:
         return _Batch(started(), dense, self._calibration.token_masks(batch))
 
     def _stop(self, batches: list[_Batch], visit: Visit) -> None:
-        """Deal with the operation that these batches are paused before."""
-        twins = [self._twin(batch) for batch in batches]
+        """Gather the inputs that these batches are paused at, and visit the layers then ready."""
+        dense_passes = [self._dense_pass(batch) for batch in batches]
         lead = batches[0].compressed
         names = [name for name in lead.uses if name in self.layers or name in self._corrections]
         for name in names:
-            self._gather(name, batches, twins)
-        for twin in filter(None, twins):
-            twin.advance()
+            self._gather(name, batches, dense_passes)
+        for other in filter(None, dense_passes):
+            other.advance()
         self._weights.recall()
         for name in names:
             # A weight that is used several times is fitted to all of its uses.
-            if lead.seen[name] >= self._route.uses[name]:
+            if lead.seen[name] >= self._order.uses[name]:
                 self._finish(name, visit)
 
-    def _twin(self, batch: _Batch) -> Pass | None:
-        """The batch's dense pass, if it comes to the same place."""
-        dense, place = batch.dense, self._route.place_of(batch.compressed)
-        while dense and dense.uses and self._route.place_of(dense) < place:
+    def _dense_pass(self, batch: _Batch) -> Pass | None:
+        """Advance the batch's dense pass to the same place, and return it if it gets there."""
+        dense, place = batch.dense, self._order.place_of(batch.compressed)
+        while dense and dense.uses and self._order.place_of(dense) < place:
             dense.advance()
-        return dense if dense and dense.uses and self._route.place_of(dense) == place else None
+        return dense if dense and dense.uses and self._order.place_of(dense) == place else None
 
-    def _gather(self, name: str, batches: list[_Batch], twins: list[Pass | None]) -> None:
+    def _gather(self, name: str, batches: list[_Batch], dense_passes: list[Pass | None]) -> None:
         if name in self._corrections:
-            for rows, dense in self._rows(name, batches, twins, patches=0):
+            for rows, dense in self._rows(name, batches, dense_passes, patches=0):
                 if dense is not None:
                     self._corrections[name].add(rows, dense)
             return
         layer, uses = self.layers[name], [batch.compressed.uses[name] for batch in batches]
         outputs, inputs = layer.shape[0] // layer.groups, math.prod(layer.shape[1:])
-        may_share = uses[0].is_plain and self._route.uses[name] == 1
+        may_share = uses[0].is_plain and self._order.uses[name] == 1
         if may_share and (shared := self._shared.moments_of(uses)):
             self._moments[name] = shared
             return
@@ -187,19 +179,21 @@ class _Walk:
         moments = self._moments.setdefault(name, Moments(layer.groups, self._with_gram, only_for))
         self._shared = _Shared(uses, moments) if may_share and only_for is None else _Shared()
         patches = math.ceil(max(_PATCHES, _PATCHES_PER_INPUT * inputs) / len(batches))
-        for rows, dense in self._rows(name, batches, twins if self._with_gram else [], patches):
+        for rows, dense in self._rows(
+            name, batches, dense_passes if self._with_gram else [], patches
+        ):
             with torch.autocast(rows.device.type, enabled=False):
                 moments.add(rows, dense if dense is not None and _correspond(rows, dense) else None)
 
     def _rows(
-        self, name: str, batches: list[_Batch], twins: list[Pass | None], patches: int
+        self, name: str, batches: list[_Batch], dense_passes: list[Pass | None], patches: int
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Each batch's inputs in the compressed model, and in the dense one if it has as many."""
-        for seed, (batch, twin) in enumerate(itertools.zip_longest(batches, twins)):
+        """Yield each batch's inputs in the compressed model, and in the dense one if as many."""
+        for seed, (batch, other) in enumerate(itertools.zip_longest(batches, dense_passes)):
             sampling = Sampling(batch.tokens, patches, seed)
             rows = batch.compressed.uses[name].rows(sampling)
             rows = rows.to(accumulation_dtype(rows.dtype))
-            dense = twin.uses[name].rows(sampling).to(rows.dtype) if twin else None
+            dense = other.uses[name].rows(sampling).to(rows.dtype) if other else None
             yield rows, dense if dense is not None and dense.shape == rows.shape else None
 
     def _finish(self, name: str, visit: Visit) -> None:
@@ -214,7 +208,7 @@ class _Walk:
             statistics = moments.statistics(weight)
             if not statistics.squares.isfinite().all():
                 raise UserError(f"the calibration data gives {name} infinite or NaN inputs")
-            norm = self._norms.get(self._route.only_reader_of(name) or "")
+            norm = self._norms.get(self._order.only_reader_of(name) or "")
             if norm is not None and norm.num_features == layer.shape[0]:
                 statistics = replace(statistics.centred(), gains=gain_of(norm).to(weight))
             elif layer.bias is not None:
@@ -224,7 +218,7 @@ class _Walk:
 
 
 class _Shared:
-    """The latest moments, for layers with the same inputs, as keys and values have with queries."""
+    """Keeps the latest moments for layers with the same inputs, as queries and keys have."""
 
     def __init__(self, uses: Sequence[Use] = (), moments: Moments | None = None) -> None:
         self._sources = [weakref.ref(use.source) for use in uses]
@@ -237,7 +231,7 @@ class _Shared:
 
 
 def _correspond(rows: Tensor, dense: Tensor) -> bool:
-    """Whether the rows are of the same things. A detector's proposals, for one, are reordered."""
+    """Tell whether the rows are of the same things. A detector may reorder its proposals."""
     ours, theirs = (part[:: 1 + len(rows) // 64] for part in (rows, dense))
     ours, theirs = ours - ours.mean(0), theirs - theirs.mean(0)
     return bool((ours * theirs).sum() >= _LEAST_CORRELATION * ours.norm() * theirs.norm())

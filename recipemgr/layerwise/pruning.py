@@ -37,7 +37,7 @@ def wanda(
     sparsity: float,
     allowed: Tensor | None = None,
 ) -> Tensor:
-    """The mask by magnitude times the norm of the input (Sun et al., arXiv:2306.11695)."""
+    """Choose a mask by magnitude times the norm of the input (Sun et al., arXiv:2306.11695)."""
     scores = statistics.grouped(weight).square() * statistics.squares[:, None]
     return choose_mask(scores.view(weight.shape), pattern, sparsity, allowed)
 
@@ -75,7 +75,7 @@ class Reconstruction:
     def prune(
         self, pattern: Pattern, sparsity: float, allowed: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The new weight and its mask. Weights that are not ``allowed`` are pruned in any case."""
+        """Return the new weight and its mask. Weights that are not ``allowed`` are pruned too."""
         problem = self._problem
         sparse = problem.weight
         dual, kept = torch.zeros_like(sparse), torch.zeros_like(sparse)
@@ -95,7 +95,7 @@ class Reconstruction:
 
 
 def refit(problem: Problem, start: Tensor, kept: Tensor, iterations: int) -> Tensor:
-    """Conjugate gradients on the weights where ``kept`` is 1, for each output by itself."""
+    """Fit the weights where ``kept`` is 1 by conjugate gradients, each output by itself."""
     tiny = torch.finfo(start.dtype).tiny
     weight, residual = start.clone(), problem.residual(start).mul_(kept)
     direction, size = residual.clone(), residual.square().sum(-1, keepdim=True)

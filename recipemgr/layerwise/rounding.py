@@ -27,7 +27,7 @@ def gptq(
     spanning_grid: Callable[[Tensor], Grid],
     dampening: float = 0.01,
 ) -> tuple[Tensor, Grid]:
-    """A weight on a grid, with the zeros of ``weight``, that gives the outputs of ``dense``.
+    """Find a weight on a grid that has the zeros of ``weight`` and the outputs of ``dense``.
 
     The columns with the largest inputs are rounded first, while most others are free to make up
     for them. Weights are [outputs, inputs, kernel...], but the grid, and what ``spanning_grid``
@@ -84,7 +84,7 @@ def _sweep(feedback: Tensor, best: Tensor, scale: Tensor, least: Tensor, most: T
 
 
 def clipped(grid: Grid, weight: Tensor, costs: Tensor, form: Format) -> Grid:
-    """The grid with each scale shrunk as far as that lowers the squared errors times ``costs``."""
+    """Shrink each scale of the grid as far as that lowers the squared errors times ``costs``."""
     if form.bits == 8:
         return grid
     spread = grid.spread(weight)

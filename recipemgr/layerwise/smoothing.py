@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipemgr.layerwise.inputs import Use
+from recipemgr.layerwise.dataflow import Dataflow, Operation
 from recipemgr.layerwise.layers import Layer
-from recipemgr.layerwise.passes import Watching, Weights, first_outputs
+from recipemgr.layerwise.passes import Weights, first_outputs
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
 from recipemgr.model.calibration import Calibration
@@ -67,26 +67,28 @@ def _along(scales: Tensor, weight: Tensor, axis: int) -> Tensor:
 def links_after_norms(
     calibration: Calibration, modules: Mapping[str, nn.Module], layers: Sequence[Layer]
 ) -> list[Link]:
-    """Each layer norm, with those of ``layers`` that read its output."""
+    """Pair each layer norm with those of ``layers`` that read its output."""
     by_name = {layer.name: layer for layer in layers if layer.groups == 1}
-    readers: dict[str, dict[str, Layer]] = {}
-    outputs: dict[int, tuple[str, Tensor]] = {}  # kept alive, so that no address is used twice
+    flow = Dataflow(Weights(calibration, {name: layer.weight for name, layer in by_name.items()}))
+    norms: dict[Operation | None, str] = {}
 
     def note_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
-            outputs[output.data_ptr()] = name, output
-
-    def note_uses(uses: dict[str, Use]) -> None:
-        name, use = next(iter(uses.items()))  # of attention's weights, the first reads its input
-        if norm := outputs.get(use.source.data_ptr()):
-            readers.setdefault(norm[0], {})[name] = by_name[name]
+        if isinstance(output, Tensor) and (producer := flow.producer_of(output)):
+            norms[producer] = name
 
     with ExitStack() as stack:
         for name, module in modules.items():
             if _is_layer_norm(module):
                 stack.enter_context(module.register_forward_hook(partial(note_output, name)))
-        weights = Weights(calibration, {name: layer.weight for name, layer in by_name.items()})
-        first_outputs(calibration, Watching(weights, note_uses))
+        first_outputs(calibration, flow)
+    readers: dict[str, dict[str, Layer]] = {}
+    for operation in flow.operations:
+        source = operation.source
+        while source and source not in norms and source.is_view:
+            source = next(iter(source.inputs), None)
+        if source in norms:  # of attention's weights, the first reads its input
+            name = operation.weights[0]
+            readers.setdefault(norms[source], {})[name] = by_name[name]
     links = (Link(name, modules[name], list(own.values())) for name, own in readers.items())
     return [link for link in links if all(r.shape[1] == link.width for r in link.readers)]
 
@@ -99,7 +101,7 @@ def _is_layer_norm(module: nn.Module) -> bool:
 
 
 def exact_links(calibration: Calibration, links: Sequence[Link]) -> list[Link]:
-    """The links that can be rescaled without changing the model's outputs, found by trying.
+    """Find, by trying, the links that can be rescaled without changing the model's outputs.
 
     That fails where something else reads the source, as the residual stream does in BERT.
     """
@@ -125,7 +127,7 @@ def exact_links(calibration: Calibration, links: Sequence[Link]) -> list[Link]:
 
 
 def smoothing_scales(activations: Tensor, weights: Tensor, strength: float) -> Tensor:
-    """From the largest magnitudes of each input channel: of its values, and of its weights."""
+    """Compute the divisors from the largest activation and weight of each input channel."""
     scales: Tensor = activations**strength / weights ** (1 - strength)
     return scales.where((activations > 0) & (weights > 0), 1.0)
 

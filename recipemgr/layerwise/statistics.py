@@ -49,12 +49,12 @@ class Statistics:
 
     @classmethod
     def without_data(cls, weight: Tensor, groups: int = 1) -> Statistics:
-        """As if all inputs were alike and unrelated, so that only magnitudes count."""
+        """Assume that all inputs are alike and unrelated, so that only magnitudes count."""
         ones = weight.new_ones(groups, weight[0].numel())
         return cls(0, torch.zeros_like(ones), ones)
 
     def centred(self) -> Statistics:
-        """For a layer whose mean output is corrected separately, by a bias or a batch norm."""
+        """Remove the means, for a layer whose mean output a bias or a batch norm corrects."""
         mean, gram, drift = self.mean[:, None], self.gram, self.drift
         if gram is not None:
             gram = gram.baddbmm(mean.mT, mean, alpha=-1)
@@ -63,16 +63,16 @@ class Statistics:
         return replace(self, gram=gram, drift=drift)
 
     def bias_change(self, weight: Tensor, new: Tensor) -> Tensor:
-        """What to add to the bias, for ``new`` to give the dense model's mean outputs."""
+        """Compute what to add to the bias, for ``new`` to give the dense model's mean outputs."""
         change = (self.grouped(weight - new) @ self.mean[..., None]).flatten()
         return change if self.offset is None else change + self.offset.flatten()
 
     def grouped(self, weight: Tensor) -> Tensor:
-        """A weight [outputs, inputs, kernel...] as [groups, outputs, inputs]."""
+        """Reshape a weight [outputs, inputs, kernel...] to [groups, outputs, inputs]."""
         return weight.reshape(len(self.mean), -1, self.mean.shape[1])
 
     def error(self, weight: Tensor, new: Tensor) -> float:
-        """The squared change of the outputs if ``new`` replaces ``weight``, over their square."""
+        """Compute the relative squared change of the outputs if ``new`` replaces ``weight``."""
         gains = 1.0 if self.gains is None else self.gains.view(len(self.mean), -1, 1)
         old, change = self.grouped(weight) * gains, self.grouped(new - weight) * gains
         lost, whole = (
@@ -166,10 +166,11 @@ class Problem:
 
     @classmethod
     def of(cls, weight: Tensor, statistics: Statistics, dampening: float) -> Problem:
-        """Damping pulls towards ``weight``, the more so the fewer rows there are per input.
+        """Set up the problem, with more damping the fewer rows there are per input.
 
-        It stands for the inputs that calibration has missed. Those would be as smooth across a
-        kernel as the ones that it saw, so a tap's neighbours can make up for it there too.
+        Damping pulls towards ``weight``, and stands for the inputs that calibration has missed.
+        Those would be as smooth across a kernel as the ones that it saw, so a tap's
+        neighbours can make up for it there too.
         """
         squares, gram = statistics.squares, statistics.gram
         if gram is None:
@@ -192,18 +193,18 @@ class Problem:
         return cls(grouped, scaled, drift, scales)
 
     def residual(self, candidate: Tensor) -> Tensor:
-        """Half the negative gradient of the error at ``candidate``."""
+        """Compute half the negative gradient of the error at ``candidate``."""
         return self.drift.baddbmm(self.weight - candidate, self.gram)
 
 
 def _within_channels(gram: Tensor, taps: int) -> Tensor:
-    """A view [group, channel, tap, tap] of the products between the taps of each channel."""
+    """View the products between the taps of each channel, as [group, channel, tap, tap]."""
     blocks: Tensor = gram.unflatten(2, (-1, taps)).unflatten(1, (-1, taps))
     return blocks.diagonal(dim1=1, dim2=3).movedim(-1, 1)
 
 
 def _tap_correlation(gram: Tensor, typical: Tensor, taps: int) -> Tensor:
-    """Over all channels, as [group, 1, tap, tap]."""
+    """Correlate the taps of the kernel over all channels, as [group, 1, tap, tap]."""
     products = _within_channels(gram, taps).mean(1)
     # Of a tap that never varies there is only rounding noise.
     deviations = (products.diagonal(dim1=1, dim2=2) + 1e-3 * typical).sqrt()

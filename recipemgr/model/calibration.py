@@ -6,7 +6,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,8 +25,10 @@ from recipemgr.model.calling import (
     tensors_in,
 )
 from recipemgr.model.torch_compat import force_eager
+from recipemgr.utils.progress import Reporter
 
 DEFAULT_BATCHES = 128
+_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,14 @@ class Calibration:
     Attributes:
         function: Runs a batch in place of the usual call, as ``function(batch, module=model)``.
         device: Where to compute, if not where the model is.
+        reporter: Shows the progress of work on these batches.
     """
 
     model: nn.Module
     batches: Sequence[Any]
     function: Callable[..., Any] | None = None
     device: torch.device | None = None
+    reporter: Reporter = field(default_factory=Reporter)
 
     def run(self, batch: Any) -> Any:
         """Run the model on a copy of ``batch``, since a model may change its inputs in place."""
@@ -63,7 +67,7 @@ class Calibration:
         """Return those of the batch's ``token_masks`` that mark some padding."""
         if isinstance(batch, Mapping):
             named = batch
-        elif isinstance(self.model, torch.jit.ScriptModule):  # its forward has no signature
+        elif isinstance(self.model, torch.jit.ScriptModule) or not _holds_tensors(batch):
             named = {}
         else:
             args, kwargs = arguments_for(self.model, split_batch(self.model, batch)[0])
@@ -92,7 +96,12 @@ class Calibration:
     @property
     def sizes(self) -> list[int]:
         """How many samples each batch has."""
-        return [batch_size(self.model, batch) for batch in self.batches]
+        return [self.size_of(batch) for batch in self.batches]
+
+    def size_of(self, batch: Any) -> int:
+        """Count a batch's samples. One that only ``function`` understands counts as one."""
+        is_opaque = self.function and not _holds_tensors(inputs_of(self.model, batch))
+        return 1 if is_opaque else batch_size(self.model, batch)
 
     def samples(self, start: int, stop: int) -> Calibration:
         """Return the samples from ``start`` up to ``stop``, cutting batches where needed."""
@@ -172,6 +181,10 @@ def slice_batch(model: nn.Module, batch: Any, part: slice) -> Any:
     return map_tensors(batch, lambda t: t[part] if t.shape[:1] == (size,) else t)
 
 
+def _holds_tensors(value: Any) -> bool:
+    return any(tensor.dim() for tensor in tensors_in(value))
+
+
 def _is_list_of_samples(model: nn.Module, inputs: Any) -> bool:
     args, _ = arguments_for(model, inputs)
     return isinstance(inputs, list) and len(args) == 1 and args[0] is inputs
@@ -188,6 +201,25 @@ def token_masks(named: Mapping[Any, Any]) -> dict[str, Tensor]:
         if str(name).endswith(("attention_mask", "padding_mask"))
         if isinstance(mask, Tensor) and mask.dim() == 2
     }
+
+
+def predicted_tokens(model: nn.Module, batch: Any, logits: Tensor | None = None) -> Tensor | None:
+    """Mark the positions that the model predicts at, by their mask or else by their labels.
+
+    Return None if the batch does not say, or if ``logits`` has no row for each position.
+    """
+    decodes = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    real = input_tokens(batch, logits, "decoder_attention_mask" if decodes else "attention_mask")
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if real is None and isinstance(labels, Tensor):
+        return input_tokens({"attention_mask": labels != _IGNORED_LABEL}, logits)
+    return real
+
+
+def input_tokens(batch: Any, rows: Tensor | None, name: str = "attention_mask") -> Tensor | None:
+    """Return the batch's token mask of this name, if it has one that fits ``rows``."""
+    mask = token_masks(batch).get(name) if isinstance(batch, Mapping) else None
+    return mask if mask is None or rows is None or rows.shape[:-1] == mask.shape else None
 
 
 def real_rows(tensor: Tensor, masks: Sequence[Tensor]) -> Tensor | None:

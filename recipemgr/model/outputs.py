@@ -26,7 +26,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.model.calibration import Calibration, batch_size, real_rows
+from recipemgr.model.calibration import Calibration, real_rows
 from recipemgr.model.calling import LABELS, leaves_in, split_batch
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.names import Targets, unwrap
@@ -43,9 +43,11 @@ SCORE_NAMES: dict[Kind, str] = {
 # What a Transformers model may return beside its predictions.
 INNER_STATE = re.compile(r"(hidden_states?|attentions|past_key_values|router_logits)(\.|$)")
 OVER_TOKENS = ("start_logits", "end_logits")  # their classes are the positions in the text
+WRECKED = 0.5  # a comparison's error, above which the user is warned
 _EMBEDDING_NAMES = re.compile("embed|hidden_state|pooler|feature")
 _MOST_VALUES = 2**22  # kept of one output for one batch, as a language model's logits are huge
 _WIDE = 32  # an embedding has at least so many features
+_ENOUGH_ROWS = 16
 _MASKED = -1e4
 
 
@@ -72,7 +74,7 @@ def predictions(output: Any) -> dict[str, Tensor]:
 
 def rows_of(calibration: Calibration, batch: Any, output: Any) -> dict[str, Rows]:
     """Turn the model's ``output`` for ``batch`` into rows, by name. Gradients flow through."""
-    masks, size = calibration.token_masks(batch), batch_size(calibration.model, batch)
+    masks, size = calibration.token_masks(batch), calibration.size_of(batch)
     return {name: _rows(name, t, masks, size) for name, t in predictions(output).items()}
 
 
@@ -146,6 +148,18 @@ class Metric:
             return F.normalize(rows, dim=-1) * 0.5**0.5
         return rows / (self.variances.to(rows) * rows.shape[1]).sqrt()
 
+    def powers(self, expected: Tensor, found: Tensor) -> Tensor:
+        """Sum the squares of the change and of the dense rows, without any common offset.
+
+        An offset that all logits share changes no prediction, and would hide the change.
+        """
+        known = ~expected.isnan().any(1)
+        expected, found = expected[known].float(), found[known].float()
+        if self.kind == "logits":
+            expected, found = (rows - rows.mean(1, keepdim=True) for rows in (expected, found))
+        offset = expected.mean() if self.kind == "values" and expected.shape[1] > 1 else 0.0
+        return torch.stack([(found - expected).square().sum(), (expected - offset).square().sum()])
+
     def _logits(self, rows: Tensor) -> Tensor:
         return rows.clamp_min(1e-12).log() if self.are_probabilities else rows
 
@@ -153,12 +167,14 @@ class Metric:
 class Comparison(NamedTuple):
     """For each sample, the mean distance of its outputs and the score of the worst of them.
 
+    ``error`` is the size of the change over that of the output, for the output that moved most.
     ``shapes_match`` is false if some output changed its shape, as a list of detections may. Such
     an output has a distance of 1 and a score of 0.
     """
 
     distances: Tensor
     scores: Tensor
+    error: float = 0.0
     shapes_match: bool = True
 
     @property
@@ -212,7 +228,7 @@ class Reference:
     def compare_rows(self, found: Iterable[Mapping[str, Rows]]) -> Comparison:
         """Compare what ``rows_of`` made of each batch's output."""
         distances, scores, shapes_match = [], [], True
-        found = list(found)
+        found, powers = list(found), {name: torch.zeros(2) for name in self.metrics}
         for expected, own, size in zip(self.expected, found, self.calibration.sizes, strict=True):
             of_outputs = []
             for name in (name for name in self.metrics if name in expected):
@@ -223,6 +239,7 @@ class Reference:
                 elif len(ours):
                     rows = [metric.distances(theirs, ours), metric.scores(theirs, ours)]
                     of_outputs.append(_by_sample(torch.stack(rows).float(), owners, size))
+                    powers[name] += metric.powers(theirs, ours)
             unchanged = torch.tensor([[0.0], [100.0]]).expand(2, size)
             stacked = torch.stack(of_outputs or [unchanged])
             distances.append(stacked[:, 0].mean(0).nan_to_num(torch.inf, torch.inf))
@@ -231,7 +248,9 @@ class Reference:
             name = next(iter(self.metrics))
             both = (torch.cat([b[name].values[:, -1] for b in x]) for x in (self.expected, found))
             scores = [_rank_scores(*both)]
-        return Comparison(torch.cat(distances), torch.cat(scores), shapes_match)
+        errors = [(lost / whole).nan_to_num(torch.inf) for lost, whole in powers.values() if whole]
+        error = float(max(errors, default=0.0)) ** 0.5
+        return Comparison(torch.cat(distances), torch.cat(scores), error, shapes_match)
 
 
 def _run(calibration: Calibration) -> list[dict[str, Rows]]:
@@ -270,14 +289,22 @@ def _metric(
     rows = torch.cat([part if same_width else part.reshape(-1, 1) for part in parts]).cpu()
     if not (rows := rows[~rows.isnan().any(1)]).any():
         return None
-    # A feature that never varies is measured against the others, or else against its size.
-    variances, squares = rows.var(0, correction=0), rows.square().mean(0)
-    overall = rows.var(correction=0)
-    variances = variances.where(variances > 1e-10 * squares, overall or squares.mean())
+    variances = _variances(rows)
     are_probabilities = rows.shape[1] > 1 and rows.min() >= 0 and _is_near(rows.sum(1), 1)
     if kind is None:
         kind = "logits" if are_probabilities else _guess_kind(calibration, name, rows)
     return Metric(kind, variances, bool(are_probabilities))
+
+
+def _variances(rows: Tensor) -> Tensor:
+    """Estimate the variance of each feature. Where the rows are too few, the features share one."""
+    own, squares = rows.var(0, correction=0), rows.square().mean(0)
+    shared = rows.var(correction=0) or squares.mean()
+    if len(rows) < _ENOUGH_ROWS:
+        return shared.expand_as(own)
+    if rows.shape[1] >= _WIDE:
+        own = own.mean().expand_as(own)
+    return own.where(own > 1e-10 * squares, shared)
 
 
 def _is_near(values: Tensor, target: float) -> bool:

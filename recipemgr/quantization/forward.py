@@ -21,7 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from recipemgr.errors import UserError
 from recipemgr.model.layers import BatchNorm, output_axis
 from recipemgr.model.torch_compat import checkpoint_scope, in_backward_pass, uncompiled
-from recipemgr.quantization import grid, layers, scalar_ranges
+from recipemgr.quantization import grid, layers
 from recipemgr.quantization.grid import is_tracing
 from recipemgr.quantization.interception import (
     AttentionInterception,
@@ -184,10 +184,7 @@ class Quantizer:
         # Gradient checkpointing runs a forward again during the backward pass.
         if not is_dynamo_compiling() and (self.ranges_fixed or in_backward_pass()):
             return
-        if training and scalar_ranges.suits(observed := self.range_of(name), site.axis, values):
-            if not self.buffer(self.setup.key).tolist()[1]:
-                scalar_ranges.move_range_(observed, values, site.format)
-        elif training:
+        if training:
             self.move_range(name, grid.range_of_batch(values, site.axis))
         elif self.seen_in_eval is not None:
             self.seen_in_eval[name] = grid.range_of_batch(values, site.axis)

@@ -5,7 +5,6 @@ A training step reads no value back from the device.
 
 from __future__ import annotations
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -33,10 +32,8 @@ class Grid(NamedTuple):
         """The same grid without groups, so that it broadcasts against ``values``."""
         if self.group_size is None:
             return self
-        axis, size = self.group_axis, self.group_size
         scale, zero = (
-            part.repeat_interleave(size, axis).narrow(axis, 0, values.shape[axis])
-            for part in (self.scale, self.zero)
+            spread_groups(part, values, self.group_size, self.group_axis) for part in self[:2]
         )
         return Grid(scale, zero, self.least, self.most)
 
@@ -45,6 +42,11 @@ class Grid(NamedTuple):
         scale, zero, least, most, *_ = self.spread(values)
         # On a CPU, one clamp between two tensors is five times slower than these two.
         return (values / scale).round_().clamp_min_(least - zero).clamp_max_(most - zero)
+
+
+def spread_groups(part: Tensor, values: Tensor, size: int | None, axis: int) -> Tensor:
+    """Repeat each group's scale or zero point, so that it broadcasts against ``values``."""
+    return part.repeat_interleave(size, axis).narrow(axis, 0, values.shape[axis]) if size else part
 
 
 def code_range(form: Format) -> tuple[int, int]:
@@ -136,10 +138,6 @@ class _StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (inside,) = ctx.saved_tensors
         return gradient if inside is None else gradient * inside, None, None
-
-
-# Or torch works it out anew on every call, which adds a twentieth to a step of ResNet-18.
-vars(_StraightThrough.forward)["__signature__"] = inspect.signature(_StraightThrough.forward)
 
 
 def is_tracing() -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from recipemgr.quantization import grid, scalar_ranges
+from recipemgr.quantization import grid
 from recipemgr.quantization.policy import Format
 
 if TYPE_CHECKING:
@@ -37,9 +37,6 @@ class Rounding:
             return grid.round_dynamically(values, form)
         quantizer.observe(name, values)
         observed = quantizer.range_of(name).to(values.device)
-        if scalar_ranges.suits(observed, site.axis, values):
-            found = scalar_ranges.activation_grid(observed, form)
-            return values if found is None else grid.round_activation(values, found)
         points = grid.activation_grid(observed, form, site.axis, values.dim())
         is_set = observed[2, 0] > 0
         # On a CPU, reading the flag saves a pass over the values and waits for nothing.

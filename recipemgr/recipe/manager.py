@@ -23,6 +23,7 @@ from recipemgr.recipe.run.attachment import Run
 from recipemgr.recipe.run.copies import compress_copy
 from recipemgr.recipe.run.optimizer_hooks import ScalerWrapper, Stepper, innermost, stepper_of
 from recipemgr.recipe.run.reconcile import reconciled
+from recipemgr.recipe.run.succession import succeed
 from recipemgr.utils.clock import UNSET, Clock
 from recipemgr.utils.files import StrPath, replacing
 from recipemgr.utils.loggers import flush_all
@@ -37,6 +38,7 @@ _OPTIONS = (
     "example_input",
     "grad_sampler",
     "loggers",
+    "quiet",
 )
 _LOADED_LATE = "a state was loaded after finalize: call modify again to resume from it"
 
@@ -63,6 +65,7 @@ class ScheduledModifierManager:
     - ``example_input``: traces the model, to find which channels are pruned together.
     - ``grad_sampler``: the data and loss of the pruners that sample gradients.
     - ``loggers``: where to report progress, as for ``initialize_loggers``.
+    - ``quiet``: whether to show no progress bars.
 
     Any other keyword gets a warning, unless the recipe has a modifier class of your own.
 
@@ -518,24 +521,7 @@ class ScheduledModifierManager:
             state.matched(resumed or {}, self._recipe, run)
             return run
 
-        rival = optimizer and stepper_of(optimizer)
-        earlier = [run for run in (self._run, rival and rival.run) if run and not run.ended]
-        # A fault must leave the earlier runs going, unless they hide layers from the check.
-        if earlier and not any(old.may_remove_layers for old in earlier):
-            checked()
-        for old in earlier:
-            if old is not self._run and [a.spec for a in old.actions] != [*self._recipe.ordered]:
-                warn(
-                    "this recipe replaces another that the optimizer was following: to follow "
-                    "both, put their modifiers in one recipe; otherwise finalize the other first"
-                )
-            elif old.context.optimizer is optimizer and audit.is_left_behind(old, model):
-                warn(
-                    "the recipe stops acting on the other model that this optimizer trains: to "
-                    "cover both, call modify once, on an nn.ModuleDict of the two"
-                )
-            old.withdraw()
-        run = checked()
+        run = succeed(checked, self._recipe, self._run, model, optimizer)
         acts = optimizer is not None or purpose == "one_shot"
         for finding in audit.likely_mistakes(self._recipe, run) if acts else ():
             warn(finding)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from recipemgr import sparsity_report
+from recipemgr import ScheduledModifierManager, sparsity_report
 from recipemgr.quantization.install import quantizers
 from tests.quantization.nets import Block, distance, llama, qat, quantized, sentences
 from tests.toys import Training, assert_same, one_shot
@@ -56,7 +56,7 @@ def test_wrecked_outputs_are_warned_of_with_the_layer_to_blame():
     )
     model[0].weight.data[0] *= 3000
     model[1].weight.data[:, 0] = 0
-    with pytest.warns(UserWarning, match=r"lose the most are 1 \(activations, \d+%\)\. .*ignore"):
+    with pytest.warns(UserWarning, match=r"lose the most are 1\. .*ignore"):
         calibrated(model, [x])
     assert distance(model(x), calibrated(model, [x], ignore=["1"])(x)) < 0.05
 
@@ -70,7 +70,7 @@ def test_one_odd_batch_neither_raises_the_alarm_nor_hides_it(place):
         return [scale * x if index == place else x for index in range(3)]
 
     calibrated(model, batches(0.001))
-    with pytest.warns(UserWarning, match="changes the model's output by 100%"):
+    with pytest.warns(UserWarning, match=r"changes the model's output by 10\d%"):
         calibrated(model, batches(1000))
 
 
@@ -98,7 +98,7 @@ def test_a_transformer_goes_by_token_only_where_one_range_fails():
     assert by_token(int8) == {"0"}
     assert distance(model(x), int8(x)) < 0.03
     assert by_token(one_shot(qat(), copy.deepcopy(model))) == {"0", "2"}  # it needs no data
-    with pytest.warns(UserWarning, match="lose the most are 0 "):
+    with pytest.warns(UserWarning, match="lose the most are 0"):
         assert not by_token(
             calibrated(model, [x], scheme={"input_activations": {"dynamic": False}})
         )
@@ -159,3 +159,17 @@ def test_ranges_stay_float32_when_the_model_does_not():
     model = quantized(Block(), 1e6 * Block.input())
     before = model.stem.quantizer_input0.clone()
     assert_same(model.half().float().stem.quantizer_input0, before)
+
+
+def test_padding_sets_no_range():
+    class Tokens(nn.Sequential):
+        def forward(self, x, attention_mask):
+            return super().forward(x)
+
+    x, mask = torch.randn(4, 6, 8), (torch.arange(6) < 4).long().expand(4, 6)
+    first = Tokens(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
+    second = copy.deepcopy(first)
+    for model, padding in ((first, 0), (second, 1000)):
+        batch = {"x": x.masked_fill(mask[..., None] == 0, padding), "attention_mask": mask}
+        ScheduledModifierManager.from_yaml("int8").apply(model, calibration_dataloader=[batch])
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)

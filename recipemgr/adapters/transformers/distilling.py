@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.calibration import predicted_tokens
 from recipemgr.model.calling import tensors_in
-from recipemgr.modifiers.distillation.logits import real_tokens
 from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.recipe.run.attachment import Run
 
@@ -106,10 +106,10 @@ def _prediction_counter(model: nn.Module, batch: Any, outputs: Any) -> Callable[
     logits = getattr(outputs, "logits", None)
     if logits is None:
         logits = next((tensor for tensor in tensors_in(outputs) if tensor.dim()), None)
-    by_token = logits is not None and real_tokens(model, batch, logits) is not None
+    by_token = logits is not None and predicted_tokens(model, batch, logits) is not None
 
     def count(batch: Any) -> Tensor:
-        if by_token and (real := real_tokens(model, batch)) is not None:
+        if by_token and (real := predicted_tokens(model, batch)) is not None:
             return real.sum().clamp(min=1)
         first = next(tensor for tensor in tensors_in(batch) if tensor.dim())
         return torch.full((), len(first), device=first.device)

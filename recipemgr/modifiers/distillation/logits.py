@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -11,18 +10,14 @@ from pydantic import AfterValidator
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.calibration import predicted_tokens
 from recipemgr.model.calling import children_of, tensors_in
-from recipemgr.model.dtypes import accumulation_dtype
+from recipemgr.model.outputs import INNER_STATE, OVER_TOKENS, divergence
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, entry, run_teacher
 from recipemgr.modifiers.fields import Fraction, Frequency, Many, Positive
 from recipemgr.utils.clock import UNSET
-
-_IGNORED_LABEL = -100
-_OVER_TOKENS = ("start_logits", "end_logits")  # of question answering
-# What a Transformers model may return beside its predictions.
-_INNER_STATE = re.compile(r"(hidden_states?|attentions|past_key_values|router_logits)$")
 
 
 def _key(key: Any) -> Any:
@@ -69,41 +64,19 @@ class _OnLogits(Distiller[DistillationModifier]):
         model, own_batch = self.context.model, inputs.get("student_inputs", batch)
         divergences = []
         for key, student, wanted in _logits(outputs, teacher_outputs, spec.distill_output_keys):
-            if key in _OVER_TOKENS:
+            if key in OVER_TOKENS:
                 student, wanted = (_without_padding(t, model, own_batch) for t in (student, wanted))
-            each = _divergence(student, wanted, spec.temperature)
-            divergences.append(masked_mean(each, real_tokens(model, own_batch, student)))
+            each = divergence(wanted, student, spec.temperature)
+            divergences.append(masked_mean(each, predicted_tokens(model, own_batch, student)))
         if not divergences:
             raise UserError("student_outputs holds no logits to distill")
         soft_loss = spec.temperature**2 * torch.stack(divergences).mean()
         return (1 - spec.hardness) * loss + spec.hardness * soft_loss
 
 
-def real_tokens(model: nn.Module, batch: Any, logits: Tensor | None = None) -> Tensor | None:
-    """Which positions that the model predicts at are not padding, by their mask or else labels.
-
-    None if the batch does not say, or if ``logits`` does not have a row for each position.
-    """
-    decodes = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    real = _unpadded(batch, "decoder_attention_mask" if decodes else "attention_mask", 0, logits)
-    return _unpadded(batch, "labels", _IGNORED_LABEL, logits) if real is None else real
-
-
-def real_input_tokens(batch: Any, output: Tensor) -> Tensor | None:
-    """As ``real_tokens``, for the positions that an encoder reads."""
-    return _unpadded(batch, "attention_mask", 0, output)
-
-
-def _unpadded(batch: Any, key: str, padding: int, rows: Tensor | None) -> Tensor | None:
-    marks = batch.get(key) if isinstance(batch, Mapping) else None
-    if not isinstance(marks, Tensor) or marks.dim() != 2:
-        return None
-    return marks != padding if rows is None or rows.shape[:-1] == marks.shape else None
-
-
 def _without_padding(logits: Tensor, model: nn.Module, batch: Any) -> Tensor:
     """For logits whose classes are the positions: padding cannot be chosen."""
-    real = real_tokens(model, batch, logits.unsqueeze(-1))
+    real = predicted_tokens(model, batch, logits.unsqueeze(-1))
     return logits if real is None else logits.masked_fill(~real.to(logits.device), -torch.inf)
 
 
@@ -145,19 +118,9 @@ def _logits(
 def _default_keys(outputs: Any) -> list[Any]:
     """Those of the predictions. A model with no head has only its inner states to teach."""
     keys = [key for key, value in (children_of(outputs) or {}).items() if _has_logits(value)]
-    return [key for key in keys if not _INNER_STATE.search(str(key))] or keys
+    return [key for key in keys if not INNER_STATE.search(str(key))] or keys
 
 
 def _has_logits(value: Any) -> bool:
     """Whether it holds a float tensor with an axis, unlike a loss or a label."""
     return any(tensor.is_floating_point() and tensor.dim() > 0 for tensor in tensors_in(value))
-
-
-def _divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """KL(teacher ‖ student), summed over the last axis."""
-    dtype = accumulation_dtype(student.dtype)
-    log_q = (student.to(dtype) / temperature).log_softmax(-1)
-    log_p = (teacher.to(student.device, dtype) / temperature).log_softmax(-1)
-    # A class that the teacher masks with -inf counts for nothing, not NaN.
-    gaps = (log_p - log_q).masked_fill(log_p.isneginf(), 0.0)
-    return (log_p.exp() * gaps).sum(-1)

@@ -12,11 +12,12 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError, warn
+from recipemgr.model.calibration import input_tokens, predicted_tokens
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.names import named_modules, unwrap
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, Modifier, register
-from recipemgr.modifiers.distillation.logits import masked_mean, real_input_tokens, real_tokens
+from recipemgr.modifiers.distillation.logits import masked_mean
 from recipemgr.modifiers.distillation.projections import Projections, channels_last, output_width
 from recipemgr.modifiers.distillation.recording import Recorder
 from recipemgr.modifiers.distillation.teacher import Distiller, attach_distiller, run_teacher
@@ -160,8 +161,8 @@ class _OnLayers(Distiller[PerLayerDistillationModifier]):
 
     def _real_tokens(self, place: int, batch: Any, output: Tensor) -> Tensor | None:
         if _READS_INPUT_TOKENS.search(self._student_names[place]):
-            return real_input_tokens(batch, output)
-        return real_tokens(self.context.model, batch, output)
+            return input_tokens(batch, output)
+        return predicted_tokens(self.context.model, batch, output)
 
     def before_optimizer(self) -> None:
         super().before_optimizer()

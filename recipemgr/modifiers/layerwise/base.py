@@ -25,6 +25,7 @@ from recipemgr.quantization.forward import Quantizer
 from recipemgr.quantization.grid import has_seen_data
 from recipemgr.quantization.install import quantizers
 from recipemgr.utils.clock import UNSET, Window, reached
+from recipemgr.utils.progress import Reporter
 from recipemgr.utils.text import few
 
 _NEEDS_DATA = "it works from data: pass calibration_dataloader="
@@ -171,7 +172,8 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
             warn(f"{step.spec.tag} has no calibration_dataloader, so it goes by magnitude alone")
     count = max(step.spec.most_batches for step in steps)
     batches = draw_batches(model, loader, count) if count and loader is not None else []
-    calibration = Calibration(model, batches, function, _device(options))
+    reporter = Reporter(bool(options.get("quiet")))
+    calibration = Calibration(model, batches, function, _device(options), reporter)
 
     # Ranges that were observed will be out of date, and a step's own quantizers have none yet.
     ranges = (observed for q in _quantizers_on(model) for observed in q.ranges().values())

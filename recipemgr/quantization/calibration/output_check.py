@@ -1,26 +1,28 @@
-"""Comparing a quantized model with the float one, and naming the layers that do the harm."""
+"""Comparing a quantized model with the float one, and naming the layers that change it most."""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from recipemgr.errors import warn
+from recipemgr.errors import UserError, warn
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import map_tensors, tensors_in
 from recipemgr.model.layers import is_linear
+from recipemgr.model.outputs import WRECKED, Reference
+from recipemgr.quantization.calibration.sensitivity import rounding_sensitivities
 from recipemgr.quantization.control import rounding_by, suspended
 from recipemgr.quantization.forward import Quantizer
 from recipemgr.quantization.install import quantizers
 from recipemgr.quantization.rounding import Rounding
 
-_WRECKED = 0.5  # an output's error, relative to the float model's output
 _MOST_NAMED = 5
-_MOST_VALUES = 2**22
 _CANDIDATES = 3
 
 _Call = tuple[Any, Any]  # the positional and the keyword arguments
@@ -68,21 +70,21 @@ class _Measuring(Rounding):
     """Rounds as usual, and keeps each module's largest error: of its weight or its activations."""
 
     def __init__(self) -> None:
-        self.losses: dict[Quantizer, tuple[float, str]] = defaultdict(lambda: (0.0, ""))
+        self.losses: dict[Quantizer, float] = defaultdict(float)
 
     def weight(self, quantizer: Quantizer, path: str, weight: Tensor) -> Tensor:
         rounded = super().weight(quantizer, path, weight)
-        self._note(quantizer, "weight", _loss(weight, rounded, 1))
+        self._note(quantizer, _loss(weight, rounded, 1))
         return rounded
 
     def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
         rounded = super().activation(quantizer, name, values)
         axis = -1 if is_linear(quantizer.module) or values.dim() < 2 else 1
-        self._note(quantizer, "activations", _loss(values, rounded, axis))
+        self._note(quantizer, _loss(values, rounded, axis))
         return rounded
 
-    def _note(self, quantizer: Quantizer, what: str, loss: float) -> None:
-        self.losses[quantizer] = max(self.losses[quantizer], (loss, what))
+    def _note(self, quantizer: Quantizer, loss: float) -> None:
+        self.losses[quantizer] = max(self.losses[quantizer], loss)
 
 
 def _loss(exact: Tensor, rounded: Tensor, channel_axis: int) -> float:
@@ -95,40 +97,34 @@ def _loss(exact: Tensor, rounded: Tensor, channel_axis: int) -> float:
     return max(float(share.nan_to_num().sqrt()) for share in shares)
 
 
-def _sample(output: Tensor) -> Tensor:
-    """Enough rows to judge by: a language model's logits may fill the memory."""
-    rows: Tensor = torch.atleast_2d(output).flatten(0, -2)
-    rows = rows[:: 1 + rows.numel() // _MOST_VALUES].float().nan_to_num(torch.nan, 0, 0)
-    # An offset that all logits share changes no prediction, and would hide the error.
-    return rows - rows.mean(1, keepdim=True) if output.dim() <= 3 and rows.shape[1] > 1 else rows
-
-
-def _error(exact: Tensor, rounded: Tensor) -> float:
-    if exact.shape != rounded.shape or not exact.any() or exact.isnan().any():
-        return 0.0
-    return float(((rounded - exact).norm() / exact.norm()).nan_to_num(torch.inf))
-
-
 def warn_if_wrecked(model: nn.Module, call: _Call) -> None:
-    """Call the model, which must be in eval mode, with and without its quantizers."""
+    """Make the call with and without the model's quantizers, and warn if the outputs differ."""
 
-    def outputs() -> list[Tensor]:
-        given, named = _copied(call)
-        with torch.random.fork_rng(devices=[]):
-            found = tensors_in(model(*given, **named))
-            return [_sample(output) for output in found if output.is_floating_point()]
+    def run(batch: Any, module: nn.Module) -> Any:
+        args, kwargs = _copied(call)
+        return module(*args, **kwargs)
 
+    calibration = Calibration(model, [{**dict(enumerate(call[0])), **call[1]}], run)
     with suspended(model):
-        exact = outputs()
-    with rounding_by(model, measuring := _Measuring()):
-        error = max(map(_error, exact, outputs()), default=0.0)
-    if error <= _WRECKED:
+        reference = Reference.of(calibration)
+    if (error := reference.compare(model).error) <= WRECKED:
         return
-    losses = sorted(((*measuring.losses[q], name) for name, q in quantizers(model)), reverse=True)
-    worst = [entry for entry in losses[:_MOST_NAMED] if entry[0] >= losses[0][0] / 3]
-    names = ", ".join(f"{name or 'the model'} ({what}, {loss:.0%})" for loss, what, name in worst)
+    losses = sorted(_losses(reference).items(), key=lambda item: -item[1])
+    worst = [name for name, loss in losses[:_MOST_NAMED] if loss >= losses[0][1] / 9]
     warn(
         f"quantization changes the model's output by {error:.0%} on a calibration batch. The "
-        f"layers that lose the most are {names}. List them under `ignore`, give them more bits "
-        "or a dynamic range under `scheme_overrides`, or train with quantization"
+        f"layers that lose the most are {', '.join(name or 'the model' for name in worst)}. List "
+        "them under `ignore`, give them more bits or a dynamic range under `scheme_overrides`, or "
+        "train with quantization"
     )
+
+
+def _losses(reference: Reference) -> dict[str, float]:
+    """Rank the modules by their effect on the outputs, or by their own error if that is unknown."""
+    calibration = reference.calibration
+    with suppress(UserError, RuntimeError):  # the model has no gradients
+        if any((found := rounding_sensitivities(calibration, reference.metrics, 4)).values()):
+            return found
+    with rounding_by(calibration.model, measuring := _Measuring()):
+        reference.compare(calibration.model)
+    return {name: measuring.losses[q] ** 2 for name, q in quantizers(calibration.model)}

@@ -8,20 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import warn
+from recipemgr.model.calibration import Calibration, real_rows
 from recipemgr.model.calling import (
     batches_from,
-    call_model,
-    device_of,
-    evaluating,
-    map_tensors,
-    split_batch,
 )
 from recipemgr.model.ranks import from_all_ranks, reshard
-from recipemgr.model.torch_compat import force_eager
 from recipemgr.quantization.calibration.output_check import TypicalCall, warn_if_wrecked
 from recipemgr.quantization.calibration.statistics import Method, Statistics
 from recipemgr.quantization.control import rounding_by
@@ -42,12 +36,15 @@ class _Gathering(Rounding):
         self.method = method
         self.found: dict[Quantizer, dict[str, Statistics]] = defaultdict(dict)
         self.skipping: set[Quantizer] = set()  # those that met NaN or infinity
+        self.masks: list[Tensor] = []  # of the present batch, whose padding sets no range
 
     def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
         site, found = quantizer.setup.plan.sites[name], self.found[quantizer]
         if site.format.dynamic:
             return values
-        if batch := Statistics.of(values, site, self.method):
+        real = real_rows(values, self.masks) if values.dim() == 3 and site.axis != 1 else None
+        counted = values if real is None or not real.any() else values.flatten(0, 1)[real][None]
+        if batch := Statistics.of(counted, site, self.method):
             found[name] = found[name] + batch if name in found else batch
         else:
             self.skipping.add(quantizer)
@@ -68,33 +65,23 @@ def calibrate(
     if steps is not None and isinstance(loader, Iterator):
         loader = itertools.cycle(loader)  # it can be read only once, so its batches are kept
     batches = batches_from(lambda: loader, "calibration_dataloader", endless=steps is not None)
-    typical = TypicalCall()
+    calibration, typical = Calibration(model, (), function), TypicalCall()
     with ExitStack() as stack:
         stack.callback(reshard, model)
-        stack.enter_context(evaluating(model))
         # A loader draws a random seed. A resumed run skips calibration, so the draw is undone.
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(force_eager())
+        stack.enter_context(calibration.inference())
         with (
             model.register_forward_pre_hook(typical.hook, prepend=True, with_kwargs=True),
             rounding_by(model, gathering := _Gathering(method)),
         ):
             for batch in itertools.islice(batches, steps):
                 typical.begin_batch()
-                _run_batch(model, batch, function)
+                gathering.masks = calibration.token_masks(batch)
+                calibration.run(batch)
         _set_ranges(model, gathering)
         _warn_of_skipped(model, gathering)
         if call := typical.chosen():
             warn_if_wrecked(model, call)
-
-
-def _run_batch(model: nn.Module, batch: Any, function: Callable[..., Any] | None) -> None:
-    """It runs a copy, as a model may change its inputs in place."""
-    if function is not None:
-        function(map_tensors(batch, Tensor.clone), module=model)
-    else:
-        inputs, device = split_batch(model, batch)[0], device_of(model)
-        call_model(model, map_tensors(inputs, lambda tensor: tensor.to(device, copy=True)))
 
 
 def _warn_of_skipped(model: nn.Module, gathering: _Gathering) -> None:

@@ -1,0 +1,43 @@
+"""Building a new run in place of the runs that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from torch import nn
+from torch.optim import Optimizer
+
+from recipemgr.errors import warn
+from recipemgr.recipe import Recipe
+from recipemgr.recipe.run import audit
+from recipemgr.recipe.run.attachment import Run
+from recipemgr.recipe.run.optimizer_hooks import stepper_of
+
+
+def succeed(
+    build: Callable[[], Run],
+    recipe: Recipe,
+    own: Run | None,
+    model: nn.Module,
+    optimizer: Optimizer | None,
+) -> Run:
+    """Withdraw the manager's ``own`` run and any that ``optimizer`` follows, and build the next."""
+    rival = optimizer and stepper_of(optimizer)
+    candidates: Iterable[Run | None] = (own, rival.run if rival else None)
+    earlier = [run for run in candidates if run and not run.ended]
+    # A fault must leave the earlier runs going, unless they hide layers from the check.
+    if earlier and not any(old.may_remove_layers for old in earlier):
+        build()
+    for old in earlier:
+        if old is not own and [action.spec for action in old.actions] != [*recipe.ordered]:
+            warn(
+                "this recipe replaces another that the optimizer was following: to follow "
+                "both, put their modifiers in one recipe; otherwise finalize the other first"
+            )
+        elif old.context.optimizer is optimizer and audit.is_left_behind(old, model):
+            warn(
+                "the recipe stops acting on the other model that this optimizer trains: to "
+                "cover both, call modify once, on an nn.ModuleDict of the two"
+            )
+        old.withdraw()
+    return build()
