@@ -126,7 +126,8 @@ class Metric:
             theirs, ours = self._logits(expected), self._logits(found)
             return temperature**2 * divergence(theirs, ours, temperature)
         if self.kind == "embeddings":
-            return (F.normalize(found, dim=-1) - F.normalize(expected, dim=-1)).square().sum(-1) / 2
+            gaps = F.normalize(found, dim=-1) - F.normalize(expected, dim=-1)
+            return gaps.square().sum(-1) / 2
         return ((found - expected).square() / self.variances.to(found)).mean(-1)
 
     def scores(self, expected: Tensor, found: Tensor) -> Tensor:
