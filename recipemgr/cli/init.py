@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -29,11 +29,7 @@ from recipemgr.cli._options import (
 from recipemgr.errors import UserError, printable, require
 from recipemgr.tasks.base import NUM_SAMPLES, Source
 from recipemgr.utils.files import replacing
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from recipemgr.compression.progress import Progress
+from recipemgr.utils.progress import Reporter
 
 _USUAL_SPARSITY, _MOST_SPARSITY = 0.9, 0.999
 
@@ -56,7 +52,7 @@ def init(
     checkpoint_path: Weights = None,
     pretrained: Pretrained = False,
     dataset: Annotated[
-        str | None, Option(metavar="NAME", help="Measure the harm to each layer on it.")
+        str | None, Option(metavar="NAME", help="Measure each layer's sensitivity on it.")
     ] = None,
     dataset_path: Annotated[Path | None, Option(help="The same, on class folders.")] = None,
     num_samples: Annotated[
@@ -71,7 +67,7 @@ def init(
 ) -> None:
     """Write a training recipe for a model, for a sparsity or for a speed-up on this machine.
 
-    With weights and a dataset, each layer is pruned by how little that harms the outputs.
+    With weights and a dataset, each layer is pruned by how little that changes the outputs.
     """
     has_data = dataset is not None or dataset_path is not None
     output = output and output.expanduser()
@@ -88,7 +84,7 @@ def init(
     if val_crop_size and not (has_data or speedup):
         raise UserError("--val-crop-size needs --speedup, --dataset or --dataset-path")
 
-    from recipemgr.compression.progress import Progress
+    from recipemgr.compression import gradual
 
     batches: list[Any] = []
     if trained or has_data or speedup:
@@ -111,27 +107,25 @@ def init(
     else:
         raise UserError("name the model: give --arch-key, --model or --checkpoint-path")
 
-    options = {"epochs": epochs, "quantize": quantize, "trained": trained}
+    training, reporter = gradual.Training(epochs, quantize, trained), Reporter(quiet)
     if speedup is None:
-        measured_on = batches if has_data else None
-        goal = sparsity or _USUAL_SPARSITY
-        found = _for_sparsity(network, goal, measured_on, Progress(quiet), options)
+        goal, measured_on = sparsity or _USUAL_SPARSITY, batches if has_data else None
+        draft = gradual.for_sparsity(network, goal, measured_on, training, reporter)
     else:
-        place = {
+        place: dict[str, Any] = {
             "runtime": (runtime or Runtime.ENGINE).value,
             "threads": threads,
-            "cache": cache_folder(cache_dir),
-            "progress": Progress(quiet),
+            "cache_dir": cache_folder(cache_dir),
         }
-        found = _for_speedup(network, speedup, batches, place, options)
+        draft = gradual.for_speedup(network, speedup, batches, training, reporter, **place)
 
     if output:
         with replacing(output) as partial:
-            partial.write_text(found["recipe"], encoding="utf-8")
+            partial.write_text(draft.recipe, encoding="utf-8")
     if as_json:
-        print_json(found)
+        print_json(draft._asdict())
     else:
-        print(printable(f"Wrote {output}" if output else found["recipe"].rstrip()))
+        print(printable(f"Wrote {output}" if output else draft.recipe.rstrip()))
 
 
 def _check_output(output: Path | None, force: bool) -> None:
@@ -155,43 +149,3 @@ def _check_goal(sparsity: float | None, speedup: float | None, timing: dict[str,
         raise UserError(
             f"--sparsity must be above 0 and at most {_MOST_SPARSITY}, not {sparsity:g}{hint}"
         )
-
-
-def _for_sparsity(
-    model: nn.Module,
-    sparsity: float,
-    batches: list[Any] | None,
-    progress: Progress,
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    from recipemgr.compression.eligibility import sort_layers
-    from recipemgr.compression.recipe_text import draft
-    from recipemgr.model.names import Targets
-
-    targets = Targets(model)
-    layers, shares = sort_layers(targets, sparsity), None
-    if batches is not None:
-        from recipemgr.compression.gradual import share_out
-
-        shares = share_out(model, layers, sparsity, batches, progress)
-    text = draft(targets, layers, sparsity, shares=shares, **options)
-    dense = [name for names in layers.dense.values() for name in names]
-    return {"recipe": text, "dense": dense, "sparsities": shares}
-
-
-def _for_speedup(
-    model: nn.Module,
-    speedup: float,
-    batches: list[Any],
-    place: dict[str, Any],
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    from recipemgr.compression.candidates import Workshop
-    from recipemgr.compression.gradual import for_speedup
-    from recipemgr.compression.samples import Samples
-
-    workshop = Workshop(model, Samples.draw(model, batches), None, holds_out=False, **place)
-    allocation, text = for_speedup(workshop, speedup, **options)
-    dense = [name for name in workshop.targets.prunable if name not in allocation.cuts]
-    sparsities = {name: cut.sparsity for name, cut in allocation.cuts.items()}
-    return {"recipe": text, "dense": dense, "sparsities": sparsities}

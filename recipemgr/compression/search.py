@@ -1,97 +1,122 @@
-"""Finding the allocation that meets a goal."""
+"""Finding the plan that meets a goal, from a table of costs and a few real trials.
+
+Nothing here touches a model or a clock: the functions that are passed in do.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
-
-from recipemgr.compression.candidates import Workshop
-from recipemgr.compression.plan import Allocation
-from recipemgr.compression.routes import Route
+from recipemgr.compression.plan import CompressionPlan, CostTable
 from recipemgr.errors import UserError
 
-_HARMLESS = 0.05  # pruning is not tried if a base that does less harm is fast enough
-_MARGIN = 0.015  # a goal is aimed beyond by so much, as timings vary
-_BUILDS = 4  # for a speed-up
-_RUNGS = 31  # for an accuracy budget, so that bisection takes five builds
+Latency = Callable[[CompressionPlan], float]
+
+_MARGIN = 0.015  # a speed-up is aimed beyond by so much, as timings vary
+_CLOSE = 0.03  # a latency that beats its goal by no more than this needs no refining
+_SIMULATIONS, _BUILDS = 6, 4
+_AIM = 0.9  # the share of the accuracy budget that the next trial should use
+_LONGEST_STEP = 30  # the factor by which the sensitivity may change between trials
+# By trial, how much faster than the best so far a plan must promise to be, to be worth building.
+_WORTH_A_TRIAL = (1.02, 1.03, 1.04, 1.08, 1.15, 1.3)
+
+
+class Trial(NamedTuple):
+    """A plan, and the share of the accuracy budget that it used. Above 1 it has failed."""
+
+    plan: CompressionPlan
+    usage: float
 
 
 def for_speedup(
-    workshop: Workshop,
-    speedup: float,
-    bases: Sequence[Route],
-    verified_time: Callable[[Allocation], float] | None = None,
-) -> Allocation:
-    """The least harmful allocation that is so much faster, by ``verified_time`` if it is given."""
-    goal, fastest = (1 - _MARGIN) / speedup, 0.0
+    table: CostTable, speedup: float, simulated: Latency, measured: Latency
+) -> CompressionPlan:
+    """Find the least sensitive plan whose ``measured`` latency meets the goal.
+
+    ``simulated`` is a cheaper and rougher timing, which saves most of the measurements.
+    """
+    goal, best = (1 - _MARGIN) / speedup, 0.0
     for _ in range(_BUILDS):
-        allocation, time = _least_harmful(workshop, goal, bases)
-        if time > 1 / speedup:
-            fastest = max(fastest, 1 / time)
+        plan, expected = _simulated_within(table, goal, simulated)
+        if (latency := measured(plan)) <= 1 / speedup:
+            return plan
+        best = max(best, 1 / latency)
+        if plan == table.fastest:
             break
-        if verified_time is None or (verified := verified_time(allocation)) <= 1 / speedup:
-            return allocation
-        # Zeros at random, or an earlier timing, can be a little off.
-        goal = min(goal, time) * (1 - _MARGIN) / (verified * speedup)
-        fastest = max(fastest, 1 / verified)
+        goal = min(goal, expected) * (1 - 2 * _MARGIN) / (latency * speedup)
     raise UserError(
         f"this model cannot be made {speedup:g} times as fast on this machine. The nearest is "
-        f"{safe_goal(min(fastest, speedup)):g} times",
+        f"{safe_goal(min(best, speedup)):g} times",
         setting="speedup",
     )
 
 
+def _simulated_within(
+    table: CostTable, goal: float, simulated: Latency
+) -> tuple[CompressionPlan, float]:
+    """Find the lightest plan that is fast enough in simulation, or else the fastest one."""
+    too_slow, fast_enough, aim, best = math.inf, 0.0, goal, None
+    for _ in range(_SIMULATIONS):
+        latency = simulated(plan := table.within_latency(aim))
+        if latency <= goal:
+            fast_enough, best = aim, (plan, latency)
+            if latency >= (1 - _CLOSE) * goal or plan == table.lightest:
+                break
+        elif plan == table.fastest:
+            break
+        else:
+            too_slow = aim
+        aim = _between(aim * (1 - _CLOSE / 2) * goal / latency, fast_enough, too_slow)
+    return best or (plan, latency)
+
+
 def safe_goal(speedup: float) -> float:
-    """A little under a measured speed-up, so that another timing will still meet it."""
+    """Round a measured speed-up down a little, so that another timing will still meet it."""
     return max(math.floor(100 * (1 - 2 * _MARGIN) * speedup) / 100, 1)
 
 
-def _least_harmful(
-    workshop: Workshop, goal: float, bases: Sequence[Route]
-) -> tuple[Allocation, float]:
-    """An allocation whose rehearsed time is within ``goal``, or else the fastest, and its time."""
-    found = [(route.base, route.time) for route in bases]
+def for_budget(
+    table: CostTable, first: Trial, usage_of: Callable[[CompressionPlan], float]
+) -> CompressionPlan | None:
+    """Find the fastest plan that stays within the accuracy budget, starting from one trial.
 
-    def least_harm() -> float:
-        return min((each.harm for each, time in found if time <= goal), default=math.inf)
-
-    if least_harm() > _HARMLESS:
-        slow = [base for base in bases if base.time > goal and base.base.harm < least_harm()]
-        routes = [route for base in slow for route in workshop.routes_from(base)]
-        expected = [(route.saving(route.time - goal).harm, route) for route in routes]
-        shortest = min((route.time - route.most_saved for route in routes), default=0.0)
-        for harm, route in sorted(expected, key=lambda pair: pair[0]):
-            has_a_chance = route.time - route.most_saved <= max(1.2 * goal, shortest)
-            if has_a_chance and 1.3 * harm < least_harm():  # it will need more than is expected
-                found.append(route.reach(goal, workshop.rehearsed_time))
-    return min(found, key=lambda pair: (max(pair[1], goal), pair[0].harm))
+    The loss is nearly proportional to a plan's sensitivity, so each trial tells where to try next.
+    """
+    trials = [first]
+    for gain in _WORTH_A_TRIAL:
+        best = _fastest_passed(trials)
+        plan = table.within_sensitivity(_next_sensitivity(trials))
+        is_new = all(plan != trial.plan for trial in trials)
+        if not is_new or plan.latency * (gain if best else 1) >= (best.latency if best else 1):
+            break
+        trials.append(Trial(plan, usage_of(plan)))
+    return _fastest_passed(trials)
 
 
-def for_budget(workshop: Workshop, is_good: Callable[[Allocation], bool]) -> None:
-    """Ask ``is_good`` about ever faster allocations, to find where it stops to hold."""
-    start = workshop.unchanged.time
-    for route in sorted(workshop.bases, key=lambda route: route.time):
-        if route.time < start and is_good(route.base):
-            start = route.time
-    ladder = _ladder(workshop, start)
-    low, high = 0, len(ladder)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if is_good(ladder[middle]) else (low, middle)
+def _fastest_passed(trials: list[Trial]) -> CompressionPlan | None:
+    passed = (trial.plan for trial in trials if trial.usage <= 1)
+    return min(passed, key=lambda plan: plan.latency, default=None)
 
 
-def _ladder(workshop: Workshop, start: float) -> list[Allocation]:
-    """The least harmful allocations for times from below ``start`` to the shortest."""
-    routes = [route for base in workshop.bases for route in workshop.routes_from(base)]
-    # Layers that lose channels on both sides are expected to save more time than they take.
-    ends = [max(route.time - route.most_saved, route.time / 20) for route in routes]
-    ladder: list[Allocation] = []
-    if min(ends, default=start) < start:
-        for time in np.geomspace(start, min(ends), _RUNGS + 1)[1:].tolist():
-            able = [route for route, end in zip(routes, ends, strict=True) if end <= time * 1.001]
-            best = min((route.saving(route.time - time) for route in able), key=lambda a: a.harm)
-            if best.cuts and best not in ladder:
-                ladder.append(best)
-    return ladder
+def _next_sensitivity(trials: list[Trial]) -> float:
+    """Interpolate between the nearest trials on both sides of the budget, or else extrapolate."""
+    points = sorted((max(t.plan.sensitivity, 1e-12), max(t.usage, 1e-9)) for t in trials)
+    over = next((point for point in points if point[1] > 1), None)
+    under = next((p for p in reversed(points) if p[1] <= 1 and (not over or p < over)), None)
+    if under and over and under[0] < over[0]:
+        # A plan that loses next to nothing says little of the slope, which is known to be near 1.
+        slope = min(max(math.log(over[1] / under[1]) / math.log(over[0] / under[0]), 0.5), 2)
+        start = min(under, over, key=lambda point: abs(math.log(point[1])))
+        return _between(start[0] * (_AIM / start[1]) ** (1 / slope), under[0], over[0])
+    sensitivity, usage = over or points[-1]
+    return sensitivity * min(max(_AIM / usage, 1 / _LONGEST_STEP), _LONGEST_STEP)
+
+
+def _between(value: float, low: float, high: float) -> float:
+    """Keep a guess away from both ends of the range in which the answer lies."""
+    if not low or math.isinf(high):
+        return value
+    margin = (high / low) ** 0.1
+    return min(max(value, low * margin), high / margin)

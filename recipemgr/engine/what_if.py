@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from recipemgr.engine.graph.layers import WeightLayer
+from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported, read_graph
 from recipemgr.engine.kernels.targets import host_targets
 from recipemgr.engine.kernels.views import Array
@@ -26,7 +27,7 @@ class WhatIf:
     """A file with zeros at random places. It gives wrong results, in the right time.
 
     Attributes:
-        shapes: The outputs and inputs of each layer, in the order of the graph.
+        names: The name of each layer's stored weight, in the order of the graph.
 
     Raises:
         Unsupported: If the engine cannot run the file.
@@ -37,7 +38,7 @@ class WhatIf:
             raise Unsupported("the engine has no kernels for this CPU, or may not run them")
         self._feeds, self._threads = feeds, threads
         self._dense = Planner(read_graph(path), next(iter(targets)), threads, passes, True)
-        self.shapes = [(layer.channels, layer.inputs) for layer in self._dense.layers.values()]
+        self.names = _weight_names(self._dense.graph, self._dense.layers)
 
     def engine(self, zeros: Zeros, everything: bool = False) -> Dispatcher:
         """It places the layers as ``Engine`` would, unless it is to take ``everything``."""
@@ -67,6 +68,17 @@ class WhatIf:
         seconds_by_node(plan, feeds, engine)  # the variant before has taken the caches
         seconds = seconds_by_node(plan, feeds, engine)
         return [len(pieces) * seconds[n] if n in plan.kernels else 0.0 for n in self._dense.layers]
+
+
+def _weight_names(graph: Graph, nodes: Iterable[Node]) -> list[str]:
+    """Follow each node's weight back to the initializer that it is computed from."""
+    made = graph.skeleton.graph.node
+    sources = {name: node.input[0] for node in made if node.input for name in node.output}
+
+    def stored(name: str) -> str:
+        return stored(sources[name]) if name in sources else name
+
+    return [stored(node.inputs[1]) for node in nodes]
 
 
 class _Thinned(WeightLayer):

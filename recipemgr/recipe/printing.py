@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import re
+import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -36,6 +40,29 @@ def dump(recipe: Recipe, include_metadata: bool = True) -> str:
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
 
 
+def dump_with_comments(recipe: Recipe, heading: str, comments: Sequence[str]) -> str:
+    """Print a recipe under a heading, with a comment above each modifier, in the file's order."""
+    remaining = iter(comments)
+    body = re.sub(
+        r"(?m)^( *)(?=- !)", lambda m: comment(next(remaining), m[1]) + m[1], dump(recipe)
+    )
+    return f"{comment(heading)}\n{body}"
+
+
+def comment(text: str, indent: str = "") -> str:
+    """Turn text into lines of a YAML comment. Its own line breaks are kept."""
+    lines = (line for part in text.splitlines() for line in textwrap.wrap(part, 96))
+    return "".join(f"{indent}# {line}\n" for line in lines)
+
+
+def in_line(value: list[Any] | dict[Any, Any], indent: int) -> str:
+    """Print a list or a mapping in brackets, wrapped onto lines of the given ``indent``."""
+    node: Any = _Dumper(io.StringIO(), sort_keys=False).represent_data(value)
+    node.flow_style = True
+    text: str = yaml.serialize(node, Dumper=_Dumper, allow_unicode=True, width=70)
+    return text.rstrip().replace("\n  ", "\n" + " " * indent)
+
+
 class _Dumper(_SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -52,8 +79,8 @@ def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
 
 
 def _represent_sequence(dumper: _Dumper, items: list[Any] | tuple[Any, ...]) -> yaml.Node:
-    in_line = all(isinstance(item, (int, float)) for item in items)
-    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=in_line)
+    are_numbers = all(isinstance(item, (int, float)) for item in items)
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=are_numbers)
 
 
 _Dumper.add_multi_representer(Modifier, _represent_modifier)

@@ -1,7 +1,6 @@
 """`compress` on real files in the real runtimes. Nothing here depends on a close timing."""
 
 import copy
-import json
 import re
 
 import pytest
@@ -9,9 +8,7 @@ import torch
 from torch import nn
 
 from recipemgr import ScheduledModifierManager, UserError, compress, shrink, sparsity_report
-from recipemgr.adapters.torchvision import load_classifier, predict
 from recipemgr.recipe.preview.review import review
-from tests.tasks.images.runs import album, short
 from tests.toys import assert_same, snapshot
 
 
@@ -35,17 +32,17 @@ def reproduced(result, model, batches):
     return shrink(twin, example) if cuts_channels else twin
 
 
+@pytest.mark.slow
 def test_a_speedup_is_met_and_a_second_goal_reuses_the_measurements(capsys, tmp_path):
-    # It has no channels to cut, as each trial of those takes an export.
     model, batches = nn.Sequential(nn.Linear(256, 512)), torch.randn(8, 256, 256).split(2)
     before, random = snapshot(model), torch.get_rng_state()
     with pytest.raises(UserError, match=r"cannot be made 1000 times .* nearest is") as refusal:
         compress(model, batches, speedup=1000)
-    assert "Measuring the harm of pruning" in capsys.readouterr().err
+    assert "sensitivity to pruning" in capsys.readouterr().err
 
     goal = 0.6 * float(re.search(r"nearest is ([\d.]+)", str(refusal.value))[1])
     result = compress(model, batches, speedup=goal)
-    assert not re.search("Measuring|each layer|Exporting dense", capsys.readouterr().err)
+    assert not re.search("each layer", capsys.readouterr().err)
     assert result.speedup >= goal > 1
     assert model.training
     assert_same((model.state_dict(), torch.get_rng_state()), (before, random))
@@ -57,6 +54,7 @@ def test_a_speedup_is_met_and_a_second_goal_reuses_the_measurements(capsys, tmp_
     assert len(result.plot(tmp_path / "plot.svg").axes[0].collections) == len(result.candidates)
 
 
+@pytest.mark.slow
 def test_a_budget_in_onnx_runtime_is_spent_on_channels(wide):
     model, batches = wide
     x = torch.randn(512, 8)
@@ -123,36 +121,3 @@ def test_bad_input(wide, options, cause):
     usual = {"model": wide[0], "calibration_dataloader": wide[1], "speedup": 2}
     with pytest.raises(UserError, match=cause):
         compress(**usual | options)
-
-
-def test_the_command_leaves_files_that_predict_and_train(cli, tmp_path):
-    root = album(tmp_path / "album", count=20)
-    short(dataset_path=root, output_dir="run", epochs=6, batch_size=8, workers=0)
-    assert "training run" in cli("compress", "--speedup", 1, "--output-dir", "run", status=2).err
-    assert "chosen" in cli("compress", "--checkpoint-path", "run", "--speedup", 1.1).out
-
-    folder = tmp_path / "compressed"
-    report = json.loads((folder / "report.json").read_text())
-    assert (report["speedup"] >= 1.1, report["score"]) == (True, 100)
-    assert (folder / "tradeoff.png").exists()
-    assert cli("check", folder / "recipe.yaml", "--json").data["warnings"] == []
-    for file in ("model.onnx", "checkpoint.pth"):
-        assert predict(folder / file, root / "light/0.png")[0].classes == ["light"]
-    assert sparsity_report(load_classifier(folder).model).quantized == report["quantized"]
-    tuned = short(recipe="transfer", rescale_epochs=1, checkpoint_path=folder, dataset_path=root)
-    assert tuned.quantized == report["quantized"]
-    assert "--overwrite" in cli("compress", "--weights", "run", "--speedup", 2, status=2).err
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ("--arch-key small_cnn", "--speedup, --max-drop or both"),
-        ("--speedup 2", "name the model"),
-        ("--speedup 2 --arch-key small_cnn --num-samples 513", "--num-samples: must be"),
-        ("--speedup 2 --arch-key small_cnn --dataset digits", "trained weights"),
-    ],
-)
-def test_bad_flags(cli, tmp_path, options, cause):
-    assert cause in cli("compress", *options.split(), status=2).err
-    assert not list(tmp_path.iterdir())

@@ -2,21 +2,21 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 from recipemgr import ScheduledModifierManager, shrink, sparsity_report
 from recipemgr.adapters.torchvision import build_model, load_classifier, train
-from recipemgr.compression.eligibility import entries_for, sort_layers
 from recipemgr.compression.gradual import share_out
-from recipemgr.compression.plan import BLOCK4, CHANNEL, UNSTRUCTURED, Allocation, Cut
-from recipemgr.compression.progress import Progress
-from recipemgr.compression.recipe_text import draft, training_draft
+from recipemgr.compression.levers.channels import Width
+from recipemgr.compression.plan import CompressionPlan
+from recipemgr.compression.sensitivity import BLOCK4, CHANNEL, UNSTRUCTURED, LayerPruning
+from recipemgr.compression.sparing import sort_layers
+from recipemgr.compression.training_text import recipe_for_plan, recipe_for_sparsity
 from recipemgr.errors import UserError
 from recipemgr.model.names import Targets
 from recipemgr.recipe import load
 from recipemgr.recipe.preview.review import review
+from recipemgr.utils.progress import Reporter
 from tests.recipe.samples import span
 from tests.tasks.images.runs import album, short
 from tests.toys import assert_same, one_shot, snapshot
@@ -29,7 +29,7 @@ def test_the_recipe_is_clean_and_reaches_its_sparsity(cli, tmp_path, arch_key, s
     cli("init", "--arch-key", arch_key, "--sparsity", sparsity, "--epochs", 7, "--output", "r.yaml")
     checked = cli("check", "r.yaml", "--arch-key", arch_key, "--json").data
     assert (checked["warnings"], checked["epochs"]) == ([], 7)
-    assert len((tmp_path / "r.yaml").read_text().splitlines()) < 50
+    assert len((tmp_path / "r.yaml").read_text().splitlines()) < 60
     model = one_shot("r.yaml", build_model(arch_key))
     assert sparsity_report(model).sparsity == pytest.approx(sparsity, abs=1e-4)
     convs = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
@@ -64,7 +64,7 @@ def test_any_model_gets_a_recipe(model):
     targets = Targets(model)
     layers = sort_layers(targets, 0.8)
     for shares in (None, dict.fromkeys(layers.pruned, 0.8)):
-        found = review(draft(targets, layers, 0.8, 1, shares=shares), model=model)
+        found = review(recipe_for_sparsity(targets, layers, 0.8, 1, shares=shares), model=model)
         assert found.faults == found.warnings == []
         assert found.effects.final_sparsity == pytest.approx(0.8, abs=0.02)
 
@@ -75,18 +75,6 @@ def test_a_stem_that_cannot_be_spared_is_pruned_with_a_warning():
         assert "0.weight" in sort_layers(targets, 0.9).pruned
     with pytest.raises(UserError, match="no prunable weights"):
         sort_layers(Targets(nn.LayerNorm(3)), 0.9)
-
-
-BLOCKS = Targets(
-    nn.Sequential(
-        *(nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1), nn.LayerNorm(1)) for _ in range(12))
-    )
-)
-
-
-@given(st.lists(st.sampled_from(list(BLOCKS.prunable)), min_size=1, unique=True))
-def test_entries_match_the_names_and_nothing_else(names):
-    assert BLOCKS.select(entries_for(names, BLOCKS)).keys() == set(names)
 
 
 class Branches(nn.Module):
@@ -103,12 +91,12 @@ class Branches(nn.Module):
 def test_the_layer_that_matters_keeps_more_and_the_model_is_untouched():
     model = Branches().eval()
     before, layers = snapshot(model), sort_layers(Targets(model), 0.7)
-    shares = share_out(model, layers, 0.7, torch.randn(256, 64).split(64), Progress())
+    shares = share_out(model, layers, 0.7, torch.randn(256, 64).split(64), Reporter())
     assert shares["loud.weight"] < 0.6 < 0.85 < shares["quiet.weight"]
     assert sum(shares.values()) * 64 * 64 == pytest.approx(0.7 * (2 * 64 * 64 + 128))
     assert_same(model.state_dict(), before)
     with pytest.raises(UserError, match="nothing to measure"):
-        share_out(model, layers, 0.7, [torch.full((4, 64), torch.nan)], Progress())
+        share_out(model, layers, 0.7, [torch.full((4, 64), torch.nan)], Reporter())
 
 
 def test_measuring_on_a_dataset_beats_an_even_share(cli):
@@ -120,7 +108,9 @@ def test_measuring_on_a_dataset_beats_an_even_share(cli):
     targets = Targets(load_classifier("run").model)
     layers = sort_layers(targets, 0.98)
     assert data["sparsities"].keys() == set(layers.pruned)
-    even = draft(targets, layers, 0.98, 1, trained=True, shares=dict.fromkeys(layers.pruned, 0.98))
+    even = recipe_for_sparsity(
+        targets, layers, 0.98, 1, trained=True, shares=dict.fromkeys(layers.pruned, 0.98)
+    )
     measured, even = (
         train(recipe=r, checkpoint_path="run", **flags) for r in (data["recipe"], even)
     )
@@ -137,10 +127,15 @@ def test_weights_of_other_classes_get_a_new_head(cli, tmp_path):
 
 
 @pytest.mark.parametrize("pattern", [UNSTRUCTURED, BLOCK4, CHANNEL])
-def test_an_allocation_is_reached_by_training_and_planned_as_a_whole(cli, saved, pattern):
-    cuts = {"conv2.weight": Cut(pattern, 0.6), "conv3.weight": Cut(pattern, 0.8)}
+def test_a_plan_is_reached_by_training_and_planned_as_a_whole(cli, saved, pattern):
+    kept = {"conv2.weight": 4, "conv3.weight": 2}  # of ten
+    settings = {"precision": {"conv1.weight": "float", "conv2.weight": "INT8"}}
+    if pattern == CHANNEL:
+        settings["channels"] = {name: Width(own, 10) for name, own in kept.items()}
+    else:
+        settings["zeros"] = {name: LayerPruning(pattern, 1 - n / 10) for name, n in kept.items()}
     targets = Targets(build_model("small_cnn"))
-    text = training_draft(targets, Allocation(True, ("conv1",), cuts), 2, False, "")
+    text = recipe_for_plan(targets, CompressionPlan(settings), 2, False, "")
     assert review(text).warnings == []
     result = short(recipe=text, batch_size=8)
     layers = {layer.name: layer for layer in sparsity_report(result.model).layers}
@@ -158,8 +153,8 @@ def test_an_allocation_is_reached_by_training_and_planned_as_a_whole(cli, saved,
 def test_training_for_a_speedup_keeps_the_zeros_that_it_counts_on():
     model = build_model("small_cnn")
     model.conv2.weight.data[:, ::2] = 0
-    allocation = Allocation(cuts={"conv3.weight": Cut(UNSTRUCTURED, 0.8)})
-    text = training_draft(Targets(model), allocation, 2, True, "", held=["conv2.weight"])
+    plan = CompressionPlan({"zeros": {"conv3.weight": LayerPruning(UNSTRUCTURED, 0.8)}})
+    text = recipe_for_plan(Targets(model), plan, 2, True, "", held=["conv2.weight"])
     assert review(text, model=model).warnings == []
     manager = ScheduledModifierManager.from_yaml(text)
     optimizer = manager.modify(model, torch.optim.SGD(model.parameters(), lr=0.1), 4)

@@ -1,59 +1,117 @@
-"""The solver against brute force, and the search along a route against made-up clocks."""
+"""The solver against brute force, and the search on a table of costs, with no model or clock."""
 
 import itertools
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipemgr.compression.latency import is_precise, match_layers
-from recipemgr.compression.plan import UNSTRUCTURED, Allocation, Cut, Option, least_harmful
-from recipemgr.compression.routes import Route, fast_widths, timed_cuts, zero_options
+from recipemgr import UserError
+from recipemgr.compression import search
+from recipemgr.compression.levers.channels import fast_widths
+from recipemgr.compression.levers.zeros import TIMED, zero_options
+from recipemgr.compression.plan import REST, UNCHANGED, CostTable, Option, least_sensitive
+from recipemgr.compression.sensitivity import UNSTRUCTURED
+from recipemgr.export.runtime import is_precise
 
-OPTIONS = st.lists(
-    st.builds(Option, st.none(), st.integers(-20, 20), st.integers(0, 99)), min_size=1, max_size=4
-)
+OPTIONS = st.lists(st.tuples(st.integers(-20, 20), st.integers(0, 99)), min_size=1, max_size=4)
 
 
 @given(st.lists(OPTIONS, min_size=1, max_size=4), st.integers(-40, 40))
 def test_the_solver_finds_the_optimum(layers, budget):
-    chosen = least_harmful(dict(enumerate(layers)), budget).values()
-    totals = [
-        (sum(o.cost for o in some), sum(o.harm for o in some))
-        for some in itertools.product(*layers)
-    ]
+    arrays = {n: tuple(np.array(own, float).T) for n, own in enumerate(layers)}
+    chosen = [layers[n][index] for n, index in least_sensitive(arrays, budget).items()]
+    totals = [tuple(map(sum, zip(*some, strict=True))) for some in itertools.product(*layers)]
     limit = max(budget, min(totals)[0])
-    assert sum(o.cost for o in chosen) <= limit
-    assert sum(o.harm for o in chosen) == min(harm for cost, harm in totals if cost <= limit)
+    assert sum(cost for cost, _ in chosen) <= limit
+    assert sum(loss for _, loss in chosen) == min(loss for cost, loss in totals if cost <= limit)
 
 
-def route(harms):
-    """Layers that each take 0.25, and gain nothing below 60% sparsity."""
-    times = [0.25 * min(1, 2.5 * (1 - cut.sparsity)) if cut else 0.25 for cut in timed_cuts(["u"])]
-    curves = {n: {UNSTRUCTURED: [h, 8 * h, 40 * h, 200 * h]} for n, h in harms.items()}
-    options = zero_options([UNSTRUCTURED], dict.fromkeys(harms, times), curves)
-    return Route(Allocation(), 1.0, options)
+def table_of(sensitivities, shapes=None):
+    """Layers that take equal shares of 0.9, and gain nothing below 60% sparsity."""
+    shares = [min(1, 2.5 * (1 - sparsity)) for sparsity in TIMED]
+    options = {
+        ("zeros", n): [
+            UNCHANGED,
+            *zero_options(n, UNSTRUCTURED, shares, [s, 8 * s, 40 * s, 200 * s]),
+        ]
+        for n, s in sensitivities.items()
+    }
+    latencies = dict.fromkeys(sensitivities, 0.9 / len(sensitivities)) | {REST: 0.1}
+    return CostTable(latencies, options | (shapes or {}), ["shape"])
+
+
+TABLE = table_of({"a": 1, "b": 0.3, "c": 0.1, "d": 0.03})
 
 
 def test_no_layer_is_pruned_too_little_to_gain_and_the_robust_ones_lose_more():
-    cuts = route({"fragile": 1, "usual": 0.01, "robust": 0.001}).saving(0.3).cuts
-    assert "fragile" not in cuts
-    assert 0.65 <= cuts["usual"].sparsity < cuts["robust"].sparsity
+    zeros = (
+        table_of({"fragile": 1, "usual": 0.01, "robust": 0.001}).within_latency(0.65).of("zeros")
+    )
+    assert "fragile" not in zeros
+    assert 0.65 <= zeros["usual"].sparsity < zeros["robust"].sparsity
+
+
+def test_levers_combine_and_each_is_used_only_where_it_pays():
+    shapes = {
+        ("shape", "idle"): [UNCHANGED, Option("half", {"a": 0.5}, 1e-4)],
+        ("shape", "vital"): [UNCHANGED, Option("half", {"b": 0.5}, 1e3)],
+        ("shape", "block"): [UNCHANGED, Option("gone", {"c": 0.0}, 0.05)],
+    }
+    table = table_of(dict.fromkeys("abc", 0.01), shapes)
+    assert table.lightest.settings == {}
+    assert table.within_latency(0.85).settings == {"shape": {"idle": "half"}}
+    plan = table.within_latency(0.3)
+    assert plan.of("shape") == {"idle": "half", "block": "gone"}
+    assert plan.of("zeros").keys() == {"a", "b"}
+    assert plan.latency == pytest.approx(0.3, abs=0.01)
+
+
+def test_a_fragile_layer_stays_in_float_until_time_is_short():
+    options = {
+        ("precision", name): [Option("INT8", {}, loss), Option("float", {name: 3}, 0)]
+        for name, loss in (("fragile", 1), ("robust", 1e-4))
+    }
+    table = CostTable({"fragile": 0.1, "robust": 0.1, REST: 0.05}, options)
+    assert table.within_sensitivity(0.01).of("precision") == {"fragile": "float", "robust": "INT8"}
+    assert table.fastest == table.plan_of({"precision": {"fragile": "INT8", "robust": "INT8"}})
 
 
 @pytest.mark.parametrize("realized", [0.6, 1, 1.4])
 def test_the_clock_has_the_last_word(realized):
-    def timed(allocation):
-        saved = sum(0.25 * (1 - 2.5 * (1 - cut.sparsity)) for cut in allocation.cuts.values())
-        return 1 - realized * saved * (saved > 0.2)
+    built = []
 
-    way = route(dict(zip("abcd", (1, 0.3, 0.1, 0.03), strict=True)))
-    allocation, time = way.reach(0.6, timed)
-    assert 0.57 <= time == timed(allocation) <= 0.6
-    if realized < 1:
-        allocation, time = way.reach(0.2, timed)
-        assert time > 0.2
-        assert set(allocation.cuts.values()) == {Cut(UNSTRUCTURED, 0.97)}
+    def measured(plan):
+        built.append(plan)
+        return 1 - realized * (1 - plan.latency)
+
+    plan = search.for_speedup(TABLE, 1.6, lambda p: 0.99 - realized * (1 - p.latency), measured)
+    assert len(built) <= 2
+    assert 0.57 <= measured(plan) <= 1 / 1.6
+
+
+def test_a_speedup_beyond_the_table_is_refused_after_one_build():
+    built = []
+    with pytest.raises(UserError, match=r"nearest is 5\.7"):
+        search.for_speedup(TABLE, 9, lambda p: p.latency, lambda p: built.append(p) or p.latency)
+    assert built == [TABLE.fastest]
+
+
+@pytest.mark.parametrize("power", [0.7, 1, 1.4])
+@pytest.mark.parametrize("budget", [0.5, 3, 20])
+def test_a_budget_is_nearly_used_up_in_a_few_trials(budget, power):
+    tried = []
+
+    def usage_of(plan):
+        tried.append(plan)
+        return (plan.sensitivity / budget) ** power
+
+    first = TABLE.within_sensitivity(0.15)
+    plan = search.for_budget(TABLE, search.Trial(first, usage_of(first)), usage_of)
+    assert len(tried) <= 5
+    assert plan.sensitivity <= budget
+    assert plan.latency <= 1.1 * TABLE.within_sensitivity(budget * 0.9 ** (1 / power)).latency
 
 
 def test_widths_fill_vectors():
@@ -61,12 +119,6 @@ def test_widths_fill_vectors():
     assert fast_widths(20) == [4, 8, 12, 16]
     assert fast_widths(3) == []
     assert all(width % 16 == 0 for width in fast_widths(3072))
-
-
-def test_weights_find_their_nodes():
-    weights = {"qkv": (24, 8), "out": (8, 8), "folded away": (5, 5), "head": (2, 8)}
-    nodes = [(8, 8)] * 4 + [(2, 8)]
-    assert match_layers(weights, nodes) == {"qkv": [0, 1, 2], "out": [3], "head": [4]}
 
 
 def test_timing_goes_on_until_its_rounds_agree():

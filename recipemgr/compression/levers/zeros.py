@@ -1,0 +1,94 @@
+"""Zeros, single or in blocks, which the engine skips."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from recipemgr.compression.levers.base import Lever, Settings
+from recipemgr.compression.plan import UNCHANGED, Option
+from recipemgr.compression.sensitivity import BLOCK4, UNSTRUCTURED, LayerPruning, interpolated
+from recipemgr.model.roles import roles_of
+from recipemgr.modifiers.base import Modifier
+from recipemgr.modifiers.layerwise.pruning import SparseGPTModifier
+from recipemgr.utils.text import counted
+
+if TYPE_CHECKING:
+    from recipemgr.compression.profiler import Profiler
+
+# Layers are timed at these sparsities, and may get any of the others, which lie between them.
+TIMED = (0.5, 0.65, 0.8, 0.97)
+_SPARSITIES = [round(1 - density, 3) for density in np.geomspace(0.5, 0.03, 40).tolist()]
+_LEAST_GAIN = 0.05  # of a layer's time; less may be noise
+WHY = {
+    UNSTRUCTURED: "Single weights. A layer that the outputs depend on less loses more.",
+    BLOCK4: "Blocks of four inputs, which integer kernels skip at less cost.",
+}
+
+
+class Zeros(Lever):
+    """Its parts are the weights of the model's body, and a setting is a ``LayerPruning``."""
+
+    name = "zeros"
+    reshapes = False
+
+    def probes(self, profiler: Profiler) -> Iterable[tuple[str, str]]:
+        body = roles_of(profiler.targets).body if profiler.runtime == "engine" else []
+        return [(name, p) for name in body if profiler.work[name] for p in _patterns(profiler)]
+
+    def options(self, profiler: Profiler) -> Mapping[str, Sequence[Option]]:
+        if not (wanted := list(self.probes(profiler))):
+            return {}
+        patterns = _patterns(profiler)
+        prunings = [LayerPruning(pattern, sparsity) for pattern in patterns for sparsity in TIMED]
+        latencies = profiler.layer_latencies(profiler.quantizes, [None, *prunings])
+        options: dict[str, list[Option]] = {}
+        for name, pattern in wanted:
+            if name in latencies and name in profiler.pruning_sensitivities:
+                dense, *pruned = latencies[name]
+                shares = np.reshape(pruned, (len(patterns), -1))[patterns.index(pattern)] / dense
+                probed = profiler.pruning_sensitivities[name][pattern]
+                options.setdefault(name, [UNCHANGED]).extend(
+                    zero_options(name, pattern, shares.tolist(), probed)
+                )
+        return options
+
+    def modifiers(self, settings: Settings, batches: int) -> Iterable[tuple[str, Modifier]]:
+        for pattern, why in WHY.items():
+            if own := sparsities_of(settings, pattern):
+                fields = {"sparsity": list(own.values()), "targets": list(own)}
+                fields |= {"mask_structure": pattern, "num_calibration_steps": batches}
+                yield why, SparseGPTModifier.model_validate(fields)
+
+    def describe(self, settings: Settings, sizes: Mapping[str, int]) -> str:
+        zeros = sum(pruning.sparsity * sizes[name] for name, pruning in settings.items())
+        sparsity = zeros / sum(sizes[name] for name in settings)
+        return f"{counted(len(settings), 'layer')} {sparsity:.0%} sparse"
+
+
+def sparsities_of(settings: Settings, pattern: str) -> dict[str, float]:
+    """Return the sparsity of each weight that is pruned in ``pattern``."""
+    return {name: own.sparsity for name, own in settings.items() if own.pattern == pattern}
+
+
+def _patterns(profiler: Profiler) -> list[str]:
+    """Integer kernels multiply four neighbouring inputs at once, so such blocks gain more."""
+    return [UNSTRUCTURED, BLOCK4] if profiler.quantizes else [UNSTRUCTURED]
+
+
+def zero_options(
+    name: str, pattern: str, shares: Sequence[float], probed: Sequence[float]
+) -> list[Option]:
+    """List the sparsities at which a layer gains, from its share of time at the ``TIMED`` ones."""
+    curve = np.maximum.accumulate(shares[::-1])[::-1]  # more zeros are never slower
+    costs = np.interp(_SPARSITIES, TIMED, curve)
+    gains = curve < 1 - _LEAST_GAIN
+    least = TIMED[gains.argmax()] if gains.any() else 1
+    each = zip(_SPARSITIES, costs, interpolated(pattern, probed, _SPARSITIES), strict=True)
+    return [
+        Option(LayerPruning(pattern, sparsity), {name: float(cost)}, float(sensitivity))
+        for sparsity, cost, sensitivity in each
+        if sparsity >= least
+    ]

@@ -1,0 +1,208 @@
+"""Measuring a model: what each of its layers costs, and how sensitive it is."""
+
+from __future__ import annotations
+
+import platform
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import get_args
+
+from torch import nn
+
+from recipemgr.compression.cache import Cache
+from recipemgr.compression.candidates import CandidateBuilder
+from recipemgr.compression.latency import LayerTimer
+from recipemgr.compression.levers import LEVERS, Lever
+from recipemgr.compression.levers.precision import INT8, Precision
+from recipemgr.compression.levers.zeros import Zeros
+from recipemgr.compression.plan import DENSE, REST, CompressionPlan, CostTable
+from recipemgr.compression.recipe_text import sparse_weights
+from recipemgr.compression.sensitivity import LayerPruning, pruning_sensitivities
+from recipemgr.errors import UserError, nearest, require, warn
+from recipemgr.export.runtime import Runtime, Stopwatch
+from recipemgr.export.signature import FlatModel
+from recipemgr.model.multiplications import count_multiplications
+from recipemgr.model.outputs import Reference
+from recipemgr.quantization.calibration.sensitivity import rounding_sensitivities
+from recipemgr.utils.files import StrPath
+from recipemgr.utils.onnx_runtime import onnxruntime
+from recipemgr.utils.progress import Reporter
+from recipemgr.utils.version import __version__
+
+_IN_LAYERS = 0.9  # the share of a model's time that its layers take, where they cannot be timed
+_LEAST_SHARE = 0.001  # of the whole time, for each layer, so that float is never free
+
+
+class Profiler:
+    """Measures a model on this machine, each thing once and only when it is asked for.
+
+    Latencies are fractions of the dense float model's in ONNX Runtime. The *base* is the model
+    without pruning, in INT8 if that can be exported. The files last until ``close``.
+
+    Attributes:
+        work: The multiplications of each weight, for the example input.
+        reference: The dense model's outputs on the held-out samples.
+    """
+
+    def __init__(
+        self,
+        builder: CandidateBuilder,
+        owner: nn.Module,
+        reporter: Reporter,
+        *,
+        runtime: Runtime = "engine",
+        threads: int = 1,
+        cache_dir: StrPath | None = None,
+        levers: Sequence[Lever] = LEVERS,
+    ) -> None:
+        _check(runtime, threads)
+        self.builder, self.reporter, self.levers = builder, reporter, levers
+        self.model, self.targets, self.example = builder.model, builder.targets, builder.example
+        self.runtime, self.threads = runtime, threads
+        self.work = count_multiplications(self.model, self.example, self.targets.prunable)
+        if not self.work.total():
+            raise UserError("the model multiplies by no Linear or Conv weight: nothing to compress")
+        self.reference = Reference.of(builder.samples.held_out)
+        if not self.reference.metrics:
+            raise UserError("nothing to measure: the model's outputs are not finite floats")
+
+        data = (builder.samples.fitting.batches, self.reference.expected, self.example)
+        machine = (platform.uname(), __version__, onnxruntime().__version__, runtime, threads)
+        subject = (str(self.model), self.model.state_dict(), data, machine)
+        self.cache = Cache(cache_dir, owner, subject)
+        self.int8 = CompressionPlan({Precision.name: dict.fromkeys(self.targets.prunable, INT8)})
+        self._folder = tempfile.TemporaryDirectory(prefix="recipemgr-")
+        self._files: dict[bool, Path] = {}
+        self._timers: dict[bool, LayerTimer] = {}
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    # Whole models
+
+    def _file(self, is_int8: bool) -> Path:
+        if is_int8 not in self._files:
+            plan, path = self.int8 if is_int8 else DENSE, Path(self._folder.name, f"{is_int8}.onnx")
+            self.reporter.say(f"Exporting {self.builder.name(plan)}")
+            self._files[is_int8] = self.builder.export(self.builder.build(plan).model, path)
+        return self._files[is_int8]
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        inputs = FlatModel(self.model, self.example, None).example
+        arrays = {name: tensor.numpy(force=True) for name, tensor in inputs.items()}
+        return Stopwatch(self._file(False), arrays, self.runtime, self.threads)
+
+    def measured_latency(self, plan: CompressionPlan) -> float:
+        """Build and export a plan's model, and time the file now."""
+        if plan == DENSE and not (self.runtime == "engine" and sparse_weights(self.targets)):
+            return 1.0
+        if plan in (DENSE, self.int8):
+            path = self._file(plan == self.int8)
+        else:
+            model, path = self.builder.build(plan).model, Path(self._folder.name, "latest.onnx")
+            self.reporter.say(f"Exporting {self.builder.name(plan)}")
+            self.builder.export(model, path)
+        return self.stopwatch.relative_latency(self.stopwatch.run_of(path))
+
+    def simulated_latency(self, plan: CompressionPlan) -> float:
+        """Correct the table's latency of a plan, by timing the base with as many random zeros."""
+        if not (zeros := plan.of(Zeros.name)):
+            return plan.latency
+        expected = self.table.plan_of({**self.base.settings, Zeros.name: zeros}).latency
+        return plan.latency * self._timer(self.quantizes).latency(zeros) / expected
+
+    @cached_property
+    def quantizes(self) -> bool:
+        """Whether the model can be exported in INT8."""
+        self._file(False)  # a model that cannot be exported at all must not be blamed on INT8
+        try:
+            self._file(True)
+        except UserError as error:
+            warn(f"INT8 is left out of the search: {error}")
+            return False
+        return True
+
+    @property
+    def base(self) -> CompressionPlan:
+        return self.int8 if self.quantizes else DENSE
+
+    @cached_property
+    def base_latency(self) -> float:
+        return self.measured_latency(self.base)
+
+    # Layers
+
+    @cached_property
+    def table(self) -> CostTable:
+        """The options of all levers."""
+        options = {
+            (lever.name, part): own
+            for lever in self.levers
+            for part, own in lever.options(self).items()
+        }
+        whole, timed = self.base_latency, self.layer_latencies(self.quantizes, [None])
+        per_multiplication = _IN_LAYERS * whole / self.work.total()
+        layers = {
+            name: timed[name][0] if name in timed else self.work[name] * per_multiplication
+            for name in self.targets.prunable
+        }
+        layers = {name: max(own, _LEAST_SHARE * whole) for name, own in layers.items()}
+        scale = min(whole / sum(layers.values()), 1)  # a layer is slower alone than among others
+        layers = {name: scale * own for name, own in layers.items()}
+        layers[REST] = max(whole - sum(layers.values()), 0.02 * whole)
+        return CostTable(layers, options, [lever.name for lever in self.levers if lever.reshapes])
+
+    def _timer(self, is_int8: bool) -> LayerTimer:
+        if is_int8 not in self._timers:
+            self._timers[is_int8] = LayerTimer(self._file(is_int8), self.stopwatch)
+        return self._timers[is_int8]
+
+    def layer_latencies(
+        self, is_int8: bool, prunings: Sequence[LayerPruning | None]
+    ) -> dict[str, list[float]]:
+        """Time each layer with each pruning. Only the engine can tell the layers apart."""
+
+        def measure() -> dict[str, list[float]]:
+            self.reporter.say(f"Timing each layer in {'INT8' if is_int8 else 'float'}")
+            return self._timer(is_int8).layer_latencies(prunings)
+
+        key = f"latencies {is_int8} {[pruning and tuple(pruning) for pruning in prunings]}"
+        return self.cache.value(key, measure) if self.runtime == "engine" else {}
+
+    @cached_property
+    def rounding_sensitivities(self) -> dict[str, float]:
+        """The sensitivity of each module to INT8."""
+
+        def measure() -> dict[str, float]:
+            self.reporter.say("Measuring each layer's sensitivity to INT8")
+            held_out = self.reference.calibration.on(self.builder.build(self.int8).model)
+            return rounding_sensitivities(held_out, self.reference.metrics)
+
+        return self.cache.value("rounding", measure)
+
+    @cached_property
+    def pruning_sensitivities(self) -> dict[str, dict[str, list[float]]]:
+        """By weight and pattern, the sensitivities at the probes that the levers have asked for."""
+        wanted: dict[str, list[str]] = {}
+        for name, pattern in dict.fromkeys(p for lever in self.levers for p in lever.probes(self)):
+            wanted.setdefault(name, []).append(pattern)
+
+        def measure() -> dict[str, dict[str, list[float]]]:
+            self.reporter.say("Measuring each layer's sensitivity to pruning")
+            return pruning_sensitivities(self.builder.samples.fitting, self.reference, wanted)
+
+        return self.cache.value(f"pruning {wanted}", measure) if wanted else {}
+
+
+def _check(runtime: str, threads: int) -> None:
+    if runtime not in (valid := get_args(Runtime)):
+        problem = f"must be {' or '.join(valid)}, not {runtime!r}"
+        raise UserError(problem, suggestion=nearest(runtime, valid), setting="runtime")
+    if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
+        raise UserError(f"must be a whole number of at least 1, not {threads!r}", setting="threads")
+    require("onnxscript", "onnx")
+    if runtime == "engine":
+        require("llvmlite", "engine")
