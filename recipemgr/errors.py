@@ -37,7 +37,7 @@ class UserError(ValueError):
     def __str__(self) -> str:
         guess = f" (did you mean {self.suggestion!r}?)" if self.suggestion else ""
         setting = f"{self.setting}: " if self.setting else ""
-        return f"{setting}{self.problem}{guess}"
+        return printable(f"{setting}{self.problem}{guess}")
 
 
 class RecipeError(UserError):
@@ -97,7 +97,7 @@ def warn(finding: RecipeError | str) -> None:
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("recipemgr", "torch"):
         level, frame = level + 1, frame.f_back
-    warning = UserWarning(str(finding))
+    warning = UserWarning(printable(str(finding)))
     vars(warning)["finding"] = RecipeError(finding) if isinstance(finding, str) else finding
     warnings.warn(warning, stacklevel=level)
 
