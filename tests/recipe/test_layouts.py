@@ -139,3 +139,35 @@ def test_added_modifiers_go_to_the_end():
 def test_a_recipe_is_built_only_of_modifiers(given):
     with pytest.raises(RecipeError):
         Recipe.of(given)
+
+
+UNTAGGED = "one_shot:\n  obcq_modifiers:\n    SparseGPTModifier:\n      sparsity: 0.5\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        group(prune(0, 1)) + group(rate(0.1)),
+        group(rate(0.1)) * 2,
+        group(prune(0, 1)) + "modifiers:\n",
+        stage("one", prune(0, 1)) + stage("one", rate(0.1)),
+        stage("one", rate(0.1), header=group(prune(0, 1))),
+        UNTAGGED * 2,
+        UNTAGGED + "    SparseGPTModifier:\n      sparsity: 0.7\n",
+    ],
+)
+def test_a_repeated_key_that_would_lose_modifiers_is_refused(text):
+    assert "whose modifiers would be lost" in str(refusal(text))
+
+
+@pytest.mark.parametrize("keys", [("0.5", "0.5"), ("eval(s)", "eval(s)"), ("eval(s)", "0.5")])
+def test_the_parameters_under_a_repeated_sparsity_are_joined(keys):
+    def with_map(entries):
+        return load("s: 0.5\n" + group(prune(0, 1, params="[]", final_sparsity=f"{{{entries}}}")))
+
+    assert with_map(f"{keys[0]}: [a], {keys[1]}: [b]").ordered == with_map("0.5: [a, b]").ordered
+
+
+@pytest.mark.parametrize("name", ["recipe.yaml", "recipe.md"])
+def test_an_untagged_recipe_may_be_pasted_with_its_fence(name, saved):
+    assert load(saved(f"```yaml\n{UNTAGGED}```\n", name)) == load(UNTAGGED)

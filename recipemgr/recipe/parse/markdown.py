@@ -15,7 +15,9 @@ from recipemgr.recipe.parse.yaml_tree import SECOND_DOCUMENT
 _PREAMBLE = re.compile(r"(?:\s*+<!--.*?-->)*+(?:[ \t]*+\n)*+", re.DOTALL)
 _OPENING = re.compile(r"([ \t]*+)(?:---|\+\+\+)[ \t]*+\n")
 _MODIFIER = re.compile(
-    r"^[ \t]*+(?:-[ \t]++|\w++:[ \t]*+\[?[ \t]*+)?(?:&\S++[ \t]++)?![A-Z]\w*+(?!\S)", re.MULTILINE
+    r"^[ \t]*+(?:-[ \t]++|\w++:[ \t]*+\[?[ \t]*+)?(?:&\S++[ \t]++)?![A-Z]\w*+(?!\S)"
+    r"|^[ \t]*+\w*modifiers\w*+:[ \t]*+(?:#.*+)?\n(?:[ \t]*+(?:#.*+)?\n)*+[ \t]++[A-Z]\w*Modifier:",
+    re.MULTILINE,
 )
 _PROSE = re.compile(r"^(?![\s#]|$|- |---|\.\.\.|\w++:(?:\s|$))", re.MULTILINE)
 # Indented by four after a sentence, Markdown shows lines as code: an example, not the recipe.

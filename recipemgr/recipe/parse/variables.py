@@ -14,7 +14,7 @@ from recipemgr.errors import RecipeError, nearest
 from recipemgr.recipe.parse import limits
 from recipemgr.recipe.parse.arithmetic import parse_expression
 from recipemgr.recipe.parse.faults import Faults
-from recipemgr.recipe.parse.yaml_tree import BROKEN, MERGE, Node, Pairs, entries, scalar
+from recipemgr.recipe.parse.yaml_tree import BROKEN, MERGE, Node, Pairs, entries, joined, scalar
 
 _EVAL = "eval("
 
@@ -101,8 +101,10 @@ class Scope:
             if key is BROKEN or value is BROKEN:
                 broken = True
             elif key in mapping and mapping[key] != value:
-                problem = f"two keys come to {key!r}, and the value of the first is dropped"
-                self._faults.warn(problem, key_node.line, field)
+                if (both := joined(key, mapping[key], value)) is None:
+                    problem = f"two keys come to {key!r}, so the value of the first would be lost"
+                    self._faults.add(problem, key_node.line, field)
+                value = both
             mapping[key] = value
         return BROKEN if broken else mapping
 

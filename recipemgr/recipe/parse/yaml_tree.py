@@ -70,7 +70,10 @@ def node_of(data: Any, line: int | None) -> Node:
 
 
 def entries(mapping: Node, faults: Faults) -> dict[Any, tuple[Node, Node]]:
-    """The key and value nodes by key, with merges made. Of a repeated key the last wins."""
+    """Return the key and value nodes by key, with merges made.
+
+    Of a repeated key the last wins, unless that would lose modifiers or a sparsity's parameters.
+    """
     merged: dict[Any, tuple[Node, Node]] = {}
     own: dict[Any, tuple[Node, Node]] = {}
     for key, value in mapping.target.value:
@@ -85,11 +88,43 @@ def entries(mapping: Node, faults: Faults) -> dict[Any, tuple[Node, Node]]:
         elif isinstance(name, list) or key.target.tag:
             faults.add("a key must be a name or a number", key.line)
         elif name is not BROKEN:
-            if name in own and own[name][1] != value:
-                problem = f"repeats the key of line {own[name][0].line}, whose value is dropped"
-                faults.warn(problem, key.line, str(name))
+            if name in own:
+                value = _repeated(key, value, *own[name], faults)
             own[name] = (key, value)
     return merged | own if merged else own
+
+
+def _repeated(key: Node, value: Node, first_key: Node, first: Node, faults: Faults) -> Node:
+    """Return the value of a key that a mapping has twice."""
+    name, repeats = key.target.value, f"repeats the key of line {first_key.line}"
+    if _names_modifier(key) or _holds_modifiers(first):
+        problem = f"{repeats}, whose modifiers would be lost; join the two, or rename one"
+        faults.add(problem, key.line, str(name))
+    elif first != value:
+        if (both := joined(name, first.target.value, value.target.value)) is not None:
+            return Node(both, value.line, size=first.size + value.size, height=value.height)
+        faults.warn(f"{repeats}, whose value is dropped", key.line, str(name))
+    return value
+
+
+def joined(key: Any, first: Any, second: Any) -> list[Any] | None:
+    """Join two lists that stand under one sparsity. Return None for any other repeated key."""
+    is_sparsity = type(key) in (int, float) or str(key).startswith("eval(")
+    return first + second if is_sparsity and type(first) is type(second) is list else None
+
+
+def _holds_modifiers(node: Node) -> bool:
+    """Tell whether a modifier is written in ``node``, by its tag or by its name as a key."""
+    value = node.target.value
+    if node.target.tag:
+        return True
+    if type(value) is Pairs:
+        return any(_names_modifier(key) or _holds_modifiers(inner) for key, inner in value)
+    return type(value) is list and any(map(_holds_modifiers, value))
+
+
+def _names_modifier(key: Node) -> bool:
+    return str(key.target.value).endswith("Modifier")
 
 
 def parse(text: str, faults: Faults) -> Node:
