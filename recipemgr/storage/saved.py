@@ -26,7 +26,7 @@ from recipemgr.utils.text import abridged
 Kind = Literal["checkpoint", "compact", "weights", "onnx"]
 
 WRAPPERS = ("module.", "model.")  # the prefixes of DDP, and of a LightningModule
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2  # 1 has the same keys, but its first reader knew no groups and no tokens
 # A checkpoint's other keys are the user's extras.
 CHECKPOINT_KEYS = (
     *("format_version", "state_dict", *Structure._fields, weights.NAMES),

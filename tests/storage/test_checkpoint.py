@@ -112,12 +112,13 @@ def test_the_file_is_plain_data_with_plain_keys(path):
     saved = torch.load(path, weights_only=True)
     network().load_state_dict(saved["state_dict"])
     assert (saved["recipe"], saved["phase"]) == (str(run.manager), "pruned")
-    assert (saved["clock"], saved["format_version"]) == ({"epoch": 2.5}, 1)
+    assert (saved["clock"], saved["format_version"]) == ({"epoch": 2.5}, 2)
     assert load_checkpoint(path, network()) == {"class_names": ["a", "b", "c"]}
 
 
-def test_a_file_of_version_1_still_resumes():
-    stored, run = Path(__file__).with_name("version-1.pth"), Run(seed=1)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_resumes(version):
+    stored, run = Path(__file__).with_name(f"version-{version}.pth"), Run(seed=1)
     extra = run.load(stored)
     assert run.optimizer.wrapped_steps == 7
     torch.testing.assert_close(run.model.eval()(IMAGES), extra["outputs"])
@@ -168,7 +169,7 @@ def test_a_damaged_file_is_named(damage, path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"format_version": 3}, "format version 3.*upgrade"),
         (network(), "holds a Python object"),
         (network().state_dict(), "state dict, not a checkpoint"),
         ([1, 2], "holds a list"),
