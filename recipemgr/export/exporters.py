@@ -37,8 +37,25 @@ class Attempts:
     name: str
     _failures: list[ExportError] = field(default_factory=list)
 
+    def run_with_tokens(self, axes: Mapping[str, Axes], dynamic_batch: bool) -> Checked:
+        """Export a text model for any length, or for the example's if it takes no other."""
+        varied = signature.with_tokens(axes, self.checker.flat)
+        sizes = Sizes(self.checker.flat, varied)
+        if varied == axes or not all(map(sizes.usual, sizes.example)):
+            return self.run(axes, dynamic_batch)
+        try:
+            return self.run(varied, dynamic_batch)
+        except ExportError as error:
+            checked = self.run(axes, dynamic_batch)
+            cause = error.cause if isinstance(error, AxisError) else error.problem
+            warn(f"the number of tokens is fixed ({cause}). Pass dynamic_axes={{}} to accept that")
+            return checked
+
     def run(self, axes: Mapping[str, Axes], dynamic_batch: bool) -> Checked:
-        """With a batch of any size if that is asked for and can be done, or else with a warning."""
+        """Export and check the model, for any batch size if that is asked for.
+
+        If the model needs a fixed batch size, warn and export with that.
+        """
         flat = self.checker.flat
         batched = signature.with_batch(axes, flat.example) if dynamic_batch else axes
         if batched == axes:
@@ -91,7 +108,7 @@ class Attempts:
         sizes: Sizes,
         probes: list[Probe],
     ) -> Checked:
-        """Adds to ``probes`` the sizes at which the model's code turns out to take another path."""
+        """Export once, adding to ``probes`` the sizes at which the code takes another path."""
         flat, folder = self.checker.flat, Path(tempfile.mkdtemp(dir=self.folder))
         inputs = sizes.for_tracing(probes)
         request = tracing.Request(flat, inputs, axes, self.opset, folder)

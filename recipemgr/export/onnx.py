@@ -86,7 +86,8 @@ def export_onnx(
         input_names: A name for each input tensor. By default they follow the arguments.
         output_names: A name for each output tensor. By default they follow the output's keys.
         dynamic_axes: The axes that may vary besides the batch, by the name of an input or
-            output: a list of axes, or a mapping from axes to their names.
+            output: a list of axes, or a mapping from axes to their names. By default they are
+            the token axes of a text model.
         dynamic_batch: Whether the first axis may vary. If it cannot, it is fixed with a warning.
         opset: The ONNX opset, from 13 to 23.
         convert_qat: Whether quantized weights are stored as integers. If not, they are stored
@@ -128,7 +129,8 @@ def export_onnx(
         checker, guard = Checker(flat, marks, list(outputs)), _guard(portable, marks)
         options, name = LoweringOptions(convert_qat, guard), path.resolve().name
         attempts = Attempts(checker, options, opset, metadata or {}, Path(folder), name)
-        checked = attempts.run(axes, dynamic_batch)
+        run = attempts.run_with_tokens if dynamic_axes is None else attempts.run
+        checked = run(axes, dynamic_batch)
         quantized = is_quantized(flat)
         if quantized and (guard != "none" or not runtime.int8_overflows()):
             checker.kernels(checked.path, list(outputs.values()))

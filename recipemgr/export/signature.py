@@ -18,6 +18,8 @@ DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 Axes = dict[int, str]
 
 BATCH = "batch"
+# Inputs that always have the same tokens.
+_OF_ONE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 class FlatModel(nn.Module):
@@ -117,6 +119,18 @@ def with_batch(axes: Mapping[str, Axes], inputs: Mapping[str, Tensor]) -> dict[s
     return {
         name: {0: BATCH} | own if name in batched and BATCH not in own.values() else own
         for name, own in axes.items()
+    }
+
+
+def with_tokens(axes: Mapping[str, Axes], flat: FlatModel) -> dict[str, Axes]:
+    """Add the token axis of a model that embeds matrices of integers, and of their masks."""
+    embeds = any(isinstance(module, nn.Embedding) for module in flat.model.modules())
+    matrices = {name: t for name, t in flat.example.items() if embeds and t.dim() == 2}
+    shapes = {t.shape for t in matrices.values() if t.dtype in (torch.int32, torch.int64)}
+    return dict(axes) | {
+        name: {1: "sequence" if name in _OF_ONE_TEXT else usual_label(name, 1)}
+        for name, tensor in matrices.items()
+        if tensor.shape in shapes and (not tensor.is_floating_point() or "mask" in name)
     }
 
 

@@ -58,6 +58,7 @@ def traced(exporter: Exporter, request: Request) -> tuple[ir.Model, Limits]:
             model, limits = exporter(request)
             _keep_weight_names(model.graph)
             onnxscript.optimizer.optimize_ir(model)
+            _adopt_lost_constants(model.graph)
         except Exception as error:  # the model's own code runs too, and may raise anything
             raise failures.explained(error, request.opset) from error
     return model, limits
@@ -182,3 +183,13 @@ def _keep_weight_names(graph: ir.Graph) -> None:
             value.const_value = ir.tensor(value.const_value.numpy().T.copy(), name=value.name)
             value.shape = user.outputs[0].shape
             graph_edits.replace(user, value)
+
+
+def _adopt_lost_constants(graph: ir.Graph) -> None:
+    """Store again each constant that the optimizer displaced by another of the same name."""
+    for node in graph.all_nodes():
+        for position, value in enumerate(node.inputs):
+            if value is not None and value.graph is None:
+                tensor = graph_edits.constant(value)
+                assert tensor is not None
+                node.replace_input_with(position, graph_edits.stored(node, str(value.name), tensor))

@@ -204,3 +204,17 @@ def test_a_missing_extra_is_named(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UserError, match=r"recipemgr\[onnx\]"):
         export_onnx(MLP(), torch.ones(1, 16), path)
+
+
+def test_a_text_model_takes_any_length_by_default(path):
+    model = bert().eval()
+    export_onnx(model, sentences(1, 7), path)
+    assert interface(path)["attention_mask"] == ["batch", "sequence"]
+    assert error(model, path, sentences(3, 12)) < 1e-4
+
+
+def test_embedded_columns_whose_number_cannot_vary_stay_fixed(path, recwarn):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(12, 2))
+    export_onnx(model, torch.randint(9, (2, 3)), path)
+    assert interface(path)["input"] == ["batch", 3]
+    assert not [w for w in recwarn if w.category is UserWarning]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.models import detection, segmentation
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
+from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from recipemgr import ScheduledModifierManager, export_onnx, sparsity_report
 from recipemgr.engine import Engine
@@ -70,6 +70,23 @@ def test_a_detector_finds_the_same_boxes_in_the_engine(tmp_path):
     torch.testing.assert_close(scores, wanted["scores"], rtol=0.05, atol=0)
     torch.testing.assert_close(boxes[0], wanted["boxes"][0], rtol=0, atol=0.5)
     assert labels[0] == wanted["labels"][0]
+
+
+def test_a_quantized_two_stage_detector_exports(tmp_path):
+    model = detection.FasterRCNN(
+        Backbone(FrozenBatchNorm2d),
+        num_classes=2,
+        min_size=32,
+        max_size=32,
+        rpn_anchor_generator=AnchorGenerator(((16,),), ((1.0,),)),
+        box_roi_pool=MultiScaleRoIAlign(["out"], 2, 2),
+        rpn_post_nms_top_n_test=4,
+    )
+    targets = [{"boxes": torch.tensor([[8.0, 8, 24, 24]]), "labels": torch.tensor([1])}] * 2
+    compress(model, lambda: sum(model(list(IMAGES), targets).values()))
+
+    _, _, scores = in_engine(model, [IMAGES[0]], tmp_path / "detector.onnx")
+    torch.testing.assert_close(scores[0], model([IMAGES[0]])[0]["scores"][0], rtol=0.05, atol=0)
 
 
 def test_a_segmentation_model_gives_the_same_map_in_the_engine(tmp_path):
