@@ -19,7 +19,7 @@ from torch import Tensor
 
 from recipemgr.model.ranks import Shards
 from recipemgr.pruning.scores import Saliency, array
-from recipemgr.pruning.select import prune_lowest, refuse_nan
+from recipemgr.pruning.select import prune_jointly, prune_lowest, refuse_nan
 
 Shape = Sequence[int]
 # Scores beside the mask to rewrite, for each tensor that is ranked with the others.
@@ -66,7 +66,7 @@ class Pattern:
 
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         """Rewrite the masks so that ``number`` units are pruned."""
-        prune_lowest(ranked, number, shards)
+        prune_jointly(ranked, number, shards)
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Tiles(Pattern):
 
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         tiles = [(Saliency(s.name, self._means(s.whole())), self._any(keep)) for s, keep in ranked]
-        prune_lowest(tiles, number, shards)
+        prune_jointly(tiles, number, shards)
         for (_, keep), (_, kept) in zip(ranked, tiles, strict=True):
             for lane in self._lanes(keep):
                 array(lane)[...] = array(kept)[:, :, : lane.shape[2]]
@@ -172,8 +172,10 @@ class WholeChannels(Pattern):
         return shape[self.axis]
 
     def units_to_prune(self, targets: Sequence[tuple[Shape, float]]) -> int:
-        """Of the narrowest tensor, at the lowest of the sparsities."""
-        return round(min(s for _, s in targets) * min(self.units(shape) for shape, _ in targets))
+        """Count them in the narrowest tensor, at the lowest sparsity. Below 1, a channel stays."""
+        sparsity = min(s for _, s in targets)
+        width = min(self.units(shape) for shape, _ in targets)
+        return min(round(sparsity * width), width - (0 < sparsity < 1))
 
     def norms(self, scores: Saliency) -> Tensor:
         rows = scores.whole().movedim(self.axis, 0).unsqueeze(-1).flatten(1)

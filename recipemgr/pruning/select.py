@@ -17,11 +17,36 @@ from torch import Tensor
 from recipemgr.errors import UserError
 from recipemgr.model.devices import has_float64
 from recipemgr.model.ranks import Shards
-from recipemgr.pruning.scores import Array, Saliency, count, on_host
+from recipemgr.pruning.scores import Array, Saliency, array, count, on_host
 
+_LEAST_DENSITY = 1 / 20  # of the overall one
 _TOO_FEW_TO_SAMPLE = 1 << 15
 # Half the bracket, in standard deviations of the sample's quantile. The last cannot miss.
 _MARGINS = (4.0, 16.0, math.inf)
+
+
+def prune_jointly(ranked: Sequence[tuple[Saliency, Tensor]], number: int, shards: Shards) -> None:
+    """Prune as ``prune_lowest`` does, but empty none of several tensors.
+
+    Each keeps a twentieth of the density that they have together, and at least one unit. The
+    others lose that much more, so the count stays exact.
+    """
+    prune_lowest(ranked, number, shards)
+    if len(ranked) < 2:
+        return
+    sizes = np.sum(shards.gather([keep.numel() for _, keep in ranked]), axis=0)
+    floors = np.ceil(sizes * (1 - number / max(sizes.sum(), 1)) * _LEAST_DENSITY).astype(int)
+    free = list(range(len(ranked)))
+    while True:
+        counts = [count(array(keep.view(torch.bool))) for _, keep in ranked]
+        kept = np.sum(shards.gather(counts), axis=0)
+        if not (starved := [index for index in free if kept[index] < floors[index]]):
+            return
+        for index in starved:
+            prune_lowest([ranked[index]], pruned := int(sizes[index] - floors[index]), shards)
+            free.remove(index)
+            number -= pruned
+        prune_lowest([ranked[index] for index in free], number, shards)
 
 
 def prune_lowest(ranked: Sequence[tuple[Saliency, Tensor]], number: int, shards: Shards) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 from torch import nn
 
-from recipemgr.errors import RecipeError, nearest, raise_together, warn
+from recipemgr.errors import RecipeError, UserError, nearest, raise_together
 from recipemgr.model.devices import ModelMoves, move_optimizer_state
 from recipemgr.model.hooks import Hooks
 from recipemgr.model.names import without_peft, without_prefixes
@@ -87,7 +87,7 @@ class _LayerRemoval(Action[LayerPruningModifier]):
         # Loading weights, or the end of another modifier, may have moved a layer.
         self._set_removed(self.window.holds(self.context.clock.epoch))
         if self._not_loaded and not self._removed:
-            warn(
+            raise UserError(
                 f"the weights that were loaded held none for {', '.join(self._not_loaded)}. "
                 "To resume a run, give modify its epoch or load the manager's state"
             )

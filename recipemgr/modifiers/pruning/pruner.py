@@ -320,7 +320,7 @@ class Pruner(MaskHolder[P]):
         if self.spec.ranks_globally or getattr(self.spec, "param_groups", None):
             return wanted
         units = {n: max(self.pattern.units(s), 1) for n, s in self.distribution.shapes.items()}
-        return {name: round(wanted[name] * count) / count for name, count in units.items()}
+        return {name: self.units_to_prune([name], wanted) / count for name, count in units.items()}
 
     def complete(self) -> None:
         """Make the last update, if the run has stopped just where it was due."""

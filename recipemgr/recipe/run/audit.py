@@ -40,11 +40,11 @@ def likely_mistakes(recipe: Recipe, run: Run) -> Iterator[RecipeError]:
     """What to warn of as a run starts. Without training, neither rates nor freezing matter."""
     trains = run.context.optimizer is not None
     if trains:
+        refuse_foreign_optimizer(run)
         yield from lints(recipe, run.context.targets)
     yield from _passed_over(run)
     if trains:
         yield from _frozen(run)
-        yield from _foreign_optimizer(run)
 
 
 def _takes_all(pruner: Modifier) -> bool:
@@ -94,10 +94,12 @@ def _stepped(run: Run) -> set[Tensor]:
     return {param for group in run.context.groups for param in group["params"]}
 
 
-def _foreign_optimizer(run: Run) -> Iterator[RecipeError]:
+def refuse_foreign_optimizer(run: Run) -> None:
+    """Refuse an optimizer that would leave the model untrained while the recipe prunes it."""
     params = run.context.targets.parameters.values()
-    if any(param.requires_grad for param in params) and _stepped(run).isdisjoint(params):
-        yield RecipeError(
+    trains = run.context.optimizer is not None and any(param.requires_grad for param in params)
+    if trains and _stepped(run).isdisjoint(params):
+        raise UserError(
             "the optimizer has none of this model's parameters: if the model was copied or "
             "rebuilt, build the optimizer after that"
         )

@@ -141,7 +141,7 @@ def test_weights_that_lack_a_layer_in_use_are_not_taken_silently():
     ScheduledModifierManager([removal()]).apply(smaller)
     _, optimizer = attach([removal(start_epoch=1)], model)
     model.load_state_dict(smaller.state_dict())
-    with pytest.warns(UserWarning, match=r"none for blocks\.1, blocks\.2"):
+    with pytest.raises(ValueError, match=r"none for blocks\.1, blocks\.2"):
         train(model, optimizer, 1)
 
 

@@ -12,12 +12,19 @@ def plain(model):
     return torch.optim.SGD(model.parameters(), lr=RATE)
 
 
+def balanced():
+    """Its layers' weights are alike in size, so that one ranking leaves some of each."""
+    model = MLP()
+    model.fc2.weight.data *= model.fc1.weight.abs().max() / model.fc2.weight.abs().max()
+    return model
+
+
 def flat(tensors):
     return torch.cat([tensors[name].detach().flatten() for name in WEIGHTS])
 
 
 def test_it_follows_the_method_step_by_step():
-    run = Training(method("TopKAST", active_weight_decay=DECAY), MLP().double(), plain)
+    run = Training(method("TopKAST", active_weight_decay=DECAY), balanced().double(), plain)
     dense = flat(snapshot(run.model))
     reached, forwards = torch.ones_like(dense, dtype=torch.bool), []
     for step in range(11):
@@ -83,7 +90,7 @@ def test_a_step_that_raises_leaves_no_dense_model():
 
 
 def test_one_shot_keeps_the_forward_set():
-    model = MLP()
+    model = balanced()
     before = flat(snapshot(model))
     one_shot(method("TopKAST"), model)
     assert_same(flat(snapshot(model)), before * highest(before.abs(), 160))

@@ -91,11 +91,23 @@ def test_a_state_that_is_loaded_after_finalize_needs_modify():
     assert sparsity(run.model.fc1.weight) == 0.75
 
 
-def test_a_layer_that_is_pruned_away_is_named():
-    model = MLP()
-    model.fc2.weight.data *= 1e-6
+@pytest.mark.parametrize("mask_type", ["unstructured", "block4"])
+def test_global_pruning_empties_no_layer_and_stays_exact(mask_type):
+    model = nn.Sequential(nn.Linear(16, 400), nn.Linear(400, 4), nn.Linear(4, 4))
+    model[1].weight.data *= 1e-6
+    model[2].weight.data *= 1e-6
+    faint = model[1].weight.detach().abs()
+    one_shot(pruning(params=[], global_sparsity=True, mask_type=mask_type), model)
+    kept = [int(layer.weight.count_nonzero()) for layer in model]
+    assert kept[1:] == [20, 1 if mask_type == "unstructured" else 4]
+    assert sum(kept) == (6400 + 1600 + 16) // 4
+    if mask_type == "unstructured":
+        assert torch.equal(model[1].weight != 0, faint >= faint.flatten().topk(20).values[-1])
+
+
+def test_a_layer_that_is_pruned_away_as_asked_is_named():
     with pytest.warns(UserWarning, match=r"every weight of fc2\.weight, so"):
-        one_shot(pruning(params=[], global_sparsity=True), model)
+        one_shot(pruning(params=["fc2.weight"], final_sparsity=0.9999), MLP())
 
 
 def test_a_layer_that_starts_at_zero_was_not_pruned_away():
@@ -200,8 +212,8 @@ def test_two_models_under_one_optimizer_need_one_modify(managers):
     manager.modify(both, optimizer, STEPS)
 
 
-def test_the_optimizer_of_another_model_is_said():
-    with pytest.warns(UserWarning, match="none of this model's parameters"):
+def test_the_optimizer_of_another_model_is_refused():
+    with pytest.raises(UserError, match="none of this model's parameters"):
         load(ALL).modify(MLP(), sgd(MLP()), STEPS)
 
 
@@ -231,9 +243,9 @@ def test_a_layer_that_was_never_removed_is_said():
         run.manager.finalize()
 
 
-def test_a_layer_whose_filters_round_to_none_is_named():
-    with pytest.warns(UserWarning, match=r"every weight of fc2\.weight, so"):
-        one_shot(pruning(params=["fc2.weight"], mask_type="filter", final_sparsity=0.9), MLP())
+def test_a_layer_whose_filters_round_to_none_keeps_one():
+    model = one_shot(pruning(params=["fc2.weight"], mask_type="filter", final_sparsity=0.9), MLP())
+    assert model.fc2.weight.any(1).sum() == 1
 
 
 def test_only_the_lazy_parameters_that_a_modifier_takes_are_refused():
