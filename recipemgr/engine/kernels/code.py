@@ -173,6 +173,12 @@ class Code:
             raw = self.builder.insert_element(raw, scalar.raw, I32(lane))
         return Value(self, raw)
 
+    def local_bytes(self, size: int) -> Value:
+        """Reserve a few aligned bytes on the stack, and give their address."""
+        slot = self.prologue.alloca(ir.ArrayType(I8, size))
+        slot.align = self.target.vector_bytes
+        return Value(self, self.prologue.ptrtoint(slot, I64))
+
     def lane_numbers(self) -> Value:
         return self.constant(self.integers, list(range(self.target.lanes)))
 
@@ -198,8 +204,9 @@ class Code:
 
     def in_register(self, value: Value) -> Value:
         """Keep LLVM from folding ``value`` into its uses, where each would compute it again."""
-        signature = ir.FunctionType(I64, [I64])
-        return Value(self, self.builder.asm(signature, "", "=r,0", [value.raw], False))
+        signature = ir.FunctionType(value.type, [value.type])
+        kind = "r" if not value.lanes else "v" if self.target.triple.startswith("x86") else "w"
+        return Value(self, self.builder.asm(signature, "", f"={kind},0", [value.raw], False))
 
     def intrinsic(self, name: str, result: Type, *operands: Value) -> Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
@@ -210,11 +217,16 @@ class Code:
         function = self.pointer(address, ir.FunctionType(VOID, [I64] * len(operands)))
         self.builder.call(function.raw, [operand.raw for operand in operands])
 
-    def range(self, start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
+    def range(
+        self, start: Value | int, stop: Value, step: Value | int = 1, is_never_empty: bool = False
+    ) -> Iterator[Value]:
         """Write a loop. The body of Python's ``for`` runs once, to generate the loop's body."""
         counter = Variable(stop.like(start))
         body, after = self._function.append_basic_block(), self._function.append_basic_block()
-        self.builder.cbranch((counter.value < stop).raw, body, after)
+        if is_never_empty:
+            self.builder.branch(body)
+        else:
+            self.builder.cbranch((counter.value < stop).raw, body, after)
         self.builder.position_at_end(body)
         yield counter.value
         counter.value += step

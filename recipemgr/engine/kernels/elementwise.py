@@ -23,14 +23,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from recipemgr.engine.kernels.code import Code, Value, Variable
+from recipemgr.engine.kernels.epilogue import Epilogue, Finisher, epilogue_of
 from recipemgr.engine.kernels.formulas import (
-    Epilogue,
     Evaluator,
     Expression,
-    Finisher,
     Formula,
     Work,
-    epilogue_of,
     formula_of,
     substituted,
     views_in,

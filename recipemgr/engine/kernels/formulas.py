@@ -22,7 +22,6 @@ import numpy as np
 
 from recipemgr.engine.kernels.code import F32, I8, I32, I64, Code, Value, vector_of
 from recipemgr.engine.kernels.functions import OPERATIONS
-from recipemgr.engine.kernels.int8 import narrow
 from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.views import Array, Layout, Shape, View
 
@@ -94,6 +93,15 @@ def substituted(expression: Expression, change: Callable[[Any], Expression]) -> 
     return new[id(expression)]
 
 
+def replaced(expression: Expression, old: Expression, new: Expression) -> Expression:
+    """Rebuild ``expression`` with ``new`` in the place of its node ``old``."""
+    made = {id(old): new}
+    for node in in_order(expression):
+        if isinstance(node, Apply) and node is not old:
+            made[id(node)] = apply(node.operation, *(made.get(id(a), a) for a in node.arguments))
+    return made.get(id(expression), expression)
+
+
 def _is_tensor(node: Expression) -> bool:
     return isinstance(node, View) or (isinstance(node, np.ndarray) and node.size > 1)
 
@@ -125,7 +133,7 @@ def access_to(view: View) -> tuple[Access, list[Argument]]:
     ``view`` has an axis for each loop of the kernel, and vectors lie along the last.
     """
     *outer, last = view.strides
-    known = [0 if stride == 0 else None for stride in outer]
+    known = [stride if stride in (0, 4) else None for stride in outer]
     known.append(last if last <= 2 * view.dtype.itemsize else None)
     given = [stride for stride, fixed in zip(view.strides, known, strict=True) if fixed is None]
     return Access(view.dtype.name, tuple(known)), [view, *given]
@@ -206,19 +214,11 @@ class Cursor:
         address = self.address(position, vector)
         return load_lanes(self._code, self._dtype, address, self._strides[-1])
 
-    def store(self, vectors: Sequence[Value], position: Sequence[Value]) -> None:
-        group = 4 if _ELEMENTS[self._dtype] == I8 else 1
-        for start in range(0, len(vectors), group):
-            value = vectors[start]
-            if group > 1:
-                value = narrow(self._code, vectors[start : start + group], self._dtype == "int8")
-            self._code.store(value, self.address(position, start))
-
     def prefetch(self, position: Sequence[Value], vectors: int) -> None:
-        """Prefetch the next tile: the ``vectors`` that follow as many at ``position``."""
+        """Prefetch so many vectors from ``position`` on."""
         if isinstance(stride := self._strides[-1], int):
             size = stride * vectors * self._code.target.lanes
-            self._code.prefetch(self.address(position, vectors), size)
+            self._code.prefetch(self.address(position), size)
 
 
 class Evaluator:
@@ -250,36 +250,3 @@ class Evaluator:
                 values.append(OPERATIONS[operation](*(values[index] for index in source)))
         last: Value = values[-1]
         return last
-
-
-class Epilogue(NamedTuple):
-    """What a kernel does with its result: a formula, and where the value goes."""
-
-    formula: Formula
-    output: Access
-
-
-def epilogue_of(
-    expression: Expression, output: View, looped: Callable[[Any], View]
-) -> tuple[Epilogue, list[Argument]]:
-    formula, operands = formula_of(expression, looped)
-    access, destination = access_to(looped(output))
-    # A single column has no stride of its own, but is still stored as a vector.
-    access = access._replace(strides=(*access.strides[:-1], output.dtype.itemsize))
-    return Epilogue(formula, access), operands + destination
-
-
-class Finisher:
-    """An epilogue inside a kernel. It takes the next arguments, as ``epilogue_of`` lists them."""
-
-    def __init__(self, code: Code, epilogue: Epilogue) -> None:
-        self._evaluate = Evaluator(code, epilogue.formula)
-        self._output = Cursor(code, epilogue.output)
-
-    def __call__(self, results: Sequence[Value | None], position: Sequence[Value]) -> None:
-        values = [self._evaluate(position, *numbered) for numbered in enumerate(results)]
-        self._output.store(values, position)
-
-    def prefetch(self, position: Sequence[Value], vectors: int) -> None:
-        for cursor in (*self._evaluate.cursors.values(), self._output):
-            cursor.prefetch(position, vectors)

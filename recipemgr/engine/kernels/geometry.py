@@ -12,7 +12,9 @@ is one position of the window.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -51,14 +53,51 @@ class SlidingWindow:
         phases, phase_of_tap = np.unique(phase, axis=0, return_inverse=True)
         return phases, phase_of_tap.ravel(), shifts
 
-    def inside(self, shape: Shape) -> Array:
-        """Tell, by tap and by position of an output of ``shape``, whether it misses the padding."""
-        inside = np.ones((1, 1), bool)
-        for axis, size in enumerate(shape):
-            taps = np.arange(self.kernel[axis]) * self.dilations[axis] - self.pads[axis]
-            reads = taps[:, None] + np.arange(size) * self.strides[axis]
-            inside = np.kron(inside, (reads >= 0) & (reads < self.inputs[axis]))
-        return inside
+    def masks(self) -> tuple[Array, Array]:
+        """Mark the places of the grid at which each kind of tap misses the padding.
+
+        This gives a row for each kind, and the kind of each tap.
+        """
+        inside, kind_of_tap = np.ones((1, 1), bool), np.zeros(1, int)
+        for places, (size, _, taps, stride, dilation, pad) in zip(
+            self.grid, self._axes(), strict=True
+        ):
+            starts = np.arange(taps) * dilation - pad
+            ends = np.clip(-((starts[:, None] - (0, size)) // stride), 0, places)
+            ends, kinds = np.unique(ends, axis=0, return_inverse=True)
+            own = (np.arange(places) >= ends[:, :1]) & (np.arange(places) < ends[:, 1:])
+            inside = np.kron(inside, own)
+            kind_of_tap = np.add.outer(kind_of_tap * len(own), kinds.ravel()).ravel()
+        return inside, kind_of_tap
+
+    def _axes(self) -> Iterator[tuple[int, ...]]:
+        return zip(*astuple(self), strict=True)
+
+    @property
+    def padded_inputs(self) -> Shape:
+        """The shape of what the window covers, with its padding."""
+        return tuple(
+            (outputs - 1) * stride + (taps - 1) * dilation + 1
+            for _, outputs, taps, stride, dilation, _ in self._axes()
+        )
+
+    @property
+    def reads_padding(self) -> bool:
+        return any(self.pads) or any(map(operator.gt, self.padded_inputs, self.inputs))
+
+    def taps_inside(self) -> list[Array]:
+        """Count, for each output along each axis, the taps that miss the padding."""
+        counts = []
+        for size, outputs, taps, stride, dilation, pad in self._axes():
+            starts = np.arange(outputs) * stride - pad
+            first, end = (np.clip(-((starts - edge) // dilation), 0, taps) for edge in (0, size))
+            counts.append(end - first)
+        return counts
+
+    def with_one_row(self) -> SlidingWindow:
+        """Put an axis of size 1 in front."""
+        fields = zip((1, 1, 1, 1, 1, 0), astuple(self), strict=True)
+        return SlidingWindow(*((first, *rest) for first, rest in fields))
 
 
 def strides_of(shape: ArrayLike) -> Array:

@@ -1,15 +1,18 @@
 """A weight matrix as the spmm kernel reads it: only its non-zeros, in the order of use.
 
-The matrix has a row for each output channel, and a column for each input of an output. Its
-columns are cut into *blocks*, so that the inputs of a block stay in the first-level cache. Within a
-block, each row that has non-zeros gets a *record*, which owns a run of *entries*. An entry is
-some weights, and the offsets in the panel of the inputs that they multiply. The *panel* is
-the copy of a block's inputs that the kernel works on.
+The matrix has a row for each output channel, and a column for each input of an output. A *cell*
+is the weights that one instruction multiplies by one row of the panel: a float, or four bytes. The
+columns are cut into *blocks*, whose panel fits the first-level cache. Within a block, a few rows
+make a *record*, which owns a run of *entries* of each of two kinds. An entry has a cell for each
+row, and the offsets in the panel of what they multiply. In a *separate* entry each row has an
+offset of its own. In a *shared* entry neighbouring rows have the same, so one load serves them.
 
-               block 0      block 1          records          entries (offset, weight)
-    row 0    [ . a . b ]  [ . . c . ]        block 0: row 0   (1, a) (3, b)
-    row 1    [ . . . . ]  [ d . . e ]        block 1: row 0   (2, c)
-                                                      row 1   (0, d) (3, e)
+    panel row   0 1 2 3 4
+    row 0     [ a . b c . ]        shared     (0: a d)
+    row 1     [ d e . . f ]        separate   (2: b, 1: e) (3: c, 4: f)
+
+Loads are what limits a sparse product. Rows with as many non-zeros go together, so that none waits
+for another, and alike records follow one another, so that the CPU predicts their loops.
 """
 
 from __future__ import annotations
@@ -21,44 +24,52 @@ from typing import NamedTuple
 import numpy as np
 
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import Array, View, advanced, ceil_div, constant
+from recipemgr.engine.kernels.views import Array, View, ceil_div, constant
 
-FIRST, LAST = 1, 2  # a record's flags: whether it is its row's first, and whether its last
-BLOCK = np.dtype([("first_input", "i4"), ("inputs", "i4"), ("records", "i4")])
-RECORD = np.dtype([("row", "i4"), ("size", "u2"), ("flags", "u2")])
+_WORTH_SHARING = 0.15  # of the cells must be non-zero, for shared entries to repay their loop
+FIRST, LAST = 1, 2  # a block's flags: whether it is the first of its rows, and whether the last
+BLOCK = np.dtype([("first_input", "i4"), ("inputs", "i4"), ("records", "i4"), ("flags", "i4")])
 
 
 class Encoding(NamedTuple):
-    """What one entry holds.
+    """What the entries hold.
 
     Attributes:
-        rows: The neighbouring output channels that share it, and so share each load.
-        adjacent: The neighbouring inputs that the panel has interleaved into one lane.
-        terms: The rows of the panel, from anywhere in it, that it reads.
+        adjacent: The neighbouring inputs of a cell, which the panel has interleaved.
+        sharers: The rows that have one offset in a shared entry. With 0 there are no such entries.
+        terms: The offsets of each row in a separate entry. With 0 there are no such entries, and
+            with 4 the kernel itself interleaves those rows of the panel.
+        rows: The output channels of a record.
     """
 
     name: str
     is_integer: bool
-    rows: int = 1
     adjacent: int = 1
+    sharers: int = 2
     terms: int = 1
+    rows: int = 4
 
     @property
     def gathered(self) -> int:
-        """The terms that the kernel itself interleaves into one lane."""
-        return 4 if self.is_integer and self.adjacent == 1 else 1
+        """The rows of the panel that the kernel interleaves into one lane."""
+        return max(self.terms, 1)
 
     @property
-    def entry(self) -> np.dtype[np.void]:
-        weights = 4 * self.rows * self.terms // self.gathered
-        return np.dtype([("offsets", "u2", (self.terms,)), ("weights", "u1", (weights,))])
+    def record(self) -> np.dtype[np.void]:
+        """The bytes of a record's entries of each kind, and its rows, which may repeat."""
+        return np.dtype([("shared", "u2"), ("separate", "u2"), ("rows", "i4", (self.rows,))])
+
+    def entry(self, is_shared: bool) -> np.dtype[np.void]:
+        """Describe an entry of one kind."""
+        offsets = self.rows // max(self.sharers, 1) if is_shared else self.rows * self.gathered
+        return np.dtype([("offsets", "u2", (offsets,)), ("cells", "u4", (self.rows,))])
 
 
-FLOAT_SPARSE = Encoding("sparse float", False, terms=4)
-FLOAT_DENSE = Encoding("dense float", False, rows=4)
-INT8_GATHERED = Encoding("sparse INT8", True, terms=4)
-INT8_BLOCK4 = Encoding("block4 INT8", True, adjacent=4, terms=4)
-INT8_DENSE = Encoding("dense INT8", True, rows=4, adjacent=4)
+FLOAT_SPARSE = Encoding("sparse float", False)
+FLOAT_DENSE = Encoding("dense float", False, sharers=4, terms=0)
+INT8_GATHERED = Encoding("sparse INT8", True, sharers=0, terms=4)
+INT8_BLOCK4 = Encoding("block4 INT8", True, adjacent=4)
+INT8_DENSE = Encoding("dense INT8", True, adjacent=4, sharers=4, terms=0)
 ENCODINGS = (FLOAT_SPARSE, FLOAT_DENSE, INT8_GATHERED, INT8_BLOCK4, INT8_DENSE)
 
 
@@ -67,7 +78,7 @@ class Blocking(NamedTuple):
 
     Attributes:
         pitch: The bytes of a row of the panel.
-        depth: The most rows that the panel has.
+        depth: The rows that the panel has.
         bands: The runs of output channels, each of which is a product of its own.
     """
 
@@ -80,103 +91,157 @@ class Band(NamedTuple):
     rows: range
     blocks: View
     records: View
-    entries: View
+    shared: View
+    separate: View
 
 
 @dataclass(frozen=True)
 class Packed:
+    """A packed matrix. It has partial sums if its rows go through several blocks."""
+
     bands: list[Band]
+    has_partial_sums: bool
 
 
-def count_entries(nonzero: Array, encoding: Encoding) -> int:
-    """Estimate how many entries ``pack`` would make, given the mask of the non-zero weights."""
-    return ceil_div(int(np.count_nonzero(_occupied(nonzero, encoding))), encoding.terms)
-
-
-def _cells(matrix: Array, encoding: Encoding) -> Array:
-    """Index the matrix by group of rows, row in the group, lane, and input in the lane."""
-    rows, inputs = matrix.shape
-    if missing := -inputs % encoding.adjacent:
+def cells_of(matrix: Array, adjacent: int) -> Array:
+    """See each ``adjacent`` neighbours of a row as one unsigned integer, which is 0 if all are."""
+    if matrix.dtype.kind == "f":
+        matrix = matrix + np.float32(0)  # which turns -0 into 0
+    if missing := -matrix.shape[1] % adjacent:
         matrix = np.pad(matrix, [(0, 0), (0, missing)])
-    return matrix.reshape(rows // encoding.rows, encoding.rows, -1, encoding.adjacent)
-
-
-def _occupied(nonzero: Array, encoding: Encoding) -> Array:
-    cells = np.ascontiguousarray(_cells(nonzero, encoding))
-    lanes = cells.view(f"u{encoding.adjacent}")[..., 0]
-    return np.asarray(lanes.any(axis=1))
+    return np.ascontiguousarray(matrix).view(f"u{matrix.itemsize * adjacent}")
 
 
 def pack(
     matrix: Array, groups: int, encoding: Encoding, blocking: Blocking, target: Target
 ) -> Packed:
     """Pack a matrix whose ``groups`` runs of rows each have inputs of their own."""
-    cells, occupied = _cells(matrix, encoding), _occupied(matrix != 0, encoding)
-    occupied[:, 0] |= ~occupied.any(axis=1)  # a row of zeros still has its bias to write
-    rows, lanes_a_group = occupied.shape
-    row, lane = np.divmod(np.flatnonzero(occupied), lanes_a_group)
-    weights = cells[row, :, lane]
-    lane += row // (rows // groups) * lanes_a_group
-    lanes = groups * lanes_a_group
-    depth = ceil_div(lanes, ceil_div(lanes, blocking.depth))  # so that no block is tiny
-    block, place = np.divmod(lane, depth)
-
-    # Non-zeros come sorted by row and then by block, so each run of both is a record.
-    starts = np.flatnonzero(np.diff(row * lanes + block, prepend=-1))
-    counts = np.diff(starts, append=len(row))
-    offsets = (place * blocking.pitch).astype(np.uint16)[:, None]
-    entries, counts = _entries(offsets, weights, counts, encoding, target)
-
-    row, block = row[starts], block[starts]
-    flags = FIRST * (np.diff(row, prepend=-1) > 0) + LAST * (np.diff(row, append=rows) > 0)
-    edges = np.linspace(0, rows, min(blocking.bands, rows) + 1).astype(int)
-    band = np.searchsorted(edges, row, side="right") - 1
-    # Alike records run one after another, so that the CPU predicts their branches.
-    order = np.lexsort((counts, flags, block, band))
-    records = np.empty(len(order), RECORD)
-    records["row"], records["flags"] = row[order] * encoding.rows, flags[order]
-    records["size"] = counts[order] * entries.itemsize
-    entries = entries.view(f"V{entries.itemsize}")[_runs(counts, order)]
-
-    all_records, all_entries = constant(records), constant(entries)
-    record_edges = np.searchsorted(band[order], np.arange(len(edges)))
-    entry_edges = np.append(0, np.cumsum(records["size"], dtype=np.int64))[record_edges]
+    cells = cells_of(matrix, encoding.adjacent).reshape(groups, len(matrix) // groups, -1)
+    _, rows, lanes = cells.shape
+    # A band is some whole groups or, if there is only one, some of its rows.
+    size, unit = (len(matrix), rows if groups > 1 else encoding.rows)
+    units = ceil_div(size, unit)
+    edges = np.linspace(0, units, min(blocking.bands, units) + 1).astype(int) * unit
     bands = []
-    for number, (first, end) in enumerate(itertools.pairwise(record_edges.tolist())):
-        blocks = _block_table(block[order[first:end]], depth, lanes, encoding)
-        channels = range(*(edges[number : number + 2] * encoding.rows))
-        own_records = advanced(all_records, first * RECORD.itemsize)
-        own_entries = advanced(all_entries, int(entry_edges[number]))
-        bands.append(Band(channels, constant(blocks), own_records, own_entries))
-    return Packed(bands)
+    for start, stop in itertools.pairwise(np.minimum(edges, size).tolist()):
+        own = cells[start // rows : stop // rows] if groups > 1 else cells[:, start:stop]
+        first_lane = start // rows * lanes
+        bands.append(_band(own, range(start, stop), first_lane, encoding, blocking, target))
+    return Packed(bands, lanes > blocking.depth)
 
 
-def _entries(
-    offsets: Array, weights: Array, counts: Array, encoding: Encoding, target: Target
-) -> tuple[Array, Array]:
-    """Make the entries for records of ``counts`` non-zeros, and count each record's entries."""
+def _band(
+    cells: Array,
+    channels: range,
+    first_lane: int,
+    encoding: Encoding,
+    blocking: Blocking,
+    target: Target,
+) -> Band:
+    groups, rows, lanes = cells.shape
+    depth, count = blocking.depth, ceil_div(lanes, blocking.depth)
+    if missing := count * depth - lanes:
+        cells = np.pad(cells, [(0, 0), (0, 0), (0, missing)])
+    cells = cells.reshape(groups, rows, count, depth).swapaxes(1, 2).reshape(-1, rows, depth)
+    offsets = (np.arange(depth) * blocking.pitch).astype(np.uint16)
     can_saturate = encoding.is_integer and target.dot == "pairs"
     if can_saturate and encoding.adjacent > 1:
-        offsets, weights, counts = _without_saturation(offsets, weights, counts)
+        cells, offsets = np.concatenate(without_saturation(cells), axis=-1), np.tile(offsets, 2)
+
+    order = _records(cells, encoding)
+    is_shared = _shared_cells(_of_rows(cells != 0, order), encoding)
+    if encoding.terms and is_shared.any():
+        alike = np.argsort(is_shared[:, :, 0].sum(axis=-1), axis=-1, kind="stable")
+        order, is_shared = _of_rows(order, alike), _of_rows(is_shared, alike)
+    # From here on the axes are: block, record, row of the record, and row of the panel.
+    cells = _of_rows(cells, order)
+    records = np.zeros(order.shape[:2], encoding.record)
+    group, block = np.divmod(np.arange(len(cells)), count)
+    records["rows"] = order + (channels.start + group * rows)[:, None, None]
+    shared, sizes = _shared_entries(cells, is_shared, offsets, encoding)
+    records["shared"] = sizes.reshape(records.shape) * shared.itemsize
+    separate = np.empty(0, encoding.entry(is_shared=False))
+    if encoding.terms:
+        left = (cells != 0) & ~is_shared.repeat(max(encoding.sharers, 1), axis=2)
+        separate, sizes = _separate_entries(cells, left, offsets, encoding, can_saturate)
+        records["separate"] = sizes.reshape(records.shape) * separate.itemsize
+
+    blocks = np.empty(len(cells), BLOCK)
+    blocks["first_input"] = (first_lane + group * lanes + block * depth) * encoding.adjacent
+    blocks["inputs"] = np.minimum(depth, lanes - block * depth) * encoding.adjacent
+    blocks["flags"] = FIRST * (block == 0) + LAST * (block == count - 1)
+    is_needed = (records["shared"] > 0) | (records["separate"] > 0) | (blocks["flags"] > 0)[:, None]
+    blocks["records"] = is_needed.sum(axis=1)
+    tables = (blocks[blocks["records"] > 0], records[is_needed], shared, separate)
+    return Band(channels, *(constant(table.view(f"V{table.itemsize}")) for table in tables))
+
+
+def _records(cells: Array, encoding: Encoding) -> Array:
+    """Choose the rows of each record of each block. Without separate entries, they are in order."""
+    blocks, rows, _ = cells.shape
+    order = np.broadcast_to(np.arange(rows), (blocks, rows))
+    if encoding.terms:
+        order = np.argsort(np.count_nonzero(cells, axis=-1), axis=-1, kind="stable")
+    order = np.pad(order, [(0, 0), (0, -rows % encoding.rows)], "edge")
+    return order.reshape(blocks, -1, encoding.rows)
+
+
+def _of_rows(by_block: Array, rows: Array) -> Array:
+    """Pick the given rows of each block."""
+    blocks = np.arange(len(rows)).reshape(-1, *[1] * (rows.ndim - 1))
+    return np.asarray(by_block[blocks, rows])
+
+
+def _shared_cells(occupied: Array, encoding: Encoding) -> Array:
+    """Mark the rows of the panel that go into shared entries, for each run of sharers."""
+    blocks, records, rows, depth = occupied.shape
+    runs = occupied.reshape(blocks, records, -1, max(encoding.sharers, 1), depth)
+    if not encoding.terms:
+        return np.asarray(runs.any(axis=3))
+    if not encoding.sharers or np.count_nonzero(occupied) < _WORTH_SHARING * occupied.size:
+        return np.zeros_like(runs[:, :, :, 0])
+    is_shared: Array = runs.all(axis=3)
+    if rows > encoding.sharers:  # the runs of a record need as many, so some give up their last
+        numbers = is_shared.cumsum(axis=-1, dtype=np.int16)
+        is_shared &= numbers <= numbers[..., -1:].min(axis=2, keepdims=True)
+    return is_shared
+
+
+def _shared_entries(
+    cells: Array, is_shared: Array, offsets: Array, encoding: Encoding
+) -> tuple[Array, Array]:
+    """Make the shared entries, and count those of each record."""
+    sizes = is_shared[:, :, 0].sum(axis=-1).ravel()
+    entries, depth = np.empty(sizes.sum(), encoding.entry(is_shared=True)), len(offsets)
+    for run in range(is_shared.shape[2] if encoding.sharers else 0):
+        record = np.repeat(np.arange(0, len(sizes) * depth, depth), sizes)
+        lane = np.flatnonzero(is_shared[:, :, run]) - record
+        entries["offsets"][:, run] = offsets[lane]
+        first = record * encoding.rows + lane
+        for row in range(run * encoding.sharers, (run + 1) * encoding.sharers):
+            entries["cells"][:, row] = cells.ravel()[row * depth :][first]
+    return entries, sizes
+
+
+def _separate_entries(
+    cells: Array, occupied: Array, offsets: Array, encoding: Encoding, can_saturate: bool
+) -> tuple[Array, Array]:
+    """Make the separate entries, and count those of each record."""
+    places, counts = np.flatnonzero(occupied), occupied.sum(axis=-1).ravel()
+    offsets, weights = offsets[places % len(offsets)], cells.ravel()[places]
     if encoding.terms > 1:
-        offsets, weights, counts = _in_fours(offsets, weights, counts)
-    if can_saturate and encoding.gathered > 1:
-        offsets, weights = _paired_by_sign(offsets, weights, counts)
-        offsets, weights, counts = _without_saturation(offsets, weights, counts)
-    entries = np.empty(len(offsets), encoding.entry)
-    entries["offsets"] = offsets
-    entries["weights"] = np.ascontiguousarray(weights).reshape(len(offsets), -1).view(np.uint8)
-    return entries, counts
-
-
-def _block_table(block_of_record: Array, depth: int, lanes: int, encoding: Encoding) -> Array:
-    """Make a ``BLOCK`` for each block that a band has records in. The last may be less deep."""
-    used, sizes = np.unique(block_of_record, return_counts=True)
-    blocks = np.empty(len(used), BLOCK)
-    blocks["first_input"] = used * depth * encoding.adjacent
-    blocks["inputs"] = np.minimum(depth, lanes - used * depth) * encoding.adjacent
-    blocks["records"] = sizes
-    return blocks
+        offsets, weights, counts = _in_fours(offsets, weights.view(np.int8), counts, can_saturate)
+    # Each row of a record is filled up with zeros to the length of the longest.
+    sizes = counts.reshape(-1, encoding.rows).max(axis=1)
+    first_slots = (_starts(sizes)[:, None] * encoding.rows + np.arange(encoding.rows)).ravel()
+    slots = np.repeat(first_slots - encoding.rows * _starts(counts), counts)
+    slots += encoding.rows * np.arange(len(weights))
+    entries = np.empty(sizes.sum(), encoding.entry(is_shared=False))
+    for name, items in (("offsets", offsets), ("cells", weights)):
+        spread = np.zeros(len(entries) * encoding.rows, items.dtype)
+        spread[slots] = items
+        entries[name] = spread.view(entries[name].dtype).reshape(entries[name].shape)
+    return entries, sizes
 
 
 def _starts(counts: Array) -> Array:
@@ -184,44 +249,50 @@ def _starts(counts: Array) -> Array:
     return starts
 
 
-def _runs(counts: Array, order: Array) -> Array:
-    """Find the indices that put runs of ``counts`` items into ``order``."""
-    shifts = _starts(counts)[order] - _starts(counts[order])
-    return np.asarray(np.repeat(shifts, counts[order]) + np.arange(counts.sum()))
-
-
-def _in_fours(offsets: Array, weights: Array, counts: Array) -> tuple[Array, Array, Array]:
-    """Join each record's entries four at a time, and fill up its last with zeros."""
+def _in_fours(
+    offsets: Array, weights: Array, counts: Array, can_saturate: bool
+) -> tuple[Array, Array, Array]:
+    """Join each row's single bytes into cells of four, and their offsets into 64 bits."""
     sizes = -(-counts // 4)
     places = np.repeat(4 * _starts(sizes) - _starts(counts), counts) + np.arange(len(offsets))
 
     def spread(items: Array) -> Array:
-        filled = np.zeros((4 * sizes.sum(), *items.shape[1:]), items.dtype)
+        filled = np.zeros(4 * sizes.sum(), items.dtype)
         filled[places] = items
-        return filled.reshape(sizes.sum(), -1)
+        return filled
 
-    return spread(offsets), spread(weights), sizes
+    offsets, weights = spread(offsets), spread(weights)
+    if not can_saturate:
+        return offsets.view(np.uint64), weights.view(np.uint32), sizes
+    order = _paired_by_sign(weights, 4 * sizes)
+    halves = np.stack(without_saturation(weights[order].view(np.uint32)), axis=1)
+    is_kept = halves != 0
+    rows = np.repeat(np.arange(len(sizes)), 2 * sizes)[is_kept.ravel()]
+    offsets = np.repeat(offsets[order].view(np.uint64), is_kept.sum(axis=1))
+    return offsets, halves[is_kept], np.bincount(rows, minlength=len(sizes))
 
 
-def _paired_by_sign(offsets: Array, weights: Array, counts: Array) -> tuple[Array, Array]:
-    """Put each record's lowest weight beside its highest, and so on inwards.
+def _paired_by_sign(weights: Array, counts: Array) -> Array:
+    """Find the order that puts each row's lowest weight beside its highest, and so on inwards.
 
     Weights of opposite signs cannot saturate a pair's sum, and those left over are the smallest.
     """
-    sizes = 4 * counts
-    start, size = np.repeat(_starts(sizes), sizes), np.repeat(sizes, sizes)
-    ascending = np.argsort(start * 256 + weights.ravel(), kind="stable")
+    start, size = np.repeat(_starts(counts), counts), np.repeat(counts, counts)
+    ascending = np.argsort(start * 256 + weights, kind="stable")
     pair, is_second = np.divmod(np.arange(len(start)) - start, 2)
-    order = ascending[start + np.where(is_second, size - 1 - pair, pair)].reshape(-1, 4)
-    return offsets.ravel()[order], weights.ravel()[order]
+    return ascending[start + np.where(is_second, size - 1 - pair, pair)]
 
 
-def _without_saturation(offsets: Array, weights: Array, counts: Array) -> tuple[Array, ...]:
-    """Where 255 times a pair's sum could overflow 16 bits, split the entry into two halves."""
-    pair_sums = weights[..., 0::2].astype(np.int16) + weights[..., 1::2]
-    risky = (np.abs(pair_sums) > 128).reshape(len(weights), -1).any(axis=1)
-    offsets, weights = (np.repeat(part, 1 + risky, axis=0) for part in (offsets, weights))
-    first = _starts(np.asarray(1 + risky))[risky]
-    weights[first] //= 2
-    weights[first + 1] -= weights[first]
-    return offsets, weights, counts + np.add.reduceat(risky, _starts(counts), dtype=np.int64)
+def without_saturation(cells: Array) -> tuple[Array, Array]:
+    """Split cells into two parts, in neither of which 255 times a pair's sum overflows 16 bits.
+
+    The second part is 0 for most.
+    """
+    first, second = cells.copy(), np.zeros(cells.shape, cells.dtype)
+    pairs = first.view(np.int16)
+    risky = np.abs((pairs >> 8) + (pairs << 8 >> 8)) > 128
+    places = np.flatnonzero(risky.view(np.uint16))
+    weights = first.ravel()[places].view(np.int8)
+    first.ravel()[places] = (weights // 2).view(np.uint32)
+    second.ravel()[places] = (weights - weights // 2).view(np.uint32)
+    return first, second

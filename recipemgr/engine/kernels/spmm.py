@@ -1,83 +1,56 @@
-"""A sparse matrix of weights times a matrix of activations: every convolution and Linear.
+"""A sparse matrix of weights times a matrix of activations (spmm): a convolution or a Linear.
 
-    for each tile of columns:            # a few vectors wide
+    for each span of columns:            # one tile or, if the panel has room, several
         for each block of inputs:
-            copy the inputs' part of the tile to the panel, which stays in the nearest cache
-            for each record:             # an output channel
-                sums = 0, or what the earlier blocks left
-                for each entry: sums += weight * panel[offset]
-                keep the sums; or, in the channel's last block, finish them
+            copy the inputs' part of each tile to the panel, which stays in the nearest cache
+            for each record:             # a few output channels
+                for each tile:           # a few vectors wide
+                    sums = the bias, or what the earlier blocks left
+                    for each entry: sums += weights * panel[offset]
+                    keep the sums; or, in the last block, finish them
 
-An input is a row of the source and a shift along it, so the taps of a convolution are only more
-inputs. Where a shift crosses the image's border, a mask puts the padding in.
+``panel.py`` explains inputs and tiles, and ``packing.py`` blocks, records and entries.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from recipemgr.engine.kernels import int8
-from recipemgr.engine.kernels.code import F32, I8, I16, I32, I64, Code, Value, Variable, vector_of
-from recipemgr.engine.kernels.formulas import Epilogue, Finisher, Work
+from recipemgr.engine.kernels.code import F32, I16, I32, I64, Code, Value, Variable, vector_of
+from recipemgr.engine.kernels.epilogue import Epilogue, Finisher
+from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.jit import Argument, KernelCall
-from recipemgr.engine.kernels.packing import (
-    BLOCK,
-    FIRST,
-    LAST,
-    RECORD,
-    Band,
-    Blocking,
-    Encoding,
-    Packed,
-)
+from recipemgr.engine.kernels.packing import BLOCK, FIRST, LAST, Band, Blocking, Encoding, Packed
+from recipemgr.engine.kernels.panel import Fill, Filler, Source, fill_of
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import LINE, View, ceil_div
+from recipemgr.engine.kernels.views import LINE, ceil_div
 
-INPUT = np.dtype([("source", "i8"), ("mask", "i8")])
-"""Where an input's first column is: the bytes from the start of the source, and of the masks."""
-
-_ENTRIES_AHEAD = 1024  # bytes
+_ENTRIES_AHEAD = 2048  # bytes
+_DEEPEST = 1024  # rows of a panel, so that the bytes of a record's entries fit 16 bits
 _PARTIAL_SUMS = 2**18  # bytes for each band, so that they stay in the second-level cache
+_PANEL, _SPAN = 0.8, 0.5  # of the first-level cache, for one tile and for several
+_FEW_VECTORS = 16  # with no more than these, a last tile of one vector costs too much
 
 
-class SpmmInput(NamedTuple):
-    """The activations of a sparse matrix product (spmm).
-
-    Attributes:
-        inputs: An ``INPUT`` for each column of the weights.
-        masks: A byte for each tap and column, which is 0 in the padding. None without padding.
-        padding: For integers, the one byte that stands for zero.
-        reach: The longest shift, in bytes.
-    """
-
-    matrix: View
-    columns: int
-    inputs: View
-    masks: View | None = None
-    padding: View | None = None
-    reach: int = 0
+def fitted(encoding: Encoding, target: Target) -> Encoding:
+    """Give the records as many rows as the target has registers for."""
+    if encoding.terms > 1:
+        return encoding._replace(rows=2 if target.registers > 16 else 1)
+    return encoding._replace(rows=2) if encoding.terms and target.registers == 16 else encoding
 
 
-def widest_tile(encoding: Encoding, target: Target) -> int:
-    """Give the most vectors of sums that a row of a tile may have."""
-    if encoding.rows > 1:
-        return 3 if target.registers == 16 else 4
-    return 5 if target.lanes == 16 and encoding.gathered == 1 else 8
-
-
-def _column_ranges(encoding: Encoding, columns: int, threads: int, target: Target) -> list[range]:
+def column_ranges(columns: int, is_integer: bool, threads: int, target: Target) -> list[range]:
     """Divide the vectors among the threads, unless they are too few to share out evenly.
 
     A thread that keeps to its columns, layer after layer, finds their inputs in its own cache. But
     with fewer than four lines each, the cores' prefetchers take each other's lines.
     """
     vectors = ceil_div(columns, target.lanes)
-    unit = LINE // target.lanes // (1 if encoding.is_integer else 4)
+    unit = LINE // target.lanes // (1 if is_integer else 4)
     edges = [round(vectors * part / threads / unit) * unit for part in range(threads)] + [vectors]
     ranges = [range(*pair) for pair in itertools.pairwise(edges)]
     sizes = list(map(len, ranges))
@@ -86,21 +59,22 @@ def _column_ranges(encoding: Encoding, columns: int, threads: int, target: Targe
 
 
 def blocking_for(
-    encoding: Encoding, channels: int, columns: int, threads: int, target: Target
+    encoding: Encoding, channels: int, inputs: int, columns: int, threads: int, target: Target
 ) -> Blocking:
-    widest = widest_tile(encoding, target)
-    ranges = _column_ranges(encoding, columns, threads, target)
-    if max(map(len, ranges)) <= 4 < widest:  # a narrower panel can be deeper
-        widest = 4
-    pitch = widest // encoding.gathered * target.vector_bytes
-    bands = ceil_div(channels * widest * target.vector_bytes, _PARTIAL_SUMS)
+    """Choose the panel and the bands for ``channels`` outputs that each have so many inputs."""
+    ranges = column_ranges(columns, encoding.is_integer, threads, target)
+    widest = max(width for vectors in ranges for width, _ in _tiles(vectors, encoding, target))
+    pitch = ceil_div(widest, encoding.gathered) * target.vector_bytes
+    lanes = ceil_div(inputs, encoding.adjacent)
+    blocks = ceil_div(lanes, min(min(int(target.cache * _PANEL), 2**16) // pitch, _DEEPEST))
+    bands = ceil_div(channels * widest * target.vector_bytes, _PARTIAL_SUMS) if blocks > 1 else 1
     if len(ranges) < threads:
         bands = ceil_div(bands, threads) * threads
-    return Blocking(pitch, min(target.cache * 7 // 8, 2**16) // pitch, bands)
+    return Blocking(pitch, ceil_div(lanes, blocks), bands)
 
 
 def spmm_work(
-    source: SpmmInput,
+    source: Source,
     packed: Packed,
     encoding: Encoding,
     blocking: Blocking,
@@ -109,51 +83,50 @@ def spmm_work(
     target: Target,
 ) -> Work:
     """Give each thread a run of columns or, where there are too few of those, of bands."""
-    widest = blocking.pitch // target.vector_bytes * encoding.gathered
-    flips = (source.matrix.dtype == np.int8) != int8.takes_signed_activations(target)
-    masks, padding = source.masks or source.inputs, source.padding or source.inputs
+    fill, fill_arguments = fill_of(source, encoding.adjacent, target)
+    panel = blocking.pitch * blocking.depth
 
-    def calls(bands: Sequence[Band], columns: range) -> Iterator[KernelCall]:
-        for band in bands:
-            for width, tiles in _tiles(columns, widest, encoding.gathered):
-                kernel = SpmmKernel(
-                    encoding,
-                    width,
-                    blocking.pitch,
-                    masked=source.masks is not None,
-                    flips_sign=encoding.is_integer and flips,
-                    prefetches=len(columns) > widest,
-                    epilogue=epilogue[0],
-                )
-                panel = blocking.pitch * blocking.depth
-                row_bytes = width * target.vector_bytes
-                arguments = [
-                    *(tiles.start * target.lanes, tiles.stop * target.lanes),
-                    *(source.matrix, source.inputs, masks, padding),
-                    *(band.blocks, band.blocks.size, band.records, band.entries),
-                    panel - band.rows.start * row_bytes,
-                    *epilogue[1],
-                ]
-                yield KernelCall(
-                    kernel, arguments, panel + len(band.rows) * row_bytes, source.reach
-                )
+    def calls(bands: Sequence[Band], vectors: range) -> Iterator[KernelCall]:
+        runs = _tiles(vectors, encoding, target)
+        for band, (width, tiles) in itertools.product(bands, runs):
+            span = 1 if packed.has_partial_sums else max(int(target.cache * _SPAN) // panel, 1)
+            kernel = SpmmKernel(
+                encoding, width, blocking.pitch, packed.has_partial_sums, fill, epilogue[0]
+            )
+            row_bytes = width * target.vector_bytes * packed.has_partial_sums
+            arguments = [
+                *(tiles.start * target.lanes, tiles.stop * target.lanes),
+                *(span * width * target.lanes, panel),
+                *(band.blocks, band.blocks.size, band.records, band.shared, band.separate),
+                panel - band.rows.start * row_bytes,
+                *fill_arguments,
+                *epilogue[1],
+            ]
+            scratch = span * panel + len(band.rows) * row_bytes
+            yield KernelCall(kernel, arguments, scratch, source.reach)
 
-    ranges = _column_ranges(encoding, source.columns, threads, target)
+    ranges = column_ranges(source.columns, encoding.is_integer, threads, target)
     if len(ranges) == threads:
-        return [list(calls(packed.bands, own)) for own in ranges]
+        return [list(calls(packed.bands, vectors)) for vectors in ranges]
     return [list(calls(packed.bands[part::threads], ranges[0])) for part in range(threads)]
 
 
-def _tiles(vectors: range, widest: int, granule: int) -> list[tuple[int, range]]:
-    """Cut vectors into runs of tiles of one width, as alike as they can be."""
-    if granule > 1:
-        narrow, wide_tiles = len(vectors) % widest, len(vectors) // widest
-        wide = widest
-    else:
-        narrow, wide_tiles = divmod(len(vectors), ceil_div(len(vectors), widest))
-        wide = narrow + 1
-    runs = ((wide, vectors[: wide * wide_tiles]), (narrow, vectors[wide * wide_tiles :]))
+def _tiles(vectors: range, encoding: Encoding, target: Target) -> list[tuple[int, range]]:
+    """Cut vectors into tiles whose sums take half of the registers, and a last one of the rest."""
+    width = max(target.registers // 2 // encoding.rows, 3)
+    rest = len(vectors) % width
+    if rest == 1 and len(vectors) <= _FEW_VECTORS and target.registers > 16 and encoding.terms < 4:
+        rest = min(width + 1, len(vectors))
+    runs = ((width, vectors[: len(vectors) - rest]), (rest, vectors[len(vectors) - rest :]))
     return [(width, run) for width, run in runs if run]
+
+
+class _Record(NamedTuple):
+    """A record's rows, and where its entries of each kind begin and end."""
+
+    rows: list[Value]
+    shared: tuple[Value, Value]
+    separate: tuple[Value, Value]
 
 
 @dataclass(frozen=True)
@@ -163,9 +136,8 @@ class SpmmKernel:
     encoding: Encoding
     width: int
     pitch: int
-    masked: bool
-    flips_sign: bool
-    prefetches: bool
+    has_partial_sums: bool
+    fill: Fill
     epilogue: Epilogue
 
     @property
@@ -173,141 +145,151 @@ class SpmmKernel:
         return self.encoding.name
 
     def write(self, code: Code) -> None:
-        first_column, end_column, source, inputs, masks, padding = code.arguments(6)
-        blocks, block_count, records, entries, partial_sums = code.arguments(5)
-        finish = Finisher(code, self.epilogue)
-        element_size = 1 if self.encoding.is_integer else 4
+        first_column, end_column, span, panel_size = code.arguments(4)
+        blocks, block_count, records, shared, separate, partial_sums = code.arguments(6)
+        fill, finish = Filler(code, self.fill), Finisher(code, self.epilogue)
+        record_size = self.encoding.record.itemsize
 
-        for column in code.range(first_column, end_column, self.width * code.target.lanes):
-            next_record = Variable(records)
-            stream = _Entries(Variable(entries), Variable(code.load(I64, entries)))
+        def tiles(start: Value) -> Iterator[tuple[Value, Value]]:
+            """Loop over the tiles of a span, and give the first column and the panel of each."""
+            if self.has_partial_sums:
+                yield start, code.scratch
+                return
+            panel, end = Variable(code.scratch), (start + span).at_most(end_column)
+            for column in code.range(
+                start, end, self.width * code.target.lanes, is_never_empty=True
+            ):
+                yield column, panel.value
+                panel.value += panel_size
+
+        for start in code.range(first_column, end_column, span):
+            next_record, streams = Variable(records), [Variable(shared), Variable(separate)]
             for block in code.range(blocks, blocks + block_count * BLOCK.itemsize, BLOCK.itemsize):
-                first, count, record_count = (code.load_offset(I32, block + i) for i in (0, 4, 8))
-                table = inputs + first * INPUT.itemsize
-                tile = _Tile(source + column * element_size, masks + column, padding)
-                self._fill_panel(code, tile, table, table + count * INPUT.itemsize)
+                first, count, size, flags = (code.load_offset(I32, block + 4 * i) for i in range(4))
+                for column, panel in tiles(start):
+                    fill(panel, self.pitch, self.width, first, count, column)
 
                 first_record = next_record.value
-                next_record.value += record_count * RECORD.itemsize
-                for record in code.range(first_record, next_record.value, RECORD.itemsize):
-                    self._run_record(code, record, stream, partial_sums, column, finish)
+                next_record.value += size * record_size
+                for address in code.range(first_record, next_record.value, record_size):
+                    record = self._read_record(code, address, streams)
+                    for column, panel in tiles(start):
+                        kept = code.scratch + partial_sums
+                        self._run_record(code, record, panel, kept, flags, column, span, finish)
 
-    def _fill_panel(self, code: Code, tile: _Tile, table: Value, end: Value) -> None:
-        adjacent, size = self.encoding.adjacent, code.target.vector_bytes
-        panel_row = Variable(code.scratch)
-        for first in code.range(table, end, adjacent * INPUT.itemsize):
-            rows = [self._read(code, tile, first + i * INPUT.itemsize) for i in range(adjacent)]
-            vectors = rows[0]
-            if adjacent > 1:
-                fours = zip(*rows, strict=True)
-                vectors = [v for four in fours for v in int8.interleave(four)][: self.width]
-            for number, vector in enumerate(vectors):
-                code.store(vector, panel_row.value + number * size)
-            panel_row.value += self.pitch
-
-    def _read(self, code: Code, tile: _Tile, table_row: Value) -> list[Value]:
-        """Load one input's part of the tile."""
-        source = tile.source + code.load(I64, table_row)
-        mask = tile.masks + code.load(I64, table_row + 8)
-        size, lanes = code.target.vector_bytes, code.target.lanes
-        count = ceil_div(self.width, 4) if self.encoding.is_integer else self.width
-        vectors = []
-        for number in range(count):
-            if self.encoding.is_integer:
-                vector = code.load(code.bytes, source + number * size)
-                if self.masked:
-                    zero, kept = code.load(I8, tile.padding).splat(), mask + number * size
-                    vector = ((vector ^ zero) & code.load(code.bytes, kept)) ^ zero
-                vector = int8.prepare_for_interleave(vector ^ -128 if self.flips_sign else vector)
-            else:
-                vector = code.load(code.integers, source + number * size)
-                if self.masked:  # not by multiplying: what lies beyond the border may be NaN
-                    vector &= code.load(vector_of(I8, lanes), mask + number * lanes).to(I32)
-            vectors.append(vector)
-        return vectors
+    def _read_record(self, code: Code, address: Value, streams: Sequence[Variable]) -> _Record:
+        rows = [code.load_offset(I32, address + 4 + 4 * i) for i in range(self.encoding.rows)]
+        runs = []
+        for number, stream in enumerate(streams):
+            first = stream.value
+            stream.value += code.load_offset(I16, address + 2 * number, signed=False)
+            runs.append((first, stream.value))
+        return _Record(rows, *runs)
 
     def _run_record(
         self,
         code: Code,
-        record: Value,
-        stream: _Entries,
+        record: _Record,
+        panel: Value,
         partial_sums: Value,
+        flags: Value,
         column: Value,
+        span: Value,
         finish: Finisher,
     ) -> None:
-        row, flags = code.load_offset(I32, record), code.load(I16, record + 6)
-        size, rows = code.target.vector_bytes, self.encoding.rows
-        kind = code.integers if self.encoding.is_integer else code.floats
-        sums = [Variable(code.constant(kind, 0)) for _ in range(rows * self.width)]
-        kept = code.in_register(code.scratch + partial_sums + row * (self.width * size))
+        size = code.target.vector_bytes
+        zero = code.constant(code.integers if self.encoding.is_integer else code.floats, 0)
+        biases = [finish.bias((row, column), zero) for row in record.rows]
+        sums = [[Variable(bias) for _ in range(self.width)] for bias in biases]
+
+        def conclude() -> None:
+            for number, (row, own) in enumerate(zip(record.rows, sums, strict=True)):
+                # A row that is repeated must not be finished twice, as it may replace its residual.
+                with code.when(row.compare("!=", record.rows[number - 1] if number else -1)):
+                    finish([total.value for total in own], (row, column))
+                    finish.prefetch((row, column + span), self.width)
+
+        if not self.has_partial_sums:
+            self._add_entries(code, record, panel, sums)
+            conclude()
+            return
+        starts = [code.in_register(partial_sums + row * (self.width * size)) for row in record.rows]
+        kept = [
+            (total, start + number * size)
+            for start, own in zip(starts, sums, strict=True)
+            for number, total in enumerate(own)
+        ]
         with code.when((flags & FIRST).compare("==", 0)):
-            for number, total in enumerate(sums):
-                total.value = code.load(kind, kept + number * size)
-
-        first_entry = stream.address.value
-        code.prefetch(first_entry + _ENTRIES_AHEAD, 2 * LINE)  # weights are seldom still cached
-        stream.address.value += code.load_offset(I16, record + 4, signed=False)
-        for entry in code.range(first_entry, stream.address.value, self.encoding.entry.itemsize):
-            offsets = stream.offsets.value
-            following = entry + self.encoding.entry.itemsize
-            stream.offsets.value = code.in_register(code.load(I64, following))
-            self._add_entry(code, offsets, entry + 2 * self.encoding.terms, sums)
-
+            for total, address in kept:
+                total.value = code.load(zero.type, address)
+        self._add_entries(code, record, panel, sums)
         with code.branches((flags & LAST).compare("==", 0)) as (more_to_come, complete):
             with more_to_come:
-                for number, total in enumerate(sums):
-                    code.store(total.value, kept + number * size)
+                for total, address in kept:
+                    code.store(total.value, address)
             with complete:
-                for offset in range(rows):
-                    position = (row + offset, column)
-                    own = sums[offset * self.width : (offset + 1) * self.width]
-                    finish([total.value for total in own], position)
-                    if self.prefetches:
-                        finish.prefetch(position, self.width)
+                conclude()
 
-    def _add_entry(
-        self, code: Code, offsets: Value, weights: Value, sums: Sequence[Variable]
+    def _add_entries(
+        self, code: Code, record: _Record, panel: Value, sums: Sequence[Sequence[Variable]]
     ) -> None:
-        is_integer = self.encoding.is_integer
-        starts = [code.scratch + ((offsets >> 16 * i) & 0xFFFF) for i in range(self.encoding.terms)]
-        for vectors in self._inputs(code, starts):
-            for row in range(self.encoding.rows):
-                weight = code.load(I32 if is_integer else F32, weights).splat()
-                weights += 4
-                own = sums[row * self.width : (row + 1) * self.width]
-                for total, vector in zip(own, vectors, strict=False):
-                    if is_integer:
-                        total.value = int8.add_dot4(code, total.value, vector, weight)
-                    else:
-                        total.value += vector * weight
-
-    def _inputs(self, code: Code, starts: Sequence[Value]) -> Iterator[Iterable[Value]]:
-        """Load what each weight multiplies, lazily, as early loads would run out of registers."""
-        size, kind = (
-            code.target.vector_bytes,
-            code.integers if self.encoding.is_integer else code.floats,
+        encoding = self.encoding
+        kinds = (
+            (record.shared, True, encoding.sharers, 1),
+            (record.separate, False, min(encoding.terms, 1), encoding.terms),
         )
-        if self.encoding.gathered == 1:
-            for start in map(code.in_register, starts):
-                yield [code.load(kind, start + number * size) for number in range(self.width)]
-        else:
-            fours = (
-                [code.load(code.bytes, start + number * size) for start in starts]
-                for number in range(ceil_div(self.width, 4))
-            )
-            yield (vector for four in fours for vector in int8.interleave(four))
+        for run, is_shared, sharers, terms in kinds:
+            if not sharers:
+                continue
+            size = encoding.entry(is_shared).itemsize
+            for entry in code.range(*run, size):
+                code.prefetch(entry + _ENTRIES_AHEAD, 1)  # weights are seldom still cached
+                offsets = _offsets(code, entry, encoding.rows // sharers * terms)
+                weights = self._weights(code, entry + (size - 4 * encoding.rows))
+                for first in range(0, encoding.rows, sharers):
+                    starts = [panel + next(offsets) for _ in range(terms)]
+                    own = [(row, next(weights)) for row in sums[first : first + sharers]]
+                    self._multiply(code, starts, own)
+
+    def _weights(self, code: Code, cells: Value) -> Iterator[Value]:
+        """Give each cell of an entry in every lane. Where shuffles are cheap, one load does."""
+        element = I32 if self.encoding.is_integer else F32
+        is_short_of_loads = self.encoding.terms and self.encoding.rows == 4
+        if is_short_of_loads and code.target.quick_shuffles:
+            lanes = range(code.target.lanes)
+            four = code.load(vector_of(element, 4), cells).shuffle(lane % 4 for lane in lanes)
+            four = code.in_register(four)
+            return (four.shuffle(lane // 4 * 4 + row for lane in lanes) for row in range(4))
+        return (code.load(element, cells + 4 * row).splat() for row in range(self.encoding.rows))
+
+    def _multiply(
+        self, code: Code, starts: Sequence[Value], rows: Sequence[tuple[Sequence[Variable], Value]]
+    ) -> None:
+        """Add to each row's sums its weight times what ``starts`` points to in the panel."""
+        for number, vector in zip(range(self.width), self._inputs(code, starts), strict=False):
+            for totals, weight in rows:
+                total = totals[number]
+                if self.encoding.is_integer:
+                    total.value = int8.add_dot4(code, total.value, vector, weight)
+                else:
+                    total.value += vector * weight
+
+    def _inputs(self, code: Code, starts: Sequence[Value]) -> Iterator[Value]:
+        """Load what a cell multiplies, lazily, as early loads would run out of registers."""
+        size = code.target.vector_bytes
+        for number in itertools.count():
+            if len(starts) > 1:
+                yield from int8.interleave(
+                    [code.load(code.bytes, s + number * size) for s in starts]
+                )
+            else:
+                kind = code.integers if self.encoding.is_integer else code.floats
+                yield code.load(kind, starts[0] + number * size)
 
 
-class _Entries(NamedTuple):
-    """The next entry. Its offsets are loaded an entry early, and at once, which saves 7%."""
-
-    address: Variable
-    offsets: Variable
-
-
-class _Tile(NamedTuple):
-    """The addresses of a tile's first column, and of the byte that pads."""
-
-    source: Value
-    masks: Value
-    padding: Value
+def _offsets(code: Code, entry: Value, count: int) -> Iterator[Value]:
+    """Load an entry's offsets four at a time, as a scalar load costs what a vector's does."""
+    for first in range(0, count, 4):
+        word = code.load_offset({1: I16, 2: I32}.get(count, I64), entry + 2 * first, signed=False)
+        word = code.in_register(word)
+        yield from ((word >> 16 * number) & 0xFFFF for number in range(min(count, 4)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -25,6 +26,7 @@ class Target:
         dot: How four products of bytes are added into 32 bits. ``pairs`` adds two at a time
             in 16 bits, which can saturate. None leaves INT8 layers to ONNX Runtime.
         cache: The bytes of a core's first-level data cache.
+        amx: Whether the CPU has AMX, whose tiles multiply bytes several times as fast.
         quick_shuffles: Whether a core does several shuffles a cycle, as AMD's do.
     """
 
@@ -35,6 +37,7 @@ class Target:
     registers: int
     dot: Literal["vnni", "pairs", "sdot"] | None
     cache: int = _USUAL_CACHE
+    amx: bool = False
     quick_shuffles: bool = False
 
     @property
@@ -61,6 +64,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
+        Target("avx512-vbmi", _X86, (*_AVX512, "avx512vnni", "avx512vbmi"), 16, 32, "vnni"),
         Target("avx512-vnni", _X86, (*_AVX512, "avx512vnni"), 16, 32, "vnni"),
         Target("avx512", _X86, _AVX512, 16, 32, "pairs"),
         Target("avx2-vnni", _X86, (*_AVX2, "avxvnni"), 8, 16, "vnni"),
@@ -81,8 +85,16 @@ def host_targets() -> tuple[Target, ...]:
     except (OSError, RuntimeError):  # the system forbids generated code, or the CPU is unknown
         return ()
     usable = (t for t in TARGETS.values() if t.triple == triple and present >= set(t.features))
-    core = {"cache": _cache_size(), "quick_shuffles": llvm.get_host_cpu_name().startswith("znver")}
-    return tuple(dataclasses.replace(target, **core) for target in usable)
+    is_zen = llvm.get_host_cpu_name().startswith("znver")
+    return tuple(
+        dataclasses.replace(
+            target,
+            cache=_cache_size(),
+            amx="amx-int8" in present and "avx512vbmi" in target.features,
+            quick_shuffles=is_zen,
+        )
+        for target in usable
+    )
 
 
 def _x86_features() -> set[str]:
@@ -90,10 +102,10 @@ def _x86_features() -> set[str]:
 
 
 def _arm_features() -> set[str]:
-    """LLVM does not look for the dot product on Linux. numpy does, on every system."""
-    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
-    found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
-    return {"neon", "dotprod"} if "ASIMDDP" in found else {"neon"}
+    """Ask numpy, which looks for the dot product on every system. LLVM does not on Linux."""
+    package = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
+    found = importlib.import_module(f"{package}._multiarray_umath").__cpu_features__
+    return {"neon", "dotprod"} if found.get("ASIMDDP") else {"neon"}
 
 
 def _cache_size() -> int:

@@ -80,6 +80,10 @@ class View:
         shape[axis], strides[axis] = len(kept), strides[axis] * (kept.step if kept[1:] else 1)
         return self._with(shape, strides, kept.start * self.strides[axis])
 
+    def cropped(self, shape: Shape) -> View:
+        """Keep only the first so many elements along each axis."""
+        return self._with(shape, self.strides)
+
     def first(self) -> View:
         """Take the first element, as a scalar."""
         return self._with((), ())

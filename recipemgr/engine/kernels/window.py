@@ -20,7 +20,8 @@ from typing import NamedTuple
 import numpy as np
 
 from recipemgr.engine.kernels.code import F32, I32, Code, Value, Variable
-from recipemgr.engine.kernels.formulas import Epilogue, Finisher, Work, load_lanes
+from recipemgr.engine.kernels.epilogue import Epilogue, Finisher
+from recipemgr.engine.kernels.formulas import Work, load_lanes
 from recipemgr.engine.kernels.geometry import SlidingWindow, grid_offsets, strides_of
 from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.targets import Target
@@ -71,9 +72,6 @@ def window_work(
 ) -> Work:
     """Give each thread a run of channels, which are the rows of the output."""
     images, strides = planes.images, planes.images.strides[2:]
-    if len(strides) == 1:  # a line is an image of one row
-        fields = zip((1, 1, 1, 1, 1, 0), astuple(window), strict=True)
-        window, strides = SlidingWindow(*((first, *rest) for first, rest in fields)), (0, *strides)
     across = _last_axis(window)
     scratch = _scratch(window, across, target.lanes)
     height = window.outputs[-2]
@@ -243,7 +241,8 @@ class WindowKernel:
                 vector = code.load(code.floats, top + row * self.pitch)
                 for result, tap in uses[row]:
                     if self.takes_maximum:
-                        result.value = result.value.at_least(vector)
+                        is_nan = vector.compare("!=", vector)
+                        result.value = is_nan.select(vector, result.value.at_least(vector))
                     else:
                         weight = code.load(F32, weights + column * height + 4 * tap)
                         result.value += vector * weight.splat()

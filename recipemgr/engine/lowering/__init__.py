@@ -9,12 +9,12 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported, consumers_in
 from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.formulas import DTYPES
-from recipemgr.engine.lowering import elementwise, movement, products, reductions
+from recipemgr.engine.lowering import elementwise, movement, padding, products, reductions
 from recipemgr.engine.lowering.algebra import Quantized
 from recipemgr.engine.lowering.context import Lowering, Segment
 from recipemgr.engine.lowering.families import FAMILIES
 
-RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES
+RULES = elementwise.RULES | movement.RULES | padding.RULES | products.RULES | reductions.RULES
 RULES |= {op: rule for family in FAMILIES.values() for op, rule in family.rules.items()}
 
 Part = Segment | list[Node]

@@ -70,9 +70,9 @@ class Family:
     rules: Mapping[str, Rule] = field(default_factory=dict)
 
 
-def convolution_check(is_integer: bool, is_depthwise: bool = False) -> Check:
+def convolution_check(is_integer: bool, is_depthwise: bool = False, size: int = 11) -> Check:
     """Make a check of a padded convolution. Its integers are extreme, so that saturation shows."""
-    random, channels, size = np.random.default_rng(0), 8, 11
+    random, channels = np.random.default_rng(0), 8
     groups = channels if is_depthwise else 1
     x = random.choice([0, 3, 255, 255], (1, channels, size, size)).astype(np.uint8)
     weights = random.choice([-128, -5, 0, 0, 127], (channels, channels // groups, 3, 3))

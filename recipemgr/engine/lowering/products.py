@@ -76,7 +76,7 @@ def _scaled_with_bias(
         if steps.shape == (layer.channels,) and np.allclose(unit.ravel(), scale.ravel(), 1e-6, 0):
             sums, name = add(sums, along(steps.astype(np.int32), axis, rank)), ""
     result = multiply(to_float(sums) if layer.is_integer else sums, real(scale * alpha))
-    if not name:
+    if not name or beta == 0:  # which keeps a NaN in the bias out
         return result
     bias = lowering.materialized(name)
     if node.op in CONVOLUTIONS:
@@ -87,6 +87,8 @@ def _scaled_with_bias(
 
 def _sums(lowering: Lowering, layer: WeightLayer, x: Activations, axis: int) -> Expression:
     """Hand the layer to the cheapest family that takes it. ``axis`` is that of the channels."""
+    if layer.node.op == "Gemm" and len(x.values.shape) != 2:
+        raise Unsupported("its input is no matrix")
     if layer.node.attributes.get("transA"):
         x = x._replace(values=lowering.store(x.values, x.dtype).transposed((1, 0)))
     if x.values.shape[axis] != layer.groups * layer.shape[1]:

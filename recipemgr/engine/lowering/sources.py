@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from recipemgr.engine.graph.constants import along
 from recipemgr.engine.graph.layers import CONVOLUTIONS, WeightLayer
-from recipemgr.engine.kernels.formulas import Expression, Producer, apply
+from recipemgr.engine.kernels.epilogue import Epilogue, epilogue_of
+from recipemgr.engine.kernels.formulas import (
+    Expression,
+    Producer,
+    Work,
+    apply,
+    in_order,
+    replaced,
+    views_in,
+)
 from recipemgr.engine.kernels.geometry import SlidingWindow, strides_of
-from recipemgr.engine.kernels.spmm import INPUT, SpmmInput
+from recipemgr.engine.kernels.int8 import takes_signed_activations
+from recipemgr.engine.kernels.jit import Argument
+from recipemgr.engine.kernels.panel import INPUT, Source
+from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import (
     LINE,
     Array,
+    Buffer,
     Layout,
     Shape,
     View,
@@ -21,24 +36,95 @@ from recipemgr.engine.kernels.views import (
     constant,
     round_up,
 )
-from recipemgr.engine.lowering.algebra import add, subtract
-from recipemgr.engine.lowering.context import Lowering, layout_of
+from recipemgr.engine.lowering.algebra import add, real, subtract
+from recipemgr.engine.lowering.context import KernelStep, Lowering, layout_of
 from recipemgr.engine.lowering.family import Activations
+from recipemgr.engine.lowering.padding import padded
 from recipemgr.engine.lowering.windows import image_layout, window_of
+
+_SMALL_MASKS = 2**20  # bytes; larger ones give way to a padded copy, unless the tensors are larger
+
+Calls = Callable[[Source, tuple[Epilogue, list[Argument]]], Work]
+"""Lays out a product's calls, given its source and its epilogue."""
+
+
+@dataclass(eq=False)
+class _Product(Producer):
+    """A product. It is computed on a ``grid``, of which its ``shape`` may be only a corner."""
+
+    lowering: Lowering
+    layer: WeightLayer
+    shape: Shape
+    grid: Shape
+    layout: Layout
+    source: Source
+    calls: Calls
+    takes_bias: bool
+
+    def work(self, expression: Expression, output: View) -> Work:
+        lowering, columns = self.lowering, math.prod(self.shape) // self.layer.channels
+        corner = allocate(self.grid, np.int8, self.layout).cropped(self.shape)
+        if corner.matrix(self.layout):  # the grid only goes on after the last output
+            lowering.overwritable[output.buffer] = _overwritable(expression, output, self.source)
+            return self._calls(self.source._replace(columns=columns), expression, output)
+        # Where padding does not keep the size, the edge is computed too, and then left out.
+        leaves = [leaf for leaf in in_order(expression) if isinstance(leaf, View | np.ndarray)]
+        is_by_channel = all(math.prod(leaf.shape[2 - len(self.shape) :]) == 1 for leaf in leaves)
+        dtype = output.dtype if is_by_channel else np.int32 if self.layer.is_integer else np.float32
+        whole = allocate(self.grid, dtype, self.layout)
+        work = self._calls(self.source, expression if is_by_channel else self, whole)
+        lowering.segment.steps.append(KernelStep(self.layer.node, work))
+        result = whole.cropped(self.shape)
+        rest = result if is_by_channel else replaced(expression, self, result)
+        return lowering.elementwise(output, self.layout, rest)
+
+    def _calls(self, source: Source, expression: Expression, output: View) -> Work:
+        matrix = self.lowering.as_matrix(output.shape, self.layout)
+        return self.calls(source, epilogue_of(expression, output, matrix, self.takes_bias))
+
+
+def _overwritable(expression: Expression, output: View, source: Source) -> list[Buffer]:
+    """List the residuals that the output may replace, as each is read just where it is written."""
+    views = views_in(expression)
+    unlike = {
+        view.buffer
+        for view in views
+        if View(output.buffer, view.dtype, view.shape, view.strides, view.offset) != output
+    }
+    return [view.buffer for view in views if view.buffer not in {source.matrix.buffer, *unlike}]
+
+
+def columns_of(lowering: Lowering, layer: WeightLayer) -> int:
+    """Count the columns of a layer's source, which may be more than those of its output."""
+    shape = lowering.shape(layer.node.outputs[0])
+    if layer.node.op not in CONVOLUTIONS:
+        return math.prod(shape[:-1])
+    return shape[0] * math.prod(window_of(lowering, layer.node, layer.shape[2:]).grid)
 
 
 def multiplied(
     lowering: Lowering,
     layer: WeightLayer,
     x: Activations,
+    calls: Calls,
     adjacent: int,
-    producer: Callable[[Shape, Layout, SpmmInput], Producer],
+    takes_bias: bool = True,
 ) -> Expression:
-    """Lower a layer to the product that ``producer`` makes of a shape, a layout and a source.
+    """Lower a layer to a product with ``calls``, and give its sums.
 
     The source lists the inputs in the order of ``layer.matrix()``, and fills up each group's to a
     multiple of ``adjacent``.
     """
+
+    def sums_of(grid: Shape, layout: Layout, source: Source) -> Expression:
+        shape = lowering.shape(layer.node.outputs[0])
+        product = _Product(lowering, layer, shape, grid, layout, source, calls, takes_bias)
+        sums = lowering.defer(product)
+        if x.zero_point is None:
+            return sums
+        axis = layout.rows[0]
+        return less_zero_point(sums, axis, layer.totals, x.dtype, x.zero_point, lowering.target)
+
     channels, taps = layer.channels_and_taps(adjacent)
     if layer.node.op not in CONVOLUTIONS:
         *tokens, _ = x.values.shape
@@ -46,44 +132,44 @@ def multiplied(
         order = [axis for axes in layout_of(x.values) for axis in axes if axis < len(tokens)]
         layout = Layout((len(tokens),), tuple(order))
         source = of_tokens(lowering, lowering.store(x.values, x.dtype, layout), layout, channels)
-        return centered(lowering, layer, producer((*tokens, layer.channels), layout, source), x)
+        return sums_of((*tokens, layer.channels), layout, source)
 
     window = window_of(lowering, layer.node, layer.shape[2:])
     layout = image_layout(len(x.values.shape))
     images = lowering.store(x.values, x.dtype, layout)
     zero = constant(x.zero_point) if isinstance(x.zero_point, np.ndarray) else x.zero_point
+    masks = window.taps * math.prod(window.grid) * images.shape[0]
+    tensors = (images.size + math.prod(lowering.shape(layer.node.outputs[0]))) * x.dtype.itemsize
+    if window.reads_padding and masks > max(tensors, _SMALL_MASKS):
+        shape = (*images.shape[:2], *window.padded_inputs)
+        filling = real(0) if zero is None else zero.first()
+        images = padded(lowering, images, (0, 0, *window.pads), shape, filling)
+        window = replace(window, inputs=window.padded_inputs, pads=(0,) * len(window.pads))
     source = of_images(lowering, images, window, channels, taps)._replace(padding=zero)
-    shape = (images.shape[0], layer.channels, *window.grid)
-    sums = centered(lowering, layer, producer(shape, layout, source), x)
-    if window.grid == window.outputs:
-        return sums
-    # Where padding does not keep the size, the edge is computed too, and then left out.
-    view = lowering.store(sums, np.int32 if layer.is_integer else np.float32)
-    for axis, size in enumerate(window.outputs, start=2):
-        view = view.sliced(axis, slice(size))
-    return view
+    return sums_of((images.shape[0], layer.channels, *window.grid), layout, source)
 
 
-def centered(
-    lowering: Lowering, layer: WeightLayer, producer: Producer, x: Activations
+def less_zero_point(
+    sums: Expression,
+    axis: int,
+    totals: Array,
+    dtype: np.dtype[np.generic],
+    zero_point: View | Array,
+    target: Target,
 ) -> Expression:
-    """Defer a kernel's sums, and take off what the input's zero point has added to them."""
-    sums = lowering.defer(producer)
-    if x.zero_point is None:
-        return sums
-    axis = 1 if layer.node.op in CONVOLUTIONS else len(producer.shape) - 1
-    totals = along(layer.totals, axis, len(producer.shape))
-    # The kernel reads bytes as signed or unsigned, whichever its instruction takes.
-    shift = 128 * ((x.dtype == np.int8) - (lowering.target.dot == "sdot"))
-    if isinstance(x.zero_point, View):
-        zero = add(x.zero_point.first(), np.array(shift, np.int32))
+    """Take off what the input's zero point has added, given the ``totals`` of each channel."""
+    totals = along(totals, axis, len(sums.shape))
+    # A kernel reads bytes as signed or unsigned, whichever its instruction takes.
+    shift = 128 * ((dtype == np.int8) - takes_signed_activations(target))
+    if isinstance(zero_point, View):
+        zero = add(zero_point.first(), np.array(shift, np.int32))
         return subtract(sums, apply("multiply", zero, totals))
-    return subtract(sums, np.asarray((int(x.zero_point) + shift) * totals, np.int32))
+    return subtract(sums, np.asarray((zero_point.item() + shift) * totals, np.int32))
 
 
 def of_images(
     lowering: Lowering, images: View, window: SlidingWindow, channels: Array, taps: Array
-) -> SpmmInput:
+) -> Source:
     """Make a convolution's source. ``channels`` and ``taps`` say what each input reads."""
     phases, phase_of_tap, shifts = window.phases()
     batch, channel_count = images.shape[:2]
@@ -94,20 +180,22 @@ def of_images(
     steps = strides_of(window.grid) * images.dtype.itemsize
     rows = phase_of_tap[taps] * channel_count + channels
     offsets = rows * matrix.strides[0] + (shifts @ steps)[taps]
-    inside, columns = window.inside(window.grid), matrix.shape[1]
-    reach = int(np.abs(shifts @ steps).max())
-    if window.inside(window.outputs).all():
-        return SpmmInput(matrix, columns, _inputs(offsets, 0), reach=reach)
-    masks = np.zeros((window.taps, round_up(columns, LINE) | LINE), np.int8)
+    columns, reach = matrix.shape[1], int(np.abs(shifts @ steps).max())
+    if not window.reads_padding:
+        return Source(matrix, columns, _inputs(offsets, 0), reach=reach)
+    inside, kind_of_tap = window.masks()
+    masks = np.zeros((len(inside), round_up(columns, LINE) | LINE), np.int8)
     masks[:, :columns] = -np.tile(inside, batch).view(np.int8)
-    inputs = _inputs(offsets, taps * masks.shape[1])
-    return SpmmInput(matrix, columns, inputs, constant(masks), reach=reach)
+    kinds = kind_of_tap[taps]
+    in_fours = len(kinds) % 4 == 0 and not np.ptp(kinds.reshape(-1, 4), axis=1).any()
+    inputs = _inputs(offsets, kinds * masks.shape[1])
+    return Source(matrix, columns, inputs, constant(masks), None, reach, in_fours)
 
 
-def of_tokens(lowering: Lowering, tokens: View, layout: Layout, channels: Array) -> SpmmInput:
+def of_tokens(lowering: Lowering, tokens: View, layout: Layout, channels: Array) -> Source:
     """Make a Linear's source, in which each input is a row of the matrix as it is."""
     matrix = _matrix(lowering, tokens, layout)
-    return SpmmInput(matrix, matrix.shape[1], _inputs(channels * matrix.strides[0], 0))
+    return Source(matrix, matrix.shape[1], _inputs(channels * matrix.strides[0], 0))
 
 
 def _split_into_phases(

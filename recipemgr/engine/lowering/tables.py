@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from recipemgr.engine.kernels.formulas import Apply, Expression, LookupTable, apply, in_order
 from recipemgr.engine.kernels.views import View
-from recipemgr.engine.lowering.algebra import bounds_of, real
+from recipemgr.engine.lowering.algebra import add, bounds_of, real
 
 _COSTLY = frozenset(("exp", "erf", "tanh"))
 _ROUNDINGS = {"round": np.float32, "to_integer": np.int32}
@@ -46,6 +46,7 @@ def tabulated(expression: Expression, store: Callable[[Expression, DTypeLike], V
             if _is_costly(entries) and byte.source.shape == node.shape:
                 index = rewritten(byte.source)
                 index = index if isinstance(index, View) else apply("to_integer", index)
+                index = add(index, np.array(-byte.lowest, np.int32))
                 dtype = _RESULT_TYPES[node.operation]
                 found = apply("look_up", index, LookupTable(store(entries, dtype)))
                 return apply("bits_as_float", found) if dtype == np.float32 else found
@@ -85,8 +86,8 @@ def _rounded_byte(node: Apply) -> _Byte | None:
 
 
 def _for_each_value(expression: Apply, byte: _Byte) -> Expression:
-    """Entry ``i`` is the expression's value where the byte's lowest eight bits are ``i``."""
-    values = np.roll(np.arange(256, dtype=np.int32) + byte.lowest, byte.lowest)
+    """Make a table whose entry ``i`` is the expression's value at the byte's ``lowest + i``."""
+    values = np.arange(256, dtype=np.int32) + byte.lowest
 
     @functools.cache
     def applied(node: Apply) -> Expression:

@@ -10,6 +10,8 @@ from recipemgr.engine.kernels.geometry import SlidingWindow
 from recipemgr.engine.kernels.views import Layout, Shape, ceil_div
 from recipemgr.engine.lowering.context import Lowering
 
+_FARTHEST = 256  # pixels
+
 
 def image_layout(rank: int) -> Layout:
     """Give each channel a row, in which the images of the batch follow one another."""
@@ -35,4 +37,10 @@ def window_of(lowering: Lowering, node: Node, kernel: Shape) -> SlidingWindow:
         pads = [total // 2 if mode == b"SAME_UPPER" else ceil_div(total, 2) for total in reach]
     elif mode == b"VALID":
         pads = [0] * rank
+    strides = tuple(
+        stride if size > 1 else 1 for stride, size in zip(strides, outputs, strict=True)
+    )
+    # Kernels read up to a few strides or spans beyond a tensor, and the arena has to hold that.
+    if (np.maximum(strides, spans) > np.add(inputs, outputs) + _FARTHEST).any():
+        raise Unsupported("its stride or its dilation is far larger than its input")
     return SlidingWindow(inputs, outputs, kernel, strides, dilations, tuple(pads[:rank]))

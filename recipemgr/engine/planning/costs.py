@@ -31,10 +31,10 @@ def engine_cycles(layer: WeightLayer, columns: int, target: Target) -> float:
 def runtime_cycles(layer: WeightLayer, columns: int, target: Target) -> float:
     """Estimate a layer's time in ONNX Runtime."""
     if layer.is_depthwise:
-        return _RUNTIME_NODE + engine_cycles(layer, columns, target)
+        return _RUNTIME_NODE + columns / target.lanes * layer.channels * (layer.inputs + 6) / 2
     weights, each = math.prod(layer.shape), 0.55
     if layer.is_quantized:
-        each = 0.3 if target.dot == "pairs" else 0.16
+        each = 0.04 if target.amx else 0.33 if target.dot == "pairs" else 0.17
     if layer.shape[1] < 8:  # its kernels want many input channels
         each *= 2 if layer.is_quantized else 1.15
     cycles = columns / target.lanes * (weights * each + layer.channels * 4)
@@ -49,7 +49,7 @@ def is_worth_threads(layer_cycles: Sequence[float]) -> bool:
 
 
 def could_gain(layer: WeightLayer, target: Target) -> bool:
-    """Tell whether the layer's zeros would make it faster here, on some large input."""
+    """Tell whether a layer would be faster here on some large input. Dense floats never are."""
     columns = 2**14
     saving = 1 - engine_cycles(layer, columns, target) / runtime_cycles(layer, columns, target)
-    return layer.sparsity > 0.25 and saving > LEAST_SAVING
+    return (layer.is_integer or layer.sparsity > 0.25) and saving > LEAST_SAVING

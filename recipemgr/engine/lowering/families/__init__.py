@@ -6,15 +6,16 @@ import math
 
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.lowering.families import elementwise, spmm, window
+from recipemgr.engine.lowering.families import by_channel, elementwise, spmm, window
 from recipemgr.engine.lowering.family import Family
 
 FAMILIES: dict[str, Family] = {
     family.name: family
     for family in (
+        by_channel.FAMILY,
         elementwise.FAMILY,
         *spmm.FAMILIES,
-        window.FAMILY,
+        *window.FAMILIES,
     )
 }
 

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.kernels import packing
-from recipemgr.engine.kernels.formulas import Expression, Producer, Work, epilogue_of, views_in
+from recipemgr.engine.kernels.epilogue import Epilogue
+from recipemgr.engine.kernels.formulas import Expression, Work
+from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.packing import Blocking, Encoding, Packed
-from recipemgr.engine.kernels.spmm import SpmmInput, blocking_for, spmm_work
+from recipemgr.engine.kernels.panel import Source
+from recipemgr.engine.kernels.spmm import blocking_for, fitted, spmm_work
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import Buffer, Layout, Shape, View, ceil_div
+from recipemgr.engine.kernels.views import ceil_div
 from recipemgr.engine.lowering import sources
 from recipemgr.engine.lowering.context import Lowering
 from recipemgr.engine.lowering.family import (
@@ -23,74 +28,69 @@ from recipemgr.engine.lowering.family import (
 )
 
 
-def _entries(layer: WeightLayer, encoding: Encoding) -> int:
-    return packing.count_entries(layer.matrix() != 0, encoding)
+class _Counts(NamedTuple):
+    """How many of a layer's weights, of its cells, and of its cells by four rows, are not zero."""
+
+    weights: float
+    cells: float
+    fours: float
+
+
+def _counts(layer: WeightLayer) -> _Counts:
+    occupied = packing.cells_of(layer.matrix(), 4 if layer.is_integer else 1) != 0
+    fours = np.logical_or.reduceat(occupied, np.arange(0, layer.channels, 4))
+    weights = (1 - layer.sparsity) * layer.channels * layer.inputs
+    return _Counts(weights, np.count_nonzero(occupied), np.count_nonzero(fours))
 
 
 def _packed(layer: WeightLayer, encoding: Encoding, blocking: Blocking, target: Target) -> Packed:
     return packing.pack(layer.matrix(), layer.groups, encoding, blocking, target)
 
 
-def _entry_cycles(encoding: Encoding, target: Target) -> float:
-    by_pairs = target.dot == "pairs"
-    return {
-        packing.FLOAT_SPARSE: 3.3 if target.lanes == 8 else 3.8,
-        packing.FLOAT_DENSE: 2.3,
-        packing.INT8_GATHERED: (2.0 if target.quick_shuffles else 2.6) - 0.6 * (not by_pairs),
-        packing.INT8_BLOCK4: 7.2 if by_pairs else 3.8,
-        packing.INT8_DENSE: 6.0 if by_pairs else 2.3,
-    }[encoding]
-
-
 def _cycles(encoding: Encoding, layer: WeightLayer, columns: int, target: Target) -> float:
-    if encoding.is_integer != layer.is_integer or layer.channels // layer.groups % encoding.rows:
+    if encoding.is_integer != layer.is_integer:
         return math.inf
+    counts, bytes_each = layer.derived(_counts), 1 if layer.is_integer else 4
+    dot = 1.0 if layer.is_integer and target.dot == "pairs" else 0.5  # cycles of a product
+    rows = layer.channels // layer.groups
+    if not encoding.terms:
+        cells = 4 * counts.fours * max(1, 4 / rows) / max(1, 4 / layer.channels)
+        each, size = dot * (1.3 if target.registers == 16 and dot == 1 else 1), 4.5
+    elif encoding.sharers:
+        cells, size = counts.cells, 6
+        density = cells * encoding.adjacent / (layer.channels * layer.inputs)
+        each = max(dot, 0.66 - 0.14 * density)  # shared entries save loads
+    else:
+        cells, size = counts.weights / 4 + layer.channels / 2, 12
+        each = dot + (0.45 if target.quick_shuffles else 1.6 if target.lanes == 16 else 0.7)
     vectors = max(ceil_div(columns, target.lanes), 2)  # one alone waits for its own sums
-    entries, bytes_each = layer.derived(_entries, encoding), 1 if layer.is_integer else 4
-    panel = layer.inputs * layer.groups * bytes_each * 0.6
+    panel = layer.inputs * layer.groups * bytes_each * 0.5 / encoding.gathered
     # A record ends in an epilogue, or its sums wait in memory for the next block.
-    records = layer.channels * (1 + layer.inputs * bytes_each / 800)
-    cycles = vectors * (entries * _entry_cycles(encoding, target) + panel + 4 * records)
-    return max(cycles, entries * encoding.entry.itemsize / MEMORY_BYTES_A_CYCLE)
+    records = layer.channels * (2 + layer.inputs * bytes_each / 600)
+    return max(vectors * (cells * each + panel + records), cells * size / MEMORY_BYTES_A_CYCLE)
 
 
-@dataclass(eq=False)
-class _Spmm(Producer):
-    lowering: Lowering
-    layer: WeightLayer
-    encoding: Encoding
-    shape: Shape
-    layout: Layout
-    source: SpmmInput
-
-    def work(self, expression: Expression, output: View) -> Work:
-        lowering, layer, target = self.lowering, self.layer, self.lowering.target
-        epilogue = epilogue_of(expression, output, lowering.as_matrix(self.shape, self.layout))
-        vectors = ceil_div(self.source.columns, target.lanes)
-        threads = lowering.threads_for(2 * layer.derived(_entries, self.encoding) * max(vectors, 4))
-        blocking = blocking_for(self.encoding, layer.channels, self.source.columns, threads, target)
-        packed = layer.shared(_packed, self.encoding, blocking, target)
-        lowering.packed.append(packed)
-        lowering.overwritable[output.buffer] = _overwritable(expression, output, self.source)
-        return spmm_work(self.source, packed, self.encoding, blocking, epilogue, threads, target)
-
-
-def _overwritable(expression: Expression, output: View, source: SpmmInput) -> list[Buffer]:
-    """List the residuals that the output may replace, as each is read just where it is written."""
-    views = views_in(expression)
-    unlike = {
-        view.buffer
-        for view in views
-        if View(output.buffer, view.dtype, view.shape, view.strides, view.offset) != output
-    }
-    return [view.buffer for view in views if view.buffer not in {source.matrix.buffer, *unlike}]
+def _work(
+    encoding: Encoding,
+    lowering: Lowering,
+    layer: WeightLayer,
+    source: Source,
+    epilogue: tuple[Epilogue, list[Argument]],
+) -> Work:
+    target, columns = lowering.target, source.columns
+    threads = lowering.threads_for(_cycles(encoding, layer, columns, target))
+    encoding = fitted(encoding, target)
+    blocking = blocking_for(encoding, layer.channels, layer.inputs, columns, threads, target)
+    packed = layer.shared(_packed, encoding, blocking, target)
+    lowering.packed.append(packed)
+    return spmm_work(source, packed, encoding, blocking, epilogue, threads, target)
 
 
 def _lower(
     encoding: Encoding, lowering: Lowering, layer: WeightLayer, x: Activations
 ) -> Expression:
-    producer = partial(_Spmm, lowering, layer, encoding)
-    return sources.multiplied(lowering, layer, x, encoding.adjacent, producer)
+    calls = partial(_work, encoding, lowering, layer)
+    return sources.multiplied(lowering, layer, x, calls, encoding.adjacent)
 
 
 FAMILIES = [

@@ -1,8 +1,9 @@
-"""The family that slides a window over each channel: depthwise convolutions and pools."""
+"""The families that slide a window over each channel: depthwise convolutions and pools."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,10 +12,18 @@ import numpy as np
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
-from recipemgr.engine.kernels.formulas import Expression, Producer, Work, apply, epilogue_of
+from recipemgr.engine.kernels.byte_window import (
+    ByteWindowKernel,
+    byte_window_work,
+    packed_cells,
+    taps_of,
+)
+from recipemgr.engine.kernels.epilogue import Epilogue, epilogue_of
+from recipemgr.engine.kernels.formulas import Expression, Producer, Work, apply
 from recipemgr.engine.kernels.geometry import SlidingWindow
+from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import Layout, Shape, View, constant
+from recipemgr.engine.kernels.views import Array, Layout, Shape, View, constant
 from recipemgr.engine.kernels.window import (
     MOST_INTEGER_TAPS,
     Planes,
@@ -22,40 +31,65 @@ from recipemgr.engine.kernels.window import (
     fits_tables,
     window_work,
 )
-from recipemgr.engine.lowering.algebra import Quantized, multiply, real
+from recipemgr.engine.lowering.algebra import Quantized, multiply, real, to_float
 from recipemgr.engine.lowering.context import Lowering, Value
 from recipemgr.engine.lowering.family import Activations, Family, convolution_check
+from recipemgr.engine.lowering.sources import less_zero_point
 from recipemgr.engine.lowering.windows import image_layout, window_of
 
 
 @dataclass(eq=False)
-class _SlidingWindow(Producer):
+class _Slid(Producer):
     lowering: Lowering
     shape: Shape
     layout: Layout
-    planes: Planes
-    window: SlidingWindow
+    calls: Callable[[tuple[Epilogue, list[Argument]], int, Target], Work]
+    takes_bias: bool
 
     def work(self, expression: Expression, output: View) -> Work:
-        lowering = self.lowering
-        epilogue = epilogue_of(expression, output, lowering.as_matrix(self.shape, self.layout))
-        threads = lowering.threads_for(output.size * self.window.taps)
-        return window_work(self.planes, self.window, epilogue, threads, lowering.target)
+        matrix = self.lowering.as_matrix(self.shape, self.layout)
+        epilogue = epilogue_of(expression, output, matrix, self.takes_bias)
+        return self.calls(epilogue, self.lowering.threads_for(output.size), self.lowering.target)
 
 
-def slide(lowering: Lowering, planes: Planes, window: SlidingWindow) -> Expression:
-    """Slide the window over each plane. The result is a float, whatever the type of the planes."""
-    if not fits_tables(planes, window, lowering.target):
+def _slide(
+    lowering: Lowering,
+    images: View,
+    zero_point: View | Array | None,
+    weights: Array | None,
+    window: SlidingWindow,
+) -> Expression:
+    """Sum ``weights * (images - zero_point)`` in each window or, with no weights, take its maximum.
+
+    The result is an integer if the images are.
+    """
+    shape, target = (*images.shape[:2], *window.outputs), lowering.target
+    slid = partial(_Slid, lowering, shape, image_layout(len(shape)))
+    zero = constant(zero_point) if isinstance(zero_point, np.ndarray) else zero_point
+    if len(window.inputs) == 1:  # a line is an image of one row
+        line = images.reshaped((*images.shape[:2], 1, images.shape[2]))
+        assert line
+        images, window = line, window.with_one_row()
+    if taps := taps_of(images, window, weights is None, target):
+        cells = None if weights is None else packed_cells(weights, taps)
+        calls = partial(byte_window_work, images, zero, cells, window, taps)
+        result = lowering.defer(slid(calls, takes_bias=weights is not None))
+        if weights is None or zero_point is None:
+            return result
+        totals = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32)
+        return less_zero_point(result, 1, totals, images.dtype, zero_point, target)
+    planes = Planes(images, zero, weights)
+    if not fits_tables(planes, window, target):
         raise Unsupported("its input, or one padded plane of it, takes more than 2 GiB")
-    shape = (*planes.images.shape[:2], *window.outputs)
-    return lowering.defer(_SlidingWindow(lowering, shape, image_layout(len(shape)), planes, window))
+    result = lowering.defer(slid(partial(window_work, planes, window), takes_bias=False))
+    return result if images.dtype == np.float32 else apply("to_integer", result)
 
 
 def _pool_window(lowering: Lowering, node: Node) -> SlidingWindow:
     window = window_of(lowering, node, tuple(node.attributes["kernel_shape"]))
     if len(node.outputs) > 1:
         raise Unsupported("it gives the positions of its maxima")
-    if not window.inside(window.outputs).any(axis=0).all():
+    if not all(counts.all() for counts in window.taps_inside()):
         raise Unsupported("some of its windows hold only padding")
     return window
 
@@ -65,49 +99,50 @@ def _max_pool(lowering: Lowering, node: Node) -> Value:
     layout = image_layout(2 + len(window.inputs))
     if isinstance(value, Quantized) and value.grid.is_uniform and real(value.grid.scale) > 0:
         codes = lowering.store(value.codes, value.grid.dtype, layout)
-        largest = slide(lowering, Planes(codes, None, None), window)
-        return Quantized(apply("to_integer", largest), value.grid)
-    images = lowering.view(node.inputs[0], layout)
-    largest = slide(lowering, Planes(images, None, None), window)
-    return largest if images.dtype == np.float32 else apply("to_integer", largest)
+        return Quantized(_slide(lowering, codes, None, None, window), value.grid)
+    return _slide(lowering, lowering.view(node.inputs[0], layout), None, None, window)
 
 
 def _average_pool(lowering: Lowering, node: Node) -> Value:
     window, value = _pool_window(lowering, node), lowering.value(node.inputs[0])
     layout = image_layout(2 + len(window.inputs))
-    counts = window.inside(window.outputs).sum(axis=0).reshape(window.outputs)
+    counts = math.prod(np.ix_(*window.taps_inside()), start=np.array(1))
     if node.attributes.get("count_include_pad") and counts.min() < window.taps:
         if node.attributes.get("ceil_mode"):
             raise Unsupported("it counts its padding, and may reach beyond that")
         counts[...] = window.taps
-    ones = np.ones((lowering.shape(node.inputs[0])[1], *window.kernel))
+    ones = np.ones((lowering.shape(node.inputs[0])[1], *window.kernel), np.int8)
     factor = real(1 / (counts if np.ptp(counts) else counts.max()))
     if isinstance(value, Quantized) and value.grid.is_uniform:
         codes = lowering.store(value.codes, value.grid.dtype, layout)
-        planes = Planes(codes, constant(np.asarray(value.grid.zero_point)), ones)
-        return multiply(multiply(slide(lowering, planes, window), value.grid.scale), factor)
-    planes = Planes(lowering.view(node.inputs[0], layout), None, ones)
-    return multiply(slide(lowering, planes, window), factor)
+        sums = _slide(lowering, codes, np.asarray(value.grid.zero_point), ones, window)
+        return multiply(multiply(to_float(sums), value.grid.scale), factor)
+    images = lowering.view(node.inputs[0], layout)
+    return multiply(_slide(lowering, images, None, ones, window), factor)
 
 
-def _cycles(layer: WeightLayer, columns: int, target: Target) -> float:
-    if not layer.is_depthwise or layer.inputs > MOST_INTEGER_TAPS:
+def _cycles(is_integer: bool, layer: WeightLayer, columns: int, target: Target) -> float:
+    if not layer.is_depthwise or layer.is_integer != is_integer:
         return math.inf
-    return columns / target.lanes * layer.channels * (layer.inputs + 6) / 2
+    if is_integer and layer.inputs > MOST_INTEGER_TAPS:
+        return math.inf
+    each = 1 + layer.inputs / 4 if is_integer else 3 + layer.inputs / 2
+    return max(columns / target.lanes, 4) * layer.channels * each
 
 
 def _lower(lowering: Lowering, layer: WeightLayer, x: Activations) -> Expression:
     window = window_of(lowering, layer.node, layer.shape[2:])
     images = lowering.store(x.values, x.dtype, image_layout(len(x.values.shape)))
-    zero = constant(x.zero_point) if isinstance(x.zero_point, np.ndarray) else x.zero_point
-    sums = slide(lowering, Planes(images, zero, layer.weights()), window)
-    return apply("to_integer", sums) if layer.is_integer else sums
+    return _slide(lowering, images, x.zero_point, layer.weights(), window)
 
 
-FAMILY = Family(
-    WindowKernel.family,
-    partial(convolution_check, is_integer=False, is_depthwise=True),
-    _cycles,
-    _lower,
-    {"AveragePool": _average_pool, "MaxPool": _max_pool},
-)
+FAMILIES = [
+    Family(
+        kernel.family,
+        partial(convolution_check, is_integer, is_depthwise=True),
+        partial(_cycles, is_integer),
+        _lower,
+        {"AveragePool": _average_pool, "MaxPool": _max_pool},
+    )
+    for kernel, is_integer in ((WindowKernel, False), (ByteWindowKernel, True))
+]

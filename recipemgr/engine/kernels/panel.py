@@ -1,0 +1,119 @@
+"""Copying a layer's inputs to the *panel*, in the order and the form that its products read.
+
+An *input* is a row of the source and a shift along it, so the taps of a convolution are only more
+inputs. Where a shift crosses the image's border, a mask puts the padding in. A *tile* is a few
+vectors of neighbouring columns. A row of the panel is one input's part of a tile or, for a dot
+product of bytes, that of four inputs, interleaved:
+
+    source   channel 0  a0 a1 a2 ...        panel   row 0  [a0 b0 c0 d0] [a1 b1 c1 d1] ...
+             channel 1  b0 b1 b2 ...                row 1  [e0 f0 g0 h0] [e1 f1 g1 h1] ...
+             ...
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from recipemgr.engine.kernels import int8
+from recipemgr.engine.kernels.code import I8, I32, I64, Code, Value, Variable, vector_of
+from recipemgr.engine.kernels.jit import Argument
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import View, ceil_div
+
+INPUT = np.dtype([("source", "i8"), ("mask", "i8")])
+"""Where an input's first column is: the bytes from the start of the source, and of the masks."""
+
+
+class Source(NamedTuple):
+    """The activations of a matrix product.
+
+    Attributes:
+        inputs: An ``INPUT`` for each column of the weights.
+        masks: A byte for each tap and column, which is 0 in the padding. None without padding.
+        padding: For integers, the one byte that stands for zero.
+        reach: The longest shift, in bytes.
+        taps_in_fours: Whether each four neighbouring inputs are of one tap, and so share a mask.
+    """
+
+    matrix: View
+    columns: int
+    inputs: View
+    masks: View | None = None
+    padding: View | None = None
+    reach: int = 0
+    taps_in_fours: bool = False
+
+
+class Fill(NamedTuple):
+    """How a kernel fills its panel.
+
+    Attributes:
+        adjacent: The inputs that are interleaved into one row of the panel.
+        masks: How many different masks those have.
+        flips_sign: Whether bytes change between signed and unsigned, to suit the dot product.
+    """
+
+    is_integer: bool
+    adjacent: int
+    masks: int
+    flips_sign: bool
+
+
+def fill_of(source: Source, adjacent: int, target: Target) -> tuple[Fill, list[Argument]]:
+    """Describe how ``source`` gets to the panel, and list the arguments for that."""
+    dtype = source.matrix.dtype
+    is_integer = dtype.itemsize == 1
+    masks = 0 if source.masks is None else 1 if source.taps_in_fours else adjacent
+    flips = is_integer and (dtype == np.int8) != int8.takes_signed_activations(target)
+    optional = (view or source.inputs for view in (source.masks, source.padding))
+    return Fill(is_integer, adjacent, masks, flips), [source.matrix, source.inputs, *optional]
+
+
+class Filler:
+    """A fill inside a kernel. It takes the next arguments, as ``fill_of`` lists them."""
+
+    def __init__(self, code: Code, fill: Fill) -> None:
+        self._code, self._fill = code, fill
+        self._source, self._inputs, self._masks, padding = code.arguments(4)
+        self._padding = code.load(I8, padding).splat() if fill.masks and fill.is_integer else None
+
+    def __call__(
+        self, panel: Value, pitch: int, width: int, first: Value, count: Value, column: Value
+    ) -> None:
+        """Copy ``width`` vectors from ``column`` on, of ``count`` inputs from the ``first`` on."""
+        code, fill, size = self._code, self._fill, self._code.target.vector_bytes
+        source = code.in_register(self._source + column * (1 if fill.is_integer else 4))
+        masks, table = self._masks + column, self._inputs + first * INPUT.itemsize
+        panel_row = Variable(panel)
+        step = fill.adjacent * INPUT.itemsize
+        for entry in code.range(table, table + count * INPUT.itemsize, step):
+            entries = [entry + number * INPUT.itemsize for number in range(fill.adjacent)]
+            rows = [source + code.load(I64, own) for own in entries]
+            kept = [masks + code.load(I64, own + 8) for own in entries[: fill.masks]]
+            for number in range(ceil_div(width, 4) if fill.is_integer else width):
+                vectors = self._read(rows, kept, number)
+                if fill.adjacent > 1:
+                    vectors = int8.interleave(vectors)[: width - 4 * number]
+                for place, vector in enumerate(vectors, start=number * fill.adjacent):
+                    code.store(vector, panel_row.value + place * size)
+            panel_row.value += pitch
+
+    def _read(self, rows: list[Value], masks: list[Value], number: int) -> list[Value]:
+        """Load one vector of each row, with the padding put in."""
+        code, size, lanes = self._code, self._code.target.vector_bytes, self._code.target.lanes
+        if not self._fill.is_integer:
+            vector = code.load(code.integers, rows[0] + number * size)
+            if masks:  # not by multiplying: what lies beyond the border may be NaN
+                vector &= code.load(vector_of(I8, lanes), masks[0] + number * lanes).to(I32)
+            return [vector]
+        vectors = [code.load(code.bytes, row + number * size) for row in rows]
+        if self._padding:
+            kept = [code.load(code.bytes, mask + number * size) for mask in masks]
+            vectors = [
+                int8.masked(vector, kept[place % len(kept)], self._padding)
+                for place, vector in enumerate(vectors)
+            ]
+        flipped = (vector ^ -128 if self._fill.flips_sign else vector for vector in vectors)
+        return list(map(int8.prepare_for_interleave, flipped))
