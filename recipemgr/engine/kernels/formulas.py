@@ -42,6 +42,10 @@ class Producer(abc.ABC):
     def work(self, expression: Expression, output: View) -> Work:
         """Make the kernel calls that write ``expression``, which uses this, to ``output``."""
 
+    def moved(self, shape: Shape, layout: Layout) -> Producer | None:
+        """Give the same matrix other axes, or return None if the kernel needs those it has."""
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class Apply:

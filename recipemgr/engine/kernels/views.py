@@ -135,15 +135,18 @@ class View:
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + moved)
 
 
-def allocate(shape: Shape, dtype: DTypeLike, layout: Layout | None = None) -> View:
-    """Make a matrix in the arena. With no layout it is one row, in the order of a C array."""
+def allocate(shape: Shape, dtype: DTypeLike, layout: Layout | None = None, spill: int = 0) -> View:
+    """Make a matrix in the arena. With no layout it is one row, in the order of a C array.
+
+    Its rows have room for the usual spill, or for ``spill`` bytes if that is more.
+    """
     dtype = np.dtype(dtype)
     layout = layout or Layout((), tuple(range(len(shape))))
     strides, size = [0] * len(shape), dtype.itemsize
     for axis in reversed(layout.columns):
         strides[axis], size = size, size * shape[axis]
     # With an odd number of lines, rows do not compete for the same sets of the cache.
-    size = LINE * (ceil_div(size + SPILL * dtype.itemsize, LINE) | 1)
+    size = LINE * (ceil_div(size + max(SPILL * dtype.itemsize, spill), LINE) | 1)
     for axis in reversed(layout.rows):
         strides[axis], size = size, size * shape[axis]
     return View(Buffer(size), dtype, shape, tuple(strides))

@@ -21,6 +21,7 @@ Part = Segment | list[Node]
 """A run of nodes: lowered, or left for ONNX Runtime."""
 
 _LARGEST_TENSOR = 2**30  # bytes, so that an offset fits the 32 bits of a table
+_STORE_THEIR_OPERANDS = ("Concat", "MatMul", *movement.KEEP_THE_MATRIX)  # if they need to
 _LONGEST_FORMULA = 64  # nodes
 
 
@@ -50,7 +51,7 @@ def fusable_values(nodes: Sequence[Node], native: Collection[Node], info: ShapeI
         if node not in native or name in info.graph.outputs or not set(users) <= set(native):
             continue
         uses = [user.op for user in users for read in user.inputs if read == name]
-        if uses in (["Concat"], ["MatMul"]):  # their rules store an operand themselves
+        if len(uses) == 1 and uses[0] in _STORE_THEIR_OPERANDS:
             fusable.add(name)
         elif users and all(_can_fuse(user, name, info) for user in users):
             found, distance = {ends[u][0] for u in users}, 1 + max(ends[u][1] for u in users)

@@ -147,9 +147,10 @@ class Lowering:
             self.values[name] = view
         return view
 
-    def defer(self, producer: _AnyProducer) -> _AnyProducer:
+    def defer(self, producer: _AnyProducer, instead_of: Producer | None = None) -> _AnyProducer:
         """Note the current node's kernel, whose step is emitted once its result is stored."""
-        self._origins[producer] = self.segment.nodes[-1]
+        node = self._origins[instead_of] if instead_of else self.segment.nodes[-1]
+        self._origins[producer] = node
         return producer
 
     def store(

@@ -40,6 +40,7 @@ from recipemgr.engine.lowering.algebra import add, real, subtract
 from recipemgr.engine.lowering.context import KernelStep, Lowering, layout_of
 from recipemgr.engine.lowering.family import Activations
 from recipemgr.engine.lowering.padding import padded
+from recipemgr.engine.lowering.resampling import split_into_phases
 from recipemgr.engine.lowering.windows import image_layout, window_of
 
 _SMALL_MASKS = 2**20  # bytes; larger ones give way to a padded copy, unless the tensors are larger
@@ -77,6 +78,11 @@ class _Product(Producer):
         result = whole.cropped(self.shape)
         rest = result if is_by_channel else replaced(expression, self, result)
         return lowering.elementwise(output, self.layout, rest)
+
+    def moved(self, shape: Shape, layout: Layout) -> Producer | None:
+        if self.grid != self.shape:
+            return None
+        return self.lowering.defer(replace(self, shape=shape, grid=shape, layout=layout), self)
 
     def _calls(self, source: Source, expression: Expression, output: View) -> Work:
         matrix = self.lowering.as_matrix(output.shape, self.layout)
@@ -173,10 +179,9 @@ def of_images(
     """Make a convolution's source. ``channels`` and ``taps`` say what each input reads."""
     phases, phase_of_tap, shifts = window.phases()
     batch, channel_count = images.shape[:2]
-    if max(window.strides) == 1 and window.grid == window.inputs:
-        matrix = _matrix(lowering, images, image_layout(len(images.shape)))
-    else:
-        matrix = _split_into_phases(lowering, images, window, phases)
+    if max(window.strides) > 1 or window.grid != window.inputs:
+        images = split_into_phases(lowering, images, window, phases)
+    matrix = _matrix(lowering, images, image_layout(len(images.shape)))
     steps = strides_of(window.grid) * images.dtype.itemsize
     rows = phase_of_tap[taps] * channel_count + channels
     offsets = rows * matrix.strides[0] + (shifts @ steps)[taps]
@@ -196,23 +201,6 @@ def of_tokens(lowering: Lowering, tokens: View, layout: Layout, channels: Array)
     """Make a Linear's source, in which each input is a row of the matrix as it is."""
     matrix = _matrix(lowering, tokens, layout)
     return Source(matrix, matrix.shape[1], _inputs(channels * matrix.strides[0], 0))
-
-
-def _split_into_phases(
-    lowering: Lowering, images: View, window: SlidingWindow, phases: Array
-) -> View:
-    batch, channels, *_ = images.shape
-    layout = image_layout(len(images.shape))
-    planes = allocate((batch, len(phases) * channels, *window.grid), images.dtype, layout)
-    for number, phase in enumerate(phases.tolist()):
-        source = images
-        output = planes.sliced(1, slice(number * channels, (number + 1) * channels))
-        for axis, (start, stride) in enumerate(zip(phase, window.strides, strict=True), start=2):
-            source = source.sliced(axis, slice(start, None, stride))
-            output = output.sliced(axis, slice(source.shape[axis]))
-        if source.size:
-            lowering.write(source, output, layout)
-    return _matrix(lowering, planes, layout)
 
 
 def _matrix(lowering: Lowering, view: View, layout: Layout) -> View:

@@ -6,7 +6,7 @@ import math
 
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.lowering.families import by_channel, elementwise, spmm, window
+from recipemgr.engine.lowering.families import by_channel, elementwise, resample, spmm, window
 from recipemgr.engine.lowering.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -14,6 +14,7 @@ FAMILIES: dict[str, Family] = {
     for family in (
         by_channel.FAMILY,
         elementwise.FAMILY,
+        resample.FAMILY,
         *spmm.FAMILIES,
         *window.FAMILIES,
     )
