@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from recipemgr.engine.graph.layers import find_layers
 from recipemgr.engine.graph.reading import Unsupported, read_graph
 from recipemgr.engine.kernels.targets import host_targets
 from recipemgr.engine.planning import costs
@@ -21,9 +23,10 @@ from recipemgr.engine.runtime.profile import (
     Row,
     layers_in_runtime,
     profile_of,
+    summary_of,
     whole_file_row,
 )
-from recipemgr.engine.runtime.regions import run_session
+from recipemgr.engine.runtime.regions import open_in_runtime, run_session
 from recipemgr.engine.runtime.selfcheck import passes
 from recipemgr.engine.runtime.signature import Metadata, Signature, ValueInfo
 from recipemgr.errors import UserError, warn
@@ -61,33 +64,76 @@ class Engine:
         # ONNX Runtime reads the file first, so that the engine sees only valid graphs.
         with _reading(path):
             self._signature = Signature(open_session(path, optimized=False))
+        self._model_path = str(path)  # as in a session, where Optimum reads it
         self._dispatcher: Dispatcher | None = None
         self._target = next(iter(host_targets()), None)
         self._layers: list[Row] = []
+        model: Path | bytes = path
         try:
-            self._dispatcher = Dispatcher(self._planner(path, threads), threads)
+            planner = self._planner(path, threads)
+            if any(costs.could_gain(layer, planner.target) for layer in planner.layers.values()):
+                self._dispatcher = Dispatcher(planner, threads)
+            else:
+                _, refused = find_layers(planner.graph)
+                self._layers = layers_in_runtime(planner.graph.nodes, planner, refused)
+                self._reason = summary_of(self._layers) or "the file has no layer with weights"
+                if any(layer.is_quantized for layer in planner.layers.values()):
+                    model = planner.graph.original().SerializeToString()  # guarded only if need be
         except Unsupported as reason:
             self._reason = str(reason)
+        except MemoryError:
+            raise
         except Exception as error:  # a fault of ours must not stop a valid file from running
             warn(f"ONNX Runtime runs this file, as the engine failed to read it: {error!r}")
             self._reason = "the engine failed to read it"
         if self._dispatcher is None:
             with _reading(path):
-                self._session = open_session(path, threads)
+                self._session = open_in_runtime(model, threads)
 
     def _planner(self, path: Path, threads: int) -> Planner:
         if self._target is None:
             raise Unsupported("the engine has no kernels for this CPU, or may not run them")
         if any(value.dtype is None for value in self._signature.inputs):
             raise Unsupported("an input is not a tensor of numbers")
-        planner = Planner(read_graph(path), self._target, threads, passes)
-        if not any(costs.could_gain(layer, self._target) for layer in planner.layers.values()):
-            self._layers = layers_in_runtime(planner.layers, planner.layers, {})
-            raise Unsupported("no layer that the engine can run has enough zeros to gain by")
-        return planner
+        return Planner(read_graph(path), self._target, threads, passes)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an Engine cannot be pickled or copied, as it holds machine code: pass the path of "
+            "its file, and open that in each process"
+        )
+
+    @property
+    def _sess(self) -> Any:
+        """What ``onnxruntime.IOBinding`` asks of a session. Optimum makes one, used or not."""
+        return (self._dispatcher.session if self._dispatcher else self._session)._sess
+
+    def get_providers(self) -> list[str]:
+        """Name the devices that the engine runs on, for code that asks a session.
+
+        Returns:
+            ``["CPUExecutionProvider"]``.
+        """
+        return ["CPUExecutionProvider"]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Give the options of each of ``get_providers()``, for code that asks a session.
+
+        Returns:
+            An empty dict for the CPU, by its name.
+        """
+        return {provider: {} for provider in self.get_providers()}
+
+    def get_overridable_initializers(self) -> list[ValueInfo]:
+        """List the weights that a call may replace, by giving them as inputs.
+
+        Returns:
+            For each, its ``name``, ``type`` and ``shape``, as ONNX Runtime gives them.
+        """
+        return list(self._signature.overridable)
 
     def get_inputs(self) -> list[ValueInfo]:
-        """The file's inputs.
+        """List the file's inputs.
 
         Returns:
             For each, its ``name``, ``type`` and ``shape``, as ONNX Runtime gives them.
@@ -95,7 +141,7 @@ class Engine:
         return list(self._signature.inputs)
 
     def get_outputs(self) -> list[ValueInfo]:
-        """The file's outputs.
+        """List the file's outputs.
 
         Returns:
             For each, its ``name``, ``type`` and ``shape``, as ONNX Runtime gives them.
@@ -103,12 +149,12 @@ class Engine:
         return list(self._signature.outputs)
 
     def get_modelmeta(self) -> Metadata:
-        """The file's metadata.
+        """Give the file's metadata.
 
         Returns:
             Its ``custom_metadata_map``, ``producer_name`` and so on, as ONNX Runtime gives them.
         """
-        return self._signature.metadata
+        return copy.deepcopy(self._signature.metadata)
 
     def run(
         self,
@@ -121,7 +167,7 @@ class Engine:
         Args:
             output_names: The outputs to return, or None for all.
             input_feed: An array for each input, by name.
-            run_options: Must be None, as the engine has no options for a run.
+            run_options: ONNX Runtime's ``RunOptions``, which are ignored, as they change no result.
 
         Returns:
             A new array for each output.
@@ -129,8 +175,8 @@ class Engine:
         Raises:
             UserError: If an input is missing, or has a shape or type that the model cannot take.
         """
-        if run_options is not None:
-            raise UserError("the engine takes no run_options")
+        if getattr(run_options, "terminate", False):
+            raise UserError("the call was cancelled, as run_options.terminate is set")
         if self._dispatcher is None:
             try:  # ONNX Runtime checks the call itself. Our checks only give a clearer error.
                 outputs: list[Any] = self._session.run(output_names, input_feed)
@@ -218,6 +264,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its errors have no base of their own
+        if isinstance(error, MemoryError) or "bad_alloc" in str(error):
+            raise MemoryError(f"there is not enough memory to open {path}") from error
         raise UserError(
             f"{path} is damaged, or no ONNX model that can run here: {error}"
         ) from error

@@ -13,11 +13,9 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from recipemgr.errors import MissingExtraError, require
+from recipemgr.errors import MissingExtraError
 from recipemgr.utils.files import StrPath
-from recipemgr.utils.onnx_runtime import open_session
+from recipemgr.utils.onnx_runtime import int8_overflows, open_session
 from recipemgr.utils.timing import clock_for, in_turns
 
 if TYPE_CHECKING:
@@ -157,32 +155,6 @@ class Session:
         """The output, or a tuple if there are several."""
         outputs = self.run(dict(zip(self._input_names, inputs, strict=False)) | named)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-@functools.cache
-def int8_overflows() -> bool:
-    """Test whether ONNX Runtime's INT8 kernels can overflow on this CPU.
-
-    On x86 without VNNI they add two products of uint8 and int8 in 16 bits. ``export_onnx``
-    then stores the layers at risk in a form that avoids those kernels.
-
-    Returns:
-        True if a product of the largest values comes out wrong.
-
-    Raises:
-        UserError: If the ``onnx`` extra is not installed.
-
-    Example:
-        >>> int8_overflows()  # doctest: +SKIP
-        False
-    """
-    product = require("onnx.parser", "onnx").parse_model("""
-        <ir_version: 8, opset_import: ["": 13]>
-        product (uint8[4, 4] a, int8[4, 4] b) => (int32[4, 4] c) { c = MatMulInteger(a, b) }
-    """)
-    largest = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
-    (sums,) = open_session(product.SerializeToString()).run(None, largest)
-    return bool((sums != 4 * 255 * 127).any())
 
 
 def latency(function: Callable[..., object], *inputs: Tensor, seconds: float = 0.3) -> float:

@@ -10,6 +10,12 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 
+def cache_folder() -> Path:
+    """Name the folder for what recipemgr can make again, such as timings and compiled kernels."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipemgr"
+    return Path(os.environ.get("RECIPEMGR_CACHE") or usual).expanduser()
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path, which becomes ``path`` only if the block completes."""

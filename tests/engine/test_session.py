@@ -324,6 +324,7 @@ def test_a_kernel_that_fails_its_check_is_not_used(tmp_path, monkeypatch):
     x = random.integers(0, 50, (256, 1024), np.uint8)
     weights = (sparse(random, (1024, 256), 0.97) * 50).astype(np.int8)
     path = net.save(tmp_path / "int8.onnx", net.MatMulInteger(net.input(x), weights))
+    monkeypatch.setenv("RECIPEMGR_CACHE", str(tmp_path))
     caches = (compiled, selfcheck.passes)
     monkeypatch.setattr(int8, "prepare_for_interleave", lambda row: row ^ 1)
     for cache in caches:

@@ -12,12 +12,13 @@ _SMALL = 4096  # elements
 
 
 class Constant:
-    """An array. If most of it is one value, as in a pruned layer, only the rest is kept."""
+    """An array. If most of it is one number, as in a pruned layer, only the rest is kept."""
 
     def __init__(self, array: Array) -> None:
         self.dtype, self.shape = array.dtype, array.shape
         self._values, self._kept = array, None
-        if array.size < _SMALL or array.dtype.kind not in "fiu":
+        # Bytes are small already, and unpacking them would slow down the first call.
+        if array.size < _SMALL or array.dtype.kind not in "fiu" or array.itemsize == 1:
             return
         flat = array.ravel()
         values, counts = np.unique(flat[:: len(flat) // 256 | 1], return_counts=True)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx.inliner
+import onnx_ir as ir
 from onnx import numpy_helper
 
-from recipemgr.engine.graph import rewriting
+from recipemgr.engine.graph import passes, rewriting
 from recipemgr.engine.graph.constants import Constant, along
+from recipemgr.engine.graph.evaluation import folded
 from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.overflow import guarded_if_needed
 from recipemgr.engine.kernels.views import Array
 
 _OLDEST_OPSET = 7  # the first that broadcasts as numpy does
@@ -33,21 +36,24 @@ class Graph:
         quantized: For each constant that is stored as integers, its ``DequantizeLinear``.
     """
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        versions = (o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
-        self.opset: int = max(versions, default=0)
-        if self.opset < _OLDEST_OPSET or model.graph.sparse_initializer:
-            raise Unsupported("the file is of too old an opset, or has sparse initializers")
-        arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        _refuse_rare_forms(proto)
+        model = ir.from_proto(proto)
+        passes.tidy(model)
+        self.opset: int = max(model.opset_imports.get(domain, 0) for domain in ("", "ai.onnx"))
+        if self.opset < _OLDEST_OPSET:
+            raise Unsupported(f"the file's opset is older than {_OLDEST_OPSET}")
+        stored = model.graph.initializers
+        arrays = {
+            name: v.const_value.numpy() for name, v in stored.items() if v.const_value is not None
+        }
         self._initializers = list(arrays)
-        model.graph.ClearField("initializer")
-        # Parse it anew, since clearing a field does not free the weights' memory.
-        self.skeleton = onnx.ModelProto.FromString(model.SerializeToString())
+        captured = [passes.captured_by(node) for node in model.graph]
+        stored.clear()
+        self.skeleton = ir.to_proto(model)
         self.outputs = [value.name for value in self.skeleton.graph.output]
 
-        nodes = rewriting.in_order(map(Node, self.skeleton.graph.node), self.outputs)
+        nodes = list(map(Node, self.skeleton.graph.node, captured))
         nodes = rewriting.with_explicit_quantizers(nodes, arrays, self.opset)
         nodes, self.quantized = self._fold(nodes, arrays)
         self.nodes = rewriting.with_private_dequantizers(nodes, self.outputs)
@@ -70,9 +76,7 @@ class Graph:
             elif node.op == "Transpose" and node.inputs[0] in quantized:
                 dequantizer = quantized[node.inputs[0]]
                 quantized[node.outputs[0]] = rewriting.transposed(dequantizer, node, arrays)
-            elif is_constant and (
-                outputs := node.folded([arrays[n] for n in node.reads], self.opset)
-            ):
+            elif is_constant and (outputs := folded(node, arrays, self.opset)):
                 arrays.update(zip(node.outputs, outputs, strict=True))
             else:
                 left.append(node)
@@ -93,31 +97,72 @@ class Graph:
         codes, scale, *zero = (self.constant(name) for name in node.inputs if name)
         axis = node.attributes.get("axis", 1)
         if zero and zero[0].any():
-            wider = np.promote_types(codes.dtype, np.int16)
+            wider = np.dtype(f"i{2 * codes.itemsize}")
             codes = np.subtract(codes, along(zero[0], axis, codes.ndim), dtype=wider)
         return codes, along(scale, axis, codes.ndim)
 
     def original(self) -> onnx.ModelProto:
-        """Rebuild the model as it was read."""
+        """Rebuild the whole model, tidied, for ONNX Runtime on this CPU."""
         model = onnx.ModelProto()
         model.CopyFrom(self.skeleton)
         tensors = (numpy_helper.from_array(self.constant(n), n) for n in self._initializers)
         model.graph.initializer.extend(tensors)
-        return model
+        return guarded_if_needed(model)
 
 
 def read_graph(path: Path) -> Graph:
+    """Read a file that ONNX Runtime has accepted."""
     if path.suffix == ".ort":
         raise Unsupported("the file is in ONNX Runtime's own format")
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    size = sum(
-        np.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        for tensor in model.graph.initializer
-    )
-    if size > _LARGEST_MODEL:
+    tensors = [*model.graph.initializer, *tensors_in(_all_nodes(model))]
+    if sum(map(_nbytes, tensors)) > _LARGEST_MODEL:
         raise Unsupported("the weights take more than 2 GB")
-    onnx.load_external_data_for_model(model, str(path.parent))
+    for tensor in filter(onnx.external_data_helper.uses_external_data, tensors):
+        _load_external(tensor, path.parent)
     return Graph(model)
+
+
+def _nbytes(tensor: onnx.TensorProto) -> int:
+    return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
+def _load_external(tensor: onnx.TensorProto, folder: Path) -> None:
+    """Read the data where ONNX Runtime did. The onnx package refuses links, which caches use."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    with (folder / entries["location"]).open("rb") as file:
+        file.seek(int(entries.get("offset", 0)))
+        tensor.raw_data = file.read(int(entries.get("length", 0)) or _nbytes(tensor))
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def _all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for body in (model.graph, *model.functions) for node in body.node]
+
+
+def _attributes_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.AttributeProto]:
+    """Yield the attributes of the nodes, and of all the nodes in their subgraphs."""
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield attribute
+        yield from _attributes_in(attribute.g.node)
+
+
+def tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    """Yield the tensors that the nodes hold as attributes, or in their subgraphs."""
+    for attribute in _attributes_in(nodes):
+        yield from [attribute.t] if attribute.HasField("t") else attribute.g.initializer
+
+
+def _refuse_rare_forms(model: onnx.ModelProto) -> None:
+    attributes = _attributes_in(_all_nodes(model))
+    if model.graph.sparse_initializer or any(
+        a.HasField("sparse_tensor") or a.g.sparse_initializer for a in attributes
+    ):
+        raise Unsupported("the file stores a tensor in ONNX's sparse format")
+    for name, count in Counter(tensor.name for tensor in model.graph.initializer).most_common(1):
+        if count > 1:
+            raise Unsupported(f"the file has {count} initializers that are called {name!r}")
 
 
 def consumers_in(nodes: Iterable[Node]) -> dict[str, list[Node]]:

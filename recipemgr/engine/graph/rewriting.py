@@ -12,25 +12,6 @@ from recipemgr.engine.graph.nodes import Node, make_node
 from recipemgr.engine.kernels.views import Array
 
 
-def in_order(nodes: Iterable[Node], outputs: Sequence[str]) -> list[Node]:
-    """The nodes that the outputs need, each after those that it reads, else in the file's order."""
-    position = {node: number for number, node in enumerate(nodes)}
-    producers = {name: node for node in position for name in node.outputs}
-
-    def last_first(names: Iterable[str]) -> list[Node]:
-        found = {producers[name] for name in names if name in producers}
-        return sorted(found, key=position.__getitem__, reverse=True)
-
-    ordered: dict[Node, None] = {}
-    stack = last_first(outputs)
-    while stack:
-        waiting = [node for node in last_first(stack[-1].reads) if node not in ordered]
-        stack += waiting
-        if not waiting:
-            ordered[stack.pop()] = None
-    return list(ordered)
-
-
 class _Quantized(NamedTuple):
     """An integer operator's float form, and the positions of its inputs.
 
@@ -87,7 +68,7 @@ def _as_qdq(node: Node, arrays: dict[str, Array]) -> Iterator[Node]:
     is_by_rows = form.op == "Conv" or node.attributes.get("transB")
 
     def axis_of(scale: str, axis: int) -> dict[str, int]:
-        """Opsets before 13 have no such attribute."""
+        """Give the attribute only to a vector of scales, as opsets before 13 lack it."""
         return {} if scale in arrays and arrays[scale].size == 1 else {"axis": axis}
 
     for start in range(len(node.inputs))[form.operands]:
@@ -106,6 +87,8 @@ def _as_qdq(node: Node, arrays: dict[str, Array]) -> Iterator[Node]:
     real.attribute.extend(
         a for a in node.proto.attribute if a.name not in ("channels_last", "opset")
     )
+    if form.op == "Softmax" and "axis" not in node.attributes:  # Softmax's default varies by opset
+        real.attribute.append(onnx.helper.make_attribute("axis", -1))
     yield Node(real)
     grid = node.inputs[form.output_scale : form.output_scale + 2]
     yield make_node("QuantizeLinear", [real.output[0], *grid], output)

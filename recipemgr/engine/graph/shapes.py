@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from recipemgr.engine.graph.evaluation import folded, output_shapes
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
-from recipemgr.engine.graph.runtime_shapes import runtime_shape
 from recipemgr.engine.kernels.views import Array, Shape
 
 _SMALL = 64  # no input that decides a shape has more elements
+_LARGEST_SAMPLE = 2**32  # bytes
+
+# These broadcast, keep or rearrange their inputs' axes, which leaves no room for a difference
+# between onnx's inference and ONNX Runtime. The shapes of all others are asked of ONNX Runtime.
+_PLAINLY_SHAPED = frozenset(
+    """Abs Add And BatchNormalization Cast Clip Concat DequantizeLinear Div DynamicQuantizeLinear
+    Equal Erf Exp Flatten Gather Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual
+    HardSigmoid HardSwish Identity IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log MatMul
+    MatMulInteger Max Min Mod Mul Neg Not Or Pow QuantizeLinear Reciprocal Relu Reshape Round
+    Sigmoid Softmax Sqrt Sub Sum Tanh Transpose Unsqueeze Where""".split()  # noqa: SIM905
+)
+# These have many different constants, which would only defeat the cache of inferred types.
+_SHAPED_BY_SHAPES_ALONE = frozenset(("QuantizeLinear", "DequantizeLinear", "Conv", "Add", "Mul"))
 
 
 class TensorType(NamedTuple):
@@ -74,40 +87,51 @@ class ShapeInfo:
             self.nodes.append(node)
 
     def _evaluate(self, node: Node) -> list[Array] | None:
+        """Compute the outputs, if they follow from shapes and constants alone."""
         if node.op == "Shape":
             part = slice(node.attributes.get("start"), node.attributes.get("end"))
             return [np.array(self.types[node.inputs[0]].shape[part], np.int64)]
         if node.op == "Size":
             return [np.array(self.types[node.inputs[0]].size, np.int64)]
         if all(map(self.is_known, node.reads)):
-            return node.folded([self.value(name) for name in node.reads], self.graph.opset)
+            return folded(node, {name: self.value(name) for name in node.reads}, self.graph.opset)
         return None
 
     def _infer(self, node: Node) -> list[TensorType]:
-        """The outputs' types, or an empty list unless the whole shape of each is known."""
-        if "." in node.op or any(a.HasField("g") for a in node.proto.attribute):
+        """Find the outputs' types. The list is empty unless the whole shape of each is known."""
+        if not node.is_standard:
             return []
         data = {
             name: self.value(name)
             for name in node.reads
-            if self.is_known(name)
+            if node.op not in _SHAPED_BY_SHAPES_ALONE
+            and self.is_known(name)
             and self.types[name].size <= _SMALL
-            and node.op not in _SHAPED_BY_SHAPES_ALONE
         }
         inputs = ((self.types.get(n), n in data and data[n].tobytes()) for n in node.inputs)
         key = (node.signature, *inputs)
         if key not in self._inferred:
-            self._inferred[key] = _infer(node, self.types, data, self.graph.opset)
+            types = _by_inference(node, self.types, data, self.graph.opset)
+            is_settled = not types or node.op in _PLAINLY_SHAPED
+            self._inferred[key] = types if is_settled else self._as_in_runtime(node, types, data)
         return self._inferred[key]
 
+    def _as_in_runtime(
+        self, node: Node, inferred: Sequence[TensorType], data: Mapping[str, Array]
+    ) -> list[TensorType]:
+        """Replace the inferred shapes by those that ONNX Runtime gives for inputs of zeros."""
+        given = {name: self.types[name] for name in node.reads if name not in data}
+        if max(tensor.nbytes for tensor in (*given.values(), *inferred)) > _LARGEST_SAMPLE:
+            return []
+        zeros = {name: np.zeros(tensor.shape, tensor.dtype) for name, tensor in given.items()}
+        shapes = output_shapes(node, zeros | dict(data), self.graph.opset) or []
+        return [own._replace(shape=shape) for own, shape in zip(inferred, shapes, strict=False)]
 
-# These have many different constants, which would only defeat the cache of inferred types.
-_SHAPED_BY_SHAPES_ALONE = frozenset(("QuantizeLinear", "DequantizeLinear", "Conv", "Add", "Mul"))
 
-
-def _infer(
+def _by_inference(
     node: Node, types: Mapping[str, TensorType], data: Mapping[str, Array], opset: int
 ) -> list[TensorType]:
+    """Ask the onnx package, which knows whether the shapes depend on the data at all."""
     inputs = {
         name: helper.make_tensor_type_proto(
             helper.np_dtype_to_tensor_dtype(types[name].dtype), types[name].shape
@@ -130,11 +154,10 @@ def _infer(
         return []
     if not all(d.HasField("dim_value") and d.dim_value >= 0 for d in dimensions):
         return []
-    input_shapes, inferred = {name: types[name].shape for name in node.reads}, []
-    for output in outputs:
-        sizes = tuple(dimension.dim_value for dimension in output.shape.dim)
-        shape = runtime_shape(node, sizes, input_shapes, data)
-        if shape is None:
-            return []
-        inferred.append(TensorType(helper.tensor_dtype_to_np_dtype(output.elem_type), shape))
-    return inferred
+    return [
+        TensorType(
+            helper.tensor_dtype_to_np_dtype(output.elem_type),
+            tuple(dimension.dim_value for dimension in output.shape.dim),
+        )
+        for output in outputs
+    ]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import io
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,15 +12,21 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from recipemgr.engine.kernels.code import Code
+from recipemgr.engine.kernels.code_cache import cached
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import View
+
+_LLVM_BYTES = 2**26  # more than compiling any kernel takes
 
 Argument = int | np.generic | View
 """An integer, a 32-bit scalar, or the address of a view."""
 
 
 class Kernel(Protocol):
-    """A hashable description of some code. Sizes, addresses and weights are no part of it."""
+    """A description of some code that can be hashed and pickled.
+
+    Sizes, addresses and weights are no part of it.
+    """
 
     @property
     def family(self) -> str:
@@ -51,9 +59,28 @@ class Compiled(NamedTuple):
 
 @functools.lru_cache(maxsize=512)
 def compiled(kernel: Kernel, target: Target) -> Compiled:
-    owner = llvm.create_mcjit_compiler(*_optimized(kernel, target))
+    """Load a kernel's machine code, which is compiled only if the disk's cache lacks it."""
+    code = cached(_key(kernel, target), lambda: _object_file(kernel, target))
+    machine, empty = _machine(target), llvm.parse_assembly("", llvm.create_context())
+    empty.triple, empty.data_layout = target.triple, str(machine.target_data)
+    owner = llvm.create_mcjit_compiler(empty, machine)
+    owner.add_object_file(llvm.ObjectFileRef.from_data(code))
     owner.finalize_object()
     return Compiled(owner.get_function_address("kernel"), owner)
+
+
+def _key(kernel: Kernel, target: Target) -> bytes:
+    """Describe a kernel in full. Unlike its ``repr``, a pickle can leave nothing out."""
+    pickler = pickle.Pickler(stream := io.BytesIO())
+    pickler.fast = True  # so that it does not matter which equal objects are the same one
+    pickler.dump((kernel, target))
+    return stream.getvalue()
+
+
+def _object_file(kernel: Kernel, target: Target) -> bytes:
+    np.empty(_LLVM_BYTES, np.uint8)  # raises a MemoryError, where LLVM would end the process
+    module, machine = _optimized(kernel, target)
+    return bytes(machine.emit_object(module))
 
 
 def assembly(kernel: Kernel, target: Target) -> str:
@@ -63,13 +90,9 @@ def assembly(kernel: Kernel, target: Target) -> str:
 
 
 def _optimized(kernel: Kernel, target: Target) -> tuple[Any, Any]:
-    _initialize()
     code = Code(target)
     kernel.write(code)
-    features = ",".join(f"+{feature}" for feature in target.features)
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        features=features, opt=2, jit=True
-    )
+    machine = _machine(target)
     module = llvm.parse_assembly(code.finish(), llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
@@ -79,6 +102,14 @@ def _optimized(kernel: Kernel, target: Target) -> tuple[Any, Any]:
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
     return module, machine
+
+
+def _machine(target: Target) -> Any:
+    _initialize()
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        features=features, opt=2, jit=True
+    )
 
 
 @functools.cache

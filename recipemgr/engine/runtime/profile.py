@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.views import Array, ceil_div
-from recipemgr.engine.planning.plans import ExecutionPlan
+from recipemgr.engine.planning.plans import ExecutionPlan, Planner
 from recipemgr.engine.runtime.dispatch import Dispatcher
 from recipemgr.engine.runtime.programs import Program
+from recipemgr.engine.runtime.reasons import how_in_engine, sparsity_of, why_in_runtime
 from recipemgr.utils.table import Table, paragraph
 from recipemgr.utils.text import counted, few
 
@@ -27,7 +28,7 @@ class Row:
     """A node with all that is fused into it, or a region of ONNX Runtime, or a layer in one.
 
     Attributes:
-        sparsity: The share of zeros in a layer's weights.
+        sparsity: The fraction of zeros in a layer's weights.
         seconds: None for a layer in a region, as only the whole region is timed.
         note: In the engine, the kernel. In ONNX Runtime, why it runs there.
     """
@@ -86,23 +87,27 @@ class Profile:
 
 
 def layers_in_runtime(
-    nodes: Iterable[Node], layers: Mapping[Node, WeightLayer], refused: Mapping[Node, str]
+    nodes: Iterable[Node],
+    planner: Planner,
+    refused: Mapping[Node, str],
+    info: ShapeInfo | None = None,
 ) -> list[Row]:
-    return [
-        Row(
-            node.name,
-            node.op,
-            "ONNX Runtime",
-            layers[node].sparsity,
-            None,
-            refused.get(node, NO_GAIN),
-        )
-        for node in nodes
-        if node in layers
-    ]
+    """Make a row for each of the nodes that has weights, with why ONNX Runtime runs it."""
+    rows = []
+    for node in nodes:
+        if (sparsity := sparsity_of(node, planner)) is not None:
+            reason = why_in_runtime(node, planner, refused, info)
+            rows.append(Row(node.name, node.op, "ONNX Runtime", sparsity, None, reason))
+    return rows
+
+
+def summary_of(layers: Iterable[Row]) -> str:
+    """Give the two commonest reasons why layers run in ONNX Runtime."""
+    return "; ".join(reason for reason, _ in Counter(row.note for row in layers).most_common(2))
 
 
 def whole_file_row(run: Callable[[], object], reason: str) -> Row:
+    """Time a file that runs in ONNX Runtime from end to end."""
     seconds = statistics.median(_seconds(run) for _ in range(_ROUNDS))
     return Row("the whole file", "", "ONNX Runtime", None, seconds, reason)
 
@@ -122,17 +127,16 @@ def _reasons(nodes: Iterable[Node], refused: Mapping[Node, str]) -> str:
 
 
 def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
+    """Time a call part by part."""
     planner = dispatcher.planner
     pieces, threads = dispatcher.batch_plan(feeds)
     plan, images = pieces[0]
+    info = ShapeInfo(planner.graph, {n: TensorType(x.dtype, x.shape) for n, x in feeds.items()})
     if not plan.stages:
-        nodes = planner.graph.nodes
-        whole = whole_file_row(
-            lambda: dispatcher.run(planner.graph.outputs, feeds), _reasons(nodes, plan.refused)
-        )
-        return Profile(
-            [whole, *layers_in_runtime(nodes, planner.layers, plan.refused)], planner.target.name
-        )
+        layers = layers_in_runtime(info.nodes, planner, plan.refused, info)
+        reason = summary_of(layers) or _reasons(info.nodes, plan.refused)
+        whole = whole_file_row(lambda: dispatcher.run(planner.graph.outputs, feeds), reason)
+        return Profile([whole, *layers], planner.target.name)
 
     if len(pieces) > 1:
         feeds = {name: array[images] for name, array in feeds.items()}
@@ -143,17 +147,17 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
     for stage in plan.stages:
         if isinstance(stage, Program):
             for node in filter(seconds.__contains__, stage.nodes):
-                sparsity = planner.layers[node].sparsity if node in planner.layers else None
-                rows.append(
-                    Row(node.name, node.op, "engine", sparsity, seconds[node], plan.kernels[node])
-                )
+                layer = planner.layers.get(node)
+                sparsity = layer.sparsity if layer else None
+                note = how_in_engine(plan.kernels[node], layer)
+                rows.append(Row(node.name, node.op, "engine", sparsity, seconds[node], note))
         else:
             first, operator = stage.nodes[0], counted(len(stage.nodes), "node")
             reasons = _reasons(stage.nodes, plan.refused)
             rows.append(
                 Row(f"from {first.name}", operator, "ONNX Runtime", None, seconds[first], reasons)
             )
-            rows += layers_in_runtime(stage.nodes, planner.layers, plan.refused)
+            rows += layers_in_runtime(stage.nodes, planner, plan.refused, info)
     return Profile(rows, planner.target.name, plan.nbytes)
 
 

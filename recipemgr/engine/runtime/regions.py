@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import weakref
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,14 +14,37 @@ import onnx
 from onnx import helper, numpy_helper
 
 from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.overflow import guarded_if_needed
 from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
 from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.runtime.programs import ShapeMismatch
 from recipemgr.errors import UserError
 from recipemgr.utils.onnx_runtime import open_session
 
+_WITH_THREADS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _keep_sessions_for_ever() -> None:
+    """Closing a session waits for its threads, which a forked process has not inherited."""
+    for session in _WITH_THREADS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_for_ever)
+
+
+def open_in_runtime(model: Path | bytes, threads: int, shares_cores: bool = False) -> Any:
+    """Open a session that a forked process can drop without hanging."""
+    session = open_session(model, threads, shares_cores=shares_cores)
+    if threads > 1:
+        _WITH_THREADS.add(session)
+    return session
+
 
 def run_session(session: Any, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+    """Run a session, and turn its refusal of the inputs into a ``UserError``."""
     try:
         outputs: list[Any] = session.run(names, feeds)
     except Exception as error:  # its errors have no base of their own
@@ -62,7 +88,7 @@ def open_nodes(
     ]
     model = _model(graph, nodes, declared, outputs).SerializeToString()
     try:
-        return open_session(model, threads, shares_cores=True)
+        return open_in_runtime(model, threads, shares_cores=True)
     except Exception as error:
         raise Unsupported(f"ONNX Runtime takes the file only as a whole: {error}") from error
 
@@ -88,13 +114,17 @@ class Region:
         given = [name for name in consumers if name not in own and not graph.is_constant(name)]
         self._known = {name: info.value(name) for name in given + tables if info.is_known(name)}
         self.inputs = [name for name in given if name not in self._known]
+        self._planned = [info.types.get(name) for name in self._outputs]
         self._session = sessions.of(nodes, given + tables, self._outputs, info)
 
     def run(self, values: dict[str, Array]) -> None:
+        """Read the inputs from ``values``, and add the outputs once they agree with the plan."""
         feeds = self._known | {name: values[name] for name in self.inputs}
-        values.update(
-            zip(self._outputs, run_session(self._session, self._outputs, feeds), strict=True)
-        )
+        outputs = run_session(self._session, self._outputs, feeds)
+        for name, output, planned in zip(self._outputs, outputs, self._planned, strict=True):
+            if planned and (output.dtype, output.shape) != planned:
+                raise ShapeMismatch(f"{name!r} has the shape {output.shape}, not {planned.shape}")
+            values[name] = output
 
 
 def _model(
@@ -119,4 +149,5 @@ def _model(
         [numpy_helper.from_array(graph.constant(name), name) for name in constants],
     )
     version = max(graph.skeleton.ir_version, 4)  # the first in which initializers are not inputs
-    return helper.make_model(body, opset_imports=graph.skeleton.opset_import, ir_version=version)
+    model = helper.make_model(body, opset_imports=graph.skeleton.opset_import, ir_version=version)
+    return guarded_if_needed(model)

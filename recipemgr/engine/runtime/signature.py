@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,9 +21,14 @@ class ValueInfo:
 
     name: str
     type: str
-    shape: list[int | str | None]
+    sizes: tuple[int | str | None, ...]
 
     @property
+    def shape(self) -> list[int | str | None]:
+        """Its sizes as a new list, which callers often edit to make a trial input."""
+        return list(self.sizes)
+
+    @functools.cached_property
     def dtype(self) -> np.dtype[Any] | None:
         """The numpy type of its elements, or None unless it is a tensor of numbers."""
         element = self.type.removeprefix("tensor(").removesuffix(")")
@@ -47,7 +53,7 @@ class Signature:
 
     def __init__(self, session: Any) -> None:
         self.inputs, self.outputs, self.overridable = (
-            [ValueInfo(value.name, value.type, list(value.shape)) for value in values]
+            [ValueInfo(value.name, value.type, tuple(value.shape)) for value in values]
             for values in (
                 session.get_inputs(),
                 session.get_outputs(),
@@ -95,9 +101,9 @@ def _checked(given: Any, value: ValueInfo) -> Any:
         raise UserError(f"the input {value.name!r} is no array of numbers: {error}") from error
     if array.dtype != value.dtype:
         raise UserError(f"the input {value.name!r} must be {value.dtype}, not {array.dtype}")
-    fixed = zip(value.shape, array.shape, strict=False)
-    if value.shape and (  # a file that gives no shape takes any
-        array.ndim != len(value.shape) or any(isinstance(a, int) and a != b for a, b in fixed)
+    fixed = zip(value.sizes, array.shape, strict=False)
+    if value.sizes and (  # a file that gives no shape takes any
+        array.ndim != len(value.sizes) or any(isinstance(a, int) and a != b for a, b in fixed)
     ):
         shape = list(array.shape)
         raise UserError(f"the input {value.name!r} must have the shape {value.shape}, not {shape}")
