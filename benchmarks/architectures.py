@@ -155,9 +155,7 @@ class Files:
                 manager = ScheduledModifierManager.from_yaml("int8")
                 manager.apply(model, calibration_dataloader=[example])
             axes = dict.fromkeys(example, self._architecture.varying)
-            export_onnx(
-                model, example, path, input_names=list(example), dynamic_axes=axes, portable=True
-            )
+            export_onnx(model, example, path, input_names=list(example), dynamic_axes=axes)
         return path
 
     def sparse(self, sparsity: float, block: int = 4) -> Path:
@@ -180,6 +178,8 @@ class Files:
 def _prunable(graph: onnx.GraphProto) -> Iterator[tuple[onnx.TensorProto, int]]:
     """Yield the integer weights of each layer, with the axis of their inputs."""
     sources = {node.output[0]: node.input[0] for node in graph.node if node.input}
+    for choice in (node for node in graph.node if node.op_type == "If"):  # of the guard
+        sources[choice.output[0]] = choice.attribute[0].g.node[0].input[0]
     tensors = {t.name: t for t in graph.initializer if t.data_type == onnx.TensorProto.INT8}
     for node in graph.node:
         if node.op_type in ("Conv", "Gemm", "MatMul", "MatMulInteger"):

@@ -1,203 +1,266 @@
-"""The sparse engine against ONNX Runtime on the same file, and its speed against sparsity.
+"""The engine against dense INT8: the faster of ONNX Runtime and OpenVINO, each self-quantized.
 
-Only time is measured here, so the CNNs have random weights. Each layer is pruned by magnitude to
-the same sparsity. The stem, depthwise layers and embeddings stay dense. INT8 files have no guard
-against overflow, which only ONNX Runtime would need, and which would slow it down.
+    python -m benchmarks.engine --folder models                  # keeps the files for another run
+    python -m benchmarks.engine --folder models --only wide --models ViT-S YOLOv8n
+    python -m benchmarks.engine --folder models --only table text --avx2
+    python -m benchmarks.engine --folder models --plot docs/engine.png
 
-To measure AVX2 on a newer CPU, see only_avx2.c.
+It needs the ``peers`` extra. The models are those of ``architectures``. One thread is timed by the
+CPU's clock, and two by the wall's.
 """
 
 from __future__ import annotations
 
-import copy
+import argparse
+import json
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
-import onnx
 import torch
-from torch import Tensor, nn
-from torchvision import models
-from transformers import AutoModelForSequenceClassification
 
+from benchmarks.architectures import ARCHITECTURES, MINILM, Files
 from benchmarks.measure import Spread, interleaved, parser, ratio, report
-from benchmarks.workloads import as_if_trained, pruning
-from recipemgr import ScheduledModifierManager, export_onnx
+from benchmarks.peers import OPENVINO, open_peers
 from recipemgr.engine import Engine
+from recipemgr.engine.kernels.jit import compiled
 from recipemgr.engine.kernels.targets import host_targets
-from recipemgr.utils.onnx_runtime import open_session
+from recipemgr.utils.openvino import Feeds, Runner
 
-ROUNDS = 30
-CPU = torch.device("cpu")
-SPARSITIES = (0, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
-HAS_DOT_PRODUCT = host_targets()[0].dot != "pairs"
-Inputs = dict[str, Tensor]
-
-
-def cnn(build: Callable[[], nn.Module]) -> tuple[nn.Module, Inputs]:
-    return as_if_trained(build()), {"x": torch.randn(1, 3, 224, 224)}
-
-
-def distilbert() -> tuple[nn.Module, Inputs]:
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    mask = (torch.arange(128) < 100).long()[None]
-    inputs = {"input_ids": torch.randint(1000, 20000, (1, 128)), "attention_mask": mask}
-    return AutoModelForSequenceClassification.from_pretrained(name).eval(), inputs
+# The architecture, its sparsity, how many neighbouring inputs are zeroed together, and the target.
+TABLE = (
+    ("ResNet-50", 0, 4, 1.1),
+    ("ResNet-50", 0.5, 4, 1.7),
+    ("ResNet-50", 0.7, 1, 1.9),
+    ("ResNet-50", 0.7, 4, 2.5),
+    ("ResNet-50", 0.9, 4, 4.5),
+    ("MobileNetV2", 0.9, 4, 2.2),
+    ("DistilBERT", 0.9, 4, 5),
+)
+SPARSITIES = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+Seconds = dict[str, list[float]]
 
 
-def exported(
-    model: nn.Module, inputs: Inputs, path: Path, sparsity: float, int8: bool, **pattern: str
-) -> Path:
-    if path.exists():
-        return path
-    model = copy.deepcopy(model)
-    names = [
-        f"{name}.weight"
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight.shape[1] > 3
-    ]
-    if sparsity:
-        ScheduledModifierManager.from_yaml(pruning(sparsity, params=names, **pattern)).apply(model)
-    if int8:
-        ScheduledModifierManager.from_yaml("int8").apply(model, calibration_dataloader=[inputs])
-    export_onnx(model, inputs, path, input_names=list(inputs), portable=False)
-    return path
+def engine(path: Path, threads: int = 1) -> Runner:
+    return partial(Engine(path, threads).run, None)
 
 
-def race(inputs: Inputs, rounds: int = ROUNDS, **sessions: object) -> dict[str, list[float]]:
-    """Each runs once off the clock before its turn, as the other has taken the caches."""
-    feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
-    calls = {name: partial(session.run, None, feeds) for name, session in sessions.items()}
-    return interleaved(calls, rounds, CPU, resets=calls)
+def described(name: str, sparsity: float, block: int = 4) -> str:
+    pattern = "single zeros" if block == 1 else f"blocks of {block}"
+    return f"{name} at {sparsity:.0%} in {pattern}" if sparsity else f"{name} with no zeros"
 
 
-def against_runtime(
-    what: str, path: Path, inputs: Inputs, target: float, judged: bool = True
-) -> None:
-    seconds = race(inputs, ours=Engine(path), peer=open_session(path))
-    faster = ratio(seconds["peer"], seconds["ours"])
-    ours, peer = (1000 * Spread.of(seconds[name]).median for name in ("ours", "peer"))
-    figure = f"{faster} times as fast: {ours:.1f} ms against {peer:.1f}"
-    met = faster.median >= target if judged else None
-    report(f"{what}, against ONNX Runtime", figure, f"at least {target}", met)
+def race(
+    runners: Mapping[str, Runner], stream: Sequence[Feeds], seconds: float, threads: int = 1
+) -> Seconds:
+    """Time passes over the stream in turns, for about so many seconds."""
+    clock = time.process_time if threads == 1 else time.perf_counter
+    passes = {name: lambda run=run: list(map(run, stream)) for name, run in runners.items()}
+    once = interleaved(passes, 1, torch.device("cpu"), clock=clock)
+    a_round = sum(times[0] for times in once.values())
+    # A short pass runs once off the clock before its turn, as another has taken the caches.
+    resets = passes if a_round < 0.3 else None
+    rounds = max(3, int(seconds / a_round / (2 if resets else 1)))
+    return interleaved(passes, rounds, torch.device("cpu"), resets, clock)
 
 
-def loading(what: str, path: Path, inputs: Inputs) -> None:
-    """In a new process, as kernels are compiled once in each."""
-    script = f"""
-import time, numpy
-from recipemgr.engine import Engine
-start = time.perf_counter()
-Engine({str(path)!r})(numpy.zeros((1, 3, 224, 224), "float32"))
-print(time.perf_counter() - start)
-"""
-    seconds = float(subprocess.check_output([sys.executable, "-c", script]))
-    report(f"{what}: loading and a first call", f"{seconds:.1f} s", "at most 3", seconds <= 3)
-    size = Engine(path).profile(**inputs).nbytes / 1e6
-    report(f"{what}: packed weights and buffers", f"{size:.0f} MB", "at most 60", size <= 60)
+def against_peers(what: str, seconds: Seconds, target: float | None) -> None:
+    """Report the engine's speed over that of the fastest of the others."""
+    medians = {name: 1000 * Spread.of(times).median for name, times in seconds.items()}
+    peer = min(medians.keys() - {"engine"}, key=medians.__getitem__)
+    faster = ratio(seconds[peer], seconds["engine"])
+    figure = f"{faster} times as fast: {medians['engine']:.3g} ms, {peer} {medians[peer]:.3g}"
+    if target is None:
+        report(what, figure, "none", None)
+    else:
+        report(what, figure, f"at least {target}", faster.median >= target)
 
 
-def two_threads(what: str, path: Path, inputs: Inputs) -> None:
-    engines = {"one": Engine(path), "two": Engine(path, threads=2)}
-    for batch, target in ((1, 1.3), (8, 1.7)):
-        stacked = {name: torch.cat([tensor] * batch) for name, tensor in inputs.items()}
-        seconds = race(stacked, ROUNDS // batch + 5, **engines)
-        faster = ratio(seconds["one"], seconds["two"])
-        title = f"{what}: two threads against one, batch {batch}"
-        report(title, faster, f"at least {target}", faster.median >= target)
+def chosen(args: argparse.Namespace, *names: str) -> Iterator[Files]:
+    return (Files(name, args.folder) for name in dict.fromkeys(names) if name in args.models)
 
 
-def targets(folder: Path) -> None:
-    """The INT8 targets are for CPUs with no dot product. On others, blocks of 4 have their own."""
-    for name, (model, inputs), of_float, of_int8 in (
-        ("ResNet-50", cnn(models.resnet50), 3.5, 3.2),
-        ("DistilBERT", distilbert(), 3, 2.5),
-        ("MobileNetV2", cnn(models.mobilenet_v2), 1.5, 1.8),
-    ):
-        for kind, target in (("float", of_float), ("INT8", of_int8)):
-            path = exported(model, inputs, folder / f"{name}-90-{kind}.onnx", 0.9, kind == "INT8")
-            judged = kind == "float" or not HAS_DOT_PRODUCT
-            against_runtime(f"{name} at 90%, {kind}", path, inputs, target, judged)
-            if name == "ResNet-50":
-                loading(f"{name}, {kind}", path, inputs)
-                two_threads(f"{name}, {kind}", path, inputs)
-        path = folder / f"{name}-90-block4.onnx"
-        exported(model, inputs, path, 0.9, True, mask_type="block4")
-
-        against_runtime(f"{name} at 90% in blocks of 4, INT8", path, inputs, 2, HAS_DOT_PRODUCT)
+def table(args: argparse.Namespace) -> None:
+    """One image of 224 px, or one text of 128 tokens."""
+    for files in chosen(args, *(row[0] for row in TABLE)):
+        feeds = files.inputs()
+        peers = open_peers(files.of_peers(), like=feeds)
+        for name, sparsity, block, target in (row for row in TABLE if row[0] == files.name):
+            runners = peers | {"engine": engine(files.sparse(sparsity, block))}
+            seconds = race(runners, [feeds], args.seconds)
+            against_peers(described(name, sparsity, block), seconds, target)
 
 
-def others(folder: Path) -> None:
-    """Where zeros gain little or nothing, the engine must not lose."""
-    for name, build in (
-        ("ResNet-18", models.resnet18),
-        ("EfficientNet-B0", models.efficientnet_b0),
-    ):
-        model, inputs = cnn(build)
-        for kind in ("float", "INT8"):
-            dense = exported(model, inputs, folder / f"{name}-{kind}.onnx", 0, kind == "INT8")
-            for sparsity in (0, 0.5, 0.7):
-                path = thinned(dense, sparsity)
-                against_runtime(f"{name} at {sparsity:.0%}, {kind}", path, inputs, 0.95)
+def text(args: argparse.Namespace) -> None:
+    """A small encoder on 128 real sentences, which come in many lengths."""
+    from transformers import AutoTokenizer
+
+    lines = (line.partition("\t")[0] for line in args.sentences.read_text().splitlines()[1:])
+    sentences = [line for line in lines if len(line.split()) > 2][:128]
+    encode = partial(AutoTokenizer.from_pretrained(MINILM), return_token_type_ids=False)
+
+    def batches(size: int) -> list[Feeds]:
+        groups = (sentences[start : start + size] for start in range(0, len(sentences), size))
+        return [dict(encode(group, padding=True, return_tensors="np")) for group in groups]
+
+    files, singles = Files("MiniLM", args.folder), batches(1)
+    sparse, what = files.sparse(0.8), f"{described('MiniLM', 0.8)}, 128 sentences"
+    compiled.cache_clear()
+    runners, first = open_peers(files.of_peers()) | {"engine": engine(sparse)}, {}
+    for name, run in runners.items():
+        start = time.process_time()
+        list(map(run, singles))
+        first[name] = [time.process_time() - start]
+    against_peers(f"{what}, first pass", first, 1)
+    against_peers(f"{what}, later passes", race(runners, singles, args.seconds), 3.5)
+    against_peers(f"{what} in padded batches of 16", race(runners, batches(16), args.seconds), 3)
+    seconds = race(runners | {"engine": engine(files.exported())}, singles, args.seconds)
+    against_peers("MiniLM with no zeros, 128 sentences", seconds, 1.4)
 
 
-def thinned(path: Path, sparsity: float) -> Path:
-    """The file with random zeros put in, which takes far less time than another export."""
-    model, random = onnx.load(path), np.random.default_rng(0)
-    for tensor in model.graph.initializer:
-        if len(tensor.dims) > 1 and min(tensor.dims[:2]) > 3:
-            weights = onnx.numpy_helper.to_array(tensor)
-            kept = weights * (random.random(weights.shape) >= sparsity)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(kept, tensor.name))
-    onnx.save(model, path.with_stem("thinned"))
-    return path.with_stem("thinned")
+def wide(args: argparse.Namespace) -> None:
+    """Every architecture, at each batch size and on small and large inputs."""
+    for files in chosen(args, *ARCHITECTURES):
+        ours = engine(files.sparse(args.sparsity))
+        for batch in args.batches:
+            for size in files.sizes[: 3 if batch == 1 else 2]:
+                feeds = files.inputs(batch, size)
+                runners = open_peers(files.of_peers(), like=feeds) | {"engine": ours}
+                what = f"{described(files.name, args.sparsity)}, batch {batch} of size {size}"
+                seconds = race(runners, [feeds], args.seconds / 2)
+                against_peers(what, seconds, None if args.sparsity else 0.95)
 
 
-def plot(folder: Path, output: Path) -> None:
-    model, inputs = cnn(models.resnet50)
-    files = {
-        k: exported(model, inputs, folder / f"ResNet-50-{k}.onnx", 0, k == "INT8")
-        for k in ("INT8", "float")
-    }
-    dense = open_session(files["float"])
-    figure, axis = plt.subplots(figsize=(7, 3.8), layout="constrained")
+def threads(args: argparse.Namespace) -> None:
+    """Two threads against one, and against the peers on two."""
+    for files in chosen(args, "ResNet-50", "DistilBERT"):
+        feeds = files.inputs()
+        peers = open_peers(files.of_peers(), 2, feeds)
+        for sparsity in (0, 0.9):
+            path, what = files.sparse(sparsity), described(files.name, sparsity)
+            runners = peers | {"engine": engine(path, 2), "one": engine(path)}
+            seconds = race(runners, [feeds], args.seconds, threads=2)
+            faster = ratio(seconds.pop("one"), seconds["engine"])
+            report(f"{what}: two threads against one", faster, "at least 1.6", faster.median >= 1.6)
+            against_peers(f"{what}, all on two threads", seconds, None)
 
-    def speed_up(session: object) -> float:
-        seconds = race(inputs, ROUNDS // 3, dense=dense, other=session)
-        return ratio(seconds["dense"], seconds["other"]).median
 
-    for (kind, path), color in zip(files.items(), ("C1", "C0"), strict=True):
-        speeds = [speed_up(Engine(thinned(path, sparsity))) for sparsity in SPARSITIES]
-        percents = [100 * sparsity for sparsity in SPARSITIES]
-        axis.plot(percents, speeds, "o-", color=color, label=f"engine, {kind}")
-        flat = speed_up(open_session(path))
-        axis.axhline(flat, color=color, linestyle=":", label=f"ONNX Runtime, {kind}")
-    axis.set(xlabel="sparsity (%)", ylabel="times as fast as dense float", ylim=(0, None))
-    axis.set_title(f"ResNet-50, one image on one thread ({host_targets()[0].name})")
-    axis.grid(alpha=0.3)
-    axis.legend()
-    figure.savefig(output, dpi=110)
+def in_new_process(
+    runtime: str, path: Path, stream: Sequence[Feeds], cache: str
+) -> dict[str, float]:
+    inputs = Path(cache, "inputs.npz")
+    np.savez(inputs, **{f"{n}/{k}": x for n, feeds in enumerate(stream) for k, x in feeds.items()})
+    command = [sys.executable, "-m", "benchmarks.fresh_process", runtime, path, inputs]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"RECIPEMGR_CACHE": cache}))
+
+
+def loading(args: argparse.Namespace) -> None:
+    """Opening a file and making one call, the first time ever and with its kernels on disk."""
+    for files in chosen(args, "ResNet-50", "DistilBERT"):
+        for sparsity in (0, 0.9):
+            with tempfile.TemporaryDirectory() as cache:
+                for state in ("compiled", "from the cache"):
+                    found = in_new_process(
+                        "engine", files.sparse(sparsity), [files.inputs()], cache
+                    )
+                    seconds = found["load"] + found["first"]
+                    what = (
+                        f"{described(files.name, sparsity)}: load and first call, kernels {state}"
+                    )
+                    report(what, f"{seconds:.2f} s", "under 1", seconds < 1)
+
+
+def shapes(args: argparse.Namespace) -> None:
+    """Two passes over 300 different shapes, against ONNX Runtime on the same file."""
+    for files in chosen(args, "MiniLM", "MobileNetV2", "ResNet-18"):
+        sizes = range(4, 104) if files.name == "MiniLM" else range(64, 164)
+        stream = [files.inputs(batch, size) for batch in (1, 2, 3) for size in sizes]
+        np.random.default_rng(0).shuffle(stream)
+        what = f"{described(files.name, 0.8)}, 300 shapes"
+        with tempfile.TemporaryDirectory() as cache:
+            ours, theirs = (
+                in_new_process(runtime, files.sparse(0.8), stream, cache)
+                for runtime in ("engine", "onnxruntime")
+            )
+        for name in ("first", "second"):
+            faster = theirs[name] / ours[name]
+            figure = f"{faster:.2f} times as fast as ONNX Runtime's {theirs[name]:.2f} s"
+            report(f"{what}, {name} pass", figure, "at least 1", faster >= 1)
+        more = ours["megabytes"] / theirs["megabytes"]
+        figure = f"{more:.2f} times ONNX Runtime's {theirs['megabytes']:.0f} MB"
+        report(f"{what}, peak memory of the process", figure, "at most 2", more <= 2)
+
+
+def plot(args: argparse.Namespace) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(1, 2, figsize=(9, 3.8), layout="constrained", sharey=True)
+    titles = {"ResNet-50": "one image of 224 px", "DistilBERT": "one text of 128 tokens"}
+    for axis, (name, title) in zip(axes, titles.items(), strict=True):
+        files = Files(name, args.folder)
+        feeds = files.inputs()
+        runners = open_peers(files.of_peers(), like=feeds)
+        runners |= {(s, b): engine(files.sparse(s, b)) for b in (4, 1) for s in SPARSITIES}
+        seconds = race(runners, [feeds], 4 * args.seconds)
+        times = {key: Spread.of(own).median for key, own in seconds.items()}
+        peers = {"OpenVINO": times.pop(OPENVINO)}
+        peers["ONNX Runtime"] = min(times[key] for key in times if isinstance(key, str))
+        best, percents = min(peers.values()), [100 * sparsity for sparsity in SPARSITIES]
+        for block, label in ((4, "engine, blocks of 4"), (1, "engine, single zeros")):
+            axis.plot(percents, [best / times[s, block] for s in SPARSITIES], "o-", label=label)
+        for (peer, taken), style in zip(peers.items(), (":", "--"), strict=True):
+            axis.axhline(best / taken, color="gray", linestyle=style, label=f"{peer}, dense INT8")
+        axis.set(xlabel="sparsity (%)", title=f"{name}, {title}")
+        axis.grid(alpha=0.3)
+    axes[0].set(ylabel="times as fast as dense INT8", ylim=(0, None))
+    axes[0].legend()
+    figure.suptitle(f"INT8 on one thread ({host_targets()[0].name})")
+    figure.savefig(args.plot, dpi=110)
+
+
+PARTS = {part.__name__: part for part in (table, text, wide, threads, loading, shapes)}
+
+
+def with_only_avx2(folder: Path) -> int:
+    """Run the same command again, in a process that sees no newer instructions."""
+    source, library = Path(__file__).with_name("only_avx2.c"), folder.resolve() / "only_avx2.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-O2", source, "-o", library], check=True)
+    flags = [flag for flag in sys.argv[1:] if flag != "--avx2"]
+    command = [sys.executable, "-m", "benchmarks.engine", *flags]
+    return subprocess.call(command, env=os.environ | {"LD_PRELOAD": str(library)})
 
 
 def main() -> None:
     flags = parser(__doc__)
+    flags.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    flags.add_argument("--models", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
+    flags.add_argument("--folder", type=Path, help="Keeps the built files for another run.")
+    flags.add_argument("--seconds", type=float, default=2, help="How long to time each row.")
+    flags.add_argument("--batches", nargs="+", type=int, default=(1, 16), help="For wide.")
+    flags.add_argument("--sparsity", type=float, default=0, help="For wide, in blocks of 4.")
+    flags.add_argument(
+        "--sentences",
+        type=Path,
+        default=Path(__file__).parents[1] / "docs/concepts.md",
+        help="A header and then one sentence a line, as in the dev.tsv of GLUE's SST-2.",
+    )
+    flags.add_argument("--avx2", action="store_true", help="Hide newer instructions. Linux only.")
     flags.add_argument("--plot", type=Path, help="Only draw speed against sparsity, to this file.")
-    flags.add_argument("--folder", type=Path, help="Keeps the exported files for another run.")
     args = flags.parse_args()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as temporary:
-        folder = args.folder or Path(temporary)
-        if args.plot:
-            plot(folder, args.plot)
-        else:
-            targets(folder)
-            others(folder)
+        args.folder = args.folder or Path(temporary)
+        args.folder.mkdir(parents=True, exist_ok=True)
+        if args.avx2:
+            sys.exit(with_only_avx2(args.folder))
+        for part in [plot] if args.plot else map(PARTS.get, args.only):
+            part(args)
 
 
 if __name__ == "__main__":
