@@ -38,12 +38,16 @@ class Engine:
     """Runs an ONNX file on the CPU, and skips the zeros of its weights.
 
     It stands in for ONNX Runtime's ``InferenceSession``. What it does not support, or would run
-    slower, it hands to ONNX Runtime. The first call at each shape of input makes a plan, and so
-    takes longer. Calls from several Python threads are safe.
+    slower, it hands to ONNX Runtime. A transformer is compiled once, when it is opened, for inputs
+    of every shape. For other models, the first call at each shape makes a plan, and so takes
+    longer. Calls from several Python threads are safe.
 
     Args:
         path: The ONNX file.
         threads: How many threads one call may use.
+        skip_padding: Promise that you read no output at a token that the attention mask hides.
+            The engine then does not compute those tokens, and leaves zeros there. Where the file
+            itself pools the tokens, padding is skipped without this.
 
     Raises:
         UserError: If the file is missing or damaged, or ONNX Runtime cannot run it either.
@@ -55,7 +59,7 @@ class Engine:
         >>> print(engine.profile(images))  # doctest: +SKIP
     """
 
-    def __init__(self, path: StrPath, threads: int = 1) -> None:
+    def __init__(self, path: StrPath, threads: int = 1, *, skip_padding: bool = False) -> None:
         if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or threads < 1:
             raise UserError(f"threads must be a whole number of at least 1, not {threads!r}")
         if not isinstance(path, str | os.PathLike):
@@ -71,8 +75,9 @@ class Engine:
         model: Path | bytes = path
         try:
             planner = self._planner(path, threads)
-            if any(costs.could_gain(layer, planner.target) for layer in planner.layers.values()):
-                self._dispatcher = Dispatcher(planner, threads)
+            dispatcher, layers = Dispatcher(planner, threads, skip_padding), planner.layers.values()
+            if dispatcher.token_plan or any(costs.could_gain(x, planner.target) for x in layers):
+                self._dispatcher = dispatcher
             else:
                 _, refused = find_layers(planner.graph)
                 self._layers = layers_in_runtime(planner.graph.nodes, planner, refused)
@@ -107,6 +112,12 @@ class Engine:
     def _sess(self) -> Any:
         """What ``onnxruntime.IOBinding`` asks of a session. Optimum makes one, used or not."""
         return (self._dispatcher.session if self._dispatcher else self._session)._sess
+
+    @property
+    def packs_tokens(self) -> bool:
+        """Whether padding costs nothing in this file, so that texts need no sorting by length."""
+        plan = self._dispatcher and self._dispatcher.token_plan
+        return bool(plan and plan.binder.skips_padding)
 
     def get_providers(self) -> list[str]:
         """Name the devices that the engine runs on, for code that asks a session.

@@ -62,6 +62,11 @@ class WhatIf:
         return seconds
 
     def _layer_seconds(self, engine: Dispatcher) -> list[float]:
+        if token_plan := engine.token_plan:
+            call = self._feeds, engine.workspaces, engine.helpers
+            token_plan.run(*call)  # the variant before has taken the caches
+            seconds = token_plan.seconds_by_node(*call)
+            return [seconds[n] if n in token_plan.kernels else 0.0 for n in self._dense.layers]
         pieces = engine.batch_plan(self._feeds).pieces
         plan, images = pieces[0]
         feeds = {name: x[images] if pieces[1:] else x for name, x in self._feeds.items()}

@@ -8,18 +8,41 @@ from collections.abc import Callable, Sequence
 
 from recipemgr.engine.kernels.code import F32, I32, I64, Value
 
-# Minimax fits of f(x) = x P(x^2) / Q(x^2), lowest power first, up to where f is 1 in float32.
+# Minimax fits of f(x) = x P(x^2) / Q(x^2), lowest power first, up to where they pass 1.
 # Evaluated in float32, each has a relative error under 4e-7.
 _ERF = (
-    3.9,
+    4.1,
     (1.1283791, 0.18966712, 0.052668124, 0.0037383595, 0.0002850626, 2.066472e-06),
     (1.0, 0.5014209, 0.113819085, 0.014914304, 0.0011573796, 3.8270027e-05),
 )
 _TANH = (
-    9.0,
+    9.7,
     (1.0, 0.1338103, 0.003495592, 2.0609143e-05, 1.3354735e-08),
     (1.0, 0.46714345, 0.025876997, 0.0003285641, 7.77659e-07),
 )
+# Minimax fits of GELU(x) = x (1/2 + x P(x^2)), in its exact and its tanh form, for INT8 models.
+# Each is off by at most 2.2e-4, where a step of the quantizer after it is some hundredths.
+_GELU_LIMIT = 4.0
+_GELU = (
+    0.39787071,
+    -0.064555046,
+    0.0087639852,
+    -8.1224921e-4,
+    4.777035e-5,
+    -1.5891563e-6,
+    2.2594706e-8,
+)
+_TANH_GELU = (
+    0.39771408,
+    -0.064597498,
+    0.008819083,
+    -8.2455286e-4,
+    4.8942712e-5,
+    -1.6411399e-6,
+    2.3477055e-8,
+)
+_EXP2 = (0.99992804, 0.693261, 0.24261164, 0.05517187)  # of 2^x from -1/2 to 1/2, within 8e-5
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a float's exponent in the lowest bits
 _LN2_HIGH = 355 / 512  # so few bits that its multiples are exact
 
 
@@ -32,7 +55,14 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _odd_ratio(x: Value, limit: float, above: Sequence[float], below: Sequence[float]) -> Value:
     x = x.at_least(-limit).at_most(limit)
-    return x * _polynomial(x * x, above) / _polynomial(x * x, below)
+    ratio = x * _polynomial(x * x, above) / _polynomial(x * x, below)
+    return ratio.at_least(-1).at_most(1)
+
+
+def _quick_gelu(x: Value, coefficients: Sequence[float]) -> Value:
+    x = x.at_least(-_GELU_LIMIT)
+    inside = x.at_most(_GELU_LIMIT)
+    return x * (inside * _polynomial(inside * inside, coefficients) + 0.5)
 
 
 def _llvm(name: str, x: Value) -> Value:
@@ -52,6 +82,13 @@ def exp(x: Value) -> Value:
     # 2^128 is no float, so the series carries one factor of 2.
     series = _polynomial(r, [2 / math.factorial(power) for power in range(7)])
     return series * ((n + 126) << 23).view(F32)
+
+
+def quick_exp(x: Value) -> Value:
+    """Compute e^x for x <= 0, to about four digits. The least result is 2^-60, and not 0."""
+    x = (x * (1 / math.log(2))).at_least(-60)
+    rounded = x + _ROUNDER
+    return _polynomial(x - (rounded - _ROUNDER), _EXP2) * (rounded.view(I32) << 23).view(F32)
 
 
 def _look_up(indices: Value, table: Value) -> Value:
@@ -82,6 +119,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "erf": lambda x: _odd_ratio(x, *_ERF),
     "tanh": lambda x: _odd_ratio(x, *_TANH),
+    "quick_gelu": lambda x: _quick_gelu(x, _GELU),
+    "quick_tanh_gelu": lambda x: _quick_gelu(x, _TANH_GELU),
     "to_float": lambda x: x.to(F32),
     "to_integer": nearest_integer,
     "look_up": _look_up,

@@ -6,12 +6,16 @@ Combined, that is one multiplication and one clip, as in an integer kernel that 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from recipemgr.engine.kernels.formulas import Apply, Expression, apply
 from recipemgr.engine.kernels.views import Array
+
+_DEEPEST = 6  # steps that a factor is pushed through, as the work doubles with each shared sum
 
 
 def real(number: Any) -> Array:
@@ -69,7 +73,7 @@ def divide(left: Expression, right: Expression) -> Expression:
     return rescaled or apply("divide", left, right)
 
 
-def _rescaled(expression: Expression, how: np.ufunc, by: Array) -> Apply | None:
+def _rescaled(expression: Expression, how: np.ufunc, by: Array, depth: int = 0) -> Apply | None:
     """Multiply or divide an expression by changing its constants, or else return None."""
     if not isinstance(expression, Apply) or not ((by > 0) & (by < np.inf)).all():
         return None
@@ -77,10 +81,12 @@ def _rescaled(expression: Expression, how: np.ufunc, by: Array) -> Apply | None:
     if factor is not None:
         combined = _combined(how, factor, by)
         return None if combined is None else apply("multiply", inner, combined)
-    if expression.operation not in ("add", "at_least", "at_most"):
+    if expression.operation not in ("add", "at_least", "at_most") or depth > _DEEPEST:
         return None
     first, second = (
-        _combined(how, part, by) if isinstance(part, np.ndarray) else _rescaled(part, how, by)
+        _combined(how, part, by)
+        if isinstance(part, np.ndarray)
+        else _rescaled(part, how, by, depth + 1)
         for part in expression.arguments
     )
     return None if first is None or second is None else apply(expression.operation, first, second)
@@ -152,10 +158,30 @@ class QuantParams(NamedTuple):
         return self.is_uniform and other.is_uniform and self == other
 
     def quantize(self, values: Expression) -> Expression:
+        return self.rounded(divide(values, self.scale))
+
+    def rounded(self, quotients: Expression) -> Expression:
+        """Give the codes of values that are already divided by the scale."""
         limits, zero = np.iinfo(self.dtype), to_float(self.zero_point)
         low, high = (_difference(real(end), zero) for end in (limits.min, limits.max))
-        steps = apply("to_integer", clip(divide(values, self.scale), low, high))
+        steps = apply("to_integer", clip(quotients, low, high))
         return add(steps, as_integers(self.zero_point))
+
+
+def dynamic_params(
+    least: Expression,
+    most: Expression,
+    keep: Callable[[Expression, DTypeLike], Expression] = lambda value, _: value,
+) -> QuantParams:
+    """Work out ``DynamicQuantizeLinear``'s scale and zero point. ``keep`` may store each step."""
+    low, high = (
+        keep(clip(least, None, real(0)), np.float32),
+        keep(clip(most, real(0), None), np.float32),
+    )
+    spread = apply("divide", subtract(high, low), real(255))
+    scale = keep(apply("where", apply("equal", high, low), real(1), spread), np.float32)
+    zero = clip(apply("divide", subtract(real(0), low), scale), real(0), real(255))
+    return QuantParams(np.dtype(np.uint8), scale, keep(apply("to_integer", zero), np.uint8))
 
 
 def _difference(left: Array, right: Expression) -> Expression:

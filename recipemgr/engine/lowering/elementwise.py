@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -71,7 +71,7 @@ def _bounded(operation: str) -> Callable[..., Expression]:
 
 
 # Functions of floats. Each takes the node's inputs, and its attributes as keywords.
-_OF_FLOATS: dict[str, Callable[..., Expression]] = {
+OF_FLOATS: dict[str, Callable[..., Expression]] = {
     "Abs": functools.partial(apply, "absolute"),
     "Div": divide,
     "Erf": functools.partial(apply, "erf"),
@@ -96,7 +96,7 @@ _OF_FLOATS: dict[str, Callable[..., Expression]] = {
     "Tanh": functools.partial(apply, "tanh"),
 }
 # The same, of 32-bit integers too.
-_OF_NUMBERS: dict[str, Callable[..., Expression]] = {
+OF_NUMBERS: dict[str, Callable[..., Expression]] = {
     "Add": add,
     "Sub": subtract,
     "Equal": functools.partial(apply, "equal"),
@@ -107,10 +107,10 @@ _OF_NUMBERS: dict[str, Callable[..., Expression]] = {
 
 def _arithmetic(lowering: Lowering, node: Node) -> Value:
     dtype = lowering.dtype(node.inputs[0])
-    if dtype != np.float32 and (dtype != np.int32 or node.op in _OF_FLOATS):
+    if dtype != np.float32 and (dtype != np.int32 or node.op in OF_FLOATS):
         raise Unsupported(f"it works on {dtype}")
     lowering.check_broadcast(node, node.inputs)
-    function = _OF_FLOATS.get(node.op) or _OF_NUMBERS[node.op]
+    function = OF_FLOATS.get(node.op) or OF_NUMBERS[node.op]
     return function(*lowering.operands(node), **node.attributes)
 
 
@@ -118,13 +118,23 @@ def _where(lowering: Lowering, node: Node) -> Value:
     return apply("where", *lowering.operands(node))
 
 
-def _clip(lowering: Lowering, node: Node) -> Value:
-    operands = iter(lowering.operands(node))
-    x, low, high = (next(operands) if node.input(number) else None for number in range(3))
-    low = real(node.attributes["min"]) if "min" in node.attributes else low
-    high = real(node.attributes["max"]) if "max" in node.attributes else high
-    assert x is not None
+def clipped(node: Node, operands: Sequence[Expression], is_float: bool = True) -> Expression:
+    """Apply a ``Clip``. A bound that it omits is the largest finite float, and no infinity."""
+    given, largest = iter(operands), np.finfo(np.float32).max
+    x = next(given)
+    low, high = (
+        next(given)
+        if node.input(number)
+        else real(node.attributes.get(name, end))
+        if is_float
+        else None
+        for number, name, end in ((1, "min", -largest), (2, "max", largest))
+    )
     return clip(x, low, high)
+
+
+def _clip(lowering: Lowering, node: Node) -> Value:
+    return clipped(node, lowering.operands(node), lowering.dtype(node.inputs[0]) == np.float32)
 
 
 def _identity(lowering: Lowering, node: Node) -> Value:
@@ -201,7 +211,7 @@ def _dequantize(lowering: Lowering, node: Node) -> Value:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys((*_OF_FLOATS, *_OF_NUMBERS), _arithmetic),
+    **dict.fromkeys((*OF_FLOATS, *OF_NUMBERS), _arithmetic),
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "Clip": _clip,

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
@@ -22,10 +23,9 @@ from recipemgr.engine.kernels.formulas import (
 )
 from recipemgr.engine.kernels.views import Array, Layout, Shape, View, constant
 from recipemgr.engine.lowering.algebra import (
-    QuantParams,
     add,
-    clip,
     divide,
+    dynamic_params,
     multiply,
     real,
     subtract,
@@ -154,16 +154,12 @@ def _quantize_dynamically(lowering: Lowering, node: Node) -> list[Value]:
     x = _floats(lowering, node)
     axes = range(len(x.shape))
 
-    def scalar(expression: Expression, dtype: type = np.float32) -> View:
+    def scalar(expression: Expression, dtype: DTypeLike) -> View:
         return reshaped(lowering, lowering.store(expression, dtype), ())
 
-    low = scalar(clip(reduce(lowering, "at_most", x, axes), None, real(0)))
-    high = scalar(clip(reduce(lowering, "at_least", x, axes), real(0), None))
-    spread = apply("divide", subtract(high, low), real(255))
-    scale = scalar(apply("where", apply("equal", high, low), real(1), spread))
-    zero = clip(apply("divide", subtract(real(0), low), scale), real(0), real(255))
-    zero_point = scalar(apply("to_integer", zero), np.uint8)
-    return [QuantParams(zero_point.dtype, scale, zero_point).quantize(x), scale, zero_point]
+    least, most = reduce(lowering, "at_most", x, axes), reduce(lowering, "at_least", x, axes)
+    params = dynamic_params(least, most, scalar)
+    return [params.quantize(x), params.scale, params.zero_point]
 
 
 def multiply_activations(lowering: Lowering, node: Node) -> Value:

@@ -34,9 +34,21 @@ def calls_in(segments: Iterable[Segment]) -> Iterator[KernelCall]:
 def lay_out(segments: Sequence[Segment], overwritable: Mapping[Buffer, Sequence[Buffer]]) -> Arena:
     """Place the buffers in one arena. Those that are never needed at once share memory."""
     moments = [[v.buffer for v in views if v.buffer.data is None] for views in _uses(segments)]
-    last_use = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
     calls = list(calls_in(segments))
     margin = round_up(OVERREAD + max((call.reach for call in calls), default=0), LINE)
+    offsets = place(moments, overwritable, margin)
+    end = max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
+    scratch = round_up(max((call.scratch for call in calls), default=0), LINE)
+    return Arena(offsets, end + margin, scratch)
+
+
+def place(
+    moments: Sequence[Sequence[Buffer]],
+    overwritable: Mapping[Buffer, Sequence[Buffer]] | None = None,
+    start: int = 0,
+) -> dict[Buffer, int]:
+    """Give each buffer the first offset that is free from its first moment to its last."""
+    last_use = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     live: list[Buffer] = []
     for moment, buffers in enumerate(moments):
@@ -45,16 +57,14 @@ def lay_out(segments: Sequence[Segment], overwritable: Mapping[Buffer, Sequence[
                 continue
             dying = [
                 other
-                for other in overwritable.get(buffer, ())
+                for other in (overwritable or {}).get(buffer, ())
                 if other in live and last_use[other] == moment and other.size == buffer.size
             ]
             taken = sorted((offsets[other], offsets[other] + other.size) for other in live)
-            offsets[buffer] = offsets[dying[0]] if dying else _first_gap(buffer.size, taken, margin)
+            offsets[buffer] = offsets[dying[0]] if dying else _first_gap(buffer.size, taken, start)
             live.append(buffer)
         live = [buffer for buffer in live if last_use[buffer] > moment]
-    end = max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
-    scratch = round_up(max((call.scratch for call in calls), default=0), LINE)
-    return Arena(offsets, end + margin, scratch)
+    return offsets
 
 
 def _uses(segments: Sequence[Segment]) -> Iterator[Iterable[View]]:
@@ -78,12 +88,18 @@ def _first_gap(size: int, taken: Iterable[tuple[int, int]], start: int) -> int:
 
 
 class Workspace:
-    """The memory of one run. ``bound`` keeps each program's tables for its addresses."""
+    """The memory of one run.
+
+    Attributes:
+        bound: Each program's tables for these addresses.
+        held: Any other memory that the running kernels point into.
+    """
 
     def __init__(self, size: int, scratch: int, threads: int) -> None:
         self.arena = aligned_bytes(size)
         self.scratch = [aligned_bytes(scratch) for _ in range(threads)]
         self.bound: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+        self.held: object = None
 
 
 class Workspaces:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +19,21 @@ from recipemgr.engine.planning import batching
 from recipemgr.engine.planning.memory import Workspaces
 from recipemgr.engine.planning.plans import ExecutionPlan, Planner, whole_file
 from recipemgr.engine.runtime.programs import ShapeMismatch, run_on_threads
-from recipemgr.engine.runtime.regions import run_session
-from recipemgr.errors import warn
-from recipemgr.utils.onnx_runtime import open_session
+from recipemgr.engine.runtime.regions import open_in_runtime, run_session
+from recipemgr.engine.tokens.choice import token_plan
+from recipemgr.engine.tokens.plan import TokenPlan
+from recipemgr.errors import UserError, warn
 
 CACHED_SHAPES = 64
+
+# A fork waits for any planning to end. Its child would inherit this lock, and LLVM's, for ever.
+_PLANNING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_PLANNING.acquire,
+        after_in_parent=_PLANNING.release,
+        after_in_child=_PLANNING.release,
+    )
 
 
 class BatchPlan(NamedTuple):
@@ -38,17 +49,26 @@ class BatchPlan(NamedTuple):
 
 
 class Dispatcher:
-    """Runs calls, and keeps the plans for the shapes that it has seen last.
+    """Runs calls: a transformer's by its one plan, and others by a plan for each set of shapes.
 
     Calls from several threads are safe, as each borrows a workspace of its own.
+
+    Attributes:
+        token_plan: The plan for inputs of every shape, if the graph is a transformer.
     """
 
-    def __init__(self, planner: Planner, threads: int) -> None:
+    def __init__(self, planner: Planner, threads: int, skip_padding: bool = False) -> None:
         self.planner, self._threads = planner, threads
         self.workspaces = Workspaces(threads)
         self._helpers: dict[int, ThreadPoolExecutor] = {}
-        self._batch_plans: dict[tuple[TensorType, ...], BatchPlan] = {}  # the last used comes last
-        self._lock, self._planning = threading.Lock(), threading.Lock()
+        self._batch_plans = OrderedDict[tuple[TensorType, ...], BatchPlan]()  # the last used last
+        self._failed_once: set[tuple[TensorType, ...]] = set()
+        self._session: Any = None
+        self.token_plan: TokenPlan | None = None
+        with _PLANNING, suppress(Unsupported):
+            self.token_plan = token_plan(
+                planner.graph, planner.layers, planner.target, threads, skip_padding
+            )
 
     @property
     def helpers(self) -> ThreadPoolExecutor:
@@ -57,41 +77,53 @@ class Dispatcher:
             self._helpers[process] = ThreadPoolExecutor(max(self._threads - 1, 1), "recipemgr")
         return self._helpers[process]
 
-    @functools.cached_property
+    @property
     def session(self) -> Any:
-        """Open the whole file in ONNX Runtime."""
-        return open_session(self.planner.graph.original().SerializeToString(), self._threads)
+        """Open the whole file in ONNX Runtime, once."""
+        if self._session is None:
+            with _PLANNING:
+                self._session = self._session or open_in_runtime(
+                    self.planner.graph.original().SerializeToString(), self._threads
+                )
+        return self._session
 
     def batch_plan(self, feeds: Mapping[str, Array]) -> BatchPlan:
+        """Find the plan for a call's shapes, or make it."""
         key = _types_of(feeds)
-        batch_plan = self._batch_plans.get(key)
-        if batch_plan is None:
-            with self._planning:
-                batch_plan = self._batch_plans.get(key) or self._new_batch_plan(
-                    dict(zip(feeds, key, strict=True))
-                )
-        self._remember(key, batch_plan)
+        if batch_plan := self._batch_plans.get(key):
+            with suppress(KeyError):  # another thread has just dropped it
+                self._batch_plans.move_to_end(key)
+            return batch_plan
+        with _PLANNING:
+            try:
+                inputs = dict(zip(feeds, key, strict=True))
+                batch_plan = self._batch_plans.get(key) or self._new_batch_plan(inputs)
+            except Exception as error:  # a fault of ours must not stop a valid file from running
+                batch_plan = self._fallback(_reason_for(error))
+                if self._may_pass(key, error):
+                    return batch_plan
+            self._remember(key, batch_plan)
         return batch_plan
 
+    def _may_pass(self, key: tuple[TensorType, ...], error: Exception) -> bool:
+        """Tell whether to plan these shapes again: after a lack of memory, or a first failure."""
+        if isinstance(error, Unsupported) and error.__cause__ is None:
+            return False
+        is_first = key not in self._failed_once and len(self._failed_once) < CACHED_SHAPES
+        if is_first:
+            self._failed_once.add(key)
+        return is_first or isinstance(error, MemoryError)
+
     def _remember(self, key: tuple[TensorType, ...], batch_plan: BatchPlan) -> None:
-        with self._lock:
-            self._batch_plans.pop(key, None)
+        with _PLANNING:
             self._batch_plans[key] = batch_plan
             if len(self._batch_plans) > CACHED_SHAPES:
-                del self._batch_plans[next(iter(self._batch_plans))]
+                self._batch_plans.popitem(last=False)
 
     def _new_batch_plan(self, inputs: Mapping[str, TensorType]) -> BatchPlan:
-        try:
-            pieces = batching.pieces(ShapeInfo(self.planner.graph, inputs), self._threads)
-            at_once = self._threads if len(pieces) >= self._threads else 1
-            plans = {
-                piece: self.planner.plan(piece, self._threads // at_once) for piece in set(pieces)
-            }
-        except Unsupported as reason:
-            return self._fallback(str(reason))
-        except Exception as error:  # a fault of ours must not stop a valid file from running
-            warn(f"ONNX Runtime runs this file, as the engine failed to plan it: {error!r}")
-            return self._fallback("the engine failed to plan it")
+        pieces = batching.pieces(ShapeInfo(self.planner.graph, inputs), self._threads)
+        at_once = self._threads if len(pieces) >= self._threads else 1
+        plans = {piece: self.planner.plan(piece, self._threads // at_once) for piece in set(pieces)}
         for plan in plans.values():
             if not plan.stages or len(pieces) == 1:
                 return BatchPlan([(plan, slice(None))])
@@ -106,6 +138,11 @@ class Dispatcher:
         )
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Array]) -> list[Any]:
+        if self.token_plan:
+            # A call that does not fit the plan goes on, to run or to be refused as any other.
+            with suppress(ShapeMismatch, UserError):
+                values = self.token_plan.run(feeds, self.workspaces, self.helpers)
+                return [values[name].copy() if name in feeds else values[name] for name in names]
         batch_plan = self.batch_plan(feeds)
         plan = batch_plan.pieces[0][0]
         if not plan.stages:
@@ -138,6 +175,13 @@ class Dispatcher:
         run_on_threads(take, batch_plan.threads, self.helpers)
         in_order = (results[number] for number in sorted(results))
         return [np.concatenate(parts) for parts in zip(*in_order, strict=True)]
+
+
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    warn(f"ONNX Runtime runs this file, as the engine failed to plan it: {error!r}")
+    return "the engine failed to plan it"
 
 
 def _types_of(feeds: Mapping[str, Array]) -> tuple[TensorType, ...]:

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,8 +15,9 @@ from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.views import Array, ceil_div
 from recipemgr.engine.planning.plans import ExecutionPlan, Planner
 from recipemgr.engine.runtime.dispatch import Dispatcher
-from recipemgr.engine.runtime.programs import Program
+from recipemgr.engine.runtime.programs import Program, ShapeMismatch
 from recipemgr.engine.runtime.reasons import how_in_engine, sparsity_of, why_in_runtime
+from recipemgr.engine.tokens.plan import TokenPlan
 from recipemgr.utils.table import Table, paragraph
 from recipemgr.utils.text import counted, few
 
@@ -129,6 +131,9 @@ def _reasons(nodes: Iterable[Node], refused: Mapping[Node, str]) -> str:
 def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
     """Time a call part by part."""
     planner = dispatcher.planner
+    if dispatcher.token_plan:
+        with suppress(ShapeMismatch):  # such a call runs by a plan for its shapes
+            return _token_profile(dispatcher, dispatcher.token_plan, feeds)
     pieces, threads = dispatcher.batch_plan(feeds)
     plan, images = pieces[0]
     info = ShapeInfo(planner.graph, {n: TensorType(x.dtype, x.shape) for n, x in feeds.items()})
@@ -147,17 +152,40 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
     for stage in plan.stages:
         if isinstance(stage, Program):
             for node in filter(seconds.__contains__, stage.nodes):
-                layer = planner.layers.get(node)
-                sparsity = layer.sparsity if layer else None
-                note = how_in_engine(plan.kernels[node], layer)
-                rows.append(Row(node.name, node.op, "engine", sparsity, seconds[node], note))
+                rows.append(_engine_row(node, planner, seconds[node], plan.kernels[node]))
         else:
-            first, operator = stage.nodes[0], counted(len(stage.nodes), "node")
-            reasons = _reasons(stage.nodes, plan.refused)
-            rows.append(
-                Row(f"from {first.name}", operator, "ONNX Runtime", None, seconds[first], reasons)
-            )
+            rows.append(_region_row(stage.nodes, seconds, _reasons(stage.nodes, plan.refused)))
             rows += layers_in_runtime(stage.nodes, planner, plan.refused, info)
+    return Profile(rows, planner.target.name, plan.nbytes)
+
+
+def _engine_row(node: Node, planner: Planner, seconds: float, family: str) -> Row:
+    layer = planner.layers.get(node)
+    sparsity = layer.sparsity if layer else None
+    return Row(node.name, node.op, "engine", sparsity, seconds, how_in_engine(family, layer))
+
+
+def _region_row(nodes: Sequence[Node], seconds: Mapping[Node, float], reason: str) -> Row:
+    first, operator = nodes[0], counted(len(nodes), "node")
+    return Row(f"from {first.name}", operator, "ONNX Runtime", None, seconds[first], reason)
+
+
+def _token_profile(dispatcher: Dispatcher, plan: TokenPlan, feeds: Mapping[str, Array]) -> Profile:
+    planner, places = dispatcher.planner, (dispatcher.workspaces, dispatcher.helpers)
+    rounds = [plan.seconds_by_node(feeds, *places) for _ in range(_ROUNDS)]
+    seconds = {node: statistics.median(r[node] for r in rounds) for node in rounds[0]}
+
+    def outside(nodes: Sequence[Node], reason: str) -> list[Row]:
+        layers = layers_in_runtime(nodes, planner, dict.fromkeys(nodes, reason))
+        return [_region_row(nodes, seconds, reason), *layers] if nodes else []
+
+    (before, after), refused = plan.outside, plan.body.refused
+    ends = f" ({_reasons(after, refused)})" if refused.keys() & after else ""
+    rows = [
+        *outside(before, "it comes before the transformer's blocks"),
+        *(_engine_row(node, planner, seconds[node], plan.kernels[node]) for node in plan.kernels),
+        *outside(after, f"it comes after the transformer's blocks{ends}"),
+    ]
     return Profile(rows, planner.target.name, plan.nbytes)
 
 

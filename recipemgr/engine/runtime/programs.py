@@ -52,7 +52,7 @@ class Program:
         arguments = [argument for call in calls for argument in call.arguments]
         buffers = [a.buffer if isinstance(a, View) else None for a in arguments]
         self.constants = {buffer for buffer in buffers if buffer and buffer.data is not None}
-        self._arguments = np.array([self._number(argument) for argument in arguments], np.int64)
+        self._arguments = np.array([encoded(argument, offsets) for argument in arguments], np.int64)
         self._in_arena = np.array([buffer in offsets for buffer in buffers], np.int64)
         # The code is unmapped once neither a program nor the cache holds it.
         self._runner_code = compiled(RunnerKernel(), target)
@@ -66,20 +66,15 @@ class Program:
         ]
         self._parts = np.cumsum([0, *sizes], dtype=np.int64)
 
-    def _number(self, argument: Argument) -> int:
-        """Encode an argument in 64 bits. A view is its offset in the arena, or its address."""
-        if isinstance(argument, View):
-            data = argument.buffer.data
-            start = self._offsets[argument.buffer] if data is None else data.ctypes.data
-            return int(start + argument.offset)
-        if isinstance(argument, np.float32):
-            return int(argument.view(np.uint32))
-        return int(argument)
-
     def _bind(self, workspace: Workspace) -> _Bound:
         def arrays(views: Mapping[str, View]) -> list[tuple[str, Array]]:
             return [
-                (name, np.ndarray(v.shape, v.dtype, workspace.arena, self._number(v), v.strides))
+                (
+                    name,
+                    np.ndarray(
+                        v.shape, v.dtype, workspace.arena, encoded(v, self._offsets), v.strides
+                    ),
+                )
                 for name, v in views.items()
             ]
 
@@ -125,6 +120,17 @@ class Program:
     def _launch(self, bound: _Bound, helpers: Executor) -> None:
         # Each thread holds ``bound``, which keeps the memory alive if the caller is interrupted.
         run_on_threads(lambda me: self._runner(*bound.launches[me]), self._threads, helpers)
+
+
+def encoded(argument: Argument, offsets: Mapping[Buffer, int]) -> int:
+    """Encode an argument in 64 bits. A view is its offset in the arena, or its address."""
+    if isinstance(argument, View):
+        data = argument.buffer.data
+        start = offsets[argument.buffer] if data is None else data.ctypes.data
+        return int(start + argument.offset)
+    if isinstance(argument, np.float32):
+        return int(argument.view(np.uint32))
+    return int(argument)
 
 
 def run_on_threads(job: Callable[[int], object], threads: int, helpers: Executor) -> None:

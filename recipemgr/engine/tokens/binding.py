@@ -1,0 +1,224 @@
+"""Binding a token plan to a call: running the prelude, checking it, and packing the tokens."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import helper
+
+from recipemgr.engine.graph.reading import Unsupported
+from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.runtime.programs import ShapeMismatch
+from recipemgr.engine.tokens import packing
+from recipemgr.engine.tokens.axes import STAND_INS, by_token, concrete, shape_of
+from recipemgr.engine.tokens.kernels.frame import ALL_TOKENS, ARRAY_FIELDS, CAPACITY, FIRST_ARRAY
+from recipemgr.engine.tokens.lowering import Body
+from recipemgr.engine.tokens.outside import Outside
+from recipemgr.engine.tokens.readers import Reader
+from recipemgr.engine.tokens.sizes import is_repeatable
+from recipemgr.engine.tokens.values import FLOAT, Bias, Import
+
+# Texts of one length have the same masks and tables, which take longer to make than to keep.
+_KEPT_BINDINGS, _LARGEST_KEPT = 512, 2**14  # bytes
+
+
+class Binding(NamedTuple):
+    """All that a call needs besides its inputs and outputs.
+
+    Attributes:
+        actual: The batch size and the length.
+        header: The header, less the arrays that are new in each call.
+        shapes: The values of the ``Shape`` nodes that the postlude reads.
+        longest: The most keys that a sequence has.
+        memory: The arrays that the header points into, held here to keep them alive.
+    """
+
+    actual: tuple[int, int]
+    header: Array
+    shapes: dict[str, Array]
+    vectors: int
+    longest: int
+    is_complete: bool
+    memory: list[Array]
+
+
+class Binder:
+    """Makes the bindings of one plan, and keeps small ones for calls that would give the same.
+
+    Args:
+        selects: Whether the plan's last phase takes only the tokens that are read.
+        skip_padding: Whether the caller reads no output at a position that is masked as a key.
+    """
+
+    def __init__(self, body: Body, selects: bool, skip_padding: bool, threads: int) -> None:
+        self._body, self._selects, self._skip_padding = body, selects, skip_padding
+        lowering, graph = body.lowering, body.lowering.graph
+        fed = _input_kinds(body)
+        shapes = dict.fromkeys(lowering.sizes.of_shapes, (np.dtype(np.int64), 1))
+        imports = {a: number for a, number in lowering.arrays.items() if isinstance(a, Import)}
+        self._direct = {array: number for array, number in imports.items() if array.name in fed}
+        self._imports = {array: n for array, n in imports.items() if array not in self._direct}
+        self._biases = {a: n for a, n in lowering.arrays.items() if isinstance(a, Bias)}
+        self._readers = [reader for export in body.exports.values() for reader in export.readers]
+        read = [
+            *(term.name for bias in self._biases for term in bias.terms),
+            *(reader.mask for reader in self._readers if reader and reader.mask),
+            *(array.name for array in self._imports),
+            *lowering.sizes.guesses,
+        ]
+        prelude = Outside(graph, [body.anchor, *read], fed | shapes, threads)
+        self.preludes = [prelude]
+        if not shapes.keys().isdisjoint(prelude.inputs) and body.anchor not in fed:
+            # The body's shapes are known only once the anchor is.
+            anchor = {body.anchor: (FLOAT, 3)} if body.anchor in lowering.values else {}
+            self.preludes = [
+                Outside(graph, [body.anchor], fed, threads),
+                Outside(graph, read, fed | shapes | anchor, threads),
+            ]
+        nodes = [node for prelude in self.preludes for node in prelude.nodes]
+        if any(node.outputs[0] in lowering.values.keys() - {body.anchor} for node in nodes):
+            raise Unsupported("a mask depends on the transformer's own results")
+        exports = {name: (e.tensor.dtype, len(e.tensor.axes)) for name, e in body.exports.items()}
+        self.postlude = Outside(graph, graph.outputs, fed | shapes | exports, threads)
+        by_value = set(read).union(*(prelude.read_by_value for prelude in self.preludes))
+        self._read_by_value = [name for name in fed if name in by_value]
+        self._is_repeatable = all(map(is_repeatable, nodes))
+        self._kept: dict[Hashable, Binding] = {}
+
+    @property
+    def skips_padding(self) -> bool:
+        """Tell whether tokens that a mask hides cost nothing."""
+        if not self._skip_padding and self._body.lowering.mixes_tokens:
+            return False
+        return all(bias.can_mask for bias in self._biases) and all(
+            reader != Reader() if reader else self._skip_padding for reader in self._readers
+        )
+
+    def bind(self, feeds: Mapping[str, Array]) -> Binding:
+        """Give a call's binding, with a header of its own.
+
+        Raises:
+            ShapeMismatch: If the call does not fit what the plan has assumed.
+        """
+        key, read = None, [feeds[name] for name in self._read_by_value]
+        if self._is_repeatable and sum(array.nbytes for array in read) < _LARGEST_KEPT:
+            key = (*[array.shape for array in feeds.values()], *[a.tobytes() for a in read])
+        try:
+            binding = self._kept.get(key) or self._new_binding(feeds, key)
+            binding = binding._replace(header=binding.header.copy(), memory=[*binding.memory])
+            for array, number in self._direct.items():
+                _set_import(binding, number, array, feeds[array.name])
+        except ValueError as error:  # numpy's word for shapes that do not fit together
+            raise ShapeMismatch(str(error)) from error
+        return binding
+
+    def _new_binding(self, feeds: Mapping[str, Array], key: Hashable) -> Binding:
+        values, lowering = dict(feeds), self._body.lowering
+        for prelude in self.preludes:
+            prelude.run(self._with_shapes(values, prelude.inputs))
+        actual = self._actual(values)
+        for name, size in lowering.sizes.guesses.items():
+            if values[name].tolist() != [concrete(size, actual)]:
+                raise ShapeMismatch(f"{name!r} is not the size that the engine took it for")
+
+        biases = {bias: packing.bias_array(bias, values, actual) for bias in self._biases}
+        keys = packing.visible_keys(biases, actual)
+        read = self._read_tokens(values, keys)
+        computed = keys | read
+        if lowering.mixes_tokens and not self._skip_padding:
+            computed[:] = True
+        sets = [packing.token_set(computed, computed, keys, lowering.target.lanes)] * 2
+        if self._selects:
+            sets[1] = packing.token_set(read, computed, keys, lowering.target.lanes)
+
+        header = np.zeros(FIRST_ARRAY + ARRAY_FIELDS * len(lowering.arrays), np.int64)
+        # With an odd number of vectors, rows do not compete for the same sets of the cache.
+        header[CAPACITY], header[ALL_TOKENS:FIRST_ARRAY] = (
+            sets[0].vectors | 1,
+            [*sets[0].fields, *sets[1].fields],
+        )
+        self._with_shapes(values, self.postlude.inputs)
+        shapes = {n: values[n] for n in self.postlude.inputs if n in lowering.sizes.of_shapes}
+        longest, is_complete = (
+            int(sets[0].sequences[:, 3].max()),
+            bool((read if self._selects else computed).all()),
+        )
+        memory = [table for tokens in sets for table in tokens[1:]]
+        binding = Binding(actual, header, shapes, sets[0].vectors, longest, is_complete, memory)
+        for array, number in self._imports.items():
+            _set_import(binding, number, array, values[array.name])
+        for bias, number in self._biases.items():
+            if (own := packing.kernel_bias(biases[bias], keys)) is not None:
+                sizes = zip(own.strides, own.shape, strict=True)
+                by_sequence, by_head, by_query, _ = (stride * (size > 1) for stride, size in sizes)
+                set_array(binding, number, own, (by_sequence, by_query, by_head))
+        self._keep(key, binding)
+        return binding
+
+    def _keep(self, key: Hashable, binding: Binding) -> None:
+        if key is not None and sum(array.nbytes for array in binding.memory) < _LARGEST_KEPT:
+            if len(self._kept) >= _KEPT_BINDINGS:
+                self._kept = {}  # and not cleared, as another thread may be reading it
+            self._kept[key] = binding
+
+    def _actual(self, values: Mapping[str, Array]) -> tuple[int, int]:
+        """Read the batch size and the length off the anchor."""
+        body = self._body
+        shape, known = values[body.anchor].shape, shape_of(body.lowering.token_axes)
+        tensor = body.lowering.values.get(body.anchor)
+        if (
+            len(shape) < 2
+            or shape[2:] != (tensor.channels.shape[2:] if tensor else ())
+            or 0 in shape
+        ):
+            raise ShapeMismatch(f"{body.anchor!r} has the shape {shape}, and is no batch of tokens")
+        batch, length = (shape[axis] for axis in body.anchor_axes)
+        if known[0] not in (batch, STAND_INS[0]) or known[1] not in (length, STAND_INS[1]):
+            raise ShapeMismatch(f"{body.anchor!r} has another shape than ONNX's rules give")
+        return batch, length
+
+    def _with_shapes(self, values: dict[str, Array], names: Sequence[str]) -> dict[str, Array]:
+        """Add to ``values`` those of ``names`` that are shapes of the body's tensors."""
+        shapes = self._body.lowering.sizes.of_shapes
+        if wanted := [name for name in names if name in shapes]:
+            actual = self._actual(values)
+            for name in wanted:
+                sizes = [concrete(size, actual) for size in shapes[name].tolist()]
+                values[name] = np.array(sizes, np.int64)
+        return values
+
+    def _read_tokens(self, values: Mapping[str, Array], keys: Array) -> Array:
+        by_caller = keys if self._skip_padding else np.ones_like(keys)
+        masks = (
+            packing.read_tokens(r, values, keys.shape) if r else by_caller for r in self._readers
+        )
+        return functools.reduce(np.logical_or, masks)
+
+
+def _input_kinds(body: Body) -> dict[str, tuple[np.dtype[Any], int]]:
+    graph = body.lowering.graph
+    tensors = {value.name: value.type.tensor_type for value in graph.skeleton.graph.input}
+    return {
+        name: (helper.tensor_dtype_to_np_dtype(tensor.elem_type), len(tensor.shape.dim))
+        for name, tensor in tensors.items()
+        if tensor.HasField("shape") and not graph.is_constant(name)
+    }
+
+
+def _set_import(binding: Binding, number: int, array: Import, value: Array) -> None:
+    if value.dtype != array.dtype and not np.can_cast(value.dtype, array.dtype):
+        raise ShapeMismatch(f"{array.name!r} is {value.dtype}, and not {array.dtype}")
+    rows = by_token(np.asarray(value, array.dtype), array.axes, binding.actual)
+    if rows.shape[2] > 1 and rows.strides[2] != rows.itemsize:
+        rows = np.ascontiguousarray(rows)
+    set_array(binding, number, rows, (*rows.strides[:2], 0))
+
+
+def set_array(binding: Binding, number: int, array: Array, strides: Sequence[int]) -> None:
+    """Enter an array in the header, with its strides by sequence, position and head."""
+    start = FIRST_ARRAY + ARRAY_FIELDS * number
+    binding.header[start : start + ARRAY_FIELDS] = array.ctypes.data, *strides
+    binding.memory.append(array)

@@ -1,0 +1,338 @@
+"""Fused attention: ``softmax(queries @ keys + bias) @ values`` for one tile of queries.
+
+    for each sequence that has tokens in the tile:
+        for each head:
+            scores = the tile's queries times the sequence's keys      # a vector for each key
+            weights = softmax of the scores over the keys              # each lane on its own
+            output = weights times the sequence's values               # for its own lanes only
+
+The scores of one head and one tile are all that is ever stored. Queries lie in a slot as usual.
+Keys and values are broadcast one by one, so they lie *by rows*: a row for each channel, which
+runs through all tokens of the call.
+
+In an INT8 model both products are done in 16-bit integers, at twice the speed of floats. Each
+head of each token is then scaled to the same Euclidean length, so that no sum can overflow, and
+its scale is kept in rows of floats after the integers. That keeps about 12 bits of each value,
+where the layers around it keep 8.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from recipemgr.engine.kernels.code import F32, I16, I32, Code, Value, Variable
+from recipemgr.engine.kernels.functions import OPERATIONS, exp, nearest_integer, quick_exp
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import LINE, round_up
+from recipemgr.engine.tokens.kernels import dots
+from recipemgr.engine.tokens.kernels.dots import TILE, Arithmetic
+from recipemgr.engine.tokens.kernels.formulas import Formula, FormulaWriter
+from recipemgr.engine.tokens.kernels.frame import POSITION, SEQUENCE, Frame
+from recipemgr.engine.tokens.kernels.rows import load_rows, point_at_rows
+
+Role = Literal["queries", "keys", "values"]
+
+_LENGTH = 32_000.0  # of a head in integers, and the sum of a query's weights
+_SHORTEST = 1e-15  # so that a head of zeros has a scale
+_KEY_STEP = 8  # the keys are rounded up to it in scratch memory
+
+
+def head_channels(heads: int, depth: int, arithmetic: Arithmetic) -> int:
+    """Count the 32-bit channels of the slot that ``HeadsKernel`` writes."""
+    return heads * (depth if arithmetic == "float" else depth // 2 + 1)
+
+
+def attention_scratch(keys: int, target: Target) -> int:
+    """Count the bytes for the scores and the bias of a tile, at so many keys."""
+    return 2 * (round_up(keys, _KEY_STEP) + _KEY_STEP) * TILE * target.vector_bytes
+
+
+def _pair(low: Value, high: Value) -> Value:
+    return (low & 0xFFFF) ^ (high << 16)
+
+
+@dataclass(frozen=True)
+class HeadsKernel:
+    """Lays out queries, keys or values for attention.
+
+    It takes the two slots, a table of the source's channel for each channel of each head, the
+    number of heads, and the channels of one.
+    """
+
+    role: Role
+    arithmetic: Arithmetic
+
+    @property
+    def family(self) -> str:
+        return f"attention {self.arithmetic}"
+
+    def write(self, code: Code) -> None:
+        frame, size = Frame(code), code.target.vector_bytes
+        source, destination = frame.slot(), frame.slot()
+        table, heads, depth = code.arguments(3)
+        by_rows = self.role != "queries"
+        pitch = frame.capacity * size if by_rows else depth.like(size)
+
+        for vector in code.range(0, frame.count):
+            column = (frame.first + vector) * size
+            start = destination.origin + column if by_rows else destination.at(vector)
+
+            def read(channel: Value) -> Value:
+                offset = code.load_offset(I32, table + channel * 4) * size
+                return code.load(code.floats, source.at(vector) + offset)  # noqa: B023
+
+            if self.arithmetic == "float":
+                for channel in code.range(0, heads * depth):
+                    code.store(read(channel), start + channel * pitch)
+                continue
+            for head in code.range(0, heads):
+                channels = head * depth, (head + 1) * depth
+                squares = [Variable(code.constant(code.floats, 0)) for _ in range(2)]
+                for channel in code.range(*channels, 2):
+                    for offset, total in enumerate(squares):
+                        value = read(channel + offset)
+                        total.value += value * value
+                length = OPERATIONS["sqrt"](squares[0].value + squares[1].value).at_least(_SHORTEST)
+                code.store(length * (1 / _LENGTH), start + (heads * depth / 2 + head) * pitch)
+                factor = length.like(_LENGTH) / length
+                for channel in code.range(*channels, 2):
+                    codes = [nearest_integer(read(channel + offset) * factor) for offset in (0, 1)]
+                    if self.role != "values":
+                        code.store(_pair(*codes), start + (channel >> 1) * pitch)
+                        continue
+                    for offset, value in enumerate(codes):  # a cell is two neighbouring keys
+                        place = (column + (channel + offset) * pitch) >> 1
+                        code.store(value.to(I16), destination.origin + place)
+
+
+class _Head(NamedTuple):
+    """The addresses of one head of one sequence. Its scales are only there for integers."""
+
+    queries: Value
+    keys: Value
+    values: Value
+    query_scales: Value
+    key_scales: Value
+    value_scales: Value
+    key_count: Value
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    """It takes the slots of queries, keys, values, output and scratch memory, and the bias array.
+
+    Then come the heads, the channels of a query and of a value, and the formulas' arguments.
+
+    Attributes:
+        before_bias: A formula of the scores, such as their scale. ``after_bias`` is another.
+        of_weights: A formula of the softmax's result, such as a rounding, if there is any.
+        allows_empty: Whether a query with every key at minus infinity gives zeros, and not NaN.
+    """
+
+    arithmetic: Arithmetic
+    has_bias: bool
+    before_bias: Formula
+    after_bias: Formula
+    of_weights: Formula | None
+    allows_empty: bool
+
+    @property
+    def family(self) -> str:
+        return f"attention {self.arithmetic}"
+
+    def write(self, code: Code) -> None:
+        _Writer(self, Frame(code)).write()
+
+
+class _Writer:
+    def __init__(self, kernel: AttentionKernel, frame: Frame) -> None:
+        code = frame.code
+        self.kernel, self.frame, self.code = kernel, frame, code
+        self.queries, self.keys, self.values, self.output = (frame.slot() for _ in range(4))
+        self.scratch, self.bias = frame.slot().origin, frame.array()
+        self.heads, self.depth, self.value_depth = code.arguments(3)
+        formulas = kernel.before_bias, kernel.after_bias, kernel.of_weights
+        self.formulas = [FormulaWriter(frame, formula) for formula in formulas if formula]
+        self.is_integer = kernel.arithmetic != "float"
+        self.size, self.rows = code.target.vector_bytes, dots.dense_rows(code.target)
+        self.pitch = frame.capacity * self.size
+        # Scratch memory has a row for the outputs' factors, then one for each key's scores.
+        self.step = TILE * self.size
+        self.factors, self.scores = self.scratch, self.scratch + self.step
+
+    def write(self) -> None:
+        code, frame, lanes = self.code, self.frame, self.code.target.lanes
+        first = frame.token(SEQUENCE, frame.count.like(0), 0)
+        for sequence in code.range(first, frame.token(SEQUENCE, frame.count - 1, lanes - 1) + 1):
+            begin, end, first_key, keys, key_position = frame.sequence(sequence)
+            low = (begin / lanes - frame.first).at_least(0)
+            high = ((end + lanes - 1) / lanes - frame.first).at_most(frame.count)
+            biases = self.scores + ((keys + _KEY_STEP) & -_KEY_STEP) * self.step
+            for number in code.range(0, self.heads):
+                head = self._head(number, low, first_key, keys)
+                if self.kernel.has_bias:
+                    start = sequence * self.bias.by_sequence + key_position * 4
+                    self._load_bias(number, start, (low, high), keys, biases)
+                for width in dots.each_width(code, high - low):
+                    self._score(head, width)
+                for vector in code.range(0, high - low):
+                    self._softmax(head, vector, biases)
+                for width in dots.each_width(code, high - low):
+                    self._mix(head, width, sequence, low, number)
+
+    def _head(self, number: Value, low: Value, first_key: Value, keys: Value) -> _Head:
+        each = 2 if self.is_integer else 1
+        cells, value_cells = self.depth / each, self.value_depth / each
+        queries, all_keys = self.queries.at(low), self.keys.origin + first_key * 4
+        return _Head(
+            queries + number * cells * self.size,
+            all_keys + number * cells * self.pitch,
+            self.values.origin + first_key * (4 // each) + number * value_cells * self.pitch,
+            queries + (self.heads * cells + number) * self.size,
+            all_keys + (self.heads * cells + number) * self.pitch,
+            self.values.origin + first_key * 4 + (self.heads * value_cells + number) * self.pitch,
+            keys,
+        )
+
+    def _load_bias(
+        self, head: Value, start: Value, vectors: tuple[Value, Value], keys: Value, biases: Value
+    ) -> None:
+        """Transpose the head's bias into scratch memory, unless the head before had the same."""
+        code, frame, bias = self.code, self.frame, self.bias
+        is_new = head.compare("==", 0).select(head.like(1), bias.by_head).compare("!=", 0)
+        with code.when(bias.address.compare("!=", 0) & is_new):
+            rows = bias.address + start + head * bias.by_head
+            for vector in code.range(*vectors):
+                point_at_rows(
+                    frame,
+                    lambda lane: rows + frame.token(POSITION, vector, lane) * bias.by_position,  # noqa: B023
+                )
+                load_rows(
+                    frame, "float32", keys, biases + (vector - vectors[0]) * self.size, self.step
+                )
+
+    def _score(self, head: _Head, width: int) -> None:
+        """Store the products of queries and keys. Those past the last key are never read."""
+        code, arithmetic = self.code, self.kernel.arithmetic
+        starts = [code.in_register(head.queries + self.queries.stride * v) for v in range(width)]
+        end = self.depth * (self.size // (2 if self.is_integer else 1))
+        for key in code.range(0, head.key_count, self.rows):
+            sums, row = (
+                dots.zero_sums(code, arithmetic, self.rows, width),
+                Variable(head.keys + key * 4),
+            )
+            for offset in code.range(0, end, self.size):
+                code.prefetch(row.value + 2 * LINE, LINE)
+                tokens = [start + offset for start in starts]
+                dots.add_step(arithmetic, sums, tokens, lambda at: row.value + 4 * at)  # noqa: B023
+                row.value += self.pitch
+            scores = code.in_register(self.scores + key * self.step)
+            for at, vector, sum_ in dots.each_sum(sums):
+                code.store(sum_.value, scores + (at * self.step + vector * self.size))
+
+    def _softmax(self, head: _Head, vector: Value, biases: Value) -> None:
+        """Turn one vector's scores into weights, and store the factor that its output lacks."""
+        code, scores = self.code, self.scores + vector * self.size
+        largest = Variable(code.constant(code.floats, -math.inf))
+        if self.kernel.has_bias:
+            with code.branches(self.bias.address.compare("!=", 0)) as (biased, plain):
+                with biased:
+                    self._finish_scores(head, vector, largest, biases + vector * self.size)
+                with plain:
+                    self._finish_scores(head, vector, largest, None)
+        else:
+            self._finish_scores(head, vector, largest, None)
+        top = largest.value
+        if self.kernel.allows_empty:
+            top = top.at_least(float(np.finfo(np.float32).min))
+
+        total, weighted = (Variable(top.like(0)) for _ in range(2))
+
+        def keep(weight: Value, key: Value) -> None:
+            if self.is_integer:
+                weight *= code.load(F32, head.value_scales + key * 4).splat()
+                weighted.value += weight
+            code.store(weight, scores + key * self.step)
+
+        for key in code.range(0, head.key_count):
+            address = scores + key * self.step
+            power = (quick_exp if self.is_integer else exp)(code.load(code.floats, address) - top)
+            total.value += power
+            if self.kernel.of_weights:
+                code.store(power, address)
+            else:
+                keep(power, key)
+        # The largest score's power is 1, so only a query with no key has a smaller total.
+        factor = top.like(1) / total.value
+        if self.kernel.allows_empty:
+            factor = (total.value < 0.5).select(top.like(0), factor)
+        if self.kernel.of_weights:
+            for key in code.range(0, head.key_count):
+                power = code.load(code.floats, scores + key * self.step)
+                keep(self.formulas[2].of_result(power * factor), key)
+            factor = total.value * 0 + 1  # which keeps a NaN
+        if self.is_integer:
+            self._round_weights(scores, head.key_count, top.like(_LENGTH) / weighted.value)
+            factor *= weighted.value * (1 / _LENGTH)
+        code.store(factor, self.factors + vector * self.size)
+
+    def _finish_scores(
+        self, head: _Head, vector: Value, largest: Variable, biases: Value | None
+    ) -> None:
+        code = self.code
+        if self.is_integer:
+            query_scale = code.load(code.floats, head.query_scales + self.queries.stride * vector)
+        for key in code.range(0, head.key_count):
+            address = self.scores + vector * self.size + key * self.step
+            score = code.load(dots.sum_type(code, self.kernel.arithmetic), address).to(F32)
+            if self.is_integer:
+                score *= query_scale * code.load(F32, head.key_scales + key * 4).splat()
+            score = self.formulas[0].of_result(score)
+            if biases is not None:
+                score += code.load(code.floats, biases + key * self.step)
+            score = self.formulas[1].of_result(score)
+            code.store(score, address)
+            largest.value = largest.value.at_least(score)
+
+    def _round_weights(self, scores: Value, keys: Value, factor: Value) -> None:
+        """Pack the weights of each two keys into a cell, in place."""
+        code = self.code
+        code.store(factor.like(0), scores + keys * self.step)
+        for key in code.range(0, keys, 2):
+            both = (code.load(code.floats, scores + (key + at) * self.step) for at in (0, 1))
+            low, high = (nearest_integer(weight * factor) for weight in both)
+            code.store(low ^ (high << 16), scores + (key >> 1) * self.step)
+
+    def _mix(self, head: _Head, width: int, sequence: Value, low: Value, number: Value) -> None:
+        """Multiply the weights by the values, and store the lanes that belong to the sequence."""
+        code, frame, arithmetic = self.code, self.frame, self.kernel.arithmetic
+        pitch = self.pitch >> int(self.is_integer)
+        steps = (head.key_count + 1) >> 1 if self.is_integer else head.key_count
+        for next_channel in code.range(0, self.value_depth, self.rows):
+            channel = next_channel.at_most(self.value_depth - self.rows)  # the last may overlap
+            starts = [
+                code.in_register(head.values + (channel + at) * pitch) for at in range(self.rows)
+            ]
+            sums, weights = (
+                dots.zero_sums(code, arithmetic, self.rows, width),
+                Variable(self.scores),
+            )
+            for offset in code.range(0, steps * 4, 4):
+                tokens = [weights.value + vector * self.size for vector in range(width)]
+                dots.add_step(arithmetic, sums, tokens, lambda at: starts[at] + offset)  # noqa: B023
+                weights.value += self.step
+            for vector in range(width):
+                owners = code.load(code.integers, frame.token_address(SEQUENCE, low + vector))
+                is_own = owners.compare("==", sequence.to(I32).splat())
+                factor = code.load(code.floats, self.factors + vector * self.size)
+                start = (
+                    self.output.at(low + vector) + (number * self.value_depth + channel) * self.size
+                )
+                for at, own in enumerate(sums):
+                    address = start + at * self.size
+                    result = own[vector].value.to(F32) * factor
+                    code.store(is_own.select(result, code.load(code.floats, address)), address)

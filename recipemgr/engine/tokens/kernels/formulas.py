@@ -1,0 +1,195 @@
+"""Elementwise arithmetic on slots: alone, or as the epilogue of a Linear layer.
+
+A formula is a list of instructions, each of which is an operation or reads a *leaf*:
+
+- ``result``: what the kernel has just computed, such as a layer's sums;
+- ``scalar`` and ``constant``: one number, and one number for each channel;
+- ``load`` and ``broadcast``: a slot, and a slot of one channel, which counts for all;
+- ``permuted``: a slot, read through a table of channel numbers.
+
+Each of its *outputs* does something with one instruction's value: ``store`` it in a slot, store it
+as ``bytes`` for an INT8 layer, or reduce it over the channels, as in ``add`` or ``at_least``.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from recipemgr.engine.kernels import int8
+from recipemgr.engine.kernels.code import F32, I32, Code, Value, Variable
+from recipemgr.engine.kernels.formulas import Instruction
+from recipemgr.engine.kernels.functions import OPERATIONS
+from recipemgr.engine.tokens.kernels.frame import Frame
+
+FAMILY = "elementwise, by token"
+UNROLL = 4  # the channels of a step. Slots and constants are padded to a multiple of it.
+_NEUTRAL = {"add": 0.0, "at_least": -math.inf, "at_most": math.inf}
+_ELEMENTS = {"float32": F32, "int32": I32}
+
+
+class Formula(NamedTuple):
+    """The instructions, and for each output its kind and the number of its instruction."""
+
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[tuple[str, int], ...] = ()
+
+
+class FormulaWriter:
+    """A formula inside a kernel. It takes the arguments of its leaves, then of its outputs."""
+
+    def __init__(self, frame: Frame, formula: Formula) -> None:
+        self._code, self._formula = frame.code, formula
+        self._leaves = [self._take(frame, *instruction) for instruction in formula.instructions]
+        self._outputs = [frame.slot() for _ in formula.outputs]
+
+    @staticmethod
+    def _take(frame: Frame, operation: str, source: object) -> Any:
+        code = frame.code
+        if operation == "scalar":
+            return code.argument(_ELEMENTS[str(source)]).splat()
+        if operation == "constant":
+            return code.argument()
+        if operation in ("load", "broadcast"):
+            return frame.slot()
+        return (frame.slot(), code.argument()) if operation == "permuted" else None
+
+    def of_result(self, result: Value) -> Value:
+        """Evaluate a formula that reads nothing but ``result`` and scalars."""
+        return self._evaluate(self._leaves, self._code.scratch, 0, result)[-1]
+
+    def run(
+        self,
+        vector: Value,
+        channels: tuple[Value, Value],
+        *,
+        results: tuple[Value, int] | None = None,
+        resumes: Value | None = None,
+        group: Value | int = 0,
+        unroll: int = UNROLL,
+    ) -> None:
+        """Write the loop over a range of the channels of one vector.
+
+        Args:
+            results: The address of the first channel's result, and the bytes to the next one's.
+            resumes: Whether reductions go on from what their slots hold.
+            group: The channel of their slots that reductions go to.
+        """
+        code, size = self._code, self._code.target.vector_bytes
+        leaves = [self._at_vector(vector, number) for number in range(len(self._leaves))]
+        addresses = [slot.at(vector) for slot in self._outputs]
+        totals = {}
+        for number, (kind, _) in enumerate(self._formula.outputs):
+            if kind in _NEUTRAL:
+                addresses[number] += group * size
+                first = code.constant(code.floats, _NEUTRAL[kind])
+                if resumes is not None:
+                    first = resumes.select(code.load(code.floats, addresses[number]), first)
+                totals[number] = Variable(first)
+
+        for channel in code.range(*channels, unroll):
+            found = []
+            for offset in range(unroll):
+                result = None
+                if results:
+                    row = results[0] + (channel - channels[0]) * results[1]
+                    result = code.load(code.integers, row + offset * results[1])
+                found.append(self._evaluate(leaves, channel, offset, result))
+            for number, (kind, index) in enumerate(self._formula.outputs):
+                values = [each[index] for each in found]
+                if kind == "bytes":
+                    code.store(_cells(values), addresses[number] + channel * (size // 4))
+                elif kind == "store":
+                    for offset, value in enumerate(values):
+                        code.store(value, addresses[number] + channel * size + offset * size)
+                else:
+                    combined = functools.reduce(OPERATIONS[kind], values)
+                    totals[number].value = OPERATIONS[kind](totals[number].value, combined)
+        for number, total in totals.items():
+            code.store(total.value, addresses[number])
+
+    def _at_vector(self, vector: Value, number: int) -> Any:
+        """Work out what does not change from one channel to the next."""
+        (operation, source), leaf = self._formula.instructions[number], self._leaves[number]
+        if operation == "broadcast":
+            return self._load(source, leaf.at(vector))
+        if operation == "permuted":
+            return leaf[0].at(vector), leaf[1]
+        return leaf.at(vector) if operation == "load" else leaf
+
+    def _load(self, dtype: object, address: Value) -> Value:
+        return self._code.load(self._code.integers, address).view(_ELEMENTS[str(dtype)])
+
+    def _evaluate(
+        self, leaves: Sequence[Any], channel: Value, offset: int, result: Value | None
+    ) -> list[Value]:
+        code, size, values = self._code, self._code.target.vector_bytes, list[Value]()
+        for (operation, source), leaf in zip(self._formula.instructions, leaves, strict=True):
+            if isinstance(source, tuple):
+                value = OPERATIONS[operation](*(values[index] for index in source))
+            elif operation == "result":
+                assert result is not None
+                value = result.view(_ELEMENTS[source])
+            elif operation == "constant":
+                value = code.load(_ELEMENTS[source], leaf + channel * 4 + offset * 4).splat()
+            elif operation == "load":
+                value = self._load(source, leaf + channel * size + offset * size)
+            elif operation == "permuted":
+                other = code.load_offset(I32, leaf[1] + channel * 4 + offset * 4)
+                value = self._load(source, leaf[0] + other * size)
+            else:
+                value = leaf
+            values.append(value)
+        return values
+
+
+def _cells(codes: Sequence[Value]) -> Value:
+    """Pack four channels of codes from 0 to 255 into the bytes of each lane."""
+    low, high = (codes[first] ^ (codes[first + 1] << 8) for first in (0, 2))
+    cells = low ^ (high << 16)
+    is_signed = int8.takes_signed_activations(cells.code.target)
+    return cells ^ (0x80808080 - 2**32) if is_signed else cells
+
+
+@dataclass(frozen=True)
+class FormulaKernel:
+    """Its arguments are the channels, the length of a run that is reduced, and the formula's."""
+
+    family = FAMILY
+
+    formula: Formula
+    unroll: int
+
+    def write(self, code: Code) -> None:
+        frame = Frame(code)
+        channels, length = code.arguments(2)
+        writer = FormulaWriter(frame, self.formula)
+        for vector in code.range(0, frame.count):
+            for group in code.range(0, channels / length):
+                run = group * length, (group + 1) * length
+                writer.run(vector, run, group=group, unroll=self.unroll)
+
+
+@dataclass(frozen=True)
+class TotalKernel:
+    """Reduces a global slot of one channel over all tokens, and gives each token the result."""
+
+    family = FAMILY
+
+    combine: str
+
+    def write(self, code: Code) -> None:
+        frame, join = Frame(code), OPERATIONS[self.combine]
+        source, destination = frame.slot(), frame.slot()
+        total = Variable(code.constant(code.floats, _NEUTRAL[self.combine]))
+        for vector in code.range(0, frame.vectors):
+            term = code.load(code.floats, source.origin + vector * source.stride)
+            total.value = join(total.value, term)
+        result, lanes = total.value, code.target.lanes
+        for bit in range(lanes.bit_length() - 1):
+            result = join(result, result.shuffle(lane ^ (1 << bit) for lane in range(lanes)))
+        for vector in code.range(0, frame.count):
+            code.store(result, destination.at(vector))

@@ -1,0 +1,148 @@
+"""A Linear layer on a tile of tokens, with dense or sparse weights in float or INT8.
+
+    for each block of the depth:             # its inputs stay in the first-level cache
+        for each band of outputs:
+            sums = 0, or what the earlier blocks left
+            add the products of the dense stream, then those of the sparse one
+            in the last block, put the band's sums through the epilogue
+
+``packing.py`` defines these terms. The input is read where the kernel before has left it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from recipemgr.engine.kernels.code import I8, I32, I64, Code, Value, Variable, vector_of
+from recipemgr.engine.kernels.jit import Argument
+from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import LINE, round_up
+from recipemgr.engine.tokens.kernels import dots
+from recipemgr.engine.tokens.kernels.dots import TILE, Arithmetic, Sums
+from recipemgr.engine.tokens.kernels.formulas import Formula, FormulaWriter
+from recipemgr.engine.tokens.kernels.frame import Frame
+from recipemgr.engine.tokens.kernels.packing import (
+    BAND,
+    ENTRY_BYTES,
+    GROUP,
+    HEADER_BYTES,
+    PackedLinear,
+)
+
+_AHEAD = 2048  # bytes of a stream that are asked for early, as weights are seldom still cached
+
+
+def linear_arguments(
+    packed: PackedLinear, outputs: int, target: Target
+) -> tuple[list[Argument], int]:
+    """Give the kernel's own arguments, and how many rows of sums it keeps in memory."""
+    keeps_all = packed.block < packed.depth
+    streams: list[Argument] = [packed.dense or 0, packed.sparse or 0]
+    sizes = [outputs, packed.depth, packed.block, keeps_all * TILE * target.vector_bytes]
+    return [*streams, *sizes], round_up(outputs, BAND) if keeps_all else BAND
+
+
+@dataclass(frozen=True)
+class LinearKernel:
+    """It takes the slots of its input and its sums, ``linear_arguments``, and the epilogue's."""
+
+    arithmetic: Arithmetic
+    has_dense: bool
+    has_sparse: bool
+    epilogue: Formula
+
+    @property
+    def family(self) -> str:
+        return f"{'dense' if self.has_dense else 'sparse'} {self.arithmetic}, by token"
+
+    def write(self, code: Code) -> None:
+        frame, size = Frame(code), code.target.vector_bytes
+        source, kept = frame.slot(), frame.slot().origin
+        dense, sparse = map(Variable, code.arguments(2))
+        outputs, depth, block, kept_pitch = code.arguments(4)
+        finish = FormulaWriter(frame, self.epilogue)
+
+        for start in code.range(0, depth, block):
+            end = (start + block).at_most(depth)
+            for band in code.range(0, outputs, BAND):
+                memory = kept + band * kept_pitch
+                for width in dots.each_width(code, frame.count):
+                    inputs = [code.in_register(source.at(v) + start * size) for v in range(width)]
+                    if self.has_dense:
+                        self._dense_band(code, dense, inputs, end - start, memory, start > 0)
+                    if self.has_sparse:
+                        resumes = start > -int(self.has_dense)
+                        self._sparse_band(code, sparse, inputs, memory, resumes)
+                with code.when(end.compare("==", depth)):
+                    for vector in code.range(0, frame.count):
+                        finish.run(
+                            vector,
+                            (band, (band + BAND).at_most(outputs)),
+                            results=(memory + vector * size, TILE * size),
+                            resumes=band > 0,
+                        )
+
+    def _dense_band(
+        self,
+        code: Code,
+        stream: Variable,
+        inputs: Sequence[Value],
+        steps: Value,
+        memory: Value,
+        resumes: Value,
+    ) -> None:
+        size, rows = code.target.vector_bytes, dots.dense_rows(code.target)
+        for first in code.range(memory, memory + BAND * TILE * size, rows * TILE * size):
+            addresses = [first + row * TILE * size for row in range(rows)]
+            sums = self._begin(code, addresses, len(inputs), resumes)
+            for offset in code.range(0, steps * size, size):
+                cells = stream.value
+                code.prefetch(cells + _AHEAD, LINE)
+                tokens = [start + offset for start in inputs]
+                dots.add_step(self.arithmetic, sums, tokens, lambda row: cells + 4 * row)  # noqa: B023
+                stream.value += 4 * rows
+            _keep(code, addresses, sums)
+
+    def _sparse_band(
+        self, code: Code, stream: Variable, inputs: Sequence[Value], memory: Value, resumes: Value
+    ) -> None:
+        pitch = TILE * code.target.vector_bytes
+        for _ in code.range(0, memory.like(BAND // GROUP)):
+            header = stream.value
+            addresses = [memory + code.load_offset(I8, header + i) * pitch for i in range(GROUP)]
+            sums = self._begin(code, addresses, len(inputs), resumes)
+            first = header + HEADER_BYTES
+            stream.value = first + code.load_offset(I32, header + GROUP)
+            for entry in code.range(first, stream.value, ENTRY_BYTES):
+                code.prefetch(entry + _AHEAD, LINE)
+                offsets = code.in_register(code.load(I64, entry))
+                cells = self._four_cells(code, entry + 2 * GROUP)
+                for row, (own, weights) in enumerate(zip(sums, cells, strict=True)):
+                    offset = (offsets >> 16 * row) & 0xFFFF
+                    for sum_, start in zip(own, inputs, strict=True):
+                        tokens = code.load(code.integers, start + offset)
+                        dots.multiply_add(self.arithmetic, sum_, tokens, weights)
+            _keep(code, addresses, sums)
+
+    def _four_cells(self, code: Code, address: Value) -> Iterator[Value]:
+        """Broadcast four cells in turn. Loads are what limits this loop, so one may do for all."""
+        target = code.target
+        if not target.quick_shuffles or (target.dot == "pairs" and self.arithmetic != "float"):
+            return (code.load(I32, address + 4 * number).splat() for number in range(4))
+        four = code.load(vector_of(I32, 4), address).shuffle(at % 4 for at in range(target.lanes))
+        four = code.in_register(four)
+        return (four.shuffle(at - at % 4 + n for at in range(target.lanes)) for n in range(4))
+
+    def _begin(self, code: Code, addresses: Sequence[Value], width: int, resumes: Value) -> Sums:
+        sums = dots.zero_sums(code, self.arithmetic, len(addresses), width)
+        with code.when(resumes):
+            for row, vector, sum_ in dots.each_sum(sums):
+                address = addresses[row] + vector * code.target.vector_bytes
+                sum_.value = code.load(dots.sum_type(code, self.arithmetic), address)
+        return sums
+
+
+def _keep(code: Code, addresses: Sequence[Value], sums: Sums) -> None:
+    for row, vector, sum_ in dots.each_sum(sums):
+        code.store(sum_.value, addresses[row] + vector * code.target.vector_bytes)

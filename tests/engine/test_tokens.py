@@ -1,0 +1,161 @@
+"""Transformers run by one plan for all shapes, against ONNX Runtime."""
+
+import numpy as np
+import onnx
+import pytest
+
+from recipemgr import UserError
+from recipemgr.engine import Engine
+from recipemgr.engine.kernels.jit import assembly, compiled
+from recipemgr.engine.kernels.targets import TARGETS as ALL_TARGETS
+from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.tokens import choice, plan
+from recipemgr.engine.tokens.patterns import fused_forms
+from tests.engine.encoders import VOCABULARY, Encoder, run_guarded, token_plan_of
+from tests.engine.graphs import INTEGER_TARGETS, TARGETS, in_runtime
+
+QUICK = 6
+
+
+def assert_like(ours, theirs, encoder):
+    """In INT8, the least difference now and then turns a rounding the other way."""
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    tolerance = 1e-5 if encoder.precision == "float" else 1.5e-2
+    assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs), encoder
+
+
+def check(encoder, model, token_plan, feeds, threads=1):
+    assert_like(run_guarded(token_plan, feeds, threads), in_runtime(model, feeds)[0], encoder)
+
+
+@pytest.mark.parametrize(
+    "number", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.slow) for n in range(QUICK, 90))]
+)
+def test_random_encoders(number):
+    encoder, threads = Encoder.numbered(number), 1 + number % 3
+    model = encoder.model()
+    token_plan = token_plan_of(model, INTEGER_TARGETS[number % len(INTEGER_TARGETS)], threads)
+    assert set(token_plan.body.lowering.layers) <= set(token_plan.kernels)
+    for lengths in ([1], [16], [5, 19, 2], [70, 33], [1, 2, 3] * 7):
+        check(encoder, model, token_plan, encoder.feeds(lengths), threads)
+
+
+@pytest.mark.parametrize("mask", ["keys", "fill", "causal", "by head"])
+def test_masks_that_are_not_padding_on_the_right(mask):
+    encoder = Encoder(mask=mask, blocks=2)
+    token_plan, feeds = token_plan_of(model := encoder.model()), encoder.feeds([21] * 4)
+    feeds["x1"][0, :9] = feeds["x1"][1, 3:17:2] = feeds["x1"][2] = 0
+    check(encoder, model, token_plan, feeds)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "skip_padding", "tokens"),
+    [
+        (Encoder(head="mean"), False, 48),
+        (Encoder(head="max", mask="fill"), False, 48),
+        (Encoder(head="first"), False, 48),
+        (Encoder(head="states"), True, 48),
+        (Encoder(head="states"), False, 160),
+        (Encoder(head="mean", mask="none"), True, 160),
+        (Encoder(head="mean", precision="dynamic"), False, 160),
+    ],
+)
+def test_padding_is_left_out_only_where_no_output_changes(encoder, skip_padding, tokens):
+    token_plan = token_plan_of(model := encoder.model(), skip_padding=skip_padding)
+    feeds = encoder.feeds([40, 3, 1, 4])
+    assert token_plan.binder.bind(feeds).vectors * TARGETS[0].lanes == tokens
+    assert token_plan.binder.skips_padding == (tokens == 48)
+    ours, (theirs,) = run_guarded(token_plan, feeds), in_runtime(model, feeds)
+    read = feeds["x1"] > 0 if skip_padding and encoder.head == "states" else ...
+    assert_like(ours[read], theirs[read], encoder)
+
+
+def test_a_classifier_runs_its_last_block_on_one_token_of_each_text():
+    encoder = Encoder(head="first", blocks=2)
+    token_plan, feeds = token_plan_of(model := encoder.model()), encoder.feeds([100, 90])
+    assert token_plan.binder.bind(feeds).header[plan.OUTPUT_TOKENS] == 1
+    check(encoder, model, token_plan, feeds)
+
+
+@pytest.mark.parametrize("precision", ["float", "token"])
+def test_a_text_gives_the_same_bits_in_any_batch_and_keeps_its_nan_to_itself(precision):
+    encoder = Encoder(precision=precision, embeddings="given", blocks=2)
+    token_plan, feeds = token_plan_of(encoder.model()), encoder.feeds([7, 12, 9])
+    alone = run_guarded(token_plan, {name: x[1:2] for name, x in feeds.items()})
+    feeds["x0"][0, 6, 3] = feeds["x0"][2, 0, 0] = np.nan
+    together = run_guarded(token_plan, feeds)
+    np.testing.assert_array_equal(together[1], alone[0])
+    assert np.isnan(together[0, 6]).all()
+    assert np.isnan(together[2, 0]).all()
+
+
+def test_each_fusion_is_found():
+    found = set()
+    for activation in ("erf", "tanh"):
+        model = Encoder(opset=11, mask="causal", activation=activation).model()
+        graph = token_plan_of(model).body.lowering.graph
+        forms = (form for node in graph.nodes for form in fused_forms(node, graph))
+        found |= {(form.op, *form.attributes.values()) for form in forms}
+    assert found == {("Gelu",), ("Gelu", b"tanh"), ("Standardize",), ("ZeroIfNaN",)}
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def open_(model, **options):
+        onnx.save(model, tmp_path / "model.onnx")
+        return Engine(tmp_path / "model.onnx", **options)
+
+    return open_
+
+
+def test_no_shape_is_planned_or_compiled_for_and_no_call_changes_another(opened, monkeypatch):
+    encoder = Encoder(precision="static", head="mean")
+    engine, first = opened(encoder.model()), encoder.feeds([9, 4])
+    before, compilations = engine.run(None, first)[0], compiled.cache_info().misses
+    monkeypatch.delattr(Planner, "plan")
+    for length in range(1, 100):
+        engine.run(None, encoder.feeds([length] * (1 + length % 3), seed=length))
+    assert compiled.cache_info().misses == compilations
+    np.testing.assert_array_equal(engine.run(None, first)[0], before)
+
+
+def test_calls_that_do_not_fit_the_plan_fare_as_in_onnx_runtime(opened):
+    encoder = Encoder()
+    engine, feeds = opened(model := encoder.model()), encoder.feeds([5, 5])
+    strided = {"x0": (feeds["x0"] - VOCABULARY)[:, ::-1], "x1": feeds["x1"][:1]}
+    assert_like(engine.run(None, strided)[0], in_runtime(model, strided)[0], encoder)
+    for bad in ({"x0": feeds["x0"] + VOCABULARY}, {"x1": feeds["x1"][:, :3]}):
+        with pytest.raises(UserError, match="cannot run on these inputs"):
+            engine.run(None, feeds | bad)
+
+
+def test_the_profile_lists_every_layer_and_the_attention(opened):
+    encoder = Encoder(precision="static", sparsity=0.8, head="mean")
+    rows = opened(encoder.model()).profile(**encoder.feeds([20])).rows
+    layers = [row for row in rows if row.sparsity is not None]
+    assert [(row.runs_in, row.seconds > 0) for row in layers] == [("engine", True)] * 6
+    assert sum("attention" in row.note for row in rows) == 1
+    assert (rows[0].runs_in, rows[-1].runs_in) == ("ONNX Runtime", "ONNX Runtime")
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_the_self_check_passes(is_quantized):
+    assert choice.passes(is_quantized, INTEGER_TARGETS[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALL_TARGETS)
+def test_every_kernel_compiles_for_every_instruction_set(name, monkeypatch):
+    target, texts = ALL_TARGETS[name], []
+
+    def as_text(kernel, _):
+        texts.append(assembly(kernel, target))
+        return compiled(plan.PhaseKernel(), TARGETS[0])
+
+    monkeypatch.setattr(plan, "compiled", as_text)
+    monkeypatch.setattr(plan, "Program", lambda *_: None)
+    for sparsity in (0, 0.8):
+        precision = "token" if target.dot else "float"
+        token_plan_of(Encoder(precision=precision, sparsity=sparsity, head="first").model(), target)
+    assert any(("sdot" if target.dot == "sdot" else "fm") in text for text in texts)
+    assert not any(call in text for text in texts for call in ("memcpy", "memset", "rintf"))
