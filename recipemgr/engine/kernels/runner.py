@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from recipemgr.engine.kernels.code import I64, VOID, Code, Value, Variable
 
 PROGRESS_BYTES = 128  # apart, so that two parts' counters never share a pair of cache lines
-_SPINS = 500  # some microseconds, after which a waiting thread offers its core to others
+_SPINS = 10_000  # some tenths of a millisecond, after which a waiting thread offers its core
 
 
 @functools.cache
