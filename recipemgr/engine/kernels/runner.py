@@ -7,6 +7,9 @@ never gets a core, holds nobody up.
                   step 0      step 1
     thread 0    [ part 0 ]  [ part 0 ][ part 1 ]    a part is a list of kernel calls
     thread 1    [ part 1 ]   (has lost its core)
+
+Steps are numbered on from one run to the next, so no counter is ever reset, and the caller need not
+wait for a helper to return. A helper lingers for a moment, in case another run follows.
 """
 
 from __future__ import annotations
@@ -36,30 +39,54 @@ class RunnerKernel:
     - ``calls``: for each call, the address of its kernel and of its arguments.
     - ``parts``: for each part of each step, the number of its first call; and one for the end.
     - ``progress``: a counter for each part, which goes up when it is begun, and again when done.
-    - The first step and the end, the number of threads, this thread's, and ``yield_function()``.
+    - ``released``: where thread 0 puts the end of the steps that may run.
+    - ``is_awake``: where a thread puts 0 when it returns.
+    - The steps of a run, the number of threads, this thread's, and ``yield_function()``.
+    - The first step and, for thread 0, the end.
     """
 
     family = "runner"
 
     def write(self, code: Code) -> None:
-        calls, parts, progress, first, end, threads, me, give_way = code.arguments(8)
-        for step in code.range(first, end):
-            for turn in code.range(me, me + threads):
-                part = (turn < threads).select(turn, turn - threads)
-                counter, free = progress + part * PROGRESS_BYTES, step * 2
-                seen, spins = Variable(_read(code, counter)), Variable(step.like(0))
-                with code.while_true(lambda: seen.value < free + 2):  # noqa: B023
-                    with (
-                        code.when(seen.value.compare("==", free)),
-                        code.when(_begin(code, counter, free)),
-                    ):
-                        _run(code, calls, parts + (step * threads + part) * 8)
-                        code.builder.atomic_rmw(
-                            "xchg", code.pointer(counter).raw, (free + 2).raw, "release"
-                        )
-                    seen.value = _read(code, counter)
-                    with code.when(seen.value < free + 2):
-                        _rest(code, spins, give_way)
+        calls, parts, progress, released, is_awake = code.arguments(5)
+        steps, threads, me, give_way, first, end = code.arguments(6)
+        with code.when(me.compare("==", 0)):
+            _write(code, released, end)
+        step, idle = Variable(first), Variable(first.like(0))
+        with code.while_true(lambda: idle.value < (me > 0).select(me.like(_SPINS), me.like(1))):
+            last = _read(code, released)
+            for number in code.range(step.value, last):
+                own = parts + (number - number / steps * steps) * threads * 8
+                for turn in code.range(me, me + threads):
+                    part = (turn < threads).select(turn, turn - threads)
+                    counter = progress + part * PROGRESS_BYTES
+                    _see_done(code, counter, number * 2, calls, own + part * 8, give_way)
+                idle.value = first.like(0)
+            step.value = last.at_least(step.value)
+            idle.value += 1
+            _pause(code)
+        _write(code, is_awake, me.like(0))
+
+
+def _see_done(
+    code: Code, counter: Value, free: Value, calls: Value, bounds: Value, give_way: Value
+) -> None:
+    """Do a part if nobody has begun it, and otherwise wait until it is done."""
+    seen, spins = Variable(_read(code, counter)), Variable(free.like(0))
+    with code.while_true(lambda: seen.value < free + 2):
+        with code.when(seen.value.compare("==", free)), code.when(_begin(code, counter, free)):
+            _run(code, calls, bounds)
+            _write(code, counter, free + 2)
+        seen.value = _read(code, counter)
+        with code.when(seen.value < free + 2):
+            _pause(code)
+            spins.value += 1
+            with code.when(spins.value > _SPINS):
+                code.call(give_way)
+
+
+def _write(code: Code, counter: Value, value: Value) -> None:
+    code.builder.atomic_rmw("xchg", code.pointer(counter).raw, value.raw, "release")
 
 
 def _read(code: Code, counter: Value) -> Value:
@@ -78,9 +105,6 @@ def _run(code: Code, calls: Value, bounds: Value) -> None:
         code.call(kernel, arguments, code.scratch)
 
 
-def _rest(code: Code, spins: Variable, give_way: Value) -> None:
+def _pause(code: Code) -> None:
     if code.target.is_x86:
         code.intrinsic("llvm.x86.sse2.pause", VOID)
-    spins.value += 1
-    with code.when(spins.value > _SPINS):
-        code.call(give_way)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -25,16 +26,18 @@ class _Bound(NamedTuple):
     """A program in one workspace.
 
     Attributes:
-        progress: The counters through which the threads share out each step.
+        is_awake: For each thread, whether it is in the runner or on its way there.
         runner_arguments: A row for each thread, as ``RunnerKernel`` lists them.
+        pools: For each helper, the pool that it was last sent to.
         launches: For each thread, the addresses of that row and of its scratch memory.
         memory: The other arrays that addresses point into, held here to keep them alive.
     """
 
     imports: list[tuple[str, Array]]
     exports: list[tuple[str, Array]]
-    progress: Array
+    is_awake: Array
     runner_arguments: Array
+    pools: dict[int, Executor]
     launches: list[tuple[int, int]]
     memory: tuple[Array, ...]
 
@@ -83,24 +86,29 @@ class Program:
         calls = np.column_stack([[code.address for code in self._code], addresses]).astype(
             np.int64, order="C"
         )
-        progress = np.zeros((self._threads, PROGRESS_BYTES // 8), np.int64)
-        tables = [table.ctypes.data for table in (calls, self._parts, progress)]
-        shared = [*tables, 0, len(self._step_nodes), self._threads]
+        counters = np.zeros((2 * self._threads + 1, PROGRESS_BYTES // 8), np.int64)
+        progress, released, is_awake = np.split(counters, [self._threads, self._threads + 1])
+        tables = [table.ctypes.data for table in (calls, self._parts, progress, released)]
+        shared = [len(self._step_nodes), self._threads]
         runner_arguments = np.array(
-            [[*shared, me, yield_function()] for me in range(self._threads)], np.int64
+            [
+                [*tables, flag.ctypes.data, *shared, me, yield_function(), 0, 0]
+                for me, flag in enumerate(is_awake)
+            ],
+            np.int64,
         )
         each = zip(runner_arguments, workspace.scratch, strict=False)
         launches = [(row.ctypes.data, scratch.ctypes.data) for row, scratch in each]
         memory = (arguments, calls, workspace.arena, *workspace.scratch)
         imports, exports = arrays(self._imports), arrays(self._exports)
-        return _Bound(imports, exports, progress, runner_arguments, launches, memory)
+        return _Bound(imports, exports, is_awake[:, 0], runner_arguments, {}, launches, memory)
 
     def run(self, values: dict[str, Array], workspace: Workspace, helpers: Executor) -> None:
         """Read the inputs from ``values``, and add the outputs to it."""
         bound = workspace.bound.get(self) or workspace.bound.setdefault(self, self._bind(workspace))
+        self._wake(bound, helpers)
         _copy_in(bound, values)
-        bound.progress.fill(0)
-        self._launch(bound, helpers)
+        self._launch(bound, len(self._step_nodes))
         for name, array in bound.exports:
             values[name] = array.copy()
 
@@ -110,16 +118,32 @@ class Program:
         """Run one step at a time, and give the seconds of each."""
         bound, clock = self._bind(workspace), clock_for(self._threads)
         _copy_in(bound, values)
-        for step, node in enumerate(self._step_nodes):
-            bound.runner_arguments[:, 3:5] = step, step + 1  # the first step, and the end
+        for node in self._step_nodes:
+            self._wake(bound, helpers)
             start = clock()
-            self._launch(bound, helpers)
+            self._launch(bound, 1)
             yield node, clock() - start
         values.update((name, array.copy()) for name, array in bound.exports)
 
-    def _launch(self, bound: _Bound, helpers: Executor) -> None:
-        # Each thread holds ``bound``, which keeps the memory alive if the caller is interrupted.
-        run_on_threads(lambda me: self._runner(*bound.launches[me]), self._threads, helpers)
+    def _wake(self, bound: _Bound, helpers: Executor) -> None:
+        """Send for the helpers that do not linger from the last run. None of them has to come."""
+        for me in range(1, self._threads):
+            if bound.is_awake[me] and bound.pools[me] is helpers:  # a fork has another pool
+                continue
+            bound.is_awake[me], bound.pools[me] = 1, helpers
+            bound.runner_arguments[me, -2] = bound.runner_arguments[0, -1]
+            with suppress(RuntimeError):  # the main thread has ended, or no thread can be had
+                helpers.submit(self._serve, bound, me)
+
+    def _serve(self, bound: _Bound, me: int) -> None:
+        # This frame holds the code and the memory, as the thread may outlast the caller's run.
+        self._runner(*bound.launches[me])
+
+    def _launch(self, bound: _Bound, steps: int) -> None:
+        """Run the next so many steps, and return once they are done."""
+        first = bound.runner_arguments[0, -1]
+        bound.runner_arguments[0, -2:] = first, first + steps
+        self._serve(bound, 0)
 
 
 def encoded(argument: Argument, offsets: Mapping[Buffer, int]) -> int:
