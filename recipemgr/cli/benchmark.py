@@ -30,12 +30,12 @@ def benchmark(
             help="Once for each input to set. [default: 224 px, or 128 tokens, where it may vary]",
         ),
     ] = None,
-    threads: Annotated[int, Option(min=1, help="For each of the two.")] = 1,
+    threads: Annotated[int, Option(min=1, help="For each runtime.")] = 1,
     seconds: Annotated[float, Option(min=0, help="How long to measure.")] = 2.0,
     layers: Annotated[bool, Option(help="Show what runs where, and its time.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Time an ONNX file in the sparse engine and in ONNX Runtime.
+    """Time an ONNX file in the engine, in ONNX Runtime and, if installed, in OpenVINO.
 
     \b
     recipemgr benchmark model.onnx
@@ -62,6 +62,7 @@ def benchmark(
                 "target": found.profile.target,
                 "engine_ms": 1000 * found.engine,
                 "onnxruntime_ms": 1000 * found.runtime,
+                "openvino_ms": found.openvino and 1000 * found.openvino,
                 "speedup": speedup,
                 "relative_error": found.error,
                 "layers": [dataclasses.asdict(row) for row in found.profile.rows],
@@ -73,8 +74,12 @@ def benchmark(
     given = ", ".join(f"{name} {shape}" for name, shape in inputs.items())
     print(one_line(f"{file} on {given}, {counted(threads, 'thread')}"))
     print(f"ONNX Runtime: {1000 * found.runtime:9.3f} ms")
-    print(f"engine:       {1000 * found.engine:9.3f} ms, {speedup:.2f} times as fast")
-    print(f"Their outputs differ by a relative L2 error of {found.error:.2g}.")
+    summary = f"{speedup:.2f} times as fast"
+    if found.openvino:
+        print(f"OpenVINO:     {1000 * found.openvino:9.3f} ms")
+        summary += f" as ONNX Runtime, and {found.openvino / found.engine:.2f} as OpenVINO"
+    print(f"engine:       {1000 * found.engine:9.3f} ms, {summary}")
+    print(f"Its outputs differ from ONNX Runtime's by a relative L2 error of {found.error:.2g}.")
 
 
 def _shapes(given: Sequence[str], inputs: Sequence[str]) -> dict[str, list[int]]:

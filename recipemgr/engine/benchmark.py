@@ -1,8 +1,8 @@
-"""Timing a file in the engine and in ONNX Runtime, on made-up inputs."""
+"""Timing a file in the engine, in ONNX Runtime and in OpenVINO, on made-up inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,10 @@ from recipemgr.engine.runtime.profile import Profile
 from recipemgr.engine.runtime.regions import run_session
 from recipemgr.engine.runtime.signature import ValueInfo
 from recipemgr.engine.session import Engine
-from recipemgr.errors import UserError, nearest
+from recipemgr.errors import MissingExtraError, UserError, nearest, warn
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.onnx_runtime import open_session
+from recipemgr.utils.openvino import open_in_openvino
 from recipemgr.utils.timing import in_turns
 
 _USUAL_SIDE, _USUAL_LENGTH = 224, 128  # of an image, and of a sequence
@@ -22,10 +23,16 @@ _USUAL_SIDE, _USUAL_LENGTH = 224, 128  # of an image, and of a sequence
 
 @dataclass(frozen=True)
 class Comparison:
-    """The median seconds of a call in each, and the relative L2 distance of their outputs."""
+    """The median seconds of a call in each runtime.
+
+    Attributes:
+        openvino: None if it is not installed, or cannot run the file.
+        error: The relative L2 distance between the engine's outputs and ONNX Runtime's.
+    """
 
     engine: float
     runtime: float
+    openvino: float | None
     error: float
     profile: Profile
 
@@ -71,13 +78,29 @@ def _usual_shape(value: ValueInfo, named: Mapping[str, int], batch_size: int | N
 def compare(
     engine: Engine, path: StrPath, feeds: Mapping[str, Array], threads: int, seconds: float
 ) -> Comparison:
+    """Time the engine and the other runtimes in turns, on the same file and inputs."""
     session = open_session(path, threads, shares_cores=True)
     outputs = zip(engine.run(None, feeds), run_session(session, None, feeds), strict=True)
     errors = [_distance(*pair) for pair in outputs if isinstance(pair[0], np.ndarray)]
-    ours, theirs = in_turns(
-        [lambda: engine.run(None, feeds), lambda: session.run(None, feeds)], seconds
-    )
-    return Comparison(ours, theirs, max(errors, default=0.0), engine.profile(**feeds))
+    runs = [lambda: engine.run(None, feeds), lambda: session.run(None, feeds)]
+    ours, theirs, *others = in_turns([*runs, *_in_openvino(path, feeds, threads)], seconds)
+    error, profile = max(errors, default=0.0), engine.profile(**feeds)
+    return Comparison(ours, theirs, next(iter(others), None), error, profile)
+
+
+def _in_openvino(
+    path: StrPath, feeds: Mapping[str, Array], threads: int
+) -> list[Callable[[], object]]:
+    """Return a call of the file in OpenVINO, or nothing if that cannot be timed."""
+    try:
+        run = open_in_openvino(path, threads, like=feeds)
+        run(feeds)
+    except MissingExtraError:
+        return []
+    except Exception as error:  # its errors have no base of their own
+        warn(f"OpenVINO cannot run this file: {str(error).strip().splitlines()[-1]}")
+        return []
+    return [lambda: run(feeds)]
 
 
 def _distance(ours: Array, theirs: Array) -> float:
