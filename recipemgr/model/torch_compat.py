@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import platform
 import re
 import sys
 import threading
@@ -119,3 +120,10 @@ def cat_axis(grad_fn: Any) -> int:
 def shut_down_workers(batches: Any) -> None:
     """End the worker processes behind the iterator of a ``DataLoader``."""
     batches._shutdown_workers()
+
+
+def cpu_has_bfloat16() -> bool:
+    """Tell whether the CPU multiplies in bfloat16 itself. On x86, oneDNN would also emulate it."""
+    if platform.machine() in ("aarch64", "arm64"):
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()

@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -210,3 +211,8 @@ def test_in_distributed_checkpoint():
     get_optimizer_state_dict(model, optimizer)
     optimizer.step()
     assert seen == [True, False]
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's list of features")
+def test_cpu_has_bfloat16():
+    assert torch_compat.cpu_has_bfloat16() == ("bf16" in Path("/proc/cpuinfo").read_text())

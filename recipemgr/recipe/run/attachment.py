@@ -15,7 +15,7 @@ from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.forecast import Effect
 from recipemgr.pruning.masks import gradient_maskers
-from recipemgr.utils.clock import Position
+from recipemgr.utils.clock import TOLERANCE, Position, reached
 from recipemgr.utils.text import few
 
 
@@ -62,6 +62,35 @@ class Run:
         known = self.context.targets.parameters
         effects = (effect for _, effect in self.pruning_effects if not effect.removes)
         return {name: known[name] for effect in effects for name in effect.tensors if name in known}
+
+    @cached_property
+    def _compression_ends(self) -> dict[Action[Any], float]:
+        """For each action that compresses the model, the epoch at which it last does."""
+        ramps = [modifier for modifier, effect in self.pruning_effects if effect.sparsities]
+        return {
+            action: action.window.start
+            if action.structural or math.isinf(action.window.end)
+            else action.window.end
+            for action in self.actions
+            if action.structural or any(action.spec is ramp for ramp in ramps)
+        }
+
+    @property
+    def last_compression(self) -> float:
+        """The epoch at which the recipe makes the model smaller for the last time. -1 for never."""
+        return max(self._compression_ends.values(), default=-1)
+
+    @property
+    def is_fully_compressed(self) -> bool:
+        """Whether the model now has all the zeros, removed layers and quantizers of the recipe.
+
+        Only such a model may count as the best of a run.
+        """
+        return all(
+            self.clock.step > self.clock.first_step(end)
+            or (action.last_update is not None and reached(action.last_update, end))
+            for action, end in self._compression_ends.items()
+        )
 
     # Starting
 
@@ -192,6 +221,19 @@ class Run:
         self.context.masks.unhook()
         self.on_clock_change()
         return sorted(self.installed, key=lambda action: action.last_update or 0.0)[::-1]
+
+
+def epochs_needed(
+    modifiers: Iterable[Modifier], max_epochs: int, steps_per_epoch: float = math.inf
+) -> int:
+    """Count the epochs that a recipe takes, which is ``max_epochs`` itself if it has no length.
+
+    It is one more if the recipe starts to compress only after the last step has begun.
+    """
+    compressing = (m for m in modifiers if {"pruning", "quantization"} & set(m.kinds))
+    start = max((m.start_epoch for m in compressing if math.isinf(m.window.end)), default=0)
+    last_step = max_epochs - max(1 / steps_per_epoch - TOLERANCE, TOLERANCE)
+    return max_epochs + (max_epochs > 0 and start > last_step)
 
 
 def _call(methods: Iterable[Callable[[], None]]) -> None:
