@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -101,6 +102,9 @@ class Targets:
                 elif is_box_decoder(module):
                     self._constants.add(first)
         aliases = {without_peft(name): first for name, first in self._first_names.items()}
+        # torch's attention gets a layer for its projection when it loses heads.
+        for old, new in itertools.permutations(("in_proj_weight", "in_proj.weight")):
+            aliases |= {n.replace(old, new): first for n, first in aliases.items() if old in n}
         self._first_names = aliases | self._first_names
 
     @property

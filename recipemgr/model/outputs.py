@@ -16,6 +16,7 @@ An output is compared as rows: one for each sample, token or pixel, but none for
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -146,7 +147,7 @@ class Metric:
             chances = (logits.detach() / temperature).softmax(-1)
             return (logits - (chances * logits).sum(-1, keepdim=True)) * (chances / 2).sqrt()
         if self.kind == "embeddings":
-            return F.normalize(rows, dim=-1) * 0.5**0.5
+            return F.normalize(rows, dim=-1) * math.sqrt(0.5)
         return rows / (self.variances.to(rows) * rows.shape[1]).sqrt()
 
     def powers(self, expected: Tensor, found: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from recipemgr.modifiers.distillation.per_layer import PerLayerDistillationModif
 from recipemgr.modifiers.forecast import Planned
 from recipemgr.modifiers.layerwise.pruning import SparseGPTModifier, WandaPruningModifier
 from recipemgr.modifiers.layerwise.quantization import GPTQModifier
+from recipemgr.modifiers.layerwise.shapes import ChannelPruningModifier, HeadPruningModifier
 from recipemgr.modifiers.layerwise.smoothing import SmoothQuantModifier
 from recipemgr.modifiers.pruning.acdc import ACDCPruningModifier
 from recipemgr.modifiers.pruning.constant import ConstantPruningModifier
@@ -24,6 +25,7 @@ from recipemgr.modifiers.pruning.second_order import MFACPruningModifier, OBSPru
 from recipemgr.modifiers.pruning.structured import StructuredPruningModifier
 from recipemgr.modifiers.pruning.topkast import TopKASTPruningModifier
 from recipemgr.modifiers.quantization.modifier import QuantizationModifier
+from recipemgr.modifiers.recovery import RecoveryModifier
 from recipemgr.modifiers.training.epochs import EpochRangeModifier, TrainableParamsModifier
 from recipemgr.modifiers.training.logging import SparsificationLoggingModifier
 from recipemgr.modifiers.training.params import GradualParamModifier, SetParamModifier
@@ -37,6 +39,7 @@ from recipemgr.modifiers.training.rates import (
 __all__ = [
     "ACDCPruningModifier",
     "Action",
+    "ChannelPruningModifier",
     "ConstantPruningModifier",
     "Context",
     "DistillationModifier",
@@ -45,6 +48,7 @@ __all__ = [
     "GPTQModifier",
     "GlobalMagnitudePruningModifier",
     "GradualParamModifier",
+    "HeadPruningModifier",
     "LayerPruningModifier",
     "LearningRateFunctionModifier",
     "LearningRateModifier",
@@ -56,6 +60,7 @@ __all__ = [
     "PerLayerDistillationModifier",
     "Planned",
     "QuantizationModifier",
+    "RecoveryModifier",
     "RigLPruningModifier",
     "Scorer",
     "SetLearningRateModifier",

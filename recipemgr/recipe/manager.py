@@ -17,16 +17,19 @@ from recipemgr.model.ranks import reshard
 from recipemgr.model.torch_compat import uncompiled
 from recipemgr.modifiers.action import Context, Purpose
 from recipemgr.modifiers.base import Kind, Modifier
+from recipemgr.modifiers.recovery import RecoveryModifier
 from recipemgr.recipe import Recipe, compose, dump, load, rescale
 from recipemgr.recipe.run import audit, one_shot, progress, state
 from recipemgr.recipe.run.attachment import Run
 from recipemgr.recipe.run.copies import compress_copy
 from recipemgr.recipe.run.optimizer_hooks import ScalerWrapper, Stepper, innermost, stepper_of
 from recipemgr.recipe.run.reconcile import reconciled
+from recipemgr.recipe.run.recovery import Recovery
 from recipemgr.recipe.run.succession import succeed
 from recipemgr.utils.clock import UNSET, Clock
 from recipemgr.utils.files import StrPath, replacing
 from recipemgr.utils.loggers import flush_all
+from recipemgr.utils.text import few
 
 T = TypeVar("T")
 
@@ -65,9 +68,10 @@ class ScheduledModifierManager:
     - ``example_input``: traces the model, to find which channels are pruned together.
     - ``grad_sampler``: the data and loss of the pruners that sample gradients.
     - ``loggers``: where to report progress, as for ``initialize_loggers``.
-    - ``quiet``: whether to show no progress bars.
+    - ``quiet``: whether to show no progress bars and print nothing. Warnings are still given.
 
-    Any other keyword gets a warning, unless the recipe has a modifier class of your own.
+    Unless the recipe has a modifier class of your own, ``apply`` refuses any other keyword. The
+    other methods refuse a misspelling of one of these, and warn of the rest.
 
     Args:
         modifiers: A list of modifiers, or a dict of such lists by stage.
@@ -408,7 +412,10 @@ class ScheduledModifierManager:
         finalize: bool = True,
         **kwargs: Any,
     ) -> None:
-        """Prune, remove layers and quantize in one shot, without training.
+        """Prune, remove layers and quantize in one shot.
+
+        Nothing is trained, unless the recipe has a ``RecoveryModifier``. Given calibration data,
+        it says how far the outputs have moved. After any exception, the model is as it was.
 
         Args:
             module: The model, which is changed in place.
@@ -421,11 +428,21 @@ class ScheduledModifierManager:
             RecipeError: The recipe does not fit the model.
             UserError: An argument is invalid, or an input that a modifier needs is missing.
         """
-        options = one_shot.share_calibration_data(self._recipe, kwargs)
-        self._attach(module, Clock.standing_at(_checked_epoch(epoch)), "one_shot", options)
+        end, options = _checked_epoch(epoch), one_shot.share_calibration_data(kwargs)
+        run = self._new_run(module, Clock.standing_at(end), "one_shot", options)
+        model, due = run.context.model, (m for m in self._recipe.ordered if m.window.start <= end)
+        spec = next((m for m in due if isinstance(m, RecoveryModifier)), None)
+        recovery = spec and Recovery(spec, model, options)
         self.initialize_loggers(loggers)
-        if finalize:
-            self.finalize(module)
+        with one_shot.safeguarded(run):
+            if recovery:
+                recovery.apply(self._recipe, end, ScheduledModifierManager)
+            else:
+                one_shot.apply_once(run)
+            self._run, self._final_state = run, None
+            remember_recipes(model, [dump(self._recipe)])
+            if finalize:
+                self.finalize(module)
 
     def apply_structure(
         self,
@@ -457,8 +474,9 @@ class ScheduledModifierManager:
     def finalize(self, module: nn.Module | None = None, reset_loggers: bool = True) -> None:
         """End the run and remove every hook. Zeros and quantization stay.
 
-        A ramp that ends at the step reached is completed. The model is then measured: a missed
-        target gets a warning, and so does a layer with every weight pruned.
+        A ramp that ends at the step reached is completed, unless other weights were loaded after
+        the last step: those stay as they are. The model is then measured: a missed target gets a
+        warning, and so does a layer with every weight pruned.
 
         Args:
             module: The attached model. It may be left out.
@@ -479,8 +497,14 @@ class ScheduledModifierManager:
             warn(f"the recipe has not acted since {_LOADED_LATE}")
         elif not run.ended:
             reshard(run.context.model)
-            missed: list[RecipeError | str] = [*audit.regrown(run)]
-            run.complete()
+            missed: list[RecipeError | str] = []
+            if loaded := audit.replaced_values(run):
+                missed.append(
+                    f"{few(loaded, 5)} got other values after the last step, as when earlier "
+                    "weights are loaded. They are left as they are, without the last masks"
+                )
+            else:
+                run.complete()
             if stepper := self._stepper:
                 stepper.warn_if_replaced()
             missed += audit.missed_targets(run)
@@ -508,9 +532,28 @@ class ScheduledModifierManager:
         options: Mapping[str, Any],
         optimizer: Optimizer | None = None,
     ) -> Run:
-        """Replace this manager's run, and any that ``optimizer`` follows, by a new one."""
+        """Start a new run, from the state that was loaded if there is one."""
+        run = self._new_run(module, clock, purpose, options, optimizer)
+        run.start()
+        self._run, self._final_state = run, None
+        if optimizer is not None:
+            remember_recipes(run.context.model, [dump(self._recipe)])
+            if self._to_resume is not None:
+                state.restore(self._to_resume, self._recipe, run)
+                self._to_resume = None
+        return run
+
+    def _new_run(
+        self,
+        module: nn.Module,
+        clock: Clock,
+        purpose: Purpose,
+        options: Mapping[str, Any],
+        optimizer: Optimizer | None = None,
+    ) -> Run:
+        """Check the recipe, and end this manager's run and any that ``optimizer`` follows."""
         model = unwrap(module)
-        self._warn_of_unknown(options)
+        self._check_keywords(options, strict=purpose == "one_shot")
         reshard(module)
         resumed = self._to_resume if optimizer is not None else None
 
@@ -525,22 +568,18 @@ class ScheduledModifierManager:
         acts = optimizer is not None or purpose == "one_shot"
         for finding in audit.likely_mistakes(self._recipe, run) if acts else ():
             warn(finding)
-        if purpose == "one_shot":
-            one_shot.apply_once(run)
-        else:
-            run.start()
-        self._run, self._final_state = run, None
-        if acts:
-            remember_recipes(model, [dump(self._recipe)])
-        if resumed is not None:
-            state.restore(resumed, self._recipe, run)
-            self._to_resume = None
         return run
 
-    def _warn_of_unknown(self, options: Mapping[str, Any]) -> None:
-        if not any(modifier.takes_any_keyword for modifier in self._recipe.ordered):
-            for name in sorted(options.keys() - _OPTIONS):
-                warn(RecipeError(f"no modifier uses {name}=", suggestion=nearest(name, _OPTIONS)))
+    def _check_keywords(self, options: Mapping[str, Any], strict: bool) -> None:
+        """Refuse a misspelt keyword, and with ``strict`` any unknown one. Warn of the others."""
+        if any(modifier.takes_any_keyword for modifier in self._recipe.ordered):
+            return
+        for name in sorted(options.keys() - _OPTIONS):
+            guess = nearest(name, [*_OPTIONS, "epoch", "finalize"])
+            finding = RecipeError(f"no modifier uses {name}=", suggestion=guess)
+            if guess or strict:
+                raise finding
+            warn(finding)
 
     def _attached(self, method: str, ended_too: bool = False) -> Run:
         if self._run is None or (self._run.ended and not ended_too):

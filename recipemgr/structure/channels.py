@@ -16,6 +16,7 @@ from recipemgr.model.layers import (
     Side,
     is_depthwise,
     is_frozen_norm,
+    is_linear,
     output_axis,
     width_attribute,
 )
@@ -55,7 +56,11 @@ class Group:
 
 def mixes_channels(layer: nn.Module) -> bool:
     """Whether it has an "in" side. Other layers pass each channel through on its own."""
-    return isinstance(layer, (Conv, nn.Linear)) and not is_depthwise(layer)
+    return _has_matrix(layer) and not is_depthwise(layer)
+
+
+def _has_matrix(layer: nn.Module) -> bool:
+    return isinstance(layer, Conv) or is_linear(layer)
 
 
 def size_attributes(layer: nn.Module) -> dict[Side, str]:
@@ -64,7 +69,7 @@ def size_attributes(layer: nn.Module) -> dict[Side, str]:
         return {"out": "num_parameters"}
     if is_frozen_norm(layer):
         return {"out": "num_features"}
-    if not isinstance(layer, (Conv, nn.Linear, RunningNorm)):
+    if not _has_matrix(layer) and not isinstance(layer, RunningNorm):
         return {}
     sides: tuple[Side, ...] = ("in", "out") if mixes_channels(layer) else ("out",)
     return {side: name for side in sides if (name := width_attribute(layer, side))}
@@ -139,7 +144,7 @@ def cut(layer: Any, kept: Mapping[Side, Tensor]) -> None:
     """Drop the positions that ``kept`` does not mark. Parameters keep their identity."""
     attributes, depthwise = size_attributes(layer), is_depthwise(layer)
     for side, keep in kept.items():
-        if isinstance(layer, (Conv, nn.Linear)):
+        if _has_matrix(layer):
             weight, plane = layer.weight.detach(), _plane(layer, side, keep)
             smaller = weight[plane]
             if plane.dim() == 2:

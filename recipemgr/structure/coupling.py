@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
@@ -37,8 +37,21 @@ class Coupling:
     groups: list[Group] = field(default_factory=list)
     # For each side of a layer whose channels must stay, why.
     fixed: dict[tuple[str, Side], str] = field(default_factory=dict)
-    # The layers that no output depended on, so that what they read is unknown.
+    # The layers that the example never reached, so that what they read is unknown.
     unseen: list[str] = field(default_factory=list)
+
+    def within_reach_of_unseen(self, group: Group, layers: Mapping[str, nn.Module]) -> bool:
+        """Tell whether a layer that the example missed is of a width to share these channels.
+
+        It might take them alone, flattened, or joined to those of another layer.
+        """
+        own = {widths(layers[port.layer])[port.side] for port in group.ports}
+        own |= {group.width + w for layer in layers.values() for w in widths(layer).values()}
+        sides = [side for name in self.unseen for side in widths(layers[name]).items()]
+        return any(
+            width == group.width or (side == "in" and (width in own or width % group.width == 0))
+            for side, width in sides
+        )
 
 
 def find_coupling(model: nn.Module, example_input: Any) -> Coupling:
@@ -49,6 +62,7 @@ def find_coupling(model: nn.Module, example_input: Any) -> Coupling:
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
+        torch.random.fork_rng(devices=[]),
         torch.autocast("cpu", enabled=False),
     ):
         probe = Probe(model, example_input)
@@ -90,7 +104,7 @@ class _Graph:
         for node in self._graph.module2node.values():
             if node.type.name == "CONCAT":
                 _measure_cat(node)
-        self._layers = probe.layers
+        self._layers, self._uncalled = probe.layers, probe.uncalled
         self._names: dict[Any, str] = {m: name for name, m in reversed(probe.layers.items())}
         self._names.update({param: name for name, param in probe.model.named_parameters()})
         self._owners = Counter(p for m in probe.model.modules() for p in m.parameters(False))
@@ -118,11 +132,7 @@ class _Graph:
     def _unseen(self) -> list[str]:
         steps = (node.grad_fn for node in self._graph.module2node.values())
         used = {getattr(f, "variable", None) for step in steps for f, _ in step.next_functions}
-        return [
-            name
-            for name, layer in self._layers.items()
-            if mixes_channels(layer) and used.isdisjoint(layer.parameters())
-        ]
+        return [n for n in self._uncalled if used.isdisjoint(self._layers[n].parameters())]
 
     def _reach(self, root: nn.Module) -> tuple[dict[tuple[str, Side], set[_Index]], str | None]:
         """Where the channels of ``root`` go, and the first obstacle that they meet.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from recipemgr.errors import UserError
 from recipemgr.model.calling import call_model, copy_model, map_tensors, tensors_in
-from recipemgr.model.layers import Conv, RunningNorm, channel_axis, is_frozen_norm
+from recipemgr.model.layers import Conv, RunningNorm, channel_axis, is_frozen_norm, is_linear
 from recipemgr.model.names import named_modules
 from recipemgr.model.torch_compat import is_view
 from recipemgr.structure.channels import (
@@ -79,6 +79,12 @@ class Probe:
             id(norm): nn.BatchNorm2d(widths(norm)["out"])
             for norm in filter(is_frozen_norm, model.modules())
         }
+        # Nor does it know Transformers' Conv1D.
+        stand_ins |= {
+            id(layer): nn.Linear(widths(layer)["in"], widths(layer)["out"])
+            for layer in model.modules()
+            if is_linear(layer) and not isinstance(layer, nn.Linear)
+        }
         self.model = copy_model(model, "shrinking", stand_ins).to("cpu", torch.float32)
         self.layers = dict(named_modules(self.model))
         self._weighted = {
@@ -87,10 +93,17 @@ class Probe:
             if isinstance(layer, (Conv, nn.Linear))
         }
         self.has_training_branches = False
+        self._called: set[str] = set()
         with torch.no_grad():
             self._randomize()
         for layer in filter(widths, self.model.modules()):
             layer.register_forward_hook(_without_view)
+
+    @property
+    def uncalled(self) -> list[str]:
+        """The convolutions and linear layers that the example never calls."""
+        called = {self._weighted[name] for name in self._called}
+        return [name for name, layer in self._weighted.items() if layer not in called]
 
     def run(self, *, training: bool = False) -> Any:
         """With ``training``, take the branches that only training takes, such as extra heads."""
@@ -107,7 +120,7 @@ class Probe:
                         tensor.uniform_(0.5, 1.5, generator=self._random)
                     elif tensor is not None and name in ("weight", "bias", "running_mean"):
                         tensor.uniform_(-0.2, 0.2, generator=self._random)
-        ran: set[str] = set()
+        ran = self._called
 
         def to_unit_size(name: str, layer: Any, inputs: Any, output: Any) -> Any:
             if name not in ran and isinstance(output, Tensor) and output.any():

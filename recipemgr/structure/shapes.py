@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from recipemgr.errors import UserError
 from recipemgr.model.layers import Conv, Side
 from recipemgr.model.names import named_modules
+from recipemgr.structure.attention import SelfAttention
 from recipemgr.structure.channels import cut, sections, widths
 from recipemgr.structure.depth import save_without_gaps
+from recipemgr.structure.head_cuts import HeadCut, cuts_of, unfuse
 from recipemgr.structure.removed import RemovedLayer
 from recipemgr.utils.version import check_version
 
-_VERSION = 1
+_VERSION = 2  # a layout with no heads cut is still written as version 1
 # On each layer that was resized: the sides that were cut. Plain data, so it follows any copy.
 _CUT = "_sides_cut"
 
@@ -39,7 +41,9 @@ def shrunk_layout(model: nn.Module) -> dict[str, Any] | None:
     resized = {
         name: saved for name, layer in layers.items() if shrunk and (saved := _saved_widths(layer))
     }
-    return {"version": _VERSION, "resized": resized, "removed": removed}
+    layout = {"version": 1, "resized": resized, "removed": removed}
+    heads = {name: cuts for name, layer in layers.items() if (cuts := cuts_of(layer))}
+    return layout | {"version": _VERSION, "heads": heads} if heads else layout
 
 
 def _saved_widths(layer: nn.Module) -> _Widths:
@@ -57,14 +61,24 @@ def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
     """
     if layout is None:
         return
-    resized, removed = _parsed(layout)
+    resized, removed, heads = _parsed(layout)
     layers = dict(named_modules(model))
-    for name in (*resized, *removed):
+    for name in heads:
+        if isinstance(fused := layers.get(name), nn.MultiheadAttention):
+            layers |= dict(SelfAttention(fused).named_modules(prefix=name))
+    for name in (*resized, *removed, *heads):
         if name not in layers:
             raise _other_architecture(f"it has no layer {name!r}")
     for name, wanted in resized.items():
         if not _can_narrow(layers[name], wanted):
             raise _other_architecture(f"its {name}, {layers[name]}, cannot narrow to {wanted}")
+    heads = {name: cuts[len(cuts_of(layers[name])) :] for name, cuts in heads.items()}
+    for name, cuts in heads.items():
+        if cuts and not cuts[0].fits(layers[name]):
+            raise _other_architecture(f"its {name} does not have {len(cuts[0].keep)} heads")
+    for name, cuts in heads.items():
+        for head_cut in cuts:
+            head_cut.apply(unfuse(model, name, layers[name]))
     for name, wanted in resized.items():
         while kept := _leading(layers[name], wanted):
             resize(layers[name], kept)
@@ -75,7 +89,7 @@ def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
     save_without_gaps(model)
 
 
-def _parsed(layout: Any) -> tuple[dict[str, _Widths], list[str]]:
+def _parsed(layout: Any) -> tuple[dict[str, _Widths], list[str], dict[str, list[HeadCut]]]:
     try:
         version = int(layout["version"])
         check_version("the model's layout", version, _VERSION)
@@ -83,7 +97,8 @@ def _parsed(layout: Any) -> tuple[dict[str, _Widths], list[str]]:
             name: {side: int(width) for side, width in wanted.items()}
             for name, wanted in layout["resized"].items()
         }
-        return resized, [str(name) for name in layout["removed"]]
+        heads = {n: [HeadCut(**c) for c in cuts] for n, cuts in layout.get("heads", {}).items()}
+        return resized, [str(name) for name in layout["removed"]], heads
     except UserError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:

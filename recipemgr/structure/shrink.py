@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError, warn
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import Model, copy_model, evaluating, tensors_in
 from recipemgr.model.layers import channel_axis
 from recipemgr.model.names import named_modules, unwrap
@@ -18,8 +19,10 @@ from recipemgr.quantization import is_quantized, suspended
 from recipemgr.quantization.coverage import weight_uses
 from recipemgr.structure.channels import Group, Port, by_layer, magnitudes, mixes_channels
 from recipemgr.structure.coupling import find_coupling
+from recipemgr.structure.heads import cut_heads, heads_of
 from recipemgr.structure.probe import call_seeded, distance
 from recipemgr.structure.shapes import resize
+from recipemgr.utils.text import few
 
 
 def shrink(model: Model, example_input: Any) -> Model:
@@ -56,34 +59,40 @@ def shrink(model: Model, example_input: Any) -> Model:
 
 
 def _shrink_in_place(model: nn.Module, example: Any) -> None:
-    layers, quantized = dict(named_modules(model)), is_quantized(model)
+    quantized = is_quantized(model)
     uses = (use for some in weight_uses(model).values() for use in some)
     fixed_scales = {use.holder for use in uses if use.is_pinned or use.format.group_size}
     # In float, since a sum taken in another order may round to the next integer.
     with suspended(model):
         coupling = find_coupling(model, example)
-        wanted, nonzero_inputs = _observe(model, example, layers)
+        expected = _outputs(model, example)
+        lost_heads = _cut_unread_heads(model, example, fixed_scales)
+        layers = dict(named_modules(model))
+        nonzero_inputs = _observe(model, example, layers)
         choices = [
             (g, _to_keep(g, layers, nonzero_inputs, exactly=quantized)) for g in coupling.groups
         ]
-        _warn_of_leftovers(choices, layers)
-        for name, kept in by_layer(layers, [c for c in choices if not c[1].all()]).items():
+        if not lost_heads:
+            _warn_of_leftovers(choices, layers)
+        cuts = [(group, keep) for group, keep in choices if not keep.all()]
+        safe = [cut for cut in cuts if not coupling.within_reach_of_unseen(cut[0], layers)]
+        for name, kept in by_layer(layers, safe).items():
             if layers[name] in fixed_scales:
                 raise UserError(
                     f"{name} is quantized with scales that are stored or shared by groups of "
                     "channels, so it cannot shrink: shrink first, then quantize"
                 )
             resize(layers[name], kept)
-        gap = distance(wanted, _outputs(model, example))
+        gap = distance(expected, _outputs(model, example))
     if gap > _tolerance(model):
         raise UserError(
             f"shrinking would change the model's outputs by {gap:.2g} of their size. In eval "
             "mode they must be finite, and the same on every call"
         )
-    if coupling.unseen and not all(keep.all() for _, keep in choices):
+    if len(safe) < len(cuts):
         warn(
-            f"no output for example_input depends on {', '.join(coupling.unseen[:3])}: if another "
-            "input leads there, through channels that were cut, the smaller model fails on it"
+            f"example_input never reaches {few(coupling.unseen)}, so the channels that could lead "
+            "there stay: give an input that reaches it, or delete it if it is unused"
         )
     if quantized:
         try:
@@ -93,6 +102,22 @@ def _shrink_in_place(model: nn.Module, example: Any) -> None:
                 "this model's quantizers keep a range for each channel, so it cannot shrink: "
                 "shrink first, then quantize"
             ) from error
+
+
+def _cut_unread_heads(model: nn.Module, example: Any, fixed_scales: Set[nn.Module]) -> bool:
+    """Cut out the attention heads whose output weights are all zero, and say if there were any."""
+    layers, found = dict(named_modules(model)), False
+    sample = Calibration(model, [None], lambda _, module: _outputs(module, example))
+    for attention in heads_of(sample):
+        keep = ~_is_zero(attention.group.ports[0], layers)
+        keep[0] |= not keep.any()
+        # torch's own attention has to be replaced, which its quantizers would not survive.
+        unit = layers[attention.name]
+        is_fixed = isinstance(unit, nn.MultiheadAttention) and is_quantized(unit)
+        if not keep.all() and not is_fixed and fixed_scales.isdisjoint(unit.modules()):
+            cut_heads(model, attention, keep)
+            found = True
+    return found
 
 
 def _outputs(model: nn.Module, example: Any) -> list[Tensor]:
@@ -119,8 +144,8 @@ def _tolerance(model: nn.Module) -> float:
 
 def _observe(
     model: nn.Module, example: Any, layers: Mapping[str, nn.Module]
-) -> tuple[list[Tensor], dict[nn.Module, Tensor]]:
-    """The model's outputs, and for each layer the input positions that were ever not zero."""
+) -> dict[nn.Module, Tensor]:
+    """Find, for each layer, the input positions that were ever not zero."""
     nonzero_inputs: dict[nn.Module, Tensor] = {}
 
     def record(axis: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
@@ -132,7 +157,8 @@ def _observe(
         for layer in filter(mixes_channels, set(layers.values())):
             hook = partial(record, channel_axis(layer))
             handles.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-        return _outputs(model, example), nonzero_inputs
+        _outputs(model, example)
+    return nonzero_inputs
 
 
 def _is_zero(port: Port, layers: Mapping[str, nn.Module]) -> Tensor:

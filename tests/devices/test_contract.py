@@ -16,7 +16,7 @@ LAST_STEP = 13
 
 
 def training(tag, device, seed=0):
-    model = fresh_model(seed).to(device)
+    model = fresh_model(seed, tag).to(device)
     return Training(example(tag), model, **supplies(model))
 
 
@@ -81,7 +81,7 @@ def spread(model, device):
 
 @each_tag
 def test_it_trains_a_model_that_spans_two_devices(tag, device):
-    model = spread(fresh_model(0), device)
+    model = spread(fresh_model(0, tag), device)
     assert_ends_as_on_the_cpu(Training(example(tag), model, **supplies(model)), tag)
 
 
@@ -90,11 +90,11 @@ def test_it_trains_a_model_that_spans_two_devices(tag, device):
 def test_in_one_shot_it_gives_what_the_cpu_gives(tag, device):
 
     def applied(model):
-        options = supplies(model) | {"calibration_dataloader": [batch(fresh_model(0), 0)]}
+        options = supplies(model) | {"calibration_dataloader": [batch(fresh_model(0, tag), 0)]}
         manager = ScheduledModifierManager.from_yaml(example(tag))
         manager.apply(model, epoch=LAST_STEP / STEPS, **options)
         return model.state_dict()
 
-    wanted = applied(fresh_model(0))
-    for model in (fresh_model(0).to(device), spread(fresh_model(0), device)):
+    wanted = applied(fresh_model(0, tag))
+    for model in (fresh_model(0, tag).to(device), spread(fresh_model(0, tag), device)):
         torch.testing.assert_close(applied(model), wanted, check_device=False, rtol=1e-3, atol=1e-3)

@@ -88,9 +88,11 @@ def test_apply_prunes_as_far_as_the_epoch(epoch, expected):
     assert sparsity(model.fc1.weight) == expected
 
 
-def test_a_misspelt_keyword_gets_a_warning():
-    with pytest.warns(UserWarning, match="did you mean 'distillation_teacher'"):
+def test_a_misspelt_keyword_is_refused_and_another_gets_a_warning():
+    with pytest.raises(RecipeError, match="did you mean 'distillation_teacher'"):
         Training(pruning(), distilation_teacher="self")
+    with pytest.warns(UserWarning, match="no modifier uses wandb="):
+        Training(pruning(), wandb=None)
 
 
 @pytest.mark.parametrize(

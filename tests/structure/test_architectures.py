@@ -208,10 +208,11 @@ def test_a_head_that_only_training_uses_shrinks_too():
     assert small.train()(IMAGES)[1].shape == (2, 5, 16, 16)
 
 
-def test_a_head_that_the_example_misses_is_named():
+def test_a_head_that_the_example_misses_still_works():
     model = pruned(with_extra_head(lambda _, extra: extra))
-    with pytest.warns(UserWarning, match="no output for example_input depends on extra"):
-        shrink(model, IMAGES)
+    with pytest.warns(UserWarning, match="example_input never reaches extra"):
+        small = shrink(model, IMAGES)
+    torch.testing.assert_close(small(IMAGES, True), model(IMAGES, True))
 
 
 @pytest.mark.parametrize("example", [(IMAGES, True), {"x": IMAGES, "extra": True}])

@@ -41,6 +41,11 @@ def attach_distiller(spec: M, context: Context, action: type[Distiller[M]]) -> A
     if context.purpose != "training":
         return Action(spec, context)
     teacher = context.options.get("distillation_teacher")
+    if teacher is None and context.optimizer is not None:
+        raise UserError(
+            f'{spec.tag} needs a teacher: a model, "self", or "disable" to train without it',
+            setting="distillation_teacher",
+        )
     if teacher is None or teacher == "disable":
         return _Disabled(spec, context)
     if not isinstance(teacher, nn.Module) and teacher != "self":
@@ -60,12 +65,6 @@ def attach_distiller(spec: M, context: Context, action: type[Distiller[M]]) -> A
 
 
 class _Disabled(Action[M]):
-    def install(self) -> None:
-        warn(
-            f"{self.spec.tag} has no effect, since it has no teacher: pass "
-            'distillation_teacher=, a module or "self"'
-        )
-
     def check_state(self, state: Mapping[str, Any]) -> None:
         if state:
             raise UserError(_OTHER_TEACHER)

@@ -71,6 +71,8 @@ class Step(Action[L]):
     # Within a layer, steps act in this order: smoothing, pruning, quantizing.
     order: ClassVar[int]
     needs_gram: ClassVar[bool] = False
+    # Steps that take channels out have a pass of their own, before that of the others.
+    reshapes: ClassVar[bool] = False
 
     layers: dict[str, Layer]
     needs_data: bool
@@ -126,11 +128,12 @@ class Step(Action[L]):
         self.one_shot()
 
     def one_shot(self) -> None:
-        if not self._has_acted:
-            steps = [step for step in self.context.layerwise if step.window == self.window]
-            _act_together(sorted(steps, key=lambda step: step.order), self.context)
-            for step in steps:
-                step._has_acted = True
+        together = [s for s in self.context.layerwise if s.window == self.window]
+        for reshapes in (True,) if self.reshapes else (True, False):
+            if steps := [s for s in together if s.reshapes == reshapes and not s._has_acted]:
+                _act_together(sorted(steps, key=lambda step: step.order), self.context)
+                for step in steps:
+                    step._has_acted = True
 
     def complete(self) -> None:
         if reached(self.context.clock.epoch, self.window.start):
@@ -181,7 +184,9 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
 
     layers: dict[str, Layer] = {}
     steps_of: dict[str, list[Step[Any]]] = {}
+    present = set(model.parameters())  # a layer may have been removed since the attach
     for step in steps:
+        step.layers = {name: own for name, own in step.layers.items() if own.weight in present}
         for layer in step.prepare(calibration):
             layers[layer.name] = layer
             steps_of.setdefault(layer.name, []).append(step)

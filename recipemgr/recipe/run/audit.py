@@ -141,20 +141,13 @@ def replaced(run: Run, known: Set[Tensor]) -> Iterator[str]:
         )
 
 
-def regrown(run: Run) -> Iterator[str]:
-    """The pruned weights that have got their values back since the last step."""
+def replaced_values(run: Run) -> list[str]:
+    """Name the weights that have values under their masks, as when earlier ones were loaded."""
     if run.context.optimizer is None:
-        return
-    names = [
-        name
-        for name, param in run.pruned.items()
-        if run.context.masks.of(name) and not _masks_hold(run, {name: count_zeros(param)})
-    ]
-    if names:
-        yield (
-            f"{few(names, 5)} lost zeros after the last step, as when earlier weights are loaded. "
-            "finalize has applied the last masks to them, so evaluate the model again"
-        )
+        return []
+    masked = ((n, w, keep) for n, w in run.pruned.items() for keep in run.context.masks.of(n))
+    names = (name for name, w, keep in masked if count_zeros(w * keep.to(w)) > count_zeros(w))
+    return list(dict.fromkeys(names))
 
 
 def missed_targets(run: Run) -> Iterator[RecipeError]:

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from recipemgr.modifiers.base import REGISTRY
 from tests.toys import ConvNet, Training, batch, entry
@@ -39,6 +40,9 @@ EXAMPLES = {
     "WandaPruningModifier": {"start_epoch": 1, "sparsity": 0.5, "mask_structure": "2:4"},
     "GPTQModifier": {"start_epoch": 1, "scheme": {"weights": {"num_bits": 4, "group_size": 4}}},
     "SmoothQuantModifier": {"start_epoch": 1, "mappings": [[["mix"], "bn"]]},
+    "HeadPruningModifier": {"start_epoch": 1, "sparsity": 0.5},
+    "ChannelPruningModifier": {"start_epoch": 1, "sparsity": 0.5},
+    "RecoveryModifier": {"start_epoch": 1, "steps": 2},
     "LayerPruningModifier": SPAN | {"layers": ["mix"]},
     "DistillationModifier": SPAN,
     "PerLayerDistillationModifier": SPAN,
@@ -68,13 +72,24 @@ def supplies(model):
     }
 
 
-def fresh_model(seed):
+class AttendingNet(ConvNet):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 4, batch_first=True)
+
+    def forward(self, x):
+        tokens = self.mix(self.bn(self.conv(x)).relu()).flatten(2).mT
+        return self.fc(self.attention(tokens, tokens, tokens)[0].mean(1))
+
+
+def fresh_model(seed, recipe=""):
+    """A model that the tag, or the recipe that has it, can act on."""
     torch.manual_seed(seed)
-    model = ConvNet()
+    model = AttendingNet() if "HeadPruning" in recipe else ConvNet()
     model.fc.weight.detach()[0, :4] = 0  # for a constant mask to find
     return model
 
 
 def training(recipe, seed=0, **options):
-    model = fresh_model(seed)
+    model = fresh_model(seed, recipe)
     return Training(recipe, model, **supplies(model), **options)

@@ -49,6 +49,8 @@ def test_a_run_differs_from_one_without_it(tag, caplog):
     if tag == "EpochRangeModifier":  # its only effect is on the length of training
         assert ScheduledModifierManager.from_yaml(example(tag) + IDLE).max_epochs == 3
         assert ScheduledModifierManager.from_yaml(IDLE).max_epochs == 1
+    elif tag == "RecoveryModifier":  # it acts only under apply
+        assert observed(example(tag) + IDLE) == observed(IDLE)
     else:
         # The model's zeros grow back at once, so a constant mask must be there from the start.
         early = {"start_epoch": 0} if tag == "ConstantPruningModifier" else {}
@@ -132,7 +134,7 @@ def hooks(*owners):
 def test_finalize_leaves_nothing_behind(tag, stop):
     run = training(example(tag)).until(stop)
     run.manager.finalize(run.model)
-    model, plain = run.model, fresh_model(0)
+    model, plain = run.model, fresh_model(0, tag)
 
     quantized = tag in ("QuantizationModifier", "GPTQModifier") and stop > STOPS["start"]
     if not quantized:
@@ -164,7 +166,7 @@ def test_a_second_modify_replaces_the_first(tag):
 @each_tag
 @pytest.mark.parametrize("stop", STOPS.values(), ids=STOPS)
 def test_apply_structure_takes_the_weights_of_any_step(tag, stop):
-    trained, model = training(example(tag)).until(stop).model, fresh_model(1)
+    trained, model = training(example(tag)).until(stop).model, fresh_model(1, tag)
     before = snapshot(model)
     ScheduledModifierManager.from_yaml(example(tag)).apply_structure(model, epoch=stop / STEPS)
     assert all(torch.equal(v, before[k]) for k, v in model.state_dict().items() if k in before)

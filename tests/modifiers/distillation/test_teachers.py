@@ -31,11 +31,12 @@ PRUNE = GMPruningModifier(
 
 
 @both
-@pytest.mark.parametrize("teacher", [None, "disable"])
-def test_without_a_teacher_it_warns_and_does_nothing(kind, teacher):
+@pytest.mark.filterwarnings("error")
+def test_it_trains_without_a_teacher_only_if_that_is_asked_for(kind):
     model = net()
-    with pytest.warns(UserWarning, match="no teacher"):
-        _, optimizer = attach([kind()], model, teacher)
+    with pytest.raises(UserError, match="needs a teacher"):
+        attach([kind()], model, None)
+    _, optimizer = attach([kind()], model, "disable")
     optimizer.step()
     loss, got, _ = distilled(model, optimizer, 0)
     assert got is loss

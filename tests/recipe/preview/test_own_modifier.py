@@ -2,7 +2,7 @@
 
 import pytest
 
-from recipemgr import ScheduledModifierManager
+from recipemgr import RecipeError, ScheduledModifierManager
 from recipemgr.modifiers import Action, Modifier, Planned, register_score
 from recipemgr.modifiers.base import REGISTRY
 from recipemgr.recipe import Recipe
@@ -42,14 +42,14 @@ def test_check_shows_its_effect():
     assert "fc1.weight" not in found.unpruned
 
 
-def test_a_misspelt_keyword_gets_a_warning_beside_a_registered_score(monkeypatch):
+def test_a_misspelt_keyword_is_refused_beside_a_registered_score(monkeypatch):
     def Squared(weight):
         return weight**2
 
     modifier = register_score(Squared)
     del REGISTRY["Squared"]
     monkeypatch.setitem(REGISTRY, "Squared", modifier)  # for this test only
-    with pytest.warns(UserWarning, match="did you mean 'calibration_dataloader'"):
+    with pytest.raises(RecipeError, match="did you mean 'calibration_dataloader'"):
         one_shot(pruning("Squared"), MLP(), calibration_loader=[])
 
 

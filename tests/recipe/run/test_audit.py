@@ -217,13 +217,18 @@ def test_the_optimizer_of_another_model_is_refused():
         load(ALL).modify(MLP(), sgd(MLP()), STEPS)
 
 
-def test_earlier_weights_that_are_loaded_before_finalize_are_said():
+@pytest.mark.parametrize("other_zeros", [False, True])
+def test_earlier_weights_that_are_loaded_before_finalize_stay_as_they_are(other_zeros):
     run = Training(ALL)
     best = snapshot(run.model)
-    run.until(3 * STEPS).model.load_state_dict(best)
-    with pytest.warns(UserWarning, match=r"fc2\.weight lost zeros after the last step"):
+    run.until(3 * STEPS)
+    if other_zeros:  # as many as the masks have, so that no count shows it
+        best = {key: value.flip(0) for key, value in snapshot(run.model).items()}
+    run.model.load_state_dict(best)
+    with pytest.warns(UserWarning) as said:
         run.manager.finalize()
-    assert sparsity(run.model.fc1.weight) == 0.75
+    assert "fc2.weight got other values after the last step" in str(said[0].message)
+    torch.testing.assert_close(run.model.state_dict(), best, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
