@@ -60,7 +60,7 @@ def passes(is_quantized: bool, target: Target) -> bool:
     Its integers are extreme, so that a saturated sum shows.
     """
     random, step = np.random.default_rng(0), np.float32(1e-5)
-    x = random.choice(np.float32([0, 3, 255, 255]), (2, 3 * target.lanes - 5, 32))
+    x = random.choice(np.array([0, 3, 255, 255], np.float32), (2, 3 * target.lanes - 5, 32))
     first = random.choice([-128, -5, 127], (32, 16))
     second = first * (random.random((8, 1, 16)) < 0.3).repeat(4, axis=1).reshape(32, 16)
     h = x @ first * step

@@ -198,16 +198,10 @@ def _body(
     nodes = [n for n in ancestors(graph, list(readers), lambda _: False) if n.outputs[0] in inside]
 
     weights = {node: math.prod(layer.shape) for node, layer in lowering.layers.items()}
-    has_attention = any(isinstance(array, Bias) for array in lowering.arrays)
-    if not has_attention or sum(weights.get(n, 0) for n in nodes) < _LEAST_SHARE * sum(
-        weights.values()
-    ):
-        node, reason = next(
-            iter(refused.items()), (nodes and nodes[-1], "most layers lie elsewhere")
-        )
-        raise Unsupported(
-            f"the transformer's body ends at {getattr(node, 'name', anchor)}: {reason}"
-        )
+    is_most = sum(weights.get(node, 0) for node in nodes) >= _LEAST_SHARE * sum(weights.values())
+    if not is_most or not any(isinstance(array, Bias) for array in lowering.arrays):
+        ends = (f"its blocks end at {node.name}, as {why}" for node, why in refused.items())
+        raise Unsupported(next(ends, "most of its layers lie outside its blocks"))
     exports = {name: _export(lowering, name, own) for name, own in readers.items()}
     return Body(lowering, anchor, axes, exports, nodes, postlude, refused)
 

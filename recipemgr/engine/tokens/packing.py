@@ -31,7 +31,7 @@ def bias_array(bias: Bias, values: Mapping[str, Array], actual: Sequence[int]) -
 
 def _term_array(term: BiasTerm, value: Array, actual: Sequence[int]) -> Array:
     if term.fill:
-        value = np.where(value, *np.float32(term.fill))
+        value = np.where(value, np.float32(term.fill[0]), np.float32(term.fill[1]))
     shape = [concrete(size, actual) for size in shape_of(term.axes)]
     factors = [factor for axis in term.axes[:-2] for factor in axis]
     order = sorted(range(len(factors)), key=lambda at: factors[at].kind == "channel")

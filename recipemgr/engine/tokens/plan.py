@@ -13,7 +13,7 @@ import numpy as np
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
-from recipemgr.engine.kernels.jit import KernelCall, compiled
+from recipemgr.engine.kernels.jit import Argument, KernelCall, compiled
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, OVERREAD, Array, Buffer, View, constant, round_up
 from recipemgr.engine.lowering.context import KernelStep, Segment
@@ -95,7 +95,7 @@ class TokenPlan:
         segment, first = Segment(imports={_HEADER: header}, exports={_HEADER: header}), 0
         for phase in self._schedule.phases:
             tokens = OUTPUT_TOKENS if phase is self._schedule.phases[-1] else ALL_TOKENS
-            shared = [
+            shared: list[Argument] = [
                 header,
                 slots,
                 tokens,

@@ -89,7 +89,7 @@ def _cast(lowering: TokenLowering, node: Node) -> Tokens:
         return x
     if wanted == FLOAT:
         return x.replace(expression=algebra.to_float(x.expression), dtype=FLOAT)
-    if (x.dtype, wanted) != (FLOAT, np.uint8):
+    if x.dtype != FLOAT or wanted != np.uint8:
         raise Unsupported(f"it casts to {wanted}")
     # What a float outside the type's range becomes is not defined.
     inside = apply("truncate", clip(x.real().expression, real(0), real(255)))

@@ -57,11 +57,11 @@ def _with_stand_ins(node: Node, inputs: Sequence[Any]) -> Array | None:
     """Compute what holds whichever sizes the stand-ins have. Their sums, for one, do not."""
     x, *others = inputs
     if node.op == "Concat":
-        return np.concatenate(inputs, node.attributes["axis"])
+        return np.asarray(np.concatenate(inputs, node.attributes["axis"]))
     if node.op == "Mul":
         return np.asarray(x * others[0])
     if node.op == "Where":
-        return np.where(*inputs)
+        return np.asarray(np.where(x, *others))
     if node.op == "Div":
         return np.asarray(x // others[0]) if others[0].all() and not (x % others[0]).any() else None
     if any(other is not None and has_stand_in(other) for other in others):
@@ -73,7 +73,7 @@ def _with_stand_ins(node: Node, inputs: Sequence[Any]) -> Array | None:
     if node.op == "Cast":
         return np.asarray(x) if node.attributes["to"] == onnx.TensorProto.INT64 else None
     if node.op == "Squeeze" and not others and not node.attributes:
-        return np.squeeze(x)
+        return np.asarray(np.squeeze(x))
     return moved(node, x, others) if node.op in MOVES else None
 
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.code import F32, I32, Code, Value, Variable
-from recipemgr.engine.kernels.formulas import Instruction
+from recipemgr.engine.kernels.formulas import Access, Instruction
 from recipemgr.engine.kernels.functions import OPERATIONS
 from recipemgr.engine.tokens.kernels.frame import Frame
 
@@ -128,6 +128,7 @@ class FormulaWriter:
     ) -> list[Value]:
         code, size, values = self._code, self._code.target.vector_bytes, list[Value]()
         for (operation, source), leaf in zip(self._formula.instructions, leaves, strict=True):
+            assert not isinstance(source, Access)
             if isinstance(source, tuple):
                 value = OPERATIONS[operation](*(values[index] for index in source))
             elif operation == "result":
