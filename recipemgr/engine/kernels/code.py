@@ -195,12 +195,11 @@ class Code:
     def store(self, value: Value, address: Value) -> None:
         self.builder.store(value.raw, self.pointer(address).raw, align=1)
 
-    def prefetch(self, address: Value, size: int) -> None:
+    def prefetch(self, address: Value, size: int, to_write: bool = False) -> None:
         """Ask for ``size`` bytes in the second-level cache. No address can make this fail."""
-        read, second_level, data = (self.constant(I32, flag) for flag in (0, 2, 1))
+        flags = [self.constant(I32, flag) for flag in (int(to_write), 2, 1)]
         for line in range(0, size, 64):
-            pointer = self.pointer(address + line)
-            self.intrinsic("llvm.prefetch.p0", VOID, pointer, read, second_level, data)
+            self.intrinsic("llvm.prefetch.p0", VOID, self.pointer(address + line), *flags)
 
     def in_register(self, value: Value) -> Value:
         """Keep LLVM from folding ``value`` into its uses, where each would compute it again."""

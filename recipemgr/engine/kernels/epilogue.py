@@ -211,5 +211,6 @@ class Finisher:
 
     def prefetch(self, position: Sequence[Value], vectors: int) -> None:
         """Ask for the ``vectors`` at ``position`` of all that is read and written."""
-        for cursor in (*self._evaluate.cursors.values(), self._output):
+        self._output.prefetch(position, vectors, to_write=True)
+        for cursor in self._evaluate.cursors.values():
             cursor.prefetch(position, vectors)

@@ -218,11 +218,11 @@ class Cursor:
         address = self.address(position, vector)
         return load_lanes(self._code, self._dtype, address, self._strides[-1])
 
-    def prefetch(self, position: Sequence[Value], vectors: int) -> None:
+    def prefetch(self, position: Sequence[Value], vectors: int, to_write: bool = False) -> None:
         """Prefetch so many vectors from ``position`` on."""
         if isinstance(stride := self._strides[-1], int):
             size = stride * vectors * self._code.target.lanes
-            self._code.prefetch(self.address(position), size)
+            self._code.prefetch(self.address(position), size, to_write)
 
 
 class Evaluator:

@@ -95,6 +95,7 @@ def spmm_work(
             )
             row_bytes = width * target.vector_bytes * packed.has_partial_sums
             arguments = [
+                *(band.rows.start, band.rows.stop if threads > 1 else 0),
                 *(tiles.start * target.lanes, tiles.stop * target.lanes),
                 *(span * width * target.lanes, panel),
                 *(band.blocks, band.blocks.size, band.records, band.shared, band.separate),
@@ -145,7 +146,7 @@ class SpmmKernel:
         return self.encoding.name
 
     def write(self, code: Code) -> None:
-        first_column, end_column, span, panel_size = code.arguments(4)
+        first_row, end_row, first_column, end_column, span, panel_size = code.arguments(6)
         blocks, block_count, records, shared, separate, partial_sums = code.arguments(6)
         fill, finish = Filler(code, self.fill), Finisher(code, self.epilogue)
         record_size = self.encoding.record.itemsize
@@ -162,7 +163,12 @@ class SpmmKernel:
                 yield column, panel.value
                 panel.value += panel_size
 
+        # A line that another core has used takes long to come, so the first ones are asked for now.
+        for row in code.range(first_row, end_row):
+            for column, _ in tiles(first_column):
+                finish.prefetch((row, column), self.width)
         for start in code.range(first_column, end_column, span):
+            next_span = (start + span < end_column).select(span, span.like(0))
             next_record, streams = Variable(records), [Variable(shared), Variable(separate)]
             for block in code.range(blocks, blocks + block_count * BLOCK.itemsize, BLOCK.itemsize):
                 first, count, size, flags = (code.load_offset(I32, block + 4 * i) for i in range(4))
@@ -175,7 +181,8 @@ class SpmmKernel:
                     record = self._read_record(code, address, streams)
                     for column, panel in tiles(start):
                         kept = code.scratch + partial_sums
-                        self._run_record(code, record, panel, kept, flags, column, span, finish)
+                        ahead = column + next_span
+                        self._run_record(code, record, panel, kept, flags, column, ahead, finish)
 
     def _read_record(self, code: Code, address: Value, streams: Sequence[Variable]) -> _Record:
         rows = [code.load_offset(I32, address + 4 + 4 * i) for i in range(self.encoding.rows)]
@@ -194,7 +201,7 @@ class SpmmKernel:
         partial_sums: Value,
         flags: Value,
         column: Value,
-        span: Value,
+        ahead: Value,
         finish: Finisher,
     ) -> None:
         size = code.target.vector_bytes
@@ -207,7 +214,7 @@ class SpmmKernel:
                 # A row that is repeated must not be finished twice, as it may replace its residual.
                 with code.when(row.compare("!=", record.rows[number - 1] if number else -1)):
                     finish([total.value for total in own], (row, column))
-                    finish.prefetch((row, column + span), self.width)
+                    finish.prefetch((row, ahead), self.width)
 
         if not self.has_partial_sums:
             self._add_entries(code, record, panel, sums)

@@ -89,6 +89,7 @@ def host_targets() -> tuple[Target, ...]:
     return tuple(
         dataclasses.replace(
             target,
+            features=(*target.features, *present & {"prfchw"}),  # to prefetch for writing
             cache=_cache_size(),
             amx="amx-int8" in present and "avx512vbmi" in target.features,
             quick_shuffles=is_zen,
