@@ -119,7 +119,12 @@ def test_a_quantized_softmax_takes_the_last_axis_at_any_opset(opened):
 
 def test_an_output_of_another_shape_than_was_planned_hands_the_file_over(opened, monkeypatch):
     model = model_of("y = Tile(h, twice)", twice=[1, 2, 1])
-    monkeypatch.setattr(shapes, "output_shapes", lambda *_: [(8, 64, 256)])
+    true_shapes = shapes.output_shapes
+
+    def wrong_for_tile(node, *others):
+        return [(8, 64, 256)] if node.op == "Tile" else true_shapes(node, *others)
+
+    monkeypatch.setattr(shapes, "output_shapes", wrong_for_tile)
     engine = opened(model)
 
     assert_as_runtime(engine, model)
