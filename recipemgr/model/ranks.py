@@ -47,12 +47,6 @@ def broadcast_(tensors: Sequence[Tensor]) -> None:
         tensor.detach().copy_(packed)
 
 
-def is_same_everywhere(tensors: Sequence[Tensor]) -> bool:
-    """Whether the ranks' copies agree, going by their sums. All ranks must call."""
-    sums = [float(t.detach().float().sum()) for t in tensors if not is_sharded(t)]
-    return len(set(map(repr, from_all_ranks(sums)))) == 1  # as text, NaN equals NaN
-
-
 def is_sharded(tensor: Tensor) -> bool:
     # No DTensor exists until its module is imported, and that import is slow.
     module = sys.modules.get("torch.distributed.tensor")

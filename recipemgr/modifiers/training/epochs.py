@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from recipemgr.errors import warn
-from recipemgr.model.ranks import is_same_everywhere, world_size
+from recipemgr.model.thawing import GradientAverager
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier, register
 from recipemgr.modifiers.fields import Epoch, Params
-from recipemgr.utils.clock import reached
 
 
 @register
@@ -67,37 +64,27 @@ class _SetTrainable(Action[TrainableParamsModifier]):
         chosen = context.targets.select(spec.params, strict=spec.params_strict, adapters=True)
         self.params = list(chosen.values())
         self.earlier: list[bool] | None = None  # the flags to restore, while the window is open
-        self._first_step = context.clock.step
+        trained = self.params if context.optimizer is not None else ()
+        self._averager = GradientAverager(trained, context.model)
 
     def next_update(self) -> int | None:
-        return self.at([self.window.start, self.window.end, self._check_epoch])
-
-    @property
-    def _check_epoch(self) -> float:
-        """When to compare the unfrozen parameters across ranks: once they have been trained."""
-        if world_size() == 1 or self.context.optimizer is None:
-            return math.inf
-        thaw = self.window.start if self.spec.trainable else self.window.end
-        return thaw + self.context.clock.epoch_of(3)
+        return self.at([self.window.start, self.window.end])
 
     def update(self, epoch: float) -> None:
         if self.window.is_over(epoch):
-            self.withdraw()
+            self._restore()
         elif self.earlier is None:
             self.earlier = self._flags()
             self._set([self.spec.trainable] * len(self.params))
-        trained = self.context.clock.step > self._first_step
-        if trained and reached(epoch, self._check_epoch) and not is_same_everywhere(self.params):
-            warn(
-                f"the parameters that {self.spec.tag} has unfrozen differ between the ranks. DDP "
-                "never averages parameters that were frozen when it wrapped the model: wrap it "
-                "while they are trainable, with find_unused_parameters=True, and then call modify"
-            )
 
-    def withdraw(self) -> None:
+    def _restore(self) -> None:
         if self.earlier is not None:
             self._set(self.earlier)
             self.earlier = None
+
+    def withdraw(self) -> None:
+        self._restore()
+        self._averager.stop()
 
     finalize = withdraw
 
@@ -116,3 +103,4 @@ class _SetTrainable(Action[TrainableParamsModifier]):
             param.requires_grad_(trainable)
             if not trainable:
                 param.grad = None
+        self._averager.watch_unfrozen()

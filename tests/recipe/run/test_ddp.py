@@ -1,7 +1,6 @@
 """DDP on two processes, each with a seed and batches of its own."""
 
 import contextlib
-import warnings
 from functools import partial
 from importlib import metadata
 
@@ -103,11 +102,11 @@ def sharded_optimizer(_):
 
 def thaw(_, wrap_first):
     recipe = entry("TrainableParamsModifier", params=["re:conv"], trainable=False, end_epoch=1)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        run = Parallel(recipe, wrap_first=wrap_first).until(2 * STEPS)
-    warned = any("differ between the ranks" in str(warning.message) for warning in caught)
-    assert torch.equal(*ranks.of_all_ranks(run.plain.conv.weight)) == wrap_first
-    assert warned != wrap_first
+    run = Parallel(recipe, wrap_first=wrap_first).until(STEPS)
+    frozen = run.plain.conv.weight.clone()
+    assert not torch.equal(run.until(2 * STEPS).plain.conv.weight, frozen)
+    for param in run.plain.parameters():
+        assert torch.equal(*ranks.of_all_ranks(param))
 
 
 def in_lightning(folder):
