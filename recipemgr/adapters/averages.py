@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from recipemgr.errors import warn
+from recipemgr.errors import UserError
 from recipemgr.model.names import named_modules, unwrap
 
 
@@ -53,11 +53,11 @@ def path_of_original(copy: nn.Module, model: nn.Module) -> str | None:
     trained = [part for part in parts if any(p.requires_grad for p in part.parameters())]
     paths = [parts[part] for part in trained or parts]
     if len(paths) > 1:
-        warn(
-            f"an AveragedModel may be of {' or of '.join(paths)}, so it gets no zeros and no "
-            "quantizers: give the part that it averages as module="
+        raise UserError(
+            f"an AveragedModel may be of {' or of '.join(paths)}, so its zeros and quantizers "
+            "are unknown: give the part that it averages as module="
         )
-    return paths[0] if len(paths) == 1 else None
+    return paths[0] if paths else None
 
 
 def _fits(part: nn.Module, copy: nn.Module) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +18,7 @@ from recipemgr.model.names import unwrap
 from recipemgr.model.ranks import is_sharded
 from recipemgr.quantization.install import is_quantizer_key, load_buffers
 from recipemgr.recipe.manager import ScheduledModifierManager, checked_steps_per_epoch
-from recipemgr.recipe.run.attachment import Run
+from recipemgr.recipe.run.attachment import Run, epochs_needed
 from recipemgr.recipe.run.optimizer_hooks import innermost
 from recipemgr.report import sparsity_report
 from recipemgr.utils.clock import Window, reached
@@ -114,6 +116,12 @@ class TrainerBridge:
                 inner.state[param] = dict(moments)
                 move_optimizer_state(inner, param)
 
+    def epochs_instead_of(self, default: float) -> float:
+        """Return a trainer's default number of epochs, or the recipe's if that is more."""
+        manager = self.manager
+        start = self.options.get("epoch") or manager.start_epoch
+        return max(default, epochs_needed(manager.iter_modifiers(), manager.max_epochs) - start)
+
     def warn_if_cut_short(self, steps_left: float) -> None:
         clock = self.run.clock
         last = (clock.step + steps_left) / clock.steps_per_epoch
@@ -128,11 +136,13 @@ class TrainerBridge:
         return max((_last_change(m.window) for m in self.manager.iter_modifiers()), default=0.0)
 
     @property
-    def last_compression(self) -> float:
-        """The epoch at which the recipe makes the model smaller for the last time. -1 for never."""
-        ramps = [pruner.window for pruner, effect in self.run.pruning_effects if effect.sparsities]
-        starts = [action.window.start for action in self.run.actions if action.structural]
-        return max([*starts, *map(_last_change, ramps)], default=-1)
+    def was_fully_compressed(self) -> bool:
+        """Whether the model had all of the recipe's compression already before the next step.
+
+        Until then, no score so far may count as the best, or stop the run early.
+        """
+        last, clock = self.run.last_compression, self.run.clock
+        return last < 0 or clock.step > clock.first_step(last)
 
     def begin(self, before: int, after: int) -> None:
         """Announce work that takes the trainer's count of steps from ``before`` to ``after``."""
@@ -174,6 +184,18 @@ class TrainerBridge:
             state["state"].pop(group["params"].pop(place), None)
             if "param_names" in group:
                 group["param_names"] = group["param_names"][: len(group["params"])]
+
+
+def calling(kind: type | str) -> Any:
+    """Find the nearest object of this class, or of one of this name, whose method is running.
+
+    Some trainers pass a callback nothing that leads to them. Return None if there is none.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        caller = frame.f_locals.get("self")
+        if any(kind in (ancestor, ancestor.__name__) for ancestor in type(caller).__mro__):
+            return caller
+    return None
 
 
 def _last_change(window: Window) -> float:

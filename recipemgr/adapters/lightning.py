@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
+import torch
 from torch import nn
 
 from recipemgr import quantization
 from recipemgr.adapters import averages
 from recipemgr.adapters.bridge import TrainerBridge
-from recipemgr.errors import UserError, require, warn
+from recipemgr.errors import UserError, require
+from recipemgr.modifiers.pruning.layers import LayerPruningModifier
 from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.recipe.run.copies import compress_copy
 from recipemgr.storage.checkpoint import contents
@@ -37,6 +39,7 @@ class RecipeCallback(Callback):
     It works out ``steps_per_epoch``, logs ``sparsity``, saves its state in the trainer's
     checkpoints, and finalizes when training ends. Lightning's weight averaging, and any
     ``AveragedModel`` that the module or a callback holds, get the zeros and the quantizers.
+    ``ModelCheckpoint`` and ``EarlyStopping`` count only the scores of a fully compressed model.
 
     Args:
         recipe: A manager, or the path, text or bundled name of a recipe.
@@ -46,7 +49,8 @@ class RecipeCallback(Callback):
 
     Raises:
         RecipeError: The recipe is faulty or, when training starts, does not fit the model.
-        UserError: When training starts, the model is sharded or has several optimizers.
+        UserError: When training starts, the model is sharded or has several optimizers, or
+            the strategy would not hand the compressed model back to the main process.
 
     Example:
         >>> recipe = RecipeCallback("prune-quantize")
@@ -69,11 +73,23 @@ class RecipeCallback(Callback):
         _stop_intercepting(pl_module)
         if len(trainer.optimizers) != 1:
             raise UserError(f"a recipe follows one optimizer, not {len(trainer.optimizers)}")
-        spawned = getattr(trainer.strategy, "_start_method", "popen") != "popen"
-        if spawned and self.manager.quantization_modifiers:
-            warn(
-                "this strategy hands back only the weights, so the main process is left with a "
-                "float model: read the quantized one with recipemgr.load_checkpoint"
+        if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+            self._refuse_what_spawning_loses(pl_module)
+
+    def _refuse_what_spawning_loses(self, pl_module: LightningModule) -> None:
+        """The main process gets only a state dict back, and no callback runs there."""
+        modifiers, problem = list(self.manager.iter_modifiers()), None
+        if any(isinstance(modifier, LayerPruningModifier) for modifier in modifiers):
+            problem = "would keep the layers that the recipe removes"
+        elif self.manager.quantization_modifiers and not quantization.describe(pl_module):
+            problem = (
+                "would be left in float. Before fit, give it its quantizers with "
+                "ScheduledModifierManager.from_yaml(recipe).apply_structure(module, 0)"
+            )
+        if problem:
+            raise UserError(
+                f"this strategy hands back only the weights, so the module {problem}. "
+                'With strategy="ddp" there is no such limit'
             )
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -106,6 +122,8 @@ class RecipeCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        if not self._bridge.was_fully_compressed:
+            _forget_scores(trainer)
         before, after = (
             self._clock_step(trainer, batch_idx, 0),
             self._clock_step(trainer, batch_idx, 1),
@@ -220,6 +238,21 @@ class RecipeCallback(Callback):
             if key.startswith(removed):
                 checkpoint["state_dict"].setdefault(key, value)
                 checkpoint.get("current_model_state", {}).setdefault(key, value)  # of averaging
+
+
+def _forget_scores(trainer: Trainer) -> None:
+    """Let the next score beat all so far. Their checkpoints stay until better ones replace them."""
+    for stopper in cast(list[Any], trainer.early_stopping_callbacks):
+        stopper.wait_count, stopper.best_score = 0, _worst_score(stopper.mode)
+    for saver in cast(list[Any], trainer.checkpoint_callbacks):
+        if getattr(saver, "monitor", None) is not None and saver.best_model_path:
+            saver.kth_value = _worst_score(saver.mode)
+            saver.best_k_models = dict.fromkeys(saver.best_k_models, saver.kth_value)
+            saver.best_model_path, saver.best_model_score = "", None
+
+
+def _worst_score(mode: str) -> torch.Tensor:
+    return torch.tensor(math.inf if mode == "min" else -math.inf)
 
 
 def _held_by_callbacks(trainer: Trainer) -> list[nn.Module]:

@@ -26,6 +26,8 @@ from recipemgr.recipe.run.optimizer_hooks import ScalerWrapper, Stepper, innermo
 from recipemgr.recipe.run.reconcile import reconciled
 from recipemgr.recipe.run.recovery import Recovery
 from recipemgr.recipe.run.succession import succeed
+from recipemgr.structure.saving import guard_methods
+from recipemgr.structure.shapes import shrunk_layout
 from recipemgr.utils.clock import UNSET, Clock
 from recipemgr.utils.files import StrPath, replacing
 from recipemgr.utils.loggers import flush_all
@@ -441,6 +443,7 @@ class ScheduledModifierManager:
                 one_shot.apply_once(run)
             self._run, self._final_state = run, None
             remember_recipes(model, [dump(self._recipe)])
+            _guard_methods(run)
             if finalize:
                 self.finalize(module)
 
@@ -536,6 +539,7 @@ class ScheduledModifierManager:
         run = self._new_run(module, clock, purpose, options, optimizer)
         run.start()
         self._run, self._final_state = run, None
+        _guard_methods(run)
         if optimizer is not None:
             remember_recipes(run.context.model, [dump(self._recipe)])
             if self._to_resume is not None:
@@ -700,6 +704,11 @@ def checked_steps_per_epoch(steps: object) -> float:
         if 0 < number < math.inf:
             return number
     raise UserError(f"steps_per_epoch must be a positive number, not {steps!r:.80}")
+
+
+def _guard_methods(run: Run) -> None:
+    model, is_due = run.context.model, any(action.structural for action in run.actions)
+    guard_methods(model, has_structure=is_due or shrunk_layout(model) is not None)
 
 
 def _checked_epoch(epoch: object) -> float:

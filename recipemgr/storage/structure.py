@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from recipemgr import quantization
+from recipemgr.structure.saving import guard_methods
 from recipemgr.structure.shapes import restore_layout, shrunk_layout
 
 
@@ -32,3 +33,4 @@ class Structure(NamedTuple):
         """Resize the model's layers and install its quantizers. Weights are loaded afterwards."""
         restore_layout(model, self.layout)
         quantization.rebuild(model, self.quantization)
+        guard_methods(model, has_structure=any(self))

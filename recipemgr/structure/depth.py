@@ -9,38 +9,21 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from recipemgr.errors import warn
 from recipemgr.model.calling import copy_sharing_tensors
 from recipemgr.structure.removed import RemovedLayer
+from recipemgr.structure.saving import call_adapter
 
 _Kept = dict[str, list[int]]  # by the name of a list of blocks, the places that still hold one
 
 
-def is_transformers_model(model: nn.Module) -> bool:
-    return hasattr(type(model), "config_class") and hasattr(type(model), "save_pretrained")
-
-
-def has_gaps(model: nn.Module) -> bool:
-    return any(isinstance(module, RemovedLayer) for module in model.modules())
-
-
-def save_without_gaps(model: nn.Module) -> None:
-    """From now on, the model's own ``save_pretrained`` writes the shallower model."""
-    if is_transformers_model(model) and has_gaps(model):
-        vars(model)["save_pretrained"] = partial(_save_pretrained, model)
-
-
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-    # The Trainer passes state_dict=, and loads its checkpoints back under the present names.
-    if "state_dict" not in kwargs:
-        model = without_gaps(model)
-    return type(model).save_pretrained(model, *args, **kwargs)
+def _save_pretrained(*args: Any, **kwargs: Any) -> Any:
+    """Stand in for a model's method in the pickles of release 0.1.0, which name this function."""
+    return call_adapter("save_pretrained", *args, **kwargs)
 
 
 def without_gaps(model: Any) -> Any:
@@ -58,12 +41,6 @@ def without_gaps(model: Any) -> Any:
             blocks = model.get_submodule(name)
             for place in sorted(set(range(len(blocks))) - set(kept[name]), reverse=True):
                 del blocks[place]
-    if has_gaps(model):
-        warn(
-            f"no config describes this {type(model).__name__} without its removed layers, so "
-            "from_pretrained would give them random weights: use save_pretrained and "
-            "load_pretrained of recipemgr.adapters.transformers"
-        )
     return model
 
 

@@ -13,7 +13,6 @@ from recipemgr.model.layers import Conv, Side
 from recipemgr.model.names import named_modules
 from recipemgr.structure.attention import SelfAttention
 from recipemgr.structure.channels import cut, sections, widths
-from recipemgr.structure.depth import save_without_gaps
 from recipemgr.structure.head_cuts import HeadCut, cuts_of, unfuse
 from recipemgr.structure.removed import RemovedLayer
 from recipemgr.utils.version import check_version
@@ -86,7 +85,6 @@ def restore_layout(model: nn.Module, layout: Mapping[str, Any] | None) -> None:
         if not isinstance(layers[name], RemovedLayer):
             parent, _, child = name.rpartition(".")
             layers[parent].add_module(child, RemovedLayer(layers[name]))
-    save_without_gaps(model)
 
 
 def _parsed(layout: Any) -> tuple[dict[str, _Widths], list[str], dict[str, list[HeadCut]]]:

@@ -21,6 +21,7 @@ from recipemgr.structure.channels import Group, Port, by_layer, magnitudes, mixe
 from recipemgr.structure.coupling import find_coupling
 from recipemgr.structure.heads import cut_heads, heads_of
 from recipemgr.structure.probe import call_seeded, distance
+from recipemgr.structure.saving import guard_methods
 from recipemgr.structure.shapes import resize
 from recipemgr.utils.text import few
 
@@ -55,6 +56,7 @@ def shrink(model: Model, example_input: Any) -> Model:
         small = copy_model(unwrap(model), "shrinking")
         with evaluating(small):
             _shrink_in_place(small, example_input)
+    guard_methods(small)
     return cast(Model, small)
 
 

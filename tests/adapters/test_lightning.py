@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import (
+    EarlyStopping,
     GradientAccumulationScheduler,
     LearningRateMonitor,
     ModelCheckpoint,
@@ -15,7 +16,13 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 
-from recipemgr import RecipeError, ScheduledModifierManager, load_checkpoint, sparsity_report
+from recipemgr import (
+    RecipeError,
+    ScheduledModifierManager,
+    UserError,
+    load_checkpoint,
+    sparsity_report,
+)
 from recipemgr.adapters.lightning import RecipeCallback
 from tests.modifiers.contract.examples import EXAMPLES, example, supplies
 from tests.recipe.run.pairing import (
@@ -302,3 +309,46 @@ def test_mistakes_are_named(unbroken):
         fit(RecipeCallback(pruning()))
     with pytest.raises(RecipeError, match="another recipe"):
         fit(RecipeCallback(pruning(params=PRUNED)), resume=unbroken[1] / "3.ckpt")
+
+
+class Worsening(Classifier):
+    def on_train_epoch_end(self):
+        self.log("error", float(self.current_epoch))
+
+
+@pytest.mark.parametrize("stop", [None, 1, 2, 3])
+def test_better_scores_before_the_compression_neither_win_nor_stop_the_run(stop, tmp_path):
+    def run(resume=None):
+        best = ModelCheckpoint(tmp_path / "best", monitor="error")
+        others = EarlyStopping("error", patience=2), saving(tmp_path, every_n_epochs=1)
+        recipe, model = RecipeCallback(RECIPE), network(0, Worsening)
+        fit(recipe, best, *others, model=model, resume=resume, max_epochs=2 * EPOCHS)
+        return best, recipe.manager
+
+    best, manager = run()
+    if stop:
+        best, manager = run(tmp_path / f"{stop * STEPS}.ckpt")
+    first = manager.quantization_modifiers[0].start_epoch
+    assert (best.best_model_score, manager.epoch) == (first, first + 3)
+    load_checkpoint(best.best_model_path, model := network(1))
+    assert_on_target(model)
+
+
+def test_a_recipe_that_distils_needs_its_teacher():
+    with pytest.raises(UserError, match="teacher"):
+        fit(RecipeCallback(entry("DistillationModifier")))
+
+
+@pytest.mark.slow
+def test_a_spawning_strategy_hands_back_the_quantized_model_or_is_refused():
+    def spawn():
+        loader = torch.utils.data.DataLoader(range(STEPS))
+        trainer(RecipeCallback(RECIPE), strategy="ddp_spawn", devices=1).fit(model, loader)
+
+    model = network(0, Classifier)
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="left in float"):
+        spawn()
+    ScheduledModifierManager.from_yaml(RECIPE).apply_structure(model, 0)
+    spawn()
+    assert_on_target(model)
+    torch.testing.assert_close(predict(model), predict(fit(RecipeCallback(RECIPE))))

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import LightningModule, callbacks
 from torch.optim.swa_utils import AveragedModel
 
-from recipemgr import load_checkpoint, sparsity_report
+from recipemgr import UserError, load_checkpoint, sparsity_report
 from recipemgr.adapters.lightning import RecipeCallback
 from tests.adapters.test_lightning import Classifier, fit, pytestmark, saving, trainer
 from tests.recipe.run.pairing import PRUNED, QUANTIZATION, RECIPE, assert_on_target, network, zeros
@@ -118,7 +118,7 @@ def test_an_average_of_a_part_gets_that_parts_own_zeros(params, tmp_path):
 def test_an_average_that_two_parts_fit_is_named():
     model = network(kind=Averaging)
     model.teacher = ConvNet()
-    with pytest.warns(UserWarning, match="may be of net or of teacher.*module="):
+    with pytest.raises(UserError, match=r"may be of net or of teacher.*module="):
         fit(RecipeCallback(pruning(params=["net.conv.weight"])), model=model)
     model.teacher.requires_grad_(False)
     fit(RecipeCallback(pruning(params=["net.conv.weight"])), model=model)

@@ -4,6 +4,8 @@ import csv
 import os
 import pickle
 import shutil
+import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -164,6 +166,58 @@ def test_it_resumes_with_its_masks_and_ranges(unbroken, train, yolo, folder, sto
     model = train(callback, f"after-{stop}.pt", handlers, resume=True, save_dir=folder / str(stop))
     assert seen == [stop] and callback.manager.epoch == EPOCHS
     assert_compressed(model.model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_run_that_is_resumed_without_a_callback_follows_its_recipe(unbroken, yolo, folder, stop):
+    weights = folder / f"bare-{stop}" / "weights"
+    weights.mkdir(parents=True)
+    (weights / "best.onnx").write_text("mine")
+    model = yolo(folder / f"after-{stop}.pt")
+    model.train(resume=True, save_dir=weights.parent)
+    assert_compressed(network := yolo(weights / "last.pt").model)
+    assert "float" not in vars(network)
+    assert not any(hasattr(each, "__self__") for each in model.callbacks["on_train_start"])
+    assert (weights / "best-before-1.onnx").read_text() == "mine"
+    assert onnx.load(weights / "best.onnx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [{"batch": 2}, {"dynamic": True}], ids=str)
+def test_ultralytics_own_export_writes_int8_and_names_no_path(unbroken, yolo, folder, flags):
+    model = yolo(shutil.copy(unbroken[0].trainer.best, folder / "own.pt"))
+    path = Path(model.export(format="onnx", **flags))
+    assert any(t.data_type == onnx.TensorProto.INT8 for t in onnx.load(path).graph.initializer)
+    images = torch.rand(2, 3, SIZE, 96 if "dynamic" in flags else SIZE)
+    torch.testing.assert_close(Engine(path)(images), model.model(images)[0], rtol=0.02, atol=0.01)
+    assert yolo(path).predict(images)[0].names == model.names
+    for file in (path, unbroken[0].trainer.best.with_suffix(".onnx")):
+        assert not any(str(place).encode() in file.read_bytes() for place in (folder, sys.prefix))
+    with pytest.raises(UserError, match="without nms="):
+        model.export(format="onnx", nms=True)
+
+
+def test_the_default_length_gives_way_to_a_longer_recipe(train):
+    def stop(trainer):
+        raise InterruptedError(trainer.epochs)
+
+    callback = RecipeCallback(entry("QuantizationModifier", start_epoch=120))
+    with pytest.raises(InterruptedError, match="121"):
+        train(callback, handlers={"on_train_start": stop}, epochs=100)
+
+
+@pytest.mark.slow
+def test_ultralytics_decodes_the_boxes_of_an_rt_detr(yolo, folder):
+    head = [[[2], 1, "RTDETRDecoder", ["nc", 32, 10, 2, 2, 1, 32]]]
+    config = {"nc": 3, "backbone": [[-1, 1, "Conv", [16, 3, 2]]] * 3, "head": head}
+    (folder / "rtdetr-tiny.yaml").write_text(yaml.safe_dump(config))
+    model = sys.modules["ultralytics"].RTDETR(str(folder / "rtdetr-tiny.yaml"))
+    for _ in range(100):  # its batch norms learn to let the image through
+        model.model.train().model[:3](IMAGES)
+    path = export_yolo(model, folder / "boxes.onnx", SIZE).path
+    found, wanted = (each.predict(IMAGES, conf=1e-4)[0].boxes.xyxy for each in (yolo(path), model))
+    torch.testing.assert_close(found, wanted, atol=0.5, rtol=0)
 
 
 def test_better_epochs_before_the_compression_neither_win_nor_stop_the_run(train):

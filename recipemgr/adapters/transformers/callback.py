@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import io
 import math
-import traceback
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +14,12 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipemgr.adapters.bridge import TrainerBridge
+from recipemgr.adapters.bridge import TrainerBridge, calling
 from recipemgr.adapters.transformers.distilling import Distilling
-from recipemgr.adapters.transformers.folders import SavingTrainer
 from recipemgr.adapters.transformers.lora import BaseWeights
-from recipemgr.errors import UserError, warn
+from recipemgr.adapters.transformers.methods import SavingTrainer
+from recipemgr.errors import UserError
 from recipemgr.model.calling import tensors_in
-from recipemgr.quantization import is_quantized
 from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.recipe.run.optimizer_hooks import RIVAL_RATE, innermost
 from recipemgr.utils.files import StrPath
@@ -29,6 +28,7 @@ from recipemgr.utils.files import StrPath
 # ours is saved in the optimizer's first group, which the Trainer loads with whatever it holds.
 _KEY = "recipemgr"
 _JOINED = "_recipe_callbacks"
+_DEFAULT_EPOCHS = TrainingArguments.num_train_epochs
 
 
 class RecipeCallback(TrainerCallback):
@@ -37,7 +37,9 @@ class RecipeCallback(TrainerCallback):
     It works out ``steps_per_epoch``, logs ``sparsity``, saves its state with the optimizer's,
     and finalizes when training ends. Once the recipe has set a learning rate, that wins over
     the Trainer's scheduler. Given a ``distillation_teacher``, it distills while training.
-    Each folder that the Trainer saves can be read by ``load_pretrained``.
+    A longer recipe replaces the default of 3 epochs, and only a model that has all of its
+    compression can be the best. Each folder that the Trainer saves can be read by
+    ``load_pretrained``.
 
     Args:
         recipe: A manager, or the path, text or bundled name of a recipe.
@@ -57,7 +59,6 @@ class RecipeCallback(TrainerCallback):
     def __init__(self, recipe: ScheduledModifierManager | StrPath, **attach_kwargs: Any) -> None:
         self._bridge = TrainerBridge(recipe, attach_kwargs)
         self._rate: float | None = None  # of the latest step
-        self._was_quantized = False
         self._hook: RemovableHandle | None = None
 
     @property
@@ -68,15 +69,27 @@ class RecipeCallback(TrainerCallback):
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._join(_calling_trainer())
+        if _has_default_length(args):
+            args.num_train_epochs = self._bridge.epochs_instead_of(args.num_train_epochs)
+        self._join(calling(Trainer))
 
     def _join(self, trainer: Trainer | None) -> None:
         """Take part where the Trainer has no event for callbacks: in its loss and its saving."""
         if trainer is not None and self not in (joined := vars(trainer).setdefault(_JOINED, [])):
             joined.append(self)
             SavingTrainer(trainer)
+            trainer._determine_best_metric = partial(  # type: ignore[method-assign]
+                self._is_new_best, trainer._determine_best_metric
+            )
             if self.manager.distillation_modifiers:
                 Distilling(trainer, self.manager)
+
+    def _is_new_best(self, compare: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        """Keep no best score until the model is compressed, so early stopping waits too.
+
+        The answer decides only whether ``save_strategy="best"`` writes a checkpoint.
+        """
+        return not self._bridge.run.is_fully_compressed or compare(*args, **kwargs)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -84,6 +97,11 @@ class RecipeCallback(TrainerCallback):
         if args.deepspeed:
             raise UserError("RecipeCallback does not support DeepSpeed")
         bridge, optimizer, done = self._bridge, kwargs["optimizer"], state.global_step
+        if _has_default_length(args) and (epochs := bridge.epochs_instead_of(0)) > _DEFAULT_EPOCHS:
+            raise UserError(
+                "the Trainer's default length would cut the recipe short: pass "
+                f"num_train_epochs={epochs:g}, or give the callback to the Trainer's constructor"
+            )
         batches = _length(kwargs["train_dataloader"])
         steps = bridge.steps_per_epoch(batches, args.gradient_accumulation_steps, state.max_steps)
         saved = optimizer.param_groups[0].pop(_KEY, None)
@@ -95,11 +113,13 @@ class RecipeCallback(TrainerCallback):
             bridge.attach(kwargs["model"], optimizer, steps, done, saved)
         if saved is not None:
             self._base.load(saved.get("base_weights", {}))
+        if not bridge.was_fully_compressed:  # a checkpoint may name an earlier best
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         bridge.warn_if_cut_short(state.max_steps - done)
         self._stop_saving()  # an interrupted run has left its hook
         self._hook = innermost(optimizer).register_state_dict_post_hook(self._add_state)
         self._rate = None
-        self._join(trainer := _calling_trainer())  # if the callback was added later
+        self._join(trainer := calling(Trainer))  # if the callback was added later
         if trainer is not None:
             # Ahead of the loggers, which see only what earlier callbacks add to the logs.
             handler = trainer.callback_handler
@@ -130,11 +150,6 @@ class RecipeCallback(TrainerCallback):
         rate = kwargs["optimizer"].param_groups[0].get("lr")
         self._rate = rate.clone() if hasattr(rate, "clone") else rate
 
-    def on_epoch_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self._was_quantized = is_quantized(kwargs["model"])
-
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -153,30 +168,12 @@ class RecipeCallback(TrainerCallback):
         self._stop_saving()
         best = state.best_global_step
         if args.load_best_model_at_end and best not in (None, state.global_step):
-            self._keep_best(state)
+            self._bridge.run.finalize()  # the last masks must not touch the weights just loaded
         self._bridge.finalize()
 
-    def _keep_best(self, state: TrainerState) -> None:
-        """The Trainer has loaded earlier weights, which the last masks must not touch."""
-        run = self._bridge.run
-        went_back = f"load_best_model_at_end has gone back to step {state.best_global_step}"
-        with warnings.catch_warnings():
-            if self._was_quantized:  # the loaded flags say that quantization never began
-                warnings.filterwarnings("ignore", "QuantizationModifier was to start")
-            run.finalize()
-        if self._was_quantized and not is_quantized(run.context.model):
-            warn(f"{went_back}, before quantization began, so the model is in float")
-        # Not the last entry, which Transformers 4 logs after it has gone back.
-        most = max((entry.get("sparsity", 0.0) for entry in state.log_history), default=0.0)
-        if (sparsity := self._bridge.sparsity()) < most - 5e-4:
-            warn(f"{went_back}, with {sparsity:.1%} sparsity where the run reached {most:.1%}")
 
-
-def _calling_trainer() -> Trainer | None:
-    """No argument of a callback leads to its Trainer, so it is looked for on the stack."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    callers = (frame.f_locals.get("self") for frame, _ in frames)
-    return next((caller for caller in callers if isinstance(caller, Trainer)), None)
+def _has_default_length(args: TrainingArguments) -> bool:
+    return args.max_steps <= 0 and args.num_train_epochs == _DEFAULT_EPOCHS
 
 
 def _packed(state: dict[str, Any]) -> dict[str, Any]:

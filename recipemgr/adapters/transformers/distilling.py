@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from recipemgr.adapters.transformers.attributes import setting
 from recipemgr.errors import UserError
 from recipemgr.model.calibration import predicted_tokens
 from recipemgr.model.calling import tensors_in
@@ -45,7 +45,7 @@ class Distilling:
         if model.training and run is not None and not run.ended:
             loss, outputs = self._distilled(run, model, inputs, num_items_in_batch)
             return (loss, outputs) if return_outputs else loss
-        with _setting("loss_update", _unchanged, self._manager, run):
+        with setting("loss_update", _unchanged, self._manager, run):
             return self.__wrapped__(
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
@@ -65,8 +65,8 @@ class Distilling:
         # Some models divide by the count that they are given, and others take their own mean.
         # Given the count of this batch on this device, both give the same.
         with (
-            _setting("average_tokens_across_devices", False, self._trainer.args),
-            _setting("loss_update", blend, run),  # a subclass may call it itself
+            setting("average_tokens_across_devices", False, self._trainer.args),
+            setting("loss_update", blend, run),  # a subclass may call it itself
         ):
             labels = None if items is None else self._count_labels(batch)
             result = self.__wrapped__(model, inputs, return_outputs=True, num_items_in_batch=labels)
@@ -115,18 +115,3 @@ def _prediction_counter(model: nn.Module, batch: Any, outputs: Any) -> Callable[
         return torch.full((), len(first), device=first.device)
 
     return count
-
-
-@contextmanager
-def _setting(name: str, value: Any, *holders: Any) -> Iterator[None]:
-    """Within the block, each holder that is not None has this attribute."""
-    tables = [vars(holder) for holder in holders if holder is not None]
-    before = [{name: table[name]} if name in table else {} for table in tables]
-    try:
-        for table in tables:
-            table[name] = value
-        yield
-    finally:
-        for table, own in zip(tables, before, strict=True):
-            del table[name]
-            table.update(own)

@@ -18,7 +18,6 @@ from recipemgr.modifiers.base import Kind, Modifier, register
 from recipemgr.modifiers.fields import Frequency, Many, Name
 from recipemgr.modifiers.forecast import Effect
 from recipemgr.quantization.install import quantizers
-from recipemgr.structure.depth import save_without_gaps
 from recipemgr.structure.removed import RemovedLayer
 from recipemgr.utils.clock import UNSET
 
@@ -105,7 +104,6 @@ class _LayerRemoval(Action[LayerPruningModifier]):
         self._hooks.remove()
         if self.spec.end_epoch != UNSET:
             self._set_removed(False)
-        save_without_gaps(self.context.model)
 
     def withdraw(self) -> None:
         self._hooks.remove()

@@ -8,12 +8,19 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import (
     DistilBertConfig,
     DistilBertForSequenceClassification,
+    EarlyStoppingCallback,
     Trainer,
     TrainerCallback,
     TrainingArguments,
 )
 
-from recipemgr import ScheduledModifierManager, load_checkpoint, save_checkpoint, sparsity_report
+from recipemgr import (
+    ScheduledModifierManager,
+    UserError,
+    load_checkpoint,
+    save_checkpoint,
+    sparsity_report,
+)
 from recipemgr.adapters.transformers import RecipeCallback
 from tests.modifiers.contract.examples import EXAMPLES, example, supplies
 from tests.recipe.run.pairing import (
@@ -213,7 +220,8 @@ def test_the_last_checkpoint_holds_a_ramp_that_ends_with_the_run(tmp_path):
     assert zeros(model) == [216, 48]
 
 
-def test_an_earlier_best_model_is_left_as_it_was_with_a_warning(tmp_path):
+@pytest.mark.parametrize("strategy", ["steps", "best"])
+def test_better_scores_before_the_compression_neither_win_nor_stop_the_run(strategy, tmp_path):
     flags = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1}
     flags |= {"metric_for_best_model": "epoch", "greater_is_better": False, **saving(1)}
 
@@ -221,12 +229,29 @@ def test_an_earlier_best_model_is_left_as_it_was_with_a_warning(tmp_path):
         def on_evaluate(self, args, state, control, metrics, **_):
             metrics["eval_epoch"] = state.epoch
 
-    with pytest.warns(UserWarning, match=r"back to step 1, with 22\.9% .* reached 68\.8%") as said:
-        model = train(tmp_path, RecipeCallback(RECIPE), Earliest(), **flags).model
-    (of_quantization,) = [text for w in said if "uantization" in (text := str(w.message))]
-    assert "back to step 1, before quantization began" in of_quantization
-    assert zeros(model) == scheduled_zeros(0)
-    assert not sparsity_report(model).quantized
+    callbacks = RecipeCallback(RECIPE), Earliest(), EarlyStoppingCallback(2)
+    trainer = train(tmp_path, *callbacks, **flags | {"save_strategy": strategy})
+    first = callbacks[0].manager.quantization_modifiers[0].start_epoch * STEPS + 1
+    assert (trainer.state.best_global_step, trainer.state.global_step) == (first, first + 2)
+    assert_on_target(trainer.model)
+
+
+def test_the_default_length_gives_way_to_a_longer_recipe(tmp_path):
+    trainer = train(tmp_path, RecipeCallback(RECIPE), num_train_epochs=3.0)
+    assert trainer.state.global_step == LAST
+    assert_on_target(trainer.model)
+
+    late = Student(
+        network(), arguments(tmp_path, num_train_epochs=3.0), train_dataset=examples(network())
+    )
+    late.add_callback(RecipeCallback(RECIPE))
+    with pytest.raises(UserError, match=f"num_train_epochs={EPOCHS}"):
+        late.train()
+
+
+def test_a_recipe_that_distils_needs_its_teacher(tmp_path):
+    with pytest.raises(UserError, match="teacher"):
+        train(tmp_path, RecipeCallback(entry("DistillationModifier")))
 
 
 def test_a_checkpoint_of_the_model_alone_is_joined_late(tmp_path):

@@ -1,21 +1,23 @@
 import functools
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from recipemgr import ScheduledModifierManager, UserError, sparsity_report
+from recipemgr import ScheduledModifierManager, UserError, shrink, sparsity_report
 from recipemgr.adapters.transformers import (
     RecipeCallback,
     load_pretrained,
     merge_lora,
     save_pretrained,
 )
+from recipemgr.storage.compact import write_tensors
 from tests.adapters.transformers.tiny import (
     IDS,
     SIZES,
@@ -71,6 +73,15 @@ def mixtral():
 
 def plain(model, folder):
     return type(model).from_pretrained(folder)
+
+
+def own_save(model, folder):
+    model.save_pretrained(folder)
+
+
+def assert_refused(model, folder):
+    with pytest.raises(ValueError, match="open it with load_pretrained"):
+        plain(model, folder)
 
 
 def assert_loads(folder, model):
@@ -179,7 +190,7 @@ def qwen():
     return hf.Qwen2ForCausalLM(config).eval()
 
 
-@pytest.mark.parametrize("save", [save_pretrained, lambda model, to: model.save_pretrained(to)])
+@pytest.mark.parametrize("save", [save_pretrained, own_save])
 @pytest.mark.parametrize(
     ("build", "layer"),
     [
@@ -212,22 +223,114 @@ def test_quantizers_follow_their_blocks_to_new_numbers(tmp_path):
         (lambda: gpt2(scale_attn_by_inverse_layer_idx=True), "transformer.h.1"),
     ],
 )
-def test_a_gap_that_no_config_describes_is_kept_with_a_warning(build, layer, tmp_path):
-    model = compressed(build(), removal(layer))
-    with pytest.warns(UserWarning, match="from_pretrained would give them random weights"):
-        save_pretrained(model, tmp_path)
+@pytest.mark.parametrize("save", [save_pretrained, own_save])
+def test_a_gap_that_no_config_describes_is_refused_by_plain_loading(build, layer, save, tmp_path):
+    save(model := compressed(build(), removal(layer)), tmp_path)
+    assert_loads(tmp_path, model)
+    assert_refused(model, tmp_path)
+
+
+@pytest.mark.parametrize("save", [save_pretrained, own_save])
+@pytest.mark.parametrize("recipe", ["", INT8])
+def test_cut_channels_are_stored_once(save, recipe, tmp_path):
+    pytest.importorskip("torch_pruning")
+    model = bert()
+    model.bert.encoder.layer[0].output.dense.weight.data[:, :16] = 0
+    model = shrink(model, {"input_ids": IDS})
+    assert model.bert.encoder.layer[0].output.dense.in_features == 16
+    save(compressed(model, recipe) if recipe else model, tmp_path)
+    assert_loads(tmp_path, model)
+    assert_refused(model, tmp_path)
+    assert not any(key.endswith("weight") for key in load_file(tmp_path / "recipemgr.state"))
+
+
+@pytest.mark.parametrize("recipe", [quantization(INT4), quantization({}, {"symmetric": False})])
+def test_the_models_own_method_keeps_the_quantization(recipe, tmp_path):
+    model = compressed(llama(), recipe)
+    model.save_pretrained(tmp_path / "whole")
+    assert_loads(tmp_path / "whole", model).model.save_pretrained(tmp_path / "base")
+    torch.testing.assert_close(logits(plain(model, tmp_path / "whole")), logits(model))
+    for base in (
+        load_pretrained(tmp_path / "base"),
+        hf.AutoModel.from_pretrained(tmp_path / "base"),
+    ):
+        torch.testing.assert_close(base(IDS)[0], model.model(IDS)[0])
+
+
+def test_coarse_ranges_by_token_are_refused_by_plain_loading(tmp_path):
+    model = compressed(llama(), quantization(INT4, BY_TOKEN | {"num_bits": 4}))
+    save_pretrained(model, tmp_path)
+    assert_loads(tmp_path, model)
+    assert_refused(model, tmp_path)
+
+
+def test_the_config_is_as_vllm_expects(tmp_path):
+    spared = ["model.layers.0.mlp.down_proj", "lm_head"]
+    save_pretrained(compressed(llama(), quantization(INT4, BY_TOKEN, ignore=spared)), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert (config["ignore"], config["format"]) == (spared, "int-quantized")
+    (group,) = config["config_groups"].values()
+    patterns = "|".join(target.removeprefix("re:") for target in group["targets"])
+    assert re.match(patterns, "model.layers.0.self_attn.q_proj")
+    assert not re.match(patterns, "model.layers.0.self_attn.qkv_proj")
+    assert not re.match(patterns, "model.layers.10.self_attn.q_proj")
+
+
+@pytest.mark.parametrize("options", [{"max_shard_size": 2000}, {"variant": "small"}])
+def test_no_weights_of_an_earlier_save_win(options, tmp_path):
+    save_pretrained(llama(seed=1), tmp_path)
+    (tmp_path / "tokenizer.json").write_text("mine")
+    save_pretrained(model := compressed(llama(), quantization(INT4)), tmp_path, **options)
+    variant = {"variant": options.get("variant")}
+    for load in (load_pretrained, hf.AutoModelForCausalLM.from_pretrained):
+        torch.testing.assert_close(logits(load(tmp_path, **variant)), logits(model))
+    assert (tmp_path / "tokenizer.json").read_text() == "mine"
+
+
+def test_a_save_that_fails_leaves_the_folder_as_it_was(tmp_path):
+    save_pretrained(model := compressed(llama(), SPARSE), tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match="lots"):
+        save_pretrained(compressed(bert(), INT8), tmp_path, max_shard_size="lots")
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
     assert_loads(tmp_path, model)
 
 
-def test_the_trainers_folders_load_the_same_way(tmp_path):
-    model, recipe = llama(layers=2), RecipeCallback(SPARSE + INT8 + removal("model.layers.0"))
-    trainer = trainer_for(model, tmp_path, recipe, save_strategy="steps", save_steps=2, max_steps=4)
+@pytest.mark.parametrize("recipe", [INT8, quantization(INT4)])
+def test_the_trainers_folders_load_the_same_way(recipe, tmp_path):
+    model, callback = llama(layers=2), RecipeCallback(SPARSE + recipe + removal("model.layers.0"))
+    flags = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+    trainer = trainer_for(model, tmp_path, callback, **flags)
     trainer.train()
     trainer.save_model(tmp_path / "final")
     for folder in ("checkpoint-4", "final"):
         assert sparsity_report(assert_loads(tmp_path / folder, model)).quantized
         assert "GMPruningModifier" in (tmp_path / folder / "recipe.yaml").read_text()
-    assert plain(model, tmp_path / "final").config.num_hidden_layers == 1
+    assert_refused(model, tmp_path / "checkpoint-4")
+    found, wanted = logits(plain(model, tmp_path / "final")), logits(model)
+    assert (found - wanted).norm() <= (0.05 if recipe == INT8 else 0) * wanted.norm()
+
+
+def test_a_trainer_without_a_callback_keeps_the_quantization(tmp_path):
+    model = compressed(llama(), quantization(INT4))
+    trainer_for(model, tmp_path, save_strategy="steps", save_steps=2).train()
+    assert_loads(tmp_path / "checkpoint-2", model)
+    assert_refused(model, tmp_path / "checkpoint-2")
+
+
+def test_an_adapter_names_no_path_and_replaces_no_folder_of_the_users(tmp_path):
+    folder = tmp_path / "private-name"
+    save_pretrained(compressed(llama(), SPARSE + quantization(INT4)), folder / "base")
+    before = (folder / "base" / "model.safetensors").read_bytes()
+    model = lora(load_pretrained(folder / "base"))
+    for _ in range(2):
+        save_pretrained(model, folder)
+    assert sorted(path.name for path in folder.glob("base*")) == ["base", "base-2"]
+    assert (folder / "base" / "model.safetensors").read_bytes() == before
+    assert [f for f in folder.rglob("*.*") if b"private-name" in f.read_bytes()] == []
+    assert_loads(folder, model)
+    with pytest.raises(UserError, match="would mix the two"):
+        save_pretrained(llama(), folder)
 
 
 @pytest.mark.parametrize("build", [llama, bert])
@@ -294,7 +397,35 @@ def test_a_stored_folder_opens():
     assert logits(model)[0, -1, :3].tolist() == pytest.approx([-1.8713, 1.378, -0.0122], abs=1e-3)
 
 
+@pytest.mark.parametrize("name", ["t5-of-0.1.0", "t5-of-0.2.0"])
+def test_a_stored_t5_with_4_bits_and_a_rounded_tied_head_opens(name):
+    model = load_pretrained(Path(__file__).with_name(name))
+    found = model(IDS, decoder_input_ids=IDS).logits[0, -1, :3].tolist()
+    assert found == pytest.approx([-0.44684, 1.46925, 0.13024], abs=1e-4)
+
+
+def test_a_folder_of_a_newer_version_is_refused(tmp_path):
+    save_pretrained(llama(), tmp_path)
+    write_tensors(tmp_path / "recipemgr.state", {}, {"folder_version": 3})
+    with pytest.raises(UserError, match="format version 3"):
+        load_pretrained(tmp_path)
+
+
+def test_a_folder_that_lost_its_state_or_a_weight_is_refused(tmp_path):
+    save_pretrained(compressed(gpt2(), INT8), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["transformer.ln_f.bias"]
+    save_file({key: t.clone() for key, t in tensors.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"damaged: it lacks transformer\.ln_f\.bias"):
+        load_pretrained(tmp_path)
+    (tmp_path / "recipemgr.state").unlink()
+    with pytest.raises(UserError, match=r"has no recipemgr\.state"):
+        load_pretrained(tmp_path)
+
+
 def test_mistakes(tmp_path):
+    with pytest.raises(UserError, match="upload_folder"):
+        save_pretrained(llama(), tmp_path, push_to_hub=True)
     with pytest.raises(UserError, match="not a Linear"):
         save_pretrained(torch.nn.Linear(1, 1), tmp_path)
     with pytest.raises(UserError, match="not a folder with a model"):

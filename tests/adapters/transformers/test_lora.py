@@ -5,7 +5,7 @@ from recipemgr import ScheduledModifierManager, UserError, sparsity_report
 from recipemgr.adapters.transformers import RecipeCallback, merge_lora
 from recipemgr.model.names import Targets, without_peft
 from tests.adapters.transformers.tiny import IDS, bert, llama, logits, lora, texts, trainer_for
-from tests.toys import assert_same, entry, one_shot, pruning, sparsity
+from tests.toys import assert_same, entry, one_shot, pruning, snapshot, sparsity
 
 PROJECTIONS = ["re:model.layers.*_proj.weight"]
 
@@ -80,12 +80,49 @@ def test_layers_answer_to_their_old_names_and_adapters_stay_in_float():
     assert bits == {"q_proj.base_layer.weight": 4} | {f"{p}_proj.weight": 8 for p in "kvo"}
 
 
-def test_apply_masks_finds_the_weights_after_pefts_own_merge(tmp_path):
+def test_pefts_own_merge_keeps_the_zeros_after_a_recipe(tmp_path):
     model = lora(sparse_llama())
     recipe = RecipeCallback(entry("ConstantPruningModifier", params=PROJECTIONS))
     trainer_for(model, tmp_path, recipe, learning_rate=0.01).train()
-    recipe.manager.apply_masks(merged := model.merge_and_unload())
+    merged = model.merge_and_unload()
     assert sparsity(merged.model.layers[0].self_attn.q_proj.weight) == 0.75
+    before = snapshot(merged)
+    recipe.manager.apply_masks(merged)
+    assert_same(merged.state_dict(), before)
+
+
+def tuned(bits, size):
+    scheme = {"weights": {"num_bits": bits, "symmetric": True}, "input_activations": None}
+    one_shot(entry("QuantizationModifier", scheme=scheme), base := llama())
+    model = lora(base)
+    layer = base.model.layers[0].self_attn.q_proj
+    torch.nn.init.normal_(layer.lora_B["default"].weight, std=size)
+    return model
+
+
+def test_a_merge_that_rounding_would_undo_is_refused_or_made_in_float():
+    model = tuned(bits=4, size=0.05)
+    before, wanted = snapshot(model), logits(model)
+    with pytest.raises(UserError, match="dequantize=True"):
+        merge_lora(model)
+    assert_same(model.state_dict(), before)
+    assert_same(logits(model), wanted)
+
+    merged = merge_lora(model, dequantize=True)
+    torch.testing.assert_close(logits(merged), wanted, atol=1e-4, rtol=1e-4)
+    in_float = [row.name for row in sparsity_report(merged).layers if not row.bits]
+    assert in_float == ["model.layers.0.self_attn.q_proj.weight"]
+
+
+@pytest.mark.parametrize(("bits", "size"), [(8, 0.05), (4, 2.0), (4, 0.0)])
+def test_a_merge_that_the_grid_can_hold_stays_quantized(bits, size):
+    model = tuned(bits, size)
+    wanted = logits(model)
+    with model.disable_adapter():
+        gain = (wanted - logits(model)).norm()
+    merged = merge_lora(model)
+    assert (logits(merged) - wanted).norm() <= gain / 2
+    assert {row.bits for row in sparsity_report(merged).layers} == {bits}
 
 
 def test_a_model_without_adapters_cannot_be_merged():

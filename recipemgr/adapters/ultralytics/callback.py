@@ -2,35 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from recipemgr.adapters.bridge import TrainerBridge
+from recipemgr.adapters.bridge import TrainerBridge, calling
+from recipemgr.adapters.ultralytics.export import SHRINKS, example_for, export_yolo, unfused
 from recipemgr.errors import UserError, require, warn
-from recipemgr.export.failures import MismatchError
-from recipemgr.export.onnx import Exported, export_onnx
-from recipemgr.model.calling import copy_model, tensors_in
 from recipemgr.model.names import unwrap
 from recipemgr.quantization import describe
 from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.recipe.run.optimizer_hooks import RIVAL_RATE
-from recipemgr.structure.shrink import shrink
 from recipemgr.utils.clock import Position
 from recipemgr.utils.files import StrPath, replacing
 
-__all__ = ["RecipeCallback", "export_yolo"]
-
 # A checkpoint has no room for a callback's state, so ours is an attribute of its pickled model.
 _STATE = "recipe_state"
-_SHRINKS = "has_pruned_channels"  # an attribute too, which tells an export to cut them out
+_DEFAULT_EPOCHS = 100
 
 
 class RecipeCallback:
@@ -39,7 +35,8 @@ class RecipeCallback:
     The moving average that Ultralytics validates and saves gets the zeros and the quantizers.
     ``best.pt`` is chosen among the epochs that have all of the recipe's compression, and is
     exported to ``best.onnx`` beside it. Once the recipe has set a learning rate, that wins over
-    the trainer's schedule.
+    the trainer's schedule. A longer recipe replaces the default of 100 epochs. A resumed run
+    follows the recipe in its checkpoint, even if no callback is attached.
 
     Args:
         recipe: A manager, or the path, text or bundled name of a recipe.
@@ -66,6 +63,7 @@ class RecipeCallback:
         self._bridge = TrainerBridge(recipe, attach_kwargs)
         self._export = export
         self._batches_done = 0  # in this epoch
+        self._scores_count = False  # those of the epochs before it
         if self.manager.distillation_modifiers:
             raise UserError(
                 "Ultralytics' trainer lets no callback change the loss, so the recipe cannot "
@@ -96,7 +94,7 @@ class RecipeCallback:
         if not hasattr(model, "add_callback"):
             raise UserError(f"expected a YOLO or its trainer, not a {type(model).__name__}")
         handlers = {
-            "on_pretrain_routine_start": self._allow_resuming,
+            "on_pretrain_routine_start": self._prepare,
             "on_train_start": self._start,
             "on_train_epoch_start": self._start_epoch,
             "on_train_batch_start": self._start_batch,
@@ -109,10 +107,13 @@ class RecipeCallback:
             others = [other for other in model.callbacks[event] if not _is_ours(other)]
             model.callbacks[event] = [handler, *others]  # first, so that they see its work
         if hasattr(model, "resume_training"):  # a trainer has passed the first event when built
-            self._allow_resuming(model)
+            self._prepare(model)
         return self
 
-    def _allow_resuming(self, trainer: Any) -> None:
+    def _prepare(self, trainer: Any) -> None:
+        if trainer.args.epochs == _DEFAULT_EPOCHS and not trainer.resume:
+            epochs = math.ceil(self._bridge.epochs_instead_of(_DEFAULT_EPOCHS))
+            trainer.epochs = trainer.args.epochs = epochs
         if trainer.resume and trainer.world_size > 1 and self.manager.quantization_modifiers:
             raise UserError("a run that quantizes can resume on one device only")
         trainer.resume_training = functools.partial(_resume, trainer, trainer.resume_training)
@@ -122,7 +123,7 @@ class RecipeCallback:
         # The clock counts batches, so it does not matter how many of them make a step.
         steps = bridge.steps_per_epoch(len(trainer.train_loader), 1, math.inf)
         saved = _saved_state(trainer.args.resume) if done else None
-        bridge.options.setdefault("example_input", _example(model, (trainer.args.imgsz,) * 2))
+        bridge.options.setdefault("example_input", example_for(model, (trainer.args.imgsz,) * 2))
         # Ahead of the recipe's own hook, as the warm-up sets its rates just before each step.
         self._hook = trainer.optimizer.register_step_pre_hook(self._restore_rates)
         with warnings.catch_warnings():
@@ -137,6 +138,7 @@ class RecipeCallback:
 
     def _start_epoch(self, trainer: Any) -> None:
         self._batches_done = 0
+        self._scores_count = self._bridge.was_fully_compressed
         # After a NaN loss, the trainer goes back to its last checkpoint.
         if trainer.nan_recovery_attempts and (saved := _saved_state(trainer.last)):
             self.manager.load_state_dict(saved["manager"])
@@ -161,9 +163,11 @@ class RecipeCallback:
 
     def _end_epoch(self, trainer: Any) -> None:
         self._compress_average(trainer)
-        setattr(trainer.ema.ema, _STATE, self._bridge.state_dict())
+        settings = {"export": self._export, "steps_per_epoch": self._bridge.stated_steps}
+        setattr(average := trainer.ema.ema, _STATE, self._bridge.state_dict() | {"with": settings})
+        vars(average)["float"] = functools.partial(_float_and_rejoin, average)
         trainer.lr["sparsity"] = self._bridge.sparsity()  # which goes to results.csv and loggers
-        if trainer.epoch <= self._bridge.last_compression:
+        if not self._scores_count:
             # Earlier epochs were less compressed. They must not win, or stop the run early.
             trainer.best_fitness = None
             trainer.stopper.best_fitness, trainer.stopper.best_epoch = 0.0, trainer.epoch
@@ -173,20 +177,21 @@ class RecipeCallback:
         self.manager.apply_masks(average)
         trainer.ema._pairs = None  # the tensors to average, which it lists again
         if describe(average) is not None:
-            vars(average)["fuse"] = functools.partial(_unfused, average)
+            vars(average)["fuse"] = functools.partial(unfused, average)
         if any(modifier.prunes_channels for modifier in self.manager.iter_modifiers()):
-            setattr(average, _SHRINKS, True)
+            setattr(average, SHRINKS, True)
 
     def _write_results(self, trainer: Any) -> None:
         for path in filter(Path.exists, (trainer.last, trainer.best)):
             checkpoint = _read(path)
-            vars(checkpoint["model"]).pop(_STATE, None)
+            for attribute in (_STATE, "float"):
+                vars(checkpoint["model"]).pop(attribute, None)
             with replacing(path) as partial:
                 torch.save(checkpoint, partial)
         if self._export:
             path = trainer.best if trainer.best.exists() else trainer.last
             exported, task = path.with_suffix(".onnx"), {"task": trainer.args.task}
-            exported.unlink(missing_ok=True)  # an earlier run's must not pass for this one's
+            _move_aside(exported)  # an earlier file must not pass for this run's
             try:
                 export_yolo(_read(path)["model"], exported, trainer.args.imgsz, metadata=task)
             except UserError as error:  # raising would lose what train returns
@@ -197,95 +202,6 @@ class RecipeCallback:
         if self._bridge.has_begun and getattr(trainer, "stop", False):
             self._hook.remove()
             self._bridge.finalize()
-
-
-def export_yolo(
-    model: Any, path: StrPath, imgsz: int | tuple[int, int] | None = None, **options: Any
-) -> Exported:
-    """Write an Ultralytics model to a checked ONNX file, in INT8 where it is quantized.
-
-    The file has the input, outputs and metadata that ``YOLO("model.onnx")`` expects. Channels
-    that were pruned under ``RecipeCallback`` are cut out.
-
-    Args:
-        model: A ``YOLO``, or the network inside it. It is left unchanged.
-        path: The file to write or replace.
-        imgsz: The images' side, or their height and width. By default, the size it trained at.
-        **options: Keywords for ``export_onnx``.
-
-    Returns:
-        The file's path and size, and the measured error.
-
-    Raises:
-        UserError: The size is unknown or no multiple of the model's stride, or the export fails.
-
-    Example:
-        >>> export_yolo(YOLO("best.pt"), "best.onnx", imgsz=320)  # doctest: +SKIP
-    """
-    network = model.model if hasattr(model, "add_callback") else model
-    if not isinstance(network, nn.Module) or not hasattr(network, "yaml"):
-        raise UserError(f"expected a YOLO with PyTorch weights, not a {type(network).__name__}")
-    network = _for_inference(network)
-    images = _example(network, _sides(network, imgsz))
-    if getattr(network, _SHRINKS, False):
-        network = shrink(network, images)
-    try:
-        return _export(network, images, path, options)
-    except MismatchError:
-        if not getattr(network, "end2end", False):
-            raise
-        network.end2end = False
-        if network.end2end:  # fusing has taken the other branch away
-            raise
-    exported = _export(network, images, path, options)
-    warn(
-        "the head's own choice of boxes differs in ONNX Runtime, as it does among equal scores, "
-        f"so {path} has the branch that needs non-maximum suppression"
-    )
-    return exported
-
-
-def _sides(network: Any, imgsz: Any) -> tuple[int, int]:
-    """The height and width that ``imgsz`` stands for."""
-    size = dict(getattr(network, "args", {})).get("imgsz") if imgsz is None else imgsz
-    if size is None:
-        raise UserError("the model does not say what size its images have: pass imgsz=")
-    sides, stride = size if isinstance(size, (list, tuple)) else [size], int(network.stride.max())
-    if len(sides) not in (1, 2) or not all(isinstance(side, Integral) for side in sides):
-        raise UserError(f"imgsz must be one whole number or two, not {size!r:.80}")
-    if any(side <= 0 or side % stride for side in sides):
-        raise UserError(
-            f"imgsz must be a positive multiple of the model's stride, {stride}, not {size}"
-        )
-    return int(sides[0]), int(sides[-1])
-
-
-def _export(network: Any, images: Tensor, path: StrPath, options: dict[str, Any]) -> Exported:
-    _, channels, *sides = images.shape
-    about = {"imgsz": sides, "channels": channels, "batch": 1, "stride": int(network.stride.max())}
-    for key in ("task", "names", "end2end", "kpt_shape"):
-        if hasattr(network, key):
-            about[key] = getattr(network, key)
-    metadata = {key: str(value) for key, value in about.items()} | (options.get("metadata") or {})
-    with torch.no_grad():
-        outputs = [f"output{index}" for index, _ in enumerate(tensors_in(network(images)))]
-    defaults = {"input_names": ["images"], "output_names": outputs, "dynamic_batch": False}
-    options = {**defaults, **options, "metadata": metadata}
-    return export_onnx(network, images, path, **options)
-
-
-def _for_inference(network: nn.Module) -> Any:
-    """A copy whose head returns its predictions alone, without what the loss needs."""
-    twin = copy_model(network, "exporting").cpu().float().eval()
-    for module in twin.modules():
-        if isinstance(getattr(module, "export", None), bool):
-            vars(module).update(export=True, format="onnx")
-    return twin
-
-
-def _example(network: Any, sides: tuple[int, int]) -> Tensor:
-    shape = (1, network.yaml.get("channels", 3), *sides)
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
 def _student(model: nn.Module) -> nn.Module:
@@ -307,6 +223,28 @@ def _resume(trainer: Any, resume: Callable[[Any], None], checkpoint: Any) -> Non
     resume(checkpoint)
 
 
+def _float_and_rejoin(network: nn.Module) -> nn.Module:
+    """Stand in for ``float``, which Ultralytics calls on each checkpoint that it loads.
+
+    A trainer that resumes without a callback gets one for the stored recipe. The checkpoints of
+    unfinished runs refer to this function by name.
+    """
+    trainer = calling("BaseTrainer")
+    has_no_recipe = getattr(trainer, "resume", False) and not any(
+        map(_is_ours, trainer.callbacks["on_train_start"])
+    )
+    if has_no_recipe and (saved := _saved_state(trainer.args.resume)):
+        trainer.callbacks = copy.copy(trainer.callbacks)  # a YOLO shares them with its later runs
+        RecipeCallback(saved["manager"]["recipe"], **saved.get("with", {})).attach(trainer)
+    return type(network).float(network)
+
+
+def _move_aside(path: Path) -> None:
+    if path.exists():
+        names = (path.with_stem(f"{path.stem}-before-{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
+
+
 def _read(path: StrPath) -> Any:
     # A pickle, which the trainer has itself just written or loaded.
     return torch.load(path, map_location="cpu", weights_only=False)
@@ -314,11 +252,3 @@ def _read(path: StrPath) -> Any:
 
 def _saved_state(path: StrPath) -> Any:
     return getattr(_read(path)["ema"], _STATE, None)
-
-
-def _unfused(network: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-    """Stands in for ``fuse``, which would move batch norms from under their quantizers.
-
-    Saved checkpoints refer to it by this name.
-    """
-    return network

@@ -1,0 +1,105 @@
+"""Deciding whether plain ``from_pretrained`` gives back the model that a folder was saved from."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from recipemgr.adapters.transformers import integers
+from recipemgr.adapters.transformers.rounded import RoundedWeights, own_tensors
+from recipemgr.quantization.coverage import Use
+from recipemgr.quantization.install import quantizers
+from recipemgr.storage.packing import rounded
+from recipemgr.structure.shapes import shrunk_layout
+
+
+def undescribed(model: nn.Module, schemes: Mapping[str, Any]) -> str | None:
+    """Say what the model does that neither its config nor the packed layers' ``schemes`` tell."""
+    if shrunk_layout(model):
+        return "no config describes the layers or channels that were removed"
+    for name, quantizer in quantizers(model):
+        for site, (form, *_) in quantizer.activations().items():
+            has_inputs = name in schemes and schemes[name].input_activations is not None
+            # The library spreads a symmetric dynamic range over one more step than we do.
+            is_other_grid = form.dynamic and form.symmetric and form.bits < 8
+            if site != "input0" or not has_inputs or is_other_grid:
+                return f"the folder's format cannot quantize the activations of {name or 'it'}"
+    return None
+
+
+def opens_alike(model: Any, rounding: RoundedWeights, folder: Path, variant: str | None) -> bool:
+    """Open the folder with ``from_pretrained``, and compare the weights with the model's.
+
+    It is also opened without the head, and as each tower alone.
+    """
+    try:
+        if _differing(model, rounding, folder, variant):
+            return False
+    except Exception:  # an architecture's own code runs here, and may raise anything
+        return False
+    for part in _parts_that_load_alone(model):
+        try:
+            wrong = _differing(part, rounding, folder, variant)
+        except Exception:  # whoever loads it so gets that error too, and no wrong model
+            continue
+        # If other weights differ too, no folder of this architecture opens as that part.
+        if wrong and all(wrong.values()):
+            return False
+    return True
+
+
+def _parts_that_load_alone(model: nn.Module) -> Iterator[Any]:
+    for part in list(model.modules())[1:]:
+        kind = type(part)
+        is_own = isinstance(part, transformers.PreTrainedModel) and any(
+            kind.__module__ == ancestor.__module__ for ancestor in type(model).__mro__
+        )
+        if is_own and getattr(transformers, kind.__name__, None) is kind:
+            yield part
+
+
+def _differing(
+    model: Any, rounding: RoundedWeights, folder: Path, variant: str | None
+) -> dict[str, Use | None]:
+    """Find the tensors that come back otherwise than the model uses them, with their rounding."""
+    with quietly(), redirect_stderr(StringIO()), torch.random.fork_rng(devices=[]):
+        opened = type(model).from_pretrained(folder, variant=variant)
+    found, layers, wrong = opened.state_dict(), dict(opened.named_modules()), {}
+    for key, tensor in own_tensors(model).items():
+        name, _, attribute = key.rpartition(".")
+        is_packed = attribute == "weight" and hasattr(layers.get(name), "quantization_scheme")
+        theirs = integers.weight_of(layers[name]) if is_packed else found.get(key)
+        use = rounding.use_of(model, key, tensor)
+        ours = tensor.detach() if use is None else rounded(tensor, use)
+        if theirs is None or not _is_close(theirs, ours.cpu(), opened.dtype):
+            wrong[key] = use
+    return wrong
+
+
+def _is_close(theirs: Tensor, ours: Tensor, dtype: torch.dtype) -> bool:
+    """Compare to the precision of the model's type, to which Transformers casts the scales."""
+    if torch.equal(theirs, ours):  # as is usual, and much quicker to see
+        return True
+    limits = torch.finfo(dtype)
+    return theirs.shape == ours.shape and torch.allclose(
+        theirs.float(), ours.float(), rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True
+    )
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep Transformers from reporting the quantizers and the removed layers as faults."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.ERROR)
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
