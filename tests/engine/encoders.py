@@ -19,6 +19,7 @@ CHOICES = {
     "opset": (11, 14, 18),
     "precision": ("float", "static", "token", "dynamic", "everywhere"),
     "sparsity": (0, 0.3, 0.8),
+    "block": (1, 4),
     "heads": (2, 4),
     "depth": (8, 10, 16),
     "hidden": (36, 130, 900),
@@ -36,6 +37,7 @@ class Encoder:
     opset: int = 18
     precision: str = "float"
     sparsity: float = 0
+    block: int = 4
     heads: int = 2
     depth: int = 8
     hidden: int = 36
@@ -116,7 +118,7 @@ class Encoder:
 
     def linear(self, x, inputs, outputs):
         net, bias = self.net, self.noise(outputs) / 5
-        kept = (self.random.random((-(-inputs // 4), outputs)) >= self.sparsity).repeat(4, axis=0)
+        kept = (self.random.random((inputs, outputs)) >= self.sparsity).repeat(self.block, axis=0)
         codes = (self.noise(inputs, outputs) * 50).clip(-127, 127) * kept[:inputs]
         codes, scale = codes.astype(np.int8), F(0.02037 / np.sqrt(inputs * (1 - self.sparsity)))
         if self.precision == "float":
@@ -208,7 +210,8 @@ class Encoder:
     def pooled(self, x):
         net, keep = self.net, self.with_axes("Unsqueeze", self.keep, 2)
         if self.head in ("first", "last"):
-            return net.Tanh(net.Gather(x, 0 if self.head == "first" else -1, axis=1))
+            picked = net.Gather(x, 0 if self.head == "first" else -1, axis=1)
+            return net.Tanh(self.linear(picked, self.width, 3))
         if self.head == "mean":
             weights = net.Cast(net.Expand(keep, net.Shape(x)), to=onnx.TensorProto.FLOAT)
             return self.with_axes("ReduceSum", net.Mul(x, weights), 1)

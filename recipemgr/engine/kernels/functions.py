@@ -20,27 +20,6 @@ _TANH = (
     (1.0, 0.1338103, 0.003495592, 2.0609143e-05, 1.3354735e-08),
     (1.0, 0.46714345, 0.025876997, 0.0003285641, 7.77659e-07),
 )
-# Minimax fits of GELU(x) = x (1/2 + x P(x^2)), in its exact and its tanh form, for INT8 models.
-# Each is off by at most 2.2e-4, where a step of the quantizer after it is some hundredths.
-_GELU_LIMIT = 4.0
-_GELU = (
-    0.39787071,
-    -0.064555046,
-    0.0087639852,
-    -8.1224921e-4,
-    4.777035e-5,
-    -1.5891563e-6,
-    2.2594706e-8,
-)
-_TANH_GELU = (
-    0.39771408,
-    -0.064597498,
-    0.008819083,
-    -8.2455286e-4,
-    4.8942712e-5,
-    -1.6411399e-6,
-    2.3477055e-8,
-)
 _EXP2 = (0.99992804, 0.693261, 0.24261164, 0.05517187)  # of 2^x from -1/2 to 1/2, within 8e-5
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a float's exponent in the lowest bits
 _LN2_HIGH = 355 / 512  # so few bits that its multiples are exact
@@ -57,12 +36,6 @@ def _odd_ratio(x: Value, limit: float, above: Sequence[float], below: Sequence[f
     x = x.at_least(-limit).at_most(limit)
     ratio = x * _polynomial(x * x, above) / _polynomial(x * x, below)
     return ratio.at_least(-1).at_most(1)
-
-
-def _quick_gelu(x: Value, coefficients: Sequence[float]) -> Value:
-    x = x.at_least(-_GELU_LIMIT)
-    inside = x.at_most(_GELU_LIMIT)
-    return x * (inside * _polynomial(inside * inside, coefficients) + 0.5)
 
 
 def _llvm(name: str, x: Value) -> Value:
@@ -119,8 +92,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "erf": lambda x: _odd_ratio(x, *_ERF),
     "tanh": lambda x: _odd_ratio(x, *_TANH),
-    "quick_gelu": lambda x: _quick_gelu(x, _GELU),
-    "quick_tanh_gelu": lambda x: _quick_gelu(x, _TANH_GELU),
     "to_float": lambda x: x.to(F32),
     "to_integer": nearest_integer,
     "look_up": _look_up,

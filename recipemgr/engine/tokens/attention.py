@@ -138,7 +138,8 @@ def _attend(lowering: TokenLowering, node: Node, scores: Scores) -> Tokens:
     has_pairs = lowering.target.is_x86 and depth % 2 == value_depth % 2 == 0
     arithmetic: Arithmetic = "INT16" if lowering.is_quantized and has_pairs else "float"
     roles: dict[Role, Tokens] = {"queries": scores.queries, "keys": scores.keys, "values": values}
-    operands = [_by_head(node, role, x, heads, arithmetic) for role, x in roles.items()]
+    size = lowering.target.vector_bytes
+    operands = [_by_head(node, role, x, heads, arithmetic, size) for role, x in roles.items()]
 
     bias = Bias(scores.terms, bool(scores.terms) and isinstance(scores.formulas[1], View))
     (before, after, last), arguments = zip(
@@ -173,7 +174,9 @@ def _keeps_zero(step: Apply) -> bool:
     return step.operation in ("multiply", "round")
 
 
-def _by_head(node: Node, role: Role, x: Tokens, heads: int, arithmetic: Arithmetic) -> Expression:
+def _by_head(
+    node: Node, role: Role, x: Tokens, heads: int, arithmetic: Arithmetic, vector_bytes: int
+) -> Expression:
     expression, channels = x.expression, x.channels.ravel()
     if isinstance(term := term_of(expression), Permuted):
         expression, channels = term.operands[0], term.channels[channels]
@@ -182,8 +185,8 @@ def _by_head(node: Node, role: Role, x: Tokens, heads: int, arithmetic: Arithmet
         head_channels(heads, depth, arithmetic),
         node=node,
         operands=[expression],
-        kernel=HeadsKernel(role, arithmetic),
-        arguments=[by_channel(channels, np.int32), heads, depth],
+        kernel=HeadsKernel(role, arithmetic, math.gcd(depth, 8)),
+        arguments=[by_channel(channels * vector_bytes, np.int32), heads, depth],
     ).view()
 
 

@@ -28,6 +28,9 @@ class Factor(NamedTuple):
     size: int
 
 
+PICKED = Factor("position", 1)
+"""What is left of the positions once one token of each sequence is picked, as a classifier does."""
+
 Axis = tuple[Factor, ...]
 Axes = tuple[Axis, ...]
 
@@ -82,6 +85,8 @@ def regrouped(axes: Axes, shape: Sequence[int]) -> Axes | None:
             left[:0] = channel_axis(factor.size // taken)
             axis.append(factor._replace(size=taken))
             size //= taken
+        if left[:1] == [PICKED]:
+            axis.append(left.pop(0))
         result.append(tuple(axis))
     return None if left else tuple(result)
 

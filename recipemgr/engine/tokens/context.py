@@ -39,6 +39,7 @@ class TokenLowering:
     Attributes:
         token_axes: The axes of the sequences and of the positions. The first is empty at batch 1.
         mixes_tokens: Whether a range is taken over all tokens, so that each changes the others.
+        picked: The positions that are picked from the sequences, if the body ``may_pick`` any.
         arrays: What each call must supply, with the number by which kernels know it.
         shared: The layers' inputs so far, so that layers with the same one read the same slot.
     """
@@ -50,11 +51,13 @@ class TokenLowering:
         shapes: Mapping[str, Dimensions],
         token_axes: tuple[Axis, Axis],
         target: Target,
+        may_pick: bool,
     ) -> None:
         self.graph, self.layers, self.shapes = graph, layers, shapes
         self.token_axes, self.target = token_axes, target
         self.is_quantized = 2 * sum(layer.is_integer for layer in layers.values()) > len(layers)
         self.mixes_tokens = False
+        self.may_pick, self.picked = may_pick, set[int]()
         self.sizes = Sizes(graph)
         self.values: dict[str, Tokens] = {}
         self.arrays: dict[Import | Bias | str, int] = {}
@@ -156,7 +159,7 @@ class TokenLowering:
 
     def _from_outside(self, node: Node, name: str, axes: Axes, dtype: np.dtype[Any]) -> Tokens:
         """Import an operand, without the channels that it is known to be the same for."""
-        if token_factors(axes) and len(token_factors(axes)) == len(token_factors(self.token_axes)):
+        if sorted(token_factors(axes)) == sorted(token_factors(self.token_axes)):
             known = self.shapes.get(name, (None,) * len(axes))[-len(axes) :]
             sizes = (1,) * (len(axes) - len(known)) + known
             own = tuple(

@@ -20,6 +20,7 @@ from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.lowering.algebra import to_float
 from recipemgr.engine.tokens import attention, rules
 from recipemgr.engine.tokens.axes import (
+    PICKED,
     STAND_INS,
     Axis,
     Factor,
@@ -70,30 +71,38 @@ class Body(NamedTuple):
     refused: dict[Node, str]
 
 
+class _Anchor(NamedTuple):
+    """The anchor's name, whether it holds ids, and a layer that feeds the first attention."""
+
+    name: str
+    is_ids: bool
+    layer: Node
+
+
 def lower_body(graph: Graph, layers: Mapping[Node, WeightLayer], target: Target) -> Body:
     """Lower the graph's transformer.
 
     Raises:
         Unsupported: If it has none, or most of its weights would be left outside.
     """
-    anchor, table, first_layer = _anchor(graph, layers)
-    shapes, reasons = inferred_shapes(graph), []
+    anchor, shapes, reasons = _anchor(graph, layers), inferred_shapes(graph), []
     # Only an attention shows which of the two axes is the batch.
     for axes in ((0, 1), (1, 0)):
-        sizes = [_size(shapes.get(anchor, ()), axis) for axis in axes]
+        sizes = [_size(shapes.get(anchor.name, ()), axis) for axis in axes]
         batch, length = (size or each for size, each in zip(sizes, STAND_INS, strict=True))
+        if length == 1:
+            reasons.append(Unsupported("its sequences have only one token"))
+            continue
         token_axes = (Factor("sequence", batch),) * (batch > 1), (Factor("position", length),)
-        lowering = TokenLowering(graph, layers, shapes, token_axes, target)
-        leading = [token_axes[axis] for axis in axes]
-        if not table:
-            own = (*leading, channel_axis(layers[first_layer].inputs))
-            view = lowering.imported(first_layer, anchor, own)
-            lowering.values[anchor] = Tokens.in_order(view, own)
-        try:
-            refused = _lower_nodes(lowering, leading, anchor, first_layer if table else None)
-            return _body(lowering, anchor, axes, refused)
-        except Unsupported as reason:
-            reasons.append(reason)
+        for may_pick in (True, False):
+            lowering = TokenLowering(graph, layers, shapes, token_axes, target, may_pick)
+            try:
+                refused = _lower_nodes(lowering, [token_axes[axis] for axis in axes], anchor)
+                return _body(lowering, anchor.name, axes, refused)
+            except Unsupported as reason:
+                reasons.append(reason)
+            if not lowering.picked:
+                break
     raise reasons[0]
 
 
@@ -101,8 +110,8 @@ def _size(shape: Dimensions, axis: int) -> int | None:
     return shape[axis] if axis < len(shape) else None
 
 
-def _anchor(graph: Graph, layers: Mapping[Node, WeightLayer]) -> tuple[str, bool, Node]:
-    """Walk back from the first softmax. Return the anchor, whether it is ids, and a first layer."""
+def _anchor(graph: Graph, layers: Mapping[Node, WeightLayer]) -> _Anchor:
+    """Find the anchor, by walking back from the first softmax."""
     softmax = next((node for node in graph.nodes if node.op == "Softmax"), None)
     before = ancestors(graph, softmax.inputs, lambda _: False) if softmax else []
     linears = [node for node in before if node in layers and node.op not in CONVOLUTIONS]
@@ -116,9 +125,9 @@ def _anchor(graph: Graph, layers: Mapping[Node, WeightLayer]) -> tuple[str, bool
             anchor = name
         node = graph.producers.get(name)
         if node and _is_embedding(node, graph):
-            return node.inputs[1], True, linears[-1]
+            return _Anchor(node.inputs[1], True, linears[-1])
         if not node or not (node.op in _TOKEN_BY_TOKEN or node in linears):
-            return anchor, False, linears[-1]
+            return _Anchor(anchor, False, linears[-1])
         is_past_a_layer |= node in linears
         name = next(name for name in node.inputs if not graph.is_constant(name))
 
@@ -134,17 +143,22 @@ def _is_embedding(node: Node, graph: Graph) -> bool:
 
 
 def _lower_nodes(
-    lowering: TokenLowering, leading: Sequence[Axis], anchor: str, first_layer: Node | None
+    lowering: TokenLowering, leading: Sequence[Axis], anchor: _Anchor
 ) -> dict[Node, str]:
-    """Lower what can be. The embedding tables before ``first_layer`` are part of the body."""
-    graph, refused, after = lowering.graph, {}, set[str]()
-    early = set(ancestors(graph, first_layer.inputs[:1], lambda _: False) if first_layer else ())
+    """Lower what can be. The embedding tables before the first layer are part of the body."""
+    graph, refused, after, early = lowering.graph, {}, set[str](), set[Node]()
+    if anchor.is_ids:
+        early.update(ancestors(graph, anchor.layer.inputs[:1], lambda _: False))
+    else:
+        axes = (*leading, channel_axis(lowering.layers[anchor.layer].inputs))
+        view = lowering.imported(anchor.layer, anchor.name, axes)
+        lowering.values[anchor.name] = Tokens.in_order(view, axes)
     for node in graph.nodes:
         reads_tokens = any(name in lowering.values for name in node.reads)
         if not after.isdisjoint(node.reads):
             after.update(node.outputs)
         elif node in early and _is_embedding(node, graph) and node.inputs[1] not in lowering.values:
-            lowering.values[node.outputs[0]] = _embedding(lowering, node, leading, anchor)
+            lowering.values[node.outputs[0]] = _embedding(lowering, node, leading, anchor.name)
         elif reads_tokens and (reason := _apply_rule(lowering, node)):
             refused[node] = reason
             after.update(node.outputs)
@@ -213,7 +227,13 @@ def _reads(nodes: Sequence[Node]) -> Iterator[tuple[Node, str]]:
 def _export(lowering: TokenLowering, name: str, readers: list[Reader | None]) -> Export:
     node, x = lowering.graph.producers[name], lowering.values[name].real()
     factors = sorted(token_factors(x.axes))
-    if x.scores or not x.is_whole or factors != sorted(token_factors(lowering.token_axes)):
+    sequences, positions = lowering.token_axes
+    if lowering.picked:
+        position, *others = lowering.picked
+        if others or lowering.mixes_tokens:
+            raise Unsupported("more than the picked tokens are needed")
+        positions, readers = (PICKED,), [Reader.at(position)]
+    if x.scores or not x.is_whole or factors != sorted([*sequences, *positions]):
         raise Unsupported(f"{name!r} is needed outside the transformer's body, and is not by token")
     values = permuted(node, x.expression, x.channels)
     arguments = [lowering.array_number(name), x.channels.size]

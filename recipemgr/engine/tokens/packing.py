@@ -70,6 +70,8 @@ def kernel_bias(array: Array | None, keys: Array) -> Array | None:
 def read_tokens(reader: Reader, values: Mapping[str, Array], actual: Sequence[int]) -> Array:
     read = np.zeros(actual, bool)
     read[:, reader.positions] = True
+    if not read.any():
+        raise ValueError("it reads a position that the sequences lack")
     if reader.mask:
         read &= (np.atleast_1d(values[reader.mask]).astype(bool) == reader.when).any(axis=-1)
     return read

@@ -15,7 +15,16 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.kernels.jit import Argument, KernelCall, compiled
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import LINE, OVERREAD, Array, Buffer, View, constant, round_up
+from recipemgr.engine.kernels.views import (
+    LINE,
+    OVERREAD,
+    Array,
+    Buffer,
+    View,
+    aligned_bytes,
+    constant,
+    round_up,
+)
 from recipemgr.engine.lowering.context import KernelStep, Segment
 from recipemgr.engine.planning.memory import Arena, Workspace, Workspaces
 from recipemgr.engine.runtime.programs import Program, ShapeMismatch, encoded
@@ -77,8 +86,8 @@ class TokenPlan:
             if node not in self.kernels or isinstance(call.kernel, LinearKernel | AttentionKernel):
                 self.kernels[node] = call.kernel.family
         arguments = [argument for _, call in calls for argument in call.arguments]
-        buffers = {argument.buffer for argument in arguments if isinstance(argument, View)}
-        self.nbytes = self._schedule.scratch + sum(buffer.size for buffer in buffers)
+        views = (a for a in arguments if isinstance(a, View) and a.shape)  # and not the embeddings
+        self.nbytes = self._schedule.scratch + _gather([view.buffer for view in views])
         self._arguments = np.array([encoded(argument, {}) for argument in arguments], np.int64)
         self._code = [compiled(call.kernel, target) for _, call in calls]
         starts = np.cumsum([0, *(len(call.arguments) for _, call in calls)])[:-1]
@@ -137,11 +146,13 @@ class TokenPlan:
     ) -> dict[str, Array]:
         """Run the kernels, and give what the postlude needs of the body."""
         rows, lowering = {}, self.body.lowering
-        make = np.empty if binding.is_complete else np.zeros
+        actual = (binding.actual[0], 1) if lowering.picked else binding.actual
+        make = np.empty if binding.is_complete or lowering.picked else np.zeros
         for name, export in self.body.exports.items():
             dtype = np.int32 if export.tensor.dtype == np.int32 else np.float32
-            array = rows[name] = make((*binding.actual, export.tensor.channels.size), dtype)
-            set_array(binding, lowering.arrays[name], array, (*array.strides[:2], 0))
+            array = rows[name] = make((*actual, export.tensor.channels.size), dtype)
+            strides = array.strides[0], 0 if lowering.picked else array.strides[1], 0
+            set_array(binding, lowering.arrays[name], array, strides)
         values = {_HEADER: binding.header}
         threads = self._threads if binding.vectors > 1 and not binding.header[HOOK] else 1
         workspace.held = binding  # for a helper thread that outlives an interrupted call
@@ -151,7 +162,7 @@ class TokenPlan:
             raise ShapeMismatch("an id is not in its embedding table")
         for name, (tensor, *_) in self.body.exports.items():
             rows[name] = from_tokens(
-                rows[name].astype(tensor.dtype, copy=False), tensor.axes, binding.actual
+                rows[name].astype(tensor.dtype, copy=False), tensor.axes, actual
             )
         return rows | binding.shapes
 
@@ -189,3 +200,16 @@ class TokenPlan:
         """List the nodes of the prelude, and those of the postlude."""
         before = [node for prelude in self.binder.preludes for node in prelude.nodes]
         return before, [node for node in self.binder.postlude.nodes if node not in before]
+
+
+def _gather(constants: Sequence[Buffer]) -> int:
+    """Move the constants into one array, in the order of their use, and count its bytes.
+
+    An array that large gets huge pages, and what is prefetched past one layer is the next.
+    """
+    sizes = [round_up(buffer.size, LINE) for buffer in constants]
+    memory = aligned_bytes(sum(sizes))
+    for buffer, start in zip(constants, itertools.accumulate(sizes, initial=0), strict=False):
+        place = memory[start : start + buffer.size]
+        place[:], buffer.data = buffer.data, place
+    return len(memory)

@@ -18,6 +18,10 @@ class Reader(NamedTuple):
     mask: str = ""
     when: bool = True
 
+    @classmethod
+    def at(cls, position: int) -> Reader:
+        return cls(slice(position, position + 1 or None))
+
 
 def reader_of(lowering: TokenLowering, node: Node, name: str) -> Reader:
     """Tell which tokens a node reads of a tensor: all of them, unless it shows otherwise."""
@@ -29,7 +33,7 @@ def reader_of(lowering: TokenLowering, node: Node, name: str) -> Reader:
     if name != node.inputs[0] or len(numbers) < len(given) or not _is_batch_first(lowering, x):
         return Reader()
     if node.op == "Gather" and node.attributes.get("axis", 0) in (1, -2):
-        return Reader(slice(numbers[0], numbers[0] + 1 or None))
+        return Reader.at(numbers[0])
     if node.op == "Slice" and numbers[2:] in ([1], [-2], [1, 1], [-2, 1]):
         return Reader(slice(*numbers[:2]))
     return Reader()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from onnx import helper
@@ -17,6 +17,7 @@ from recipemgr.engine.lowering import algebra
 from recipemgr.engine.lowering.algebra import QuantParams, add, clip, multiply, real, subtract
 from recipemgr.engine.lowering.elementwise import OF_FLOATS, OF_NUMBERS, clipped
 from recipemgr.engine.tokens.axes import (
+    PICKED,
     Axes,
     broadcast,
     channel_axis,
@@ -35,6 +36,16 @@ from recipemgr.engine.tokens.values import FLOAT, Tokens
 Rule = Callable[[TokenLowering, Node], Tokens | list[Tokens]]
 _BOOL, _BYTES = np.dtype(np.bool_), (np.uint8, np.int8)
 
+# Minimax fits of GELU(x) = x (1/2 + x P(x^2)) up to the limit, lowest power first, for INT8 models.
+# Each is off by at most 2.2e-4, where a step of the quantizer after it is some hundredths.
+_GELU_LIMIT = 4
+_GELU_FITS = {
+    b"none": (0.39787071, -0.064555046, 8.7639852e-3, -8.1224921e-4, 4.777035e-5, -1.5891563e-6,
+              2.2594706e-8),
+    b"tanh": (0.39771408, -0.064597498, 8.819083e-3, -8.2455286e-4, 4.8942712e-5, -1.6411399e-6,
+              2.3477055e-8),
+}  # fmt: skip
+
 
 def _floats(lowering: TokenLowering, node: Node) -> tuple[Tokens, list[Expression]]:
     operands = [lowering.operand(name) for name in node.inputs if name]
@@ -52,15 +63,23 @@ def _divide(left: Expression, right: Expression) -> Expression:
     return algebra.divide(left, right)
 
 
+def _quick_gelu(x: Expression, fit: Sequence[float]) -> Expression:
+    x = apply("at_least", x, real(-_GELU_LIMIT))
+    inside = apply("at_most", x, real(_GELU_LIMIT))
+    square = apply("multiply", inside, inside)
+    series: Expression = real(fit[-1])
+    for coefficient in reversed(fit[:-1]):
+        series = apply("add", apply("multiply", square, series), real(coefficient))
+    return apply("multiply", x, apply("add", apply("multiply", inside, series), real(0.5)))
+
+
 def arithmetic(lowering: TokenLowering, node: Node) -> Tokens:
     result, operands = _floats(lowering, node)
     if node.op == "Clip":
         return result.replace(expression=clipped(node, operands))
     if node.op == "Gelu" and lowering.is_quantized:
-        is_tanh = node.attributes.get("approximate") == b"tanh"
-        return result.replace(
-            expression=apply("quick_tanh_gelu" if is_tanh else "quick_gelu", *operands)
-        )
+        fit = _GELU_FITS[node.attributes.get("approximate", b"none")]
+        return result.replace(expression=_quick_gelu(operands[0], fit))
     function = _divide if node.op == "Div" else OF_FLOATS.get(node.op) or OF_NUMBERS[node.op]
     dtype = _BOOL if node.op in ("Equal", "Greater", "IsNaN", "Less") else FLOAT
     return result.replace(expression=function(*operands, **node.attributes), dtype=dtype)
@@ -204,12 +223,21 @@ def _norm(lowering: TokenLowering, node: Node) -> Tokens:
         result, expressions = lowering.aligned(node, operands)
         return result.replace(expression=how(*expressions))
 
-    # The mean is subtracted twice over, which is quicker than to store the difference.
-    mean = None if node.op == "RMSNormalization" else _mean(node, x)
-    first, second = (combined(subtract, x, mean) if mean else x for _ in range(2))
-    variance = _mean(node, first, multiply(first.expression, first.expression))
+    def mean_square(x: Tokens) -> Tokens:
+        return _mean(node, x, multiply(x.expression, x.expression))
+
+    if node.op == "RMSNormalization":
+        variance = mean_square(x)
+    else:
+        mean = _mean(node, x)
+        if lowering.is_quantized:  # which saves a pass, and loses digits that INT8 has no use for
+            excess = combined(subtract, mean_square(x), combined(multiply, mean, mean))
+            variance = excess.replace(expression=clip(excess.expression, real(0), None))
+        else:
+            variance = mean_square(combined(subtract, x, mean))
+        x = combined(subtract, x, mean)  # anew, which is quicker than to store the difference
     deviation = apply("sqrt", add(variance.expression, epsilon))
-    x = combined(multiply, second, variance.replace(expression=apply("divide", real(1), deviation)))
+    x = combined(multiply, x, variance.replace(expression=apply("divide", real(1), deviation)))
     for how, parameter in zip((multiply, add), parameters, strict=False):
         x = combined(how, x, parameter)
     return x
@@ -218,6 +246,8 @@ def _norm(lowering: TokenLowering, node: Node) -> Tokens:
 def _quantize_dynamically(lowering: TokenLowering, node: Node) -> list[Tokens]:
     """Its range is that of all tokens, so a phase ends here."""
     x = lowering.tokens(node.inputs[0]).real()
+    if PICKED in token_factors(x.axes):
+        raise Unsupported("its range is that of the picked tokens alone")
     flat = x.replace(axes=(channel_axis(x.channels.size),), channels=x.channels.ravel())
 
     def extreme(combine: str) -> Expression:
@@ -324,6 +354,8 @@ def _move(lowering: TokenLowering, node: Node) -> Tokens:
         along = given.ravel().tolist()
     else:
         raise Unsupported("it does not name its axes")
+    if node.op == "Gather" and axes[along[0]] == lowering.token_axes[1] and lowering.may_pick:
+        return _pick(lowering, x, along[0] % len(axes), operands[0])
     if node.op != "Unsqueeze" and token_factors(axes[axis] for axis in along):
         raise Unsupported("it picks tokens")
     try:
@@ -336,7 +368,16 @@ def _move(lowering: TokenLowering, node: Node) -> Tokens:
     elif node.op != "Slice":
         for axis in sorted((axis % len(x.axes) for axis in along), reverse=True):
             axes[axis : axis + 1] = [()] * (node.op == "Gather") * (channels.ndim - len(axes) + 1)
-    return _picked(x, channels, tuple(axes))
+    return _with_channels(x, channels, tuple(axes))
+
+
+def _pick(lowering: TokenLowering, x: Tokens, axis: int, position: Array | None) -> Tokens:
+    """Go on with one token of each sequence."""
+    axes = [*x.axes[:axis], *x.axes[axis + 1 :]]
+    if position is None or position.ndim or axes[:1] != [lowering.token_axes[0]] or not x.is_whole:
+        raise Unsupported("it picks tokens")
+    lowering.picked.add(int(position))
+    return x.replace(axes=((*axes[0], PICKED), *axes[1:]), channels=x.channels.squeeze(axis))
 
 
 def _split(lowering: TokenLowering, node: Node) -> list[Tokens]:
@@ -346,10 +387,13 @@ def _split(lowering: TokenLowering, node: Node) -> list[Tokens]:
     sizes = lowering.static(node, 1, "split")
     if sizes is None:
         sizes = np.full(len(node.outputs), -(-x.channels.shape[axis] // len(node.outputs)))
-    return [_picked(x, part, x.axes) for part in np.split(x.channels, np.cumsum(sizes)[:-1], axis)]
+    return [
+        _with_channels(x, part, x.axes)
+        for part in np.split(x.channels, np.cumsum(sizes)[:-1], axis)
+    ]
 
 
-def _picked(x: Tokens, channels: Array, axes: Axes) -> Tokens:
+def _with_channels(x: Tokens, channels: Array, axes: Axes) -> Tokens:
     """Make a tensor of ``channels``. Those of ``axes`` that have tokens stay as they are."""
     if not channels.size:
         raise Unsupported("its result is empty")
@@ -388,7 +432,7 @@ def _concat(lowering: TokenLowering, node: Node) -> Tokens:
     result = next(picks)
     for number, pick in enumerate(picks, start=1):
         result = apply("where", owners == number, pick, result)
-    joined = _picked(first, channels, first.axes)
+    joined = _with_channels(first, channels, first.axes)
     return Tokens.in_order(result, joined.axes, dtype=first.dtype, is_whole=first.is_whole)
 
 

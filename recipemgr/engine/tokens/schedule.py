@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.formulas import Apply
 from recipemgr.engine.kernels.jit import Argument, Kernel, KernelCall
@@ -26,7 +25,7 @@ from recipemgr.engine.tokens.kernels.dots import TILE
 from recipemgr.engine.tokens.kernels.formulas import UNROLL, Formula, FormulaKernel
 from recipemgr.engine.tokens.kernels.frame import FRAME_BYTES
 from recipemgr.engine.tokens.kernels.linear import LinearKernel, linear_arguments
-from recipemgr.engine.tokens.kernels.packing import PackedLinear, pack_linear
+from recipemgr.engine.tokens.kernels.packing import pack_linear
 from recipemgr.engine.tokens.kernels.rows import SelectKernel
 from recipemgr.engine.tokens.sources import (
     FormulaBuilder,
@@ -50,14 +49,12 @@ class Schedule(NamedTuple):
         arena: The bytes of all global slots, for each vector of tokens.
         scratch: The bytes of the frame and the local slots.
         selects: Whether the last phase works on just the tokens that the outputs need.
-        packed: The weights, which other plans can share for as long as this holds them.
     """
 
     phases: list[list[tuple[Node, KernelCall]]]
     arena: int
     scratch: int
     selects: bool
-    packed: list[PackedLinear]
 
 
 @dataclass(eq=False)
@@ -103,13 +100,12 @@ def schedule(exports: Sequence[Result], may_select: bool, target: Target) -> Sch
     selects = may_select and len(phases) > 1
     if selects:
         phases[-1] = _on_selected_tokens(phases, scheduler.of_all_tokens)
-    return _laid_out(phases, selects, scheduler)
+    return _laid_out(phases, selects)
 
 
 class _Scheduler:
     def __init__(self, exports: Sequence[Result], target: Target) -> None:
         self._target = target
-        self.packed: list[PackedLinear] = []
         self.of_all_tokens: set[_Slot] = set()
         self._stages: list[_Stage] = []
         self._followers: dict[tuple[int, int], _Stage] = {}
@@ -224,7 +220,7 @@ class _Scheduler:
         self, stage: _Stage, product: Product, epilogue: Formula, arguments: list[Any]
     ) -> _Call:
         layer, target = product.layer, self._target
-        self.packed.append(packed := layer.shared(_pack, target))
+        packed = pack_linear(layer.weights(), target)
         inputs = self._slot(
             operands_of(product)[0], stage, "bytes" if layer.is_integer else "store"
         )
@@ -232,7 +228,7 @@ class _Scheduler:
         kernel = LinearKernel(
             "INT8" if layer.is_integer else "float",
             bool(packed.dense),
-            bool(packed.sparse),
+            packed.terms,
             epilogue,
         )
         return _Call(
@@ -257,10 +253,6 @@ class _Scheduler:
         )
         formula = Formula(tuple(builder.instructions), outputs)
         return formula, [*builder.arguments, *stage.outputs.values()]
-
-
-def _pack(layer: WeightLayer, target: Target) -> PackedLinear:
-    return pack_linear(layer.weights(), target)
 
 
 def _in_order(roots: Sequence[Term]) -> list[Term]:
@@ -293,7 +285,7 @@ def _on_selected_tokens(phases: Sequence[list[_Call]], of_all_tokens: set[_Slot]
     return selections + [c._replace(arguments=list(map(picked, c.arguments))) for c in last]
 
 
-def _laid_out(phases: Sequence[list[_Call]], selects: bool, scheduler: _Scheduler) -> Schedule:
+def _laid_out(phases: Sequence[list[_Call]], selects: bool) -> Schedule:
     """Give the slots their places. One that several phases use is global."""
     seen: set[_Slot] = set()
     for slots in map(_slots_in, phases):
@@ -321,4 +313,4 @@ def _laid_out(phases: Sequence[list[_Call]], selects: bool, scheduler: _Schedule
         ]
         for phase in phases
     ]
-    return Schedule(calls, arena, FRAME_BYTES + TILE * scratch, selects, scheduler.packed)
+    return Schedule(calls, arena, FRAME_BYTES + TILE * scratch, selects)

@@ -19,7 +19,9 @@ where the layers around it keep 8.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -51,20 +53,17 @@ def attention_scratch(keys: int, target: Target) -> int:
     return 2 * (round_up(keys, _KEY_STEP) + _KEY_STEP) * TILE * target.vector_bytes
 
 
-def _pair(low: Value, high: Value) -> Value:
-    return (low & 0xFFFF) ^ (high << 16)
-
-
 @dataclass(frozen=True)
 class HeadsKernel:
     """Lays out queries, keys or values for attention.
 
-    It takes the two slots, a table of the source's channel for each channel of each head, the
-    number of heads, and the channels of one.
+    It takes the two slots, a table of where each head's channels lie in the source, the number of
+    heads, and the channels of one, which ``unroll`` must divide.
     """
 
     role: Role
     arithmetic: Arithmetic
+    unroll: int
 
     @property
     def family(self) -> str:
@@ -77,36 +76,47 @@ class HeadsKernel:
         by_rows = self.role != "queries"
         pitch = frame.capacity * size if by_rows else depth.like(size)
 
-        for vector in code.range(0, frame.count):
-            column = (frame.first + vector) * size
-            start = destination.origin + column if by_rows else destination.at(vector)
-
-            def read(channel: Value) -> Value:
-                offset = code.load_offset(I32, table + channel * 4) * size
-                return code.load(code.floats, source.at(vector) + offset)  # noqa: B023
-
-            if self.arithmetic == "float":
-                for channel in code.range(0, heads * depth):
-                    code.store(read(channel), start + channel * pitch)
-                continue
-            for head in code.range(0, heads):
-                channels = head * depth, (head + 1) * depth
-                squares = [Variable(code.constant(code.floats, 0)) for _ in range(2)]
-                for channel in code.range(*channels, 2):
-                    for offset, total in enumerate(squares):
-                        value = read(channel + offset)
-                        total.value += value * value
-                length = OPERATIONS["sqrt"](squares[0].value + squares[1].value).at_least(_SHORTEST)
+        for head in code.range(0, heads):
+            channels = head * depth, (head + 1) * depth
+            for vector in code.range(0, frame.count):
+                column = (frame.first + vector) * size
+                start = destination.origin + column if by_rows else destination.at(vector)
+                read = partial(self._read, table, source.at(vector))
+                if self.arithmetic == "float":
+                    for channel in code.range(*channels, self.unroll):
+                        for at, value in enumerate(read(channel)):
+                            code.store(value, start + (channel + at) * pitch)
+                    continue
+                length = self._length(code, read, channels)
                 code.store(length * (1 / _LENGTH), start + (heads * depth / 2 + head) * pitch)
                 factor = length.like(_LENGTH) / length
-                for channel in code.range(*channels, 2):
-                    codes = [nearest_integer(read(channel + offset) * factor) for offset in (0, 1)]
-                    if self.role != "values":
-                        code.store(_pair(*codes), start + (channel >> 1) * pitch)
+                for channel in code.range(*channels, self.unroll):
+                    codes = [nearest_integer(value * factor) for value in read(channel)]
+                    if self.role == "values":  # whose cell is two neighbouring tokens
+                        row = destination.origin + ((column + channel * pitch) >> 1)
+                        for at, value in enumerate(codes):
+                            code.store(value.to(I16), row + (pitch >> 1) * at)
                         continue
-                    for offset, value in enumerate(codes):  # a cell is two neighbouring keys
-                        place = (column + (channel + offset) * pitch) >> 1
-                        code.store(value.to(I16), destination.origin + place)
+                    row = start + (channel >> 1) * pitch
+                    for at, (low, high) in enumerate(zip(codes[::2], codes[1::2], strict=True)):
+                        code.store((low & 0xFFFF) ^ (high << 16), row + pitch * at)
+
+    def _read(self, table: Value, source: Value, channel: Value) -> list[Value]:
+        code = table.code
+        offsets = (code.load_offset(I32, table + channel * 4 + 4 * at) for at in range(self.unroll))
+        return [code.load(code.floats, source + offset) for offset in offsets]
+
+    def _length(
+        self, code: Code, read: Callable[[Value], list[Value]], channels: tuple[Value, Value]
+    ) -> Value:
+        squares = [Variable(code.constant(code.floats, 0)) for _ in range(self.unroll)]
+        for channel in code.range(*channels, self.unroll):
+            for total, value in zip(squares, read(channel), strict=True):
+                total.value += value * value
+        terms = [total.value for total in squares]
+        while len(terms) > 1:
+            terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
+        return OPERATIONS["sqrt"](terms[0]).at_least(_SHORTEST)
 
 
 class _Head(NamedTuple):

@@ -59,7 +59,7 @@ class FormulaWriter:
 
     def of_result(self, result: Value) -> Value:
         """Evaluate a formula that reads nothing but ``result`` and scalars."""
-        return self._evaluate(self._leaves, self._code.scratch, 0, result)[-1]
+        return self._evaluate(self._leaves, self._code.scratch, 1, [result])[-1][0]
 
     def run(
         self,
@@ -91,15 +91,13 @@ class FormulaWriter:
                 totals[number] = Variable(first)
 
         for channel in code.range(*channels, unroll):
-            found = []
-            for offset in range(unroll):
-                result = None
-                if results:
-                    row = results[0] + (channel - channels[0]) * results[1]
-                    result = code.load(code.integers, row + offset * results[1])
-                found.append(self._evaluate(leaves, channel, offset, result))
+            given = []
+            if results:
+                row = results[0] + (channel - channels[0]) * results[1]
+                given = [code.load(code.integers, row + at * results[1]) for at in range(unroll)]
+            found = self._evaluate(leaves, channel, unroll, given)
             for number, (kind, index) in enumerate(self._formula.outputs):
-                values = [each[index] for each in found]
+                values = found[index]
                 if kind == "bytes":
                     code.store(_cells(values), addresses[number] + channel * (size // 4))
                 elif kind == "store":
@@ -124,27 +122,33 @@ class FormulaWriter:
         return self._code.load(self._code.integers, address).view(_ELEMENTS[str(dtype)])
 
     def _evaluate(
-        self, leaves: Sequence[Any], channel: Value, offset: int, result: Value | None
-    ) -> list[Value]:
-        code, size, values = self._code, self._code.target.vector_bytes, list[Value]()
+        self, leaves: Sequence[Any], channel: Value, unroll: int, results: Sequence[Value]
+    ) -> list[list[Value]]:
+        """Give each instruction's values at some channels. Their steps alternate, to overlap."""
+        found: list[list[Value]] = []
         for (operation, source), leaf in zip(self._formula.instructions, leaves, strict=True):
             assert not isinstance(source, Access)
             if isinstance(source, tuple):
-                value = OPERATIONS[operation](*(values[index] for index in source))
+                operands = zip(*(found[index] for index in source), strict=True)
+                values = [OPERATIONS[operation](*each) for each in operands]
             elif operation == "result":
-                assert result is not None
-                value = result.view(_ELEMENTS[source])
-            elif operation == "constant":
-                value = code.load(_ELEMENTS[source], leaf + channel * 4 + offset * 4).splat()
-            elif operation == "load":
-                value = self._load(source, leaf + channel * size + offset * size)
-            elif operation == "permuted":
-                other = code.load_offset(I32, leaf[1] + channel * 4 + offset * 4)
-                value = self._load(source, leaf[0] + other * size)
+                values = [result.view(_ELEMENTS[source]) for result in results]
             else:
-                value = leaf
-            values.append(value)
-        return values
+                values = [self._read(operation, source, leaf, channel, at) for at in range(unroll)]
+            found.append(values)
+        return found
+
+    def _read(self, operation: str, dtype: str, leaf: Any, channel: Value, offset: int) -> Value:
+        code, size = self._code, self._code.target.vector_bytes
+        if operation == "constant":
+            return code.load(_ELEMENTS[dtype], leaf + channel * 4 + offset * 4).splat()
+        if operation == "load":
+            return self._load(dtype, leaf + channel * size + offset * size)
+        if operation == "permuted":
+            other = code.load_offset(I32, leaf[1] + channel * 4 + offset * 4)
+            return self._load(dtype, leaf[0] + other * size)
+        value: Value = leaf
+        return value
 
 
 def _cells(codes: Sequence[Value]) -> Value:
