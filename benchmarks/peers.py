@@ -15,10 +15,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import onnx
 
+from recipemgr.compression.baseline import quantize_static
 from recipemgr.utils.onnx_runtime import onnxruntime, open_session
 from recipemgr.utils.openvino import Feeds, Runner, open_in_openvino, openvino
 
@@ -39,7 +39,7 @@ def quantized_by_peers(
     operators = [node.op_type for node in onnx.load(float_file).graph.node]
     has_products = operators.count("MatMul") > 4  # more than a head
     makers: dict[str, tuple[str, Callable[[Path], None]]] = {
-        STATIC: ("static.onnx", partial(_static, float_file, calibration, has_products)),
+        STATIC: ("static.onnx", partial(quantize_static, float_file, calibration, has_products)),
         DYNAMIC: ("dynamic.onnx", partial(_dynamic, float_file)),
         OPENVINO: ("openvino.xml", partial(_nncf, float_file, calibration, operators, only_timed)),
     }
@@ -49,25 +49,6 @@ def quantized_by_peers(
         if not (folder / name).exists():
             make(folder / name)
     return {peer: folder / name for peer, (name, _) in makers.items()}
-
-
-def _static(source: Path, calibration: Sequence[Feeds], has_products: bool, path: Path) -> None:
-    """A transformer runs fastest if only its layers are quantized, and a CNN if all of it is."""
-    onnxruntime()
-    from onnxruntime import quantization
-
-    batches = iter(calibration)
-    with tempfile.TemporaryDirectory() as folder:
-        prepared = Path(folder, "prepared.onnx")
-        quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
-        quantization.quantize_static(
-            prepared,
-            path,
-            SimpleNamespace(get_next=lambda: next(batches, None)),
-            op_types_to_quantize=[*_PRODUCTS, "Conv"] if has_products else None,
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-        )
 
 
 def _dynamic(source: Path, path: Path) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import gc
+import time
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from recipemgr.compression.levers.channels import Channels
+from recipemgr.compression.levers.resolution import Shrinking, side_of
 from recipemgr.compression.plan import DENSE, CompressionPlan
 from recipemgr.compression.recipe_text import describe, recipe_of
 from recipemgr.compression.samples import Samples
@@ -18,9 +20,9 @@ from recipemgr.errors import UserError
 from recipemgr.export.onnx import export_onnx
 from recipemgr.model.calling import copy_model, device_of, to_device
 from recipemgr.model.names import Targets, unwrap
+from recipemgr.model.outputs import Kind, Reference
 from recipemgr.quantization import is_quantized
 from recipemgr.recipe.manager import ScheduledModifierManager
-from recipemgr.structure.shrink import shrink
 
 
 class Built(NamedTuple):
@@ -32,43 +34,74 @@ class Built(NamedTuple):
 
 
 class CandidateBuilder:
-    """Applies plans to copies of a model. It keeps only the latest result."""
+    """Applies plans to copies of a model. It keeps only the latest result.
 
-    def __init__(self, model: nn.Module, loader: Iterable[Any], example: Any = None) -> None:
+    Attributes:
+        model: A copy of the user's model, in eval mode.
+        reference: Its outputs on the choosing samples.
+        seconds_a_sample: How long those took.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Iterable[Any],
+        example: Any = None,
+        *,
+        validation: Iterable[Any] | None = None,
+        trains: bool = False,
+        kind: Kind | None = None,
+    ) -> None:
         if is_quantized(model):
             raise UserError("the model is quantized already: the search starts from a float one")
         self.model = copy_model(unwrap(model), "compressing").eval()
         self.model.zero_grad()
-        self.targets, self.samples = Targets(self.model), Samples.draw(self.model, loader)
+        self.targets = Targets(self.model)
+        self.samples = Samples.draw(self.model, loader, validation, trains)
         example = self.samples.first_input() if example is None else example
         self.example = to_device(example, device_of(self.model))
+        start = time.monotonic()
+        self.reference = Reference.of(self.samples.choosing, kind)
+        self.seconds_a_sample = (time.monotonic() - start) / sum(self.samples.choosing.sizes)
+        if not self.reference.metrics:
+            raise UserError("nothing to measure: the model's outputs are not finite floats")
         self._latest = self._dense = Built(DENSE, self.model, [])
 
     def name(self, plan: CompressionPlan) -> str:
         return describe(plan, self.targets)
 
     def recipe(self, plan: CompressionPlan, heading: str = "") -> str:
-        return recipe_of(plan, self.targets, len(self.samples.fitting.batches), heading)
+        return recipe_of(plan, self.targets, self.samples, self.reference.kind, heading)
 
-    def build(self, plan: CompressionPlan) -> Built:
-        """Apply the plan's recipe, just as a user would."""
+    def shrunk(self, plan: CompressionPlan, inputs: Any) -> Any:
+        """Return inputs at the resolution that a plan's model takes."""
+        side = side_of(plan)
+        return Shrinking.to(side, self.example)(inputs) if side else inputs
+
+    def on_whole_images(self, built: Built) -> AbstractContextManager[Any]:
+        """Let a model take the same inputs as the dense one, for as long as the block lasts."""
+        side = side_of(built.plan)
+        return Shrinking.to(side, self.example).before(built.model) if side else nullcontext()
+
+    def build(self, plan: CompressionPlan, check: Callable[[], None] = lambda: None) -> Built:
+        """Apply the plan's recipe as a user would. ``check`` may stop that at any forward pass."""
         if plan == DENSE:
             return self._dense
         if plan != self._latest.plan:
-            self._latest = self._dense  # frees it
+            self._latest = self._dense
+            gc.collect()  # a quantized model has cycles, and would linger
             model = copy_model(self.model, "compressing")
-            inputs = {"example_input": self.example} if plan.of(Channels.name) else {}
-            with _held_warnings() as messages:
-                ScheduledModifierManager.from_yaml(self.recipe(plan)).apply(
-                    model, calibration_dataloader=self.samples.fitting.batches, quiet=True, **inputs
-                )
-                model = shrink(model, self.example) if inputs else model
+            data = self.samples.training if plan.steps else self.samples.fitting
+            batches = [self.shrunk(plan, batch) for batch in data.batches]
+            manager = ScheduledModifierManager.from_yaml(self.recipe(plan))
+            with _held_warnings() as messages, model.register_forward_pre_hook(lambda *_: check()):
+                manager.apply(model, calibration_dataloader=batches, quiet=True)
             self._latest = Built(plan, model, messages)
         return self._latest
 
-    def export(self, model: nn.Module, path: Path) -> Path:
+    def export(self, built: Built, path: Path) -> None:
         with _held_warnings():  # they are for the user's own export
-            return export_onnx(model, self.example, path).path
+            export_onnx(built.model, self.shrunk(built.plan, self.example), path)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from recipemgr.compression.levers.precision import Precision, is_quantized
 from recipemgr.compression.levers.zeros import Zeros
 from recipemgr.compression.plan import CompressionPlan, least_sensitive
 from recipemgr.compression.profiler import Profiler
+from recipemgr.compression.progress import Progress
 from recipemgr.compression.recipe_text import sparse_weights
 from recipemgr.compression.samples import Samples
 from recipemgr.compression.sensitivity import UNSTRUCTURED, interpolated, pruning_sensitivities
@@ -109,7 +110,7 @@ def for_speedup(
     # Training masks channels and does not cut them, so blocks of zeros would not line up.
     levers = [Zeros() if runtime == "engine" else Channels(), Precision()]
     place: dict[str, Any] = {"runtime": runtime, "threads": threads, "cache_dir": cache_dir}
-    with closing(Profiler(builder, model, reporter, levers=levers, **place)) as profiler:
+    with closing(Profiler(builder, model, Progress(reporter), levers=levers, **place)) as profiler:
 
         def verified(plan: CompressionPlan) -> float:
             is_simulated = plan.of(Zeros.name) and plan.of(Precision.name) == precisions
@@ -124,7 +125,8 @@ def for_speedup(
         f"{speedup:g} times as fast in {RUNTIME_NAMES[runtime]} as the dense float one in ONNX "
         "Runtime."
     )
-    pruned = {**plan.of(Zeros.name), **plan.of(Channels.name)}
+    narrow = {f"{name}.weight": width for name, width in plan.of(Channels.name).items()}
+    pruned = {**plan.of(Zeros.name), **narrow}
     held = [name for name in sparse_weights(builder.targets) if name not in pruned]
     text = recipe_for_plan(builder.targets, plan, training.epochs, training.trained, heading, held)
     dense = [name for name in builder.targets.prunable if name not in pruned]

@@ -48,6 +48,7 @@ class CompressionPlan:
 
     Attributes:
         settings: By lever, and then by part.
+        steps: For how many steps the model is trained afterwards, to recover.
         latency: What the table expects, as a fraction of the dense float model's.
         sensitivity: The sum over its options.
     """
@@ -55,6 +56,7 @@ class CompressionPlan:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     latency: float = field(default=1.0, compare=False)
     sensitivity: float = field(default=0.0, compare=False)
+    steps: int = 0
 
     def of(self, lever: str) -> Mapping[str, Any]:
         """Return the settings of one lever, by part."""

@@ -7,32 +7,41 @@ import tempfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
 from torch import nn
 
+from recipemgr.compression.baseline import dense_int8
 from recipemgr.compression.cache import Cache
-from recipemgr.compression.candidates import CandidateBuilder
-from recipemgr.compression.latency import LayerTimer
+from recipemgr.compression.candidates import Built, CandidateBuilder
+from recipemgr.compression.latency import Feeds, FileTimer, LayerTimer
 from recipemgr.compression.levers import LEVERS, Lever
 from recipemgr.compression.levers.precision import INT8, Precision
+from recipemgr.compression.levers.resolution import side_of
 from recipemgr.compression.levers.zeros import Zeros
 from recipemgr.compression.plan import DENSE, REST, CompressionPlan, CostTable
+from recipemgr.compression.progress import EXPORT, MEASURING, TIMING, Progress
 from recipemgr.compression.recipe_text import sparse_weights
 from recipemgr.compression.sensitivity import LayerPruning, pruning_sensitivities
 from recipemgr.errors import UserError, nearest, require, warn
-from recipemgr.export.runtime import Runtime, Stopwatch
+from recipemgr.export.runtime import Run, Runtime
 from recipemgr.export.signature import FlatModel
 from recipemgr.model.multiplications import count_multiplications
-from recipemgr.model.outputs import Reference
 from recipemgr.quantization.calibration.sensitivity import rounding_sensitivities
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.onnx_runtime import onnxruntime
-from recipemgr.utils.progress import Reporter
 from recipemgr.utils.version import __version__
 
 _IN_LAYERS = 0.9  # the share of a model's time that its layers take, where they cannot be timed
 _LEAST_SHARE = 0.001  # of the whole time, for each layer, so that float is never free
+_FINISHING = 2.5  # exports' worth of time: to time the result, and for the caller to write it
+
+
+class Timing(NamedTuple):
+    """The latency of a file, and that of ONNX Runtime's own dense INT8 in the same turns."""
+
+    latency: float
+    of_int8: float | None = None
 
 
 class Profiler:
@@ -43,32 +52,34 @@ class Profiler:
 
     Attributes:
         work: The multiplications of each weight, for the example input.
-        reference: The dense model's outputs on the held-out samples.
+        reference: The dense model's outputs on the choosing samples.
     """
 
     def __init__(
         self,
         builder: CandidateBuilder,
         owner: nn.Module,
-        reporter: Reporter,
+        progress: Progress,
         *,
         runtime: Runtime = "engine",
         threads: int = 1,
         cache_dir: StrPath | None = None,
+        timing_inputs: Sequence[Any] = (),
+        resolutions: Sequence[int] = (),
         levers: Sequence[Lever] = LEVERS,
     ) -> None:
         _check(runtime, threads)
-        self.builder, self.reporter, self.levers = builder, reporter, levers
+        self.builder, self.progress, self.levers = builder, progress, levers
         self.model, self.targets, self.example = builder.model, builder.targets, builder.example
-        self.runtime, self.threads = runtime, threads
+        self.runtime, self.threads, self.resolutions = runtime, threads, sorted(set(resolutions))
+        self._timing_inputs = timing_inputs
         self.work = count_multiplications(self.model, self.example, self.targets.prunable)
         if not self.work.total():
             raise UserError("the model multiplies by no Linear or Conv weight: nothing to compress")
-        self.reference = Reference.of(builder.samples.held_out)
-        if not self.reference.metrics:
-            raise UserError("nothing to measure: the model's outputs are not finite floats")
+        self.reference = builder.reference
 
-        data = (builder.samples.fitting.batches, self.reference.expected, self.example)
+        outputs = (self.reference.kind, self.reference.expected)
+        data = (builder.samples.fitting.batches, outputs, self.example)
         machine = (platform.uname(), __version__, onnxruntime().__version__, runtime, threads)
         subject = (str(self.model), self.model.state_dict(), data, machine)
         self.cache = Cache(cache_dir, owner, subject)
@@ -85,27 +96,61 @@ class Profiler:
     def _file(self, is_int8: bool) -> Path:
         if is_int8 not in self._files:
             plan, path = self.int8 if is_int8 else DENSE, Path(self._folder.name, f"{is_int8}.onnx")
-            self.reporter.say(f"Exporting {self.builder.name(plan)}")
-            self._files[is_int8] = self.builder.export(self.builder.build(plan).model, path)
+            self._files[is_int8] = self._export(self.builder.build(plan), path)
         return self._files[is_int8]
 
-    @cached_property
-    def stopwatch(self) -> Stopwatch:
-        inputs = FlatModel(self.model, self.example, None).example
-        arrays = {name: tensor.numpy(force=True) for name, tensor in inputs.items()}
-        return Stopwatch(self._file(False), arrays, self.runtime, self.threads)
+    def _export(self, built: Built, path: Path) -> Path:
+        self.progress.step(f"Exporting {self.builder.name(built.plan)}", EXPORT)
+        start = self.progress.elapsed
+        self.builder.export(built, path)
+        self.progress.reserve(_FINISHING * (self.progress.elapsed - start))
+        return path
 
-    def measured_latency(self, plan: CompressionPlan) -> float:
-        """Build and export a plan's model, and time the file now."""
-        if plan == DENSE and not (self.runtime == "engine" and sparse_weights(self.targets)):
-            return 1.0
+    def _feeds(self, inputs: Any) -> Feeds:
+        named = FlatModel(self.model, inputs, None).example
+        return {name: tensor.numpy(force=True) for name, tensor in named.items()}
+
+    @cached_property
+    def _file_timer(self) -> FileTimer:
+        stream = [self._feeds(inputs) for inputs in self._timing_inputs]
+        dense, example = self._file(False), self._feeds(self.example)
+        return FileTimer(dense, example, stream, self.runtime, self.threads)
+
+    @cached_property
+    def _baseline(self) -> list[Run]:
+        """ONNX Runtime's own dense INT8, if its quantizer can do this model."""
+        timer, path = self._file_timer, Path(self._folder.name, "baseline.onnx")
+        weights = self.targets.prunable
+        in_convolutions = sum(work for name, work in self.work.items() if weights[name].dim() > 2)
+        self.progress.step("Quantizing with ONNX Runtime, to compare with", TIMING)
+        try:
+            is_convolutional = in_convolutions > self.work.total() / 2
+            dense_int8(self._file(False), timer.stopwatch.feeds, is_convolutional, path)
+            (run := timer.run_of(path, "onnxruntime"))()
+        except Exception as error:  # it has no type of its own for the models that it refuses
+            self.progress.say(f"ONNX Runtime cannot quantize this model: {error}")
+            return []
+        return [run]
+
+    def timing(self, built: Built) -> Timing:
+        """Export a model, and time the file in turns with the dense ones."""
+        plan, timer, stream = built.plan, self._file_timer, []
         if plan in (DENSE, self.int8):
             path = self._file(plan == self.int8)
         else:
-            model, path = self.builder.build(plan).model, Path(self._folder.name, "latest.onnx")
-            self.reporter.say(f"Exporting {self.builder.name(plan)}")
-            self.builder.export(model, path)
-        return self.stopwatch.relative_latency(self.stopwatch.run_of(path))
+            path = self._export(built, Path(self._folder.name, "latest.onnx"))
+        if side_of(plan):
+            inputs = self._timing_inputs or [self.example]
+            stream = [timer.taken(self._feeds(self.builder.shrunk(plan, each))) for each in inputs]
+        baseline = self._baseline
+        self.progress.step(f"Timing {self.builder.name(plan)}", TIMING)
+        if plan == DENSE and not (self.runtime == "engine" and sparse_weights(self.targets)):
+            return Timing(1.0, *(timer.latencies(*baseline) if baseline else ()))
+        return Timing(*timer.latencies(timer.run_of(path, stream=stream), *baseline))
+
+    def measured_latency(self, plan: CompressionPlan) -> float:
+        """Build and export a plan's model, and time the file now."""
+        return self.timing(self.builder.build(plan)).latency
 
     def simulated_latency(self, plan: CompressionPlan) -> float:
         """Correct the table's latency of a plan, by timing the base with as many random zeros."""
@@ -130,8 +175,8 @@ class Profiler:
         return self.int8 if self.quantizes else DENSE
 
     @cached_property
-    def base_latency(self) -> float:
-        return self.measured_latency(self.base)
+    def base_timing(self) -> Timing:
+        return self.timing(self.builder.build(self.base))
 
     # Layers
 
@@ -143,7 +188,7 @@ class Profiler:
             for lever in self.levers
             for part, own in lever.options(self).items()
         }
-        whole, timed = self.base_latency, self.layer_latencies(self.quantizes, [None])
+        whole, timed = self.base_timing.latency, self.layer_latencies(self.quantizes, [None])
         per_multiplication = _IN_LAYERS * whole / self.work.total()
         layers = {
             name: timed[name][0] if name in timed else self.work[name] * per_multiplication
@@ -157,7 +202,7 @@ class Profiler:
 
     def _timer(self, is_int8: bool) -> LayerTimer:
         if is_int8 not in self._timers:
-            self._timers[is_int8] = LayerTimer(self._file(is_int8), self.stopwatch)
+            self._timers[is_int8] = LayerTimer(self._file(is_int8), self._file_timer)
         return self._timers[is_int8]
 
     def layer_latencies(
@@ -166,7 +211,8 @@ class Profiler:
         """Time each layer with each pruning. Only the engine can tell the layers apart."""
 
         def measure() -> dict[str, list[float]]:
-            self.reporter.say(f"Timing each layer in {'INT8' if is_int8 else 'float'}")
+            text = f"Timing each layer in {'INT8' if is_int8 else 'float'}"
+            self.progress.step(text, MEASURING / 2 if prunings[1:] else TIMING)
             return self._timer(is_int8).layer_latencies(prunings)
 
         key = f"latencies {is_int8} {[pruning and tuple(pruning) for pruning in prunings]}"
@@ -177,7 +223,7 @@ class Profiler:
         """The sensitivity of each module to INT8."""
 
         def measure() -> dict[str, float]:
-            self.reporter.say("Measuring each layer's sensitivity to INT8")
+            self.progress.step("Measuring each layer's sensitivity to INT8", TIMING)
             held_out = self.reference.calibration.on(self.builder.build(self.int8).model)
             return rounding_sensitivities(held_out, self.reference.metrics)
 
@@ -191,7 +237,7 @@ class Profiler:
             wanted.setdefault(name, []).append(pattern)
 
         def measure() -> dict[str, dict[str, list[float]]]:
-            self.reporter.say("Measuring each layer's sensitivity to pruning")
+            self.progress.step("Measuring each layer's sensitivity to pruning", MEASURING)
             return pruning_sensitivities(self.builder.samples.fitting, self.reference, wanted)
 
         return self.cache.value(f"pruning {wanted}", measure) if wanted else {}

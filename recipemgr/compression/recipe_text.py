@@ -6,11 +6,14 @@ from collections.abc import Collection
 from typing import Any
 
 from recipemgr.compression.levers import LEVERS
-from recipemgr.compression.levers.channels import Channels
 from recipemgr.compression.levers.precision import FLOAT, Precision
+from recipemgr.compression.levers.resolution import side_of
 from recipemgr.compression.levers.zeros import Zeros
 from recipemgr.compression.plan import CompressionPlan
+from recipemgr.compression.samples import Samples
 from recipemgr.model.names import Targets
+from recipemgr.model.outputs import Kind
+from recipemgr.modifiers.recovery import RecoveryModifier
 from recipemgr.modifiers.training.epochs import EpochRangeModifier
 from recipemgr.recipe.model import Recipe
 from recipemgr.recipe.preview.overall import PRUNABLE, WEIGHTS
@@ -19,20 +22,27 @@ from recipemgr.recipe.printing import dump_with_comments
 _PRUNED = 0.25  # fewer zeros than this are taken to be chance
 
 
-def recipe_of(plan: CompressionPlan, targets: Targets, batches: int, heading: str = "") -> str:
-    """Write the recipe that carries out a plan from so many calibration batches."""
+def recipe_of(
+    plan: CompressionPlan, targets: Targets, samples: Samples, kind: Kind, heading: str = ""
+) -> str:
+    """Write the recipe that carries out a plan from the same samples."""
     steps = [
         step
         for lever in LEVERS
         if plan.of(lever.name)
-        for step in lever.modifiers(plan.of(lever.name), batches)
-    ] or [("The model stays as it is.", EpochRangeModifier(start_epoch=0, end_epoch=1))]
-    usage = "manager.apply(model, calibration_dataloader=loader)"
-    if plan.of(Channels.name):
-        usage = f"{usage[:-1]}, example_input=example)\n  model = shrink(model, example)"
+        for step in lever.modifiers(plan.of(lever.name), len(samples.fitting.batches))
+    ] or [("The weights stay as they are.", EpochRangeModifier(start_epoch=0, end_epoch=1))]
+    if plan.steps:
+        count = len(samples.training.batches)
+        recovery = RecoveryModifier(steps=plan.steps, num_calibration_steps=count, output_kind=kind)
+        steps.append(("Trains the model to give the dense model's outputs again.", recovery))
+    data = f"the first {sum(samples.training.sizes)} samples" if samples.is_cut else "the batches"
+    if side := side_of(plan):
+        data += f", with their images shrunk to {side} px"
+    heading += f"\nApply it to {data}:\n  manager.apply(model, calibration_dataloader=batches)"
+    reshapes = any(lever.reshapes and plan.of(lever.name) for lever in LEVERS)
+    sizes = sizes_of(targets, sparse) if (sparse := plan.of(Zeros.name)) and not reshapes else None
     comments, modifiers = zip(*steps, strict=True)
-    sizes = sizes_of(targets, sparse) if (sparse := plan.of(Zeros.name)) else None
-    heading = f"{heading}\nIt needs no training:\n  {usage}"
     return dump_with_comments(Recipe.of(modifiers, sizes), heading, comments)
 
 
@@ -52,7 +62,7 @@ def describe(plan: CompressionPlan, targets: Targets) -> str:
     }
     precision = words.pop(Precision.name, FLOAT)
     if words:
-        return ", ".join([precision, *words.values()])
+        return ", ".join([precision, *words.values(), *["recovered"] * bool(plan.steps)])
     return f"{precision}, as sparse as it was" if sparse_weights(targets) else f"dense {precision}"
 
 

@@ -1,42 +1,124 @@
-"""The user's batches: which of them fit the weights, and which are held out."""
+"""The user's samples, in three parts: those that fit weights, that choose and that confirm."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+import bisect
+import itertools
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.model.calibration import Calibration, draw_batches, inputs_of, slice_batch
+from recipemgr.model.calibration import (
+    DEFAULT_BATCHES,
+    Calibration,
+    batch_size,
+    draw_batches,
+    inputs_of,
+    slice_batch,
+)
+from recipemgr.model.calling import batches_from, tensors_in
+from recipemgr.model.multiplications import count_multiplications
+from recipemgr.model.names import Targets
 from recipemgr.utils.progress import Reporter
 
-MOST_SAMPLES = 512  # the one-shot pass keeps the activations of all of them at once
-_HELD_OUT = 0.25
+# The samples to fit and to hold out: as many as take so many multiplications, within these bounds.
+_FITTING, _HELD_OUT = (300e9, 96, 512), (1000e9, 256, 2048)
+_MOST_TRAINED, _MOST_BYTES = 20_000, 2**31
+_PIECE = 16  # the most samples in a held-out batch
 
 
 @dataclass(frozen=True)
 class Samples:
-    """The first batches of a loader. The last quarter is held out, unless there is only one."""
+    """The parts of a model's data. No held-out sample is fitted or trained on.
 
+    Attributes:
+        training: The loader's leading batches, so that a recipe can name them by their number.
+        fitting: The first of those, which the methods without training use.
+        choosing: A third of the held-out samples. They rank the layers and steer the search.
+        confirming: The other held-out samples, which only accept or reject a candidate.
+        count: How many samples there are in all.
+        is_cut: Whether the loader's only batch had to be cut in two.
+    """
+
+    training: Calibration
     fitting: Calibration
-    held_out: Calibration
+    choosing: Calibration
+    confirming: Calibration
+    count: int
+    is_cut: bool
 
     @classmethod
-    def draw(cls, model: nn.Module, loader: Iterable[Any]) -> Samples:
-        if isinstance(loader, Tensor):
-            raise UserError(
-                "calibration_dataloader must give batches, but is a Tensor: "
-                "for one batch, pass [batch]"
-            )
-        batches = draw_batches(model, loader, enough_samples=MOST_SAMPLES)
-        count = math.ceil(len(batches) * _HELD_OUT)
-        parts = batches[:-count] or batches, batches[-count:]
-        return cls(*(Calibration(model, part, reporter=Reporter(quiet=True)) for part in parts))
+    def draw(
+        cls,
+        model: nn.Module,
+        loader: Iterable[Any],
+        validation: Iterable[Any] | None = None,
+        trains: bool = False,
+    ) -> Samples:
+        """Hold out the samples of ``validation``, and if those are few the loader's last ones."""
+        batches = _batches_of(loader, "calibration_dataloader")
+        first = draw_batches(model, batches, 1)
+        to_fit, to_hold, to_train = _counts(model, first[0])
+        held_out = []
+        if validation is not None:
+            given = _batches_of(validation, "validation_dataloader")
+            held_out = draw_batches(model, given, None, to_hold)
+        to_hold *= sum(batch_size(model, batch) for batch in held_out) < _HELD_OUT[1] / 2
+        enough = max(to_fit, to_train * trains) + to_hold
+        drawn = draw_batches(model, itertools.chain(first, batches), None, enough)
+        training = every = Calibration(model, drawn, reporter=Reporter(quiet=True))
+
+        total, is_cut = sum(every.sizes), False
+        if to_hold and total > 1:
+            # Few samples are split evenly. Of many, fitting needs only some, and training all.
+            kept = max(total - to_hold, total * 2 // 3 if trains else min(total // 2, to_fit))
+            count, is_cut = min(_leading(every, kept), len(drawn) - 1), len(drawn) == 1
+            training, last = every.hold_out(total - (sum(every.sizes[:count]) or kept))
+            held_out = [*held_out, *last.batches]
+        fitting = training.batches[: min(_leading(training, to_fit), DEFAULT_BATCHES)]
+        choosing, confirming = _divided(replace(every, batches=held_out or drawn))
+        count = sum(training.sizes) + sum(batch_size(model, batch) for batch in held_out)
+        return cls(training, replace(every, batches=fitting), choosing, confirming, count, is_cut)
+
+    @property
+    def held_out(self) -> Calibration:
+        return replace(self.choosing, batches=[*self.choosing.batches, *self.confirming.batches])
 
     def first_input(self) -> Any:
         """Return the first sample, as a batch of one."""
         model = self.fitting.model
         return inputs_of(model, slice_batch(model, self.fitting.batches[0], slice(1)))
+
+
+def _batches_of(loader: Iterable[Any], name: str) -> Iterable[Any]:
+    if isinstance(loader, (Tensor, dict, str)) or hasattr(loader, "keys"):
+        kind = type(loader).__name__
+        raise UserError(f"{name} must give batches, but is a {kind}: for one batch, pass [batch]")
+    return batches_from(lambda: loader, name, endless=False)
+
+
+def _counts(model: nn.Module, batch: Any) -> tuple[int, int, int]:
+    """Decide how many samples to fit, to hold out and to train on, from the cost of one."""
+    sample = inputs_of(model, slice_batch(model, batch, slice(1)))
+    work = count_multiplications(model, sample, Targets(model).prunable).total() or 1
+    to_fit, to_hold = (min(max(int(w / work), low), high) for w, low, high in (_FITTING, _HELD_OUT))
+    fit_in_memory = _MOST_BYTES // max(sum(tensor.nbytes for tensor in tensors_in(sample)), 1)
+    return to_fit, to_hold, min(_MOST_TRAINED, fit_in_memory)
+
+
+def _leading(calibration: Calibration, samples: int) -> int:
+    """Count the leading batches that hold at most so many samples, and at least one batch."""
+    return max(bisect.bisect(list(itertools.accumulate(calibration.sizes)), samples), 1)
+
+
+def _divided(held_out: Calibration) -> Sequence[Calibration]:
+    """Shuffle small pieces, as data is often sorted, and give a third of them to the choice."""
+    size = min(max(sum(held_out.sizes) // 12, 1), _PIECE)
+    pieces = list(held_out.in_batches_of(size).batches)
+    random.Random(0).shuffle(pieces)
+    third = max(len(pieces) // 3, 1)
+    return [replace(held_out, batches=part or pieces) for part in (pieces[:third], pieces[third:])]

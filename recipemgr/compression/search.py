@@ -6,7 +6,7 @@ Nothing here touches a model or a clock: the functions that are passed in do.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from recipemgr.compression.plan import CompressionPlan, CostTable
@@ -18,9 +18,12 @@ _MARGIN = 0.015  # a speed-up is aimed beyond by so much, as timings vary
 _CLOSE = 0.03  # a latency that beats its goal by no more than this needs no refining
 _SIMULATIONS, _BUILDS = 6, 4
 _AIM = 0.9  # the share of the accuracy budget that the next trial should use
-_LONGEST_STEP = 30  # the factor by which the sensitivity may change between trials
+# The factor by which the sensitivity may change between trials, and that for the first step.
+_LONGEST_STEP, _LONGEST_FIRST_STEP = 8, 60
 # By trial, how much faster than the best so far a plan must promise to be, to be worth building.
 _WORTH_A_TRIAL = (1.02, 1.03, 1.04, 1.08, 1.15, 1.3)
+_RECOVERED = 4  # the first guess of the factor by which training shrinks the loss
+_ROUNDS = (0.25, 0.5, 1.0)  # of the time that is left
 
 
 class Trial(NamedTuple):
@@ -79,30 +82,53 @@ def safe_goal(speedup: float) -> float:
 
 def for_budget(
     table: CostTable, first: Trial, usage_of: Callable[[CompressionPlan], float]
-) -> CompressionPlan | None:
-    """Find the fastest plan that stays within the accuracy budget, starting from one trial.
+) -> Iterator[list[Trial]]:
+    """Look for the fastest plan within the accuracy budget, and yield all trials after each.
 
     The loss is nearly proportional to a plan's sensitivity, so each trial tells where to try next.
     """
     trials = [first]
     for gain in _WORTH_A_TRIAL:
-        best = _fastest_passed(trials)
+        yield trials
         plan = table.within_sensitivity(_next_sensitivity(trials))
-        is_new = all(plan != trial.plan for trial in trials)
-        if not is_new or plan.latency * (gain if best else 1) >= (best.latency if best else 1):
-            break
-        trials.append(Trial(plan, usage_of(plan)))
-    return _fastest_passed(trials)
+        if any(plan == trial.plan for trial in trials) or not _promises(plan, trials, gain):
+            return
+        trials = [*trials, Trial(plan, usage_of(plan))]
+    yield trials
 
 
-def _fastest_passed(trials: list[Trial]) -> CompressionPlan | None:
-    passed = (trial.plan for trial in trials if trial.usage <= 1)
-    return min(passed, key=lambda plan: plan.latency, default=None)
+def with_recovery(
+    table: CostTable,
+    trials: list[Trial],
+    usage_of: Callable[[CompressionPlan, float], float | None],
+) -> None:
+    """Go on from the ``trials`` without training, with plans that are trained afterwards.
+
+    ``usage_of`` gets the share of the remaining time that it may spend, and gives None if that is
+    too short. A short first round shows how much training wins back, and longer ones bet on that.
+    """
+    sensitivity, recovered = _RECOVERED * _next_sensitivity(trials), list[Trial]()
+    for share in _ROUNDS:
+        plan = table.within_sensitivity(sensitivity)
+        if not _promises(plan, [*trials, *recovered], _WORTH_A_TRIAL[0]):
+            return
+        if (usage := usage_of(plan, share)) is None:
+            continue
+        recovered.append(Trial(plan, usage))
+        if len(recovered) == 2 and recovered[0].usage > 1:
+            del recovered[0]  # the short round understates what training does
+        sensitivity = _next_sensitivity(recovered, _LONGEST_STEP)
 
 
-def _next_sensitivity(trials: list[Trial]) -> float:
+def _promises(plan: CompressionPlan, trials: list[Trial], gain: float) -> bool:
+    """Tell whether a plan is ``gain`` times as fast as all that have passed, or beats dense."""
+    passed = [trial.plan.latency for trial in trials if trial.usage <= 1]
+    return plan.latency * gain < min(passed) if passed else plan.latency < 1
+
+
+def _next_sensitivity(trials: list[Trial], first_step: float = _LONGEST_FIRST_STEP) -> float:
     """Interpolate between the nearest trials on both sides of the budget, or else extrapolate."""
-    points = sorted((max(t.plan.sensitivity, 1e-12), max(t.usage, 1e-9)) for t in trials)
+    points = sorted((max(p.sensitivity, 1e-12), min(max(usage, 1e-9), 1e9)) for p, usage in trials)
     over = next((point for point in points if point[1] > 1), None)
     under = next((p for p in reversed(points) if p[1] <= 1 and (not over or p < over)), None)
     if under and over and under[0] < over[0]:
@@ -111,7 +137,8 @@ def _next_sensitivity(trials: list[Trial]) -> float:
         start = min(under, over, key=lambda point: abs(math.log(point[1])))
         return _between(start[0] * (_AIM / start[1]) ** (1 / slope), under[0], over[0])
     sensitivity, usage = over or points[-1]
-    return sensitivity * min(max(_AIM / usage, 1 / _LONGEST_STEP), _LONGEST_STEP)
+    longest = _LONGEST_STEP if trials[1:] else first_step
+    return sensitivity * min(max(_AIM / usage, 1 / longest), longest)
 
 
 def _between(value: float, low: float, high: float) -> float:

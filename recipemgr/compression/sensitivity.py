@@ -25,13 +25,15 @@ from recipemgr.layerwise.statistics import Statistics
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.layers import Conv
 from recipemgr.model.names import Targets
-from recipemgr.model.outputs import Reference
-from recipemgr.model.sensitivity import gradients_of, random_mixes
+from recipemgr.model.outputs import Reference, rows_of
+from recipemgr.model.sensitivity import TEMPERATURE, gradients_of, random_mixes
 from recipemgr.pruning import patterns
 
 UNSTRUCTURED, BLOCK4, CHANNEL = "unstructured", "block4", "channel"
 # The sparsities at which the sensitivity is measured, by pattern.
-PROBES = {UNSTRUCTURED: (0.5, 0.75, 0.9, 0.97), BLOCK4: (0.5, 0.75, 0.92), CHANNEL: (0.2, 0.5, 0.8)}
+_PROBES = {UNSTRUCTURED: (0.6, 0.85, 0.97), BLOCK4: (0.4, 0.75, 0.94)}
+_OF_SHAPES = (0.25, 0.5, 0.75)
+_DIRECTLY = 24  # samples, on which a change too large for gradients is tried
 _ROWS = 64  # a layer is judged by so many of its outputs
 _LEAST = 1e-12
 
@@ -46,7 +48,7 @@ class LayerPruning(NamedTuple):
 def pruning_sensitivities(
     fitting: Calibration, reference: Reference, wanted: Mapping[str, Sequence[str]]
 ) -> dict[str, dict[str, list[float]]]:
-    """Estimate, for each weight and each of its ``wanted`` patterns, the distance at ``PROBES``.
+    """Estimate, for each weight and each of its ``wanted`` patterns, the distance at its probes.
 
     The weights that remain are refitted on ``fitting``, as ``SparseGPTModifier`` does, and the
     gradients are taken on the samples of ``reference``. A layer that they do not reach is left out.
@@ -74,17 +76,36 @@ def pruning_sensitivities(
             # What is lost counts against what remains, or cutting a layer through would look cheap.
             return first_order / max(1 - statistics.error(weight, pruned), 0.01)
 
-        found[layer.name] = {p: [sensitivity(p, s) for s in PROBES[p]] for p in wanted[layer.name]}
+        found[layer.name] = {
+            p: [sensitivity(p, s) for s in _PROBES.get(p, _OF_SHAPES)] for p in wanted[layer.name]
+        }
 
     walk(fitting, layers, visit, changes_weights=False, title="Measuring")
     return found
+
+
+def direct_sensitivity(reference: Reference) -> float:
+    """Measure how far the reference's own model, which the caller has changed, is from dense."""
+    data, distances, count = reference.calibration, [], 0
+    with data.inference():
+        for batch, expected, size in zip(data.batches, reference.expected, data.sizes, strict=True):
+            found = rows_of(data, batch, data.output(batch))
+            for name in reference.metrics.keys() & expected.keys():
+                theirs, ours = expected[name].values, found[name].values.cpu()
+                if theirs.shape != ours.shape:
+                    return math.inf
+                distances.append(reference.metrics[name].distances(theirs, ours, TEMPERATURE))
+            if (count := count + size) >= _DIRECTLY:
+                break
+    return float(torch.cat(distances).mean().nan_to_num(math.inf, math.inf))
 
 
 def interpolated(
     pattern: str, probed: Sequence[float], sparsities: Sequence[float]
 ) -> NDArray[np.float64]:
     """Interpolate sensitivities, which are close to a power of the odds of being pruned."""
-    known, asked = (np.log(s) - np.log1p(-s) for s in map(np.array, (PROBES[pattern], sparsities)))
+    both = _PROBES.get(pattern, _OF_SHAPES), sparsities
+    known, asked = (np.log(s) - np.log1p(-s) for s in map(np.array, both))
     logs = np.log(np.maximum.accumulate(np.maximum(probed, _LEAST)))
     beyond = np.maximum(asked - known[-1], 0) + 1.5 * np.minimum(asked - known[0], 0)
     result: NDArray[np.float64] = np.exp(np.interp(asked, known, logs) + beyond)

@@ -8,12 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from recipemgr.compression.levers import channels, precision, zeros
 from recipemgr.compression.plan import CompressionPlan
 from recipemgr.compression.recipe_text import sizes_of
-from recipemgr.compression.sensitivity import CHANNEL, UNSTRUCTURED
+from recipemgr.compression.sensitivity import UNSTRUCTURED
 from recipemgr.compression.sparing import SortedLayers
 from recipemgr.model.names import Targets
 from recipemgr.recipe.model import METADATA
 from recipemgr.recipe.printing import comment, in_line
 
+_FILTER = "filter"
 _TRAINING = """\
 training_modifiers:
   - !EpochRangeModifier
@@ -85,7 +86,8 @@ def recipe_for_plan(
     pruners = [_gradual(p, own) for p in zeros.WHY if (own := zeros.sparsities_of(sparse, p))]
     if narrow:
         heading += " Export the trained model with --shrink."
-        pruners.append(_gradual(CHANNEL, {name: width.sparsity for name, width in narrow.items()}))
+        filters = {f"{name}.weight": width.sparsity for name, width in narrow.items()}
+        pruners.append(_gradual(_FILTER, filters))
     precisions = plan.of(precision.Precision.name)
     quantize, quantization = precision.is_quantized(precisions), _QUANTIZATION
     if spared := precision.in_float(precisions):
@@ -146,12 +148,12 @@ def _by_magnitude(layers: SortedLayers) -> list[str]:
 def _gradual(pattern: str, sparsities: Mapping[str, float]) -> str:
     by_sparsity: dict[float, list[str]] = {}
     for name, sparsity in sparsities.items():
-        digits = 6 if pattern == CHANNEL else 4  # a width must come out exactly
+        digits = 6 if pattern == _FILTER else 4  # a width must come out exactly
         by_sparsity.setdefault(round(sparsity, digits), []).append(name)
     lines = "".join(f"      {s:g}: {in_line(by_sparsity[s], 8)}\n" for s in sorted(by_sparsity))
-    if pattern == CHANNEL:
+    if pattern == _FILTER:
         start = (
-            "  # Zeroes these layers' weakest input channels, and all that feeds them.\n"
+            "  # Zeroes these layers' weakest output channels, and all that is coupled to them.\n"
             "  - !StructuredPruningModifier\n    param_groups: auto\n"
         )
     else:

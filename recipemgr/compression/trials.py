@@ -1,130 +1,137 @@
-"""The candidates that a search builds, and the choice among them."""
+"""The candidates that a search has built, and the best of them."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+import dataclasses
+from dataclasses import dataclass
 
-from torch import nn
-
-from recipemgr.compression import search
+from recipemgr.compression.budget import EvaluateJudge, Judge, Verdict
+from recipemgr.compression.candidates import Built
+from recipemgr.compression.levers.resolution import side_of
 from recipemgr.compression.plan import DENSE, CompressionPlan
-from recipemgr.compression.profiler import Profiler
+from recipemgr.compression.profiler import Profiler, Timing
+from recipemgr.compression.progress import EXPORT, TRIAL
 from recipemgr.compression.result import Candidate, Compressed
-from recipemgr.errors import UserError, warn
+from recipemgr.errors import warn
 from recipemgr.export.runtime import RUNTIME_NAMES
-from recipemgr.model.calling import copy_model
-from recipemgr.model.outputs import SCORE_NAMES
 
-_AS_FAST = 1.02  # a smaller gain may be noise, and is not worth any accuracy
-_HARMLESS = 0.02  # no layer is measured if the base is fast enough, and its distance is less
+_STEP = 64  # a step of recovery takes at most about as long as running so many samples
+_LEAST_STEPS = 20
+_SPARE = 0.9  # of the time that is planned for training, as its pace varies
+
+
+@dataclass
+class Tried:
+    """What is known of a candidate. Its model is not kept, unless it is the best."""
+
+    plan: CompressionPlan
+    verdict: Verdict
+    seconds: float = 0.0
+    timing: Timing | None = None
+
+    @property
+    def latency(self) -> float:
+        return self.timing.latency if self.timing else self.plan.latency
 
 
 class Trials:
-    """Builds, scores and times the plans that the search asks about."""
+    """Builds, judges and times the plans that a search asks about.
 
-    def __init__(
-        self,
-        profiler: Profiler,
-        evaluate: Callable[[nn.Module], float] | None,
-        max_drop: float | None,
-    ) -> None:
-        self._profiler, self._builder = profiler, profiler.builder
-        self._evaluate, self._max_drop = evaluate, max_drop
-        self._score_name = "score" if evaluate else SCORE_NAMES[profiler.reference.kind]
-        self._tried: dict[CompressionPlan, Candidate] = {}
-        self._dense = self._candidate(DENSE)
-        if not math.isfinite(self._dense.score):
-            raise UserError(f"gives {self._dense.score} for the dense model", setting="evaluate")
+    Attributes:
+        best: The fastest model that was accepted.
+    """
 
-    def meet(self, speedup: float | None) -> Compressed:
-        """Search for the model that meets the goal."""
-        profiler, max_drop = self._profiler, self._max_drop
-        if speedup is not None:
-            chosen = self._for_speedup(speedup)
-            if max_drop is None or self._usage(chosen) <= 1:
-                return self._result(chosen)
-        first = search.Trial(profiler.table.plan_of(profiler.base.settings), 0.0)
-        search.for_budget(
-            profiler.table, first._replace(usage=self._usage(first.plan)), self._usage
-        )
-        good = {plan: each for plan, each in self._tried.items() if self._usage(plan) <= 1}
-        most = max(each.speedup for each in good.values())
-        if speedup is not None and most < speedup:
-            raise UserError(
-                f"at {speedup:g} times the speed the model loses "
-                f"{self._dense.score - self._candidate(chosen).score:.3g}, more than {max_drop:g}. "
-                f"The nearest within that is {search.safe_goal(most):g} times. To go further"
-                ", train by the recipe of `recipemgr init --speedup`"
-            )
-        enough = speedup or most / _AS_FAST
-        chosen = max((p for p in good if good[p].speedup >= enough), key=lambda p: good[p].score)
-        if chosen == DENSE:
-            warn(
-                f"no faster model stays within a drop of {max_drop:g}, so the result is the model "
-                f"as it was{self._nearest_faster()}"
-            )
-        return self._result(chosen)
+    def __init__(self, profiler: Profiler, judge: Judge | EvaluateJudge) -> None:
+        self.profiler, self.progress, self._builder = profiler, profiler.progress, profiler.builder
+        self._judge, self.best = judge, self._builder.build(DENSE)
+        self.tried = {DENSE: Tried(DENSE, judge.of_dense())}
+        self._step_seconds = _STEP * self._builder.seconds_a_sample
 
-    def _for_speedup(self, speedup: float) -> CompressionPlan:
-        profiler = self._profiler
-        if self._dense.speedup >= speedup:
-            return DENSE
-        if self._candidate(profiler.base).speedup >= speedup:
-            distance = profiler.reference.compare(self._builder.build(profiler.base).model).distance
-            if distance < _HARMLESS:
-                return profiler.base
-        return search.for_speedup(
-            profiler.table,
-            speedup,
-            profiler.simulated_latency,
-            lambda plan: 1 / self._candidate(plan).speedup,
-        )
+    def usage(self, plan: CompressionPlan) -> float:
+        """Try a plan, and return the share of the accuracy budget that it uses."""
+        if plan not in self.tried:
+            name, start = self._builder.name(plan), self.progress.elapsed
+            is_light = plan == self.profiler.int8
+            self.progress.step(f"Trying {name}", 0 if plan.steps else EXPORT if is_light else TRIAL)
+            built = self._builder.build(plan, self.progress.check)
+            with self._builder.on_whole_images(built):
+                verdict = self._judge.verdict(built.model)
+            self.tried[plan] = Tried(plan, verdict, self.progress.elapsed - start)
+            outcome = "" if verdict.usage <= 1 else ", which may be too much on new data"
+            self.progress.say(f"{name} loses {verdict.drop:.3g}{outcome}")
+            self.consider(plan)
+        return self.tried[plan].verdict.usage
 
-    def _usage(self, plan: CompressionPlan) -> float:
-        return (self._dense.score - self._candidate(plan).score) / ((self._max_drop or 0) + 1e-9)
+    def consider(self, plan: CompressionPlan) -> None:
+        """Keep the model that was just built, if it is the fastest within the budget."""
+        tried = self.tried[plan]
+        if tried.verdict.usage <= 1 and tried.latency < self.tried[self.best.plan].latency:
+            self.keep(plan)
 
-    def _nearest_faster(self) -> str:
-        faster = [c for c in self._tried.values() if c.speedup > _AS_FAST * self._dense.speedup]
-        if not faster:
-            return ""
-        best = max(faster, key=lambda each: each.score)
-        return (
-            f". The nearest is {best.name}, which is {best.speedup:.2f} times as fast and loses "
-            f"{self._dense.score - best.score:.3g} in {self._score_name}"
-        )
+    def keep(self, plan: CompressionPlan) -> None:
+        self.best = self._built(plan)
 
-    def _candidate(self, plan: CompressionPlan) -> Candidate:
-        if plan not in self._tried:
-            profiler, name = self._profiler, self._builder.name(plan)
-            profiler.reporter.say(f"Trying {name}")
-            score = self._score(self._builder.build(plan).model)
-            speedup = 1 / profiler.measured_latency(plan)
-            profiler.reporter.say(f"{name}: {speedup:.2f} times as fast, score {score:.4g}")
-            before = self._tried[DENSE].score if self._tried else score
-            heading = (
-                f"Written by recipemgr's search: {name}. Its score went from {before:.4g} to "
-                f"{score:.4g}. Where it was measured, it was {speedup:.2f} times as fast in "
-                f"{RUNTIME_NAMES[profiler.runtime]} as the dense float model in ONNX Runtime."
-            )
-            self._tried[plan] = Candidate(name, speedup, score, self._builder.recipe(plan, heading))
-        return self._tried[plan]
+    def recovered(self, plan: CompressionPlan, share: float) -> CompressionPlan | None:
+        """Try a plan with as much training as fits in a share of the time left, if any does."""
+        untrained = max(each.seconds for each in self.tried.values() if not each.plan.steps)
+        seconds = _SPARE * share * self.progress.seconds_to_spend - untrained
+        if (steps := int(seconds / self._step_seconds)) < _LEAST_STEPS:
+            return None
+        self.usage(plan := dataclasses.replace(plan, steps=steps))
+        self._step_seconds = max(self.tried[plan].seconds - untrained, seconds / 8) / steps
+        return plan
 
-    def _score(self, model: nn.Module) -> float:
-        if self._evaluate is None:
-            return self._profiler.reference.compare(model).score
-        score = self._evaluate(copy_model(model, "compressing"))  # it may change what it gets
-        try:
-            return float(score)
-        except (TypeError, ValueError, RuntimeError):
-            problem = f"must return one number, not a {type(score).__name__}"
-            raise UserError(problem, setting="evaluate") from None
+    def latency(self, plan: CompressionPlan) -> float:
+        """Try a plan, and time its exported file."""
+        self.usage(plan)
+        if (tried := self.tried[plan]).timing is None:
+            profiler = self.profiler
+            is_base = plan == profiler.base
+            tried.timing = profiler.base_timing if is_base else profiler.timing(self._built(plan))
+        return tried.latency
 
-    def _result(self, plan: CompressionPlan) -> Compressed:
-        chosen, built = self._candidate(plan), self._builder.build(plan)
+    def _built(self, plan: CompressionPlan) -> Built:
+        return self.best if plan == self.best.plan else self._builder.build(plan)
+
+    def confirm(self, plan: CompressionPlan) -> None:
+        """Score a plan on the samples that had no part in choosing it."""
+        if plan != DENSE and isinstance(self._judge, Judge):
+            with self._builder.on_whole_images(built := self._built(plan)):
+                self.tried[plan].verdict = self._judge.verdict(built.model, is_final=True)
+
+    def best_so_far(self) -> Compressed | None:
+        """Return the best candidate as it stands, at once."""
+        return None if self.best.plan == DENSE else self.result(self.best.plan)
+
+    def result(self, plan: CompressionPlan) -> Compressed:
+        built, tried = self._built(plan), self.tried[plan]
         for message in built.warnings:
             warn(message)
-        candidates = sorted(self._tried.values(), key=lambda each: each.speedup)
+        verdict, timings = tried.verdict, [tried.timing, *(t.timing for t in self.tried.values())]
+        of_int8 = next((timing.of_int8 for timing in timings if timing), None)
+        candidates = {p: self._candidate(t, verdict.dense_score) for p, t in self.tried.items()}
+        chosen = candidates[plan]
         return Compressed(
-            built.model, chosen.recipe, chosen.speedup, chosen.score, candidates, self._score_name
+            built.model,
+            chosen.recipe,
+            chosen.speedup,
+            chosen.score,
+            sorted(candidates.values(), key=lambda each: each.speedup),
+            self._judge.score_name,
+            verdict.dense_score,
+            of_int8 and of_int8 / tried.latency,
+            verdict.interval,
+            verdict.samples,
+            side_of(plan),
         )
+
+    def _candidate(self, tried: Tried, dense_score: float) -> Candidate:
+        name, score = self._builder.name(tried.plan), dense_score - tried.verdict.drop
+        is_timed, speedup = tried.timing is not None or tried.plan == DENSE, 1 / tried.latency
+        heading = (
+            f"Written by recipemgr's search: {name}. Its score went from {dense_score:.4g} to "
+            f"{score:.4g}. Where it was measured, it was {'' if is_timed else 'about '}"
+            f"{speedup:.2f} times as fast in {RUNTIME_NAMES[self.profiler.runtime]} as the dense "
+            "float model in ONNX Runtime."
+        )
+        return Candidate(name, speedup, score, self._builder.recipe(tried.plan, heading), is_timed)

@@ -20,7 +20,7 @@ from recipemgr.model.outputs import Metric, rows_of
 
 PASSES, _SAMPLES_A_PASS = 16, 4
 # A confident classifier hardly reacts to a small change, but compression makes large ones.
-_TEMPERATURE = 2.0
+TEMPERATURE = 2.0
 
 
 def random_mixes(
@@ -41,7 +41,7 @@ def random_mixes(
             for name, (rows, _) in rows_of(calibration, batch, calibration.output(batch)).items():
                 if name in metrics and len(rows):
                     weights = torch.randn(rows.shape, generator=random).to(rows)
-                    term = (metrics[name].whitened(rows, _TEMPERATURE) * weights).sum()
+                    term = (metrics[name].whitened(rows, TEMPERATURE) * weights).sum()
                     mix = mix + term / math.sqrt(len(rows) * len(metrics))
         yield mix
 

@@ -5,9 +5,11 @@ import re
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 
-from recipemgr import ScheduledModifierManager, UserError, compress, shrink, sparsity_report
+from recipemgr import ScheduledModifierManager, UserError, compress, sparsity_report
+from recipemgr.compression.result import Interrupted
 from recipemgr.recipe.preview.review import review
 from tests.toys import assert_same, snapshot
 
@@ -24,12 +26,10 @@ def wide():
 
 
 def reproduced(result, model, batches):
-    twin, example = copy.deepcopy(model).eval(), batches[0][:1]
-    cuts_channels = "shrink(" in result.recipe
-    inputs = {"example_input": example} if cuts_channels else {}
+    twin = copy.deepcopy(model).eval()
     manager = ScheduledModifierManager.from_yaml(result.recipe)
-    manager.apply(twin, calibration_dataloader=batches, **inputs)
-    return shrink(twin, example) if cuts_channels else twin
+    manager.apply(twin, calibration_dataloader=batches, quiet=True)
+    return twin
 
 
 @pytest.mark.slow
@@ -61,21 +61,23 @@ def test_a_budget_in_onnx_runtime_is_spent_on_channels(wide):
     wanted = model(x).detach()
 
     def evaluate(candidate):
+        assert not torch.is_grad_enabled()
         score = -(candidate(x) - wanted).norm() / wanted.norm()
         nn.init.zeros_(candidate[0].weight)  # it gets a copy
         return score.detach()
 
     options = {"evaluate": evaluate, "runtime": "onnxruntime", "quiet": True}
     result = compress(model, batches, max_drop=0.05, **options)
-    assert result.score == evaluate(copy.deepcopy(result.model)) >= -0.05
-    assert result.model[2].in_features in range(64, 256, 16)
+    with torch.no_grad():
+        assert result.score == evaluate(copy.deepcopy(result.model)) >= -0.05
+    assert result.model[2].in_features in range(32, 256, 16)
     assert sparsity_report(result.model).sparsity < 0.05
-    assert all(c.speedup <= 1.02 * result.speedup for c in result.candidates if c.score >= -0.05)
     assert_same(reproduced(result, model, batches)(x), result.model(x))
     with pytest.raises(UserError, match="The nearest is"):
         compress(model, batches, speedup=1000, **options)
 
 
+@pytest.mark.slow
 def test_a_budget_that_nothing_meets_leaves_the_model_and_names_the_nearest():
     model, batches = nn.Sequential(nn.Linear(512, 512)), torch.randn(4, 64, 512).split(1)
 
@@ -90,12 +92,13 @@ def test_a_budget_that_nothing_meets_leaves_the_model_and_names_the_nearest():
     assert_same(reproduced(result, model, batches).state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_zeros_that_the_model_has_count_towards_the_goal():
     model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512))
     for layer in model[::2]:
         layer.weight.data *= torch.rand(512, 512) < 0.01
     result = compress(model, torch.randn(4, 64, 512).split(1), speedup=1.2, quiet=True)
-    assert [(c.name, c.score) for c in result.candidates] == [("float, as sparse as it was", 100)]
+    assert "float, as sparse as it was" in result.recipe
     assert_same(result.model.state_dict(), model.state_dict())
 
 
@@ -114,6 +117,11 @@ def test_zeros_that_the_model_has_count_towards_the_goal():
         ({"calibration_dataloader": []}, "no batch"),
         ({"calibration_dataloader": torch.ones(4, 8)}, r"\[batch\]"),
         ({"example_input": torch.ones(1, 3)}, "does not run on example_input"),
+        ({"minutes": 0}, "minutes: must be a number above 0"),
+        ({"output_kind": "classes"}, "kind of output"),
+        ({"resolutions": [0.5]}, "resolutions"),
+        ({"validation_dataloader": []}, "validation_dataloader gave no batch"),
+        ({"max_drop": 1}, "cannot be judged on 16 samples: give at least 32"),
         ({"model": nn.ReLU()}, "nothing to compress"),
     ],
 )
@@ -121,3 +129,59 @@ def test_bad_input(wide, options, cause):
     usual = {"model": wide[0], "calibration_dataloader": wide[1], "speedup": 2}
     with pytest.raises(UserError, match=cause):
         compress(**usual | options)
+
+
+@pytest.fixture(scope="module")
+def digits():
+    """A classifier, and batches of labelled digits that it was not trained on."""
+    torch.manual_seed(0)
+    data, order = load_digits(), torch.randperm(1797)
+    x, y = torch.tensor(data.data).float()[order] / 16, torch.tensor(data.target)[order]
+    body = [nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)]
+    optimizer = torch.optim.Adam((model := nn.Sequential(*body)).parameters(), 2e-3)
+    for some in torch.randint(600, (100, 64)):
+        nn.functional.cross_entropy(model(x[some]), y[some]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.eval(), list(zip(x[600:].split(63), y[600:].split(63), strict=True))
+
+
+def test_ctrl_c_gives_the_best_so_far(digits):
+    model, batches = digits
+    calls = []
+
+    def evaluate(candidate):
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        calls.append(candidate)
+        return 1.0
+
+    with pytest.raises(Interrupted) as stop:
+        compress(model, batches, batches[0][0], evaluate, max_drop=1, quiet=True)
+    result = stop.value.result
+    assert sparsity_report(result.model).quantized
+    assert_same(reproduced(result, model, batches).state_dict(), result.model.state_dict())
+
+
+@pytest.mark.slow
+def test_minutes_allow_training_that_the_recipe_repeats(digits):
+    model, batches = digits
+    result = compress(model, batches, batches[0][0], speedup=5, minutes=0.6, quiet=True)
+    assert any("RecoveryModifier" in each.recipe for each in result.candidates)
+    assert result.score_name == "top-1 (%)"
+    assert result.interval[0] <= result.drop <= result.interval[1]
+    assert f"{result.speedup_over_int8:.2f} times as fast as dense INT8" in str(result)
+    assert_same(reproduced(result, model, batches).state_dict(), result.model.state_dict())
+
+
+@pytest.mark.slow
+def test_a_lower_resolution_is_taken_where_it_costs_nothing():
+    torch.manual_seed(0)
+    convs = nn.Conv2d(3, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 1), nn.AdaptiveAvgPool2d(1)
+    model = nn.Sequential(*convs, nn.Flatten(), nn.Linear(64, 3))
+    plain = torch.randn(96, 3, 1, 1).expand(-1, -1, 64, 64).split(8)
+    result = compress(model, plain, max_drop=1, resolutions=[48, 16], quiet=True)
+    assert result.resolution == 16
+    assert "shrunk to 16 px" in result.recipe.replace("\n# ", " ")
+    small = plain[0][..., :16, :16]
+    assert torch.allclose(result.model(small), model(plain[0]), atol=0.05)

@@ -131,7 +131,7 @@ def test_a_plan_is_reached_by_training_and_planned_as_a_whole(cli, saved, patter
     kept = {"conv2.weight": 4, "conv3.weight": 2}  # of ten
     settings = {"precision": {"conv1.weight": "float", "conv2.weight": "INT8"}}
     if pattern == CHANNEL:
-        settings["channels"] = {name: Width(own, 10) for name, own in kept.items()}
+        settings["channels"] = {"conv1": Width(4, 10), "conv2": Width(2, 10)}
     else:
         settings["zeros"] = {name: LayerPruning(pattern, 1 - n / 10) for name, n in kept.items()}
     targets = Targets(build_model("small_cnn"))
@@ -163,6 +163,7 @@ def test_training_for_a_speedup_keeps_the_zeros_that_it_counts_on():
     assert not model.conv2.weight[:, ::2].any()
 
 
+@pytest.mark.slow
 def test_a_speedup_needs_neither_weights_nor_data(cli):
     data = cli("init", "--arch-key", "small_cnn", "--speedup", 1.1, "--epochs", 7, "--json").data
     found = review(data["recipe"], model=build_model("small_cnn", shape=(3, 32, 32)))

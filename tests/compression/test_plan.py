@@ -30,11 +30,11 @@ def test_the_solver_finds_the_optimum(layers, budget):
 
 def table_of(sensitivities, shapes=None):
     """Layers that take equal shares of 0.9, and gain nothing below 60% sparsity."""
-    shares = [min(1, 2.5 * (1 - sparsity)) for sparsity in TIMED]
+    shares = [min(1, 2.5 * (1 - sparsity)) for sparsity in TIMED[UNSTRUCTURED]]
     options = {
         ("zeros", n): [
             UNCHANGED,
-            *zero_options(n, UNSTRUCTURED, shares, [s, 8 * s, 40 * s, 200 * s]),
+            *zero_options(n, UNSTRUCTURED, shares, [2 * s, 20 * s, 200 * s]),
         ]
         for n, s in sensitivities.items()
     }
@@ -50,7 +50,7 @@ def test_no_layer_is_pruned_too_little_to_gain_and_the_robust_ones_lose_more():
         table_of({"fragile": 1, "usual": 0.01, "robust": 0.001}).within_latency(0.65).of("zeros")
     )
     assert "fragile" not in zeros
-    assert 0.65 <= zeros["usual"].sparsity < zeros["robust"].sparsity
+    assert 0.7 <= zeros["usual"].sparsity < zeros["robust"].sparsity
 
 
 def test_levers_combine_and_each_is_used_only_where_it_pays():
@@ -93,7 +93,7 @@ def test_the_clock_has_the_last_word(realized):
 
 def test_a_speedup_beyond_the_table_is_refused_after_one_build():
     built = []
-    with pytest.raises(UserError, match=r"nearest is 5\.7"):
+    with pytest.raises(UserError, match=r"nearest is 6\."):
         search.for_speedup(TABLE, 9, lambda p: p.latency, lambda p: built.append(p) or p.latency)
     assert built == [TABLE.fastest]
 
@@ -108,10 +108,26 @@ def test_a_budget_is_nearly_used_up_in_a_few_trials(budget, power):
         return (plan.sensitivity / budget) ** power
 
     first = TABLE.within_sensitivity(0.15)
-    plan = search.for_budget(TABLE, search.Trial(first, usage_of(first)), usage_of)
+    *_, trials = search.for_budget(TABLE, search.Trial(first, usage_of(first)), usage_of)
+    plan = min((t.plan for t in trials if t.usage <= 1), key=lambda plan: plan.latency)
     assert len(tried) <= 5
     assert plan.sensitivity <= budget
     assert plan.latency <= 1.1 * TABLE.within_sensitivity(budget * 0.9 ** (1 / power)).latency
+
+
+@pytest.mark.parametrize("won_back", [0.8, 3, 10])
+def test_recovery_goes_as_far_as_it_helps(won_back):
+    safe, rounds = TABLE.within_sensitivity(1), []
+
+    def usage_of(plan, share):
+        rounds.append(search.Trial(plan, plan.sensitivity / won_back))
+        return rounds[-1].usage
+
+    search.with_recovery(TABLE, [search.Trial(safe, safe.sensitivity)], usage_of)
+    if won_back < 1:
+        assert len(rounds) == 1
+    else:
+        assert max(usage for _, usage in rounds if usage <= 1) > 0.7
 
 
 def test_widths_fill_vectors():

@@ -9,14 +9,14 @@ from torch import nn
 from recipemgr.compression.candidates import CandidateBuilder
 from recipemgr.compression.plan import CompressionPlan
 from recipemgr.compression.profiler import Profiler
-from recipemgr.compression.samples import Samples
+from recipemgr.compression.progress import Progress
 from recipemgr.compression.sensitivity import (
     BLOCK4,
     UNSTRUCTURED,
     LayerPruning,
+    interpolated,
     pruning_sensitivities,
 )
-from recipemgr.model.outputs import Reference
 from recipemgr.utils.progress import Reporter
 from tests.toys import assert_same, snapshot
 
@@ -26,11 +26,12 @@ def test_pruning_moves_the_outputs_as_far_as_is_expected(pattern):
     body = [nn.Conv2d(16, 96, 3, bias=False), nn.BatchNorm2d(96), nn.Tanh(), nn.Flatten()]
     model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), *body, nn.Linear(384, 20))
     builder = CandidateBuilder(model, torch.randn(256, 3, 4, 4).split(32))
-    before, reference = snapshot(builder.model), Reference.of(builder.samples.held_out)
+    before, reference = snapshot(builder.model), builder.reference
     expected = pruning_sensitivities(builder.samples.fitting, reference, {"2.weight": [pattern]})
     assert_same(builder.model.state_dict(), before)
+    (estimate,) = interpolated(pattern, expected["2.weight"][pattern], [0.75])
     pruned = builder.build(CompressionPlan({"zeros": {"2.weight": LayerPruning(pattern, 0.75)}}))
-    assert 0.5 < expected["2.weight"][pattern][1] / reference.compare(pruned.model).distance < 2
+    assert 0.5 < estimate / reference.compare(pruned.model).distance < 2
 
 
 class Twins(nn.Module):
@@ -47,18 +48,8 @@ class Twins(nn.Module):
 def test_layers_are_matched_to_their_nodes_by_name():
     model = Twins()
     builder = CandidateBuilder(model, torch.randn(4, 1024, 128).split(1))
-    with closing(Profiler(builder, model, Reporter(quiet=True))) as profiler:
+    with closing(Profiler(builder, model, Progress(Reporter(quiet=True)))) as profiler:
         for is_int8 in (False, True):
             latencies = profiler.layer_latencies(is_int8, [None])
             assert latencies.keys() == {"busy.weight", "idle.weight"}
             assert latencies["busy.weight"] > latencies["idle.weight"]
-
-
-def test_batches_of_any_kind_are_split_and_lose_their_labels():
-    class Text(nn.Module):
-        def forward(self, ids, mask=None, labels=None): ...
-
-    batch = {"ids": torch.ones(6, 5), "mask": torch.ones(6, 5), "labels": torch.ones(6)}
-    samples = Samples.draw(Text(), (batch for _ in range(1000)))
-    assert (len(samples.fitting.batches), len(samples.held_out.batches)) == (64, 22)
-    assert {k: v.shape for k, v in samples.first_input().items()} == {"ids": (1, 5), "mask": (1, 5)}

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from torch import nn
+
 from recipemgr.compression.levers.base import Lever, Settings
 from recipemgr.compression.plan import UNCHANGED, Option
+from recipemgr.compression.progress import TIMING
 from recipemgr.compression.sensitivity import CHANNEL, interpolated
 from recipemgr.errors import UserError, warn
 from recipemgr.model.layers import is_depthwise
 from recipemgr.modifiers.base import Modifier
-from recipemgr.modifiers.layerwise.pruning import SparseGPTModifier
-from recipemgr.modifiers.pruning.structured import StructuredPruningModifier
+from recipemgr.modifiers.layerwise.shapes import ChannelPruningModifier
 from recipemgr.structure.channels import mixes_channels, widths
 from recipemgr.structure.coupling import find_coupling
 from recipemgr.utils.text import counted
@@ -22,7 +26,9 @@ if TYPE_CHECKING:
 
 # Lost channels are lost features, where zeros add noise. At the same distance of its outputs, a
 # pretrained ResNet loses about so many times the accuracy by channels.
-_WEIGHT = 2
+WEIGHT = 1.5
+# Several readers are each probed with their own choice of channels, but must agree on one.
+_WEIGHT_OF_SHARED = 2.5
 
 
 class Width(NamedTuple):
@@ -37,43 +43,36 @@ class Width(NamedTuple):
 
 
 class Channels(Lever):
-    """A part is a group of coupled channels, named by the weight that reads them."""
+    """A part is a group of coupled channels, such as a residual stream's, by their first maker."""
 
     name = "channels"
     reshapes = True
 
     def probes(self, profiler: Profiler) -> Iterable[tuple[str, str]]:
-        return [(name, CHANNEL) for name in _groups(profiler)]
+        groups = _groups(profiler).values()
+        return [(name, CHANNEL) for group in groups for name in group["readers"]]
 
     def options(self, profiler: Profiler) -> Mapping[str, Sequence[Option]]:
         options = {}
         for name, group in _groups(profiler).items():
             smaller = [Width(kept, group["width"]) for kept in fast_widths(group["width"])][::-1]
-            if smaller and name in profiler.pruning_sensitivities:
-                probed = profiler.pruning_sensitivities[name][CHANNEL]
-                losses = _WEIGHT * interpolated(CHANNEL, probed, [w.sparsity for w in smaller])
+            probed = [profiler.pruning_sensitivities.get(reader) for reader in group["readers"]]
+            if smaller and (curves := [own[CHANNEL] for own in probed if own]):
+                sparsities = [width.sparsity for width in smaller]
+                losses = np.sum([interpolated(CHANNEL, own, sparsities) for own in curves], axis=0)
+                losses *= WEIGHT if len(curves) == 1 else _WEIGHT_OF_SHARED
+                sides = Counter(group["weights"])  # a layer may both read and make the channels
                 options[name] = [UNCHANGED] + [
-                    Option(width, dict.fromkeys(group["weights"], 1 - width.sparsity), float(loss))
-                    for width, loss in zip(smaller, losses, strict=True)
+                    Option(width, {w: (1 - width.sparsity) ** n for w, n in sides.items()}, loss)
+                    for width, loss in zip(smaller, losses.tolist(), strict=True)
                 ]
         return options
 
     def modifiers(self, settings: Settings, batches: int) -> Iterable[tuple[str, Modifier]]:
-        by_sparsity: dict[float, list[str]] = {}
-        for name, width in settings.items():
-            by_sparsity.setdefault(width.sparsity, []).append(name)
-        refit = {"sparsity": [w.sparsity for w in settings.values()], "targets": list(settings)}
+        keep = {name: width.kept for name, width in settings.items()}
         yield (
-            "Input channels, down to widths that fill whole vectors.",
-            SparseGPTModifier.model_validate(
-                {**refit, "mask_structure": CHANNEL, "num_calibration_steps": batches}
-            ),
-        )
-        at_once = {"init_sparsity": 0, "start_epoch": 0, "end_epoch": 1, "update_frequency": 1}
-        groups = {"param_groups": "auto", "params": [], "final_sparsity": by_sparsity}
-        yield (
-            "Zeroes these layers' weakest input channels, and all that feeds them.",
-            StructuredPruningModifier.model_validate({**at_once, **groups, "mask_type": CHANNEL}),
+            "How many channels stay. Each width fills whole vectors.",
+            ChannelPruningModifier(keep=keep, num_calibration_steps=batches),
         )
 
     def describe(self, settings: Settings, sizes: Mapping[str, int]) -> str:
@@ -81,10 +80,10 @@ class Channels(Lever):
 
 
 def _groups(profiler: Profiler) -> dict[str, Any]:
-    """Find the channels that only one layer reads: their ``width``, and the ``weights`` on them."""
+    """Find the groups that their ``readers`` read whole, with all ``weights`` that they size."""
 
     def trace() -> dict[str, Any]:
-        profiler.reporter.say("Tracing the channels")
+        profiler.progress.step("Tracing the channels", TIMING)
         try:
             groups = find_coupling(profiler.model, profiler.example).groups
         except UserError as error:
@@ -92,17 +91,22 @@ def _groups(profiler: Profiler) -> dict[str, Any]:
             return {}
         modules, found = profiler.targets.modules, {}
         for group in groups:
-            readers = [port.layer for port in group.ports if port.side == "in"]
-            has_one_reader = len(readers) == 1 == group.sections
-            if has_one_reader and widths(modules[readers[0]])["in"] == group.width:
-                layers = {port.layer: modules[port.layer] for port in group.ports}
-                weighted = [n for n, m in layers.items() if mixes_channels(m) or is_depthwise(m)]
-                weights = [f"{name}.weight" for name in weighted]
-                found[f"{readers[0]}.weight"] = {"width": group.width, "weights": weights}
+            ports = [p for p in group.ports if _has_filters(modules[p.layer])]
+            readers, makers = ([p.layer for p in ports if p.side == side] for side in ("in", "out"))
+            are_whole = all(widths(modules[name])["in"] == group.width for name in readers)
+            if readers and are_whole and group.sections == 1:
+                found[min(makers, key=list(modules).index)] = {
+                    "width": group.width,
+                    "readers": [f"{name}.weight" for name in readers],
+                    "weights": [f"{port.layer}.weight" for port in ports],
+                }
         return found
 
-    # A recipe cannot yet put zeros into a layer that it has cut.
-    return {} if profiler.runtime == "engine" else profiler.cache.value("channels", trace)
+    return profiler.cache.value("channels", trace)
+
+
+def _has_filters(layer: nn.Module) -> bool:
+    return mixes_channels(layer) or is_depthwise(layer)
 
 
 def fast_widths(width: int) -> list[int]:

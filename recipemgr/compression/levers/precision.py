@@ -27,7 +27,7 @@ class Precision(Lever):
         if not profiler.quantizes:
             return {}
         floats, integers = (profiler.layer_latencies(is_int8, [None]) for is_int8 in (False, True))
-        options, usual = {}, max(1 / profiler.base_latency, 1)
+        options, usual = {}, max(1 / profiler.base_timing.latency, 1)
         for name in profiler.targets.prunable:
             is_timed = name in floats and name in integers
             cost = (floats[name][0] / integers[name][0] if is_timed else usual) + _CONVERSIONS

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from recipemgr.compression.profiler import Profiler
 
 # Layers are timed at these sparsities, and may get any of the others, which lie between them.
-TIMED = (0.5, 0.65, 0.8, 0.97)
-_SPARSITIES = [round(1 - density, 3) for density in np.geomspace(0.5, 0.03, 40).tolist()]
+TIMED = {UNSTRUCTURED: (0.5, 0.7, 0.85, 0.98), BLOCK4: (0.25, 0.5, 0.8, 0.98)}
+_SPARSITIES = [round(1 - density, 3) for density in np.geomspace(0.75, 0.02, 48).tolist()]
 _LEAST_GAIN = 0.05  # of a layer's time; less may be noise
 WHY = {
     UNSTRUCTURED: "Single weights. A layer that the outputs depend on less loses more.",
@@ -42,7 +42,7 @@ class Zeros(Lever):
         if not (wanted := list(self.probes(profiler))):
             return {}
         patterns = _patterns(profiler)
-        prunings = [LayerPruning(pattern, sparsity) for pattern in patterns for sparsity in TIMED]
+        prunings = [LayerPruning(p, sparsity) for p in patterns for sparsity in TIMED[p]]
         latencies = profiler.layer_latencies(profiler.quantizes, [None, *prunings])
         options: dict[str, list[Option]] = {}
         for name, pattern in wanted:
@@ -83,9 +83,9 @@ def zero_options(
 ) -> list[Option]:
     """List the sparsities at which a layer gains, from its share of time at the ``TIMED`` ones."""
     curve = np.maximum.accumulate(shares[::-1])[::-1]  # more zeros are never slower
-    costs = np.interp(_SPARSITIES, TIMED, curve)
+    costs = np.interp(_SPARSITIES, TIMED[pattern], curve)
     gains = curve < 1 - _LEAST_GAIN
-    least = TIMED[gains.argmax()] if gains.any() else 1
+    least = TIMED[pattern][gains.argmax()] if gains.any() else 1
     each = zip(_SPARSITIES, costs, interpolated(pattern, probed, _SPARSITIES), strict=True)
     return [
         Option(LayerPruning(pattern, sparsity), {name: float(cost)}, float(sensitivity))

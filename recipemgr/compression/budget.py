@@ -1,0 +1,184 @@
+"""Whether a candidate will stay within the accuracy budget on data that the search never saw."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from statistics import NormalDist
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.compression.samples import Samples
+from recipemgr.compression.scoring import Losses, Scorer
+from recipemgr.errors import UserError
+from recipemgr.model.calling import copy_model
+from recipemgr.utils.text import counted
+
+_RISK = 0.1  # of accepting a candidate that is over the budget
+_PLAIN = 3.0  # standard errors, from which the confirmation needs no more samples
+_LEAST_CONFIRMING = 128
+_LEAST_SAMPLES, _LEAST_DECISIONS = 32, 128
+_TURNED = 25
+_DOUBT = 0.3  # by about this share the smooth drop may miss the true one
+_MARGIN = 4 / 3  # on what a user's `evaluate` has measured
+_ALIKE = 8  # candidates whose smooth drops are within this factor show the trend of `evaluate`
+
+Evaluate = Callable[[nn.Module], float]
+
+
+class Verdict(NamedTuple):
+    """What a candidate loses, and whether that is little enough.
+
+    Attributes:
+        usage: The share of the budget that it may use on new data. Up to 1 it is accepted.
+        worst: The points that it may lose there.
+        drop: The points that it lost on the samples.
+        interval: Where its true drop lies, with a confidence of 90% or more.
+    """
+
+    usage: float
+    worst: float
+    drop: float
+    dense_score: float
+    interval: tuple[float, float] | None = None
+    samples: int | None = None
+
+
+class Judge:
+    """Scores a candidate on the choosing samples, and if it passes there, on the confirming ones.
+
+    Each further candidate that is confirmed is held to a wider interval, as one of several may
+    pass by luck.
+    """
+
+    def __init__(self, scorer: Scorer, max_drop: float | None) -> None:
+        self._scorer, self._max_drop, self._confirmed = scorer, max_drop, 0
+        self.score_name = scorer.name
+        # A model that is just over its budget loses about this much on a sample that it turns.
+        budget = 1 if max_drop is None else max_drop
+        self._least = scorer.is_of_decisions * _TURNED * min(budget, math.sqrt(budget))
+
+    def verdict(self, model: nn.Module, is_final: bool = False) -> Verdict:
+        """Judge a model. Without a budget, only the final one needs the confirming samples."""
+        if not is_final:
+            losses, count = self._scorer.choosing(model), self._scorer.confirming_samples
+            verdict = self._verdict(losses, self._quantile(), count)
+            if self._max_drop is None or verdict.usage > 1:
+                return verdict
+        quantile = self._quantile()
+        for losses in self._scorer.confirming(model):
+            if self._max_drop is not None and len(losses.smooth) >= _LEAST_CONFIRMING:
+                low, high = interval_of(losses.smooth, _PLAIN, least=self._least)
+                if low > self._max_drop or max(high, _mean(losses.measured)) < self._max_drop / 2:
+                    break
+        verdict = self._verdict(losses, quantile)
+        self._confirmed += verdict.usage > 0.5  # a plainer case leaves nothing to luck
+        return verdict
+
+    def of_dense(self) -> Verdict:
+        """Score the dense model itself."""
+        scores = self._scorer.of_dense()
+        return Verdict(0.0, 0.0, 0.0, _mean(scores), (0.0, 0.0), len(scores))
+
+    def _quantile(self) -> float:
+        return NormalDist().inv_cdf(1 - _RISK / (self._confirmed + 2))
+
+    def _verdict(self, losses: Losses, quantile: float, foreseen: int | None = None) -> Verdict:
+        """Judge by these samples, or foresee the verdict on ``foreseen`` others like them."""
+        bounds = partial(interval_of, losses.smooth, quantile, least=self._least)
+        low, high = bounds(foreseen)
+        smooth, drop, count = _mean(losses.smooth), _mean(losses.measured), len(losses.smooth)
+        # Labels tell the truth, but only many of them are as precise as the smooth drop.
+        noise = max(float(losses.measured.var(correction=0)), 100 * smooth) / count
+        doubt = (_DOUBT * smooth) ** 2
+        shift = (drop - smooth) * doubt / (doubt + noise) if doubt else 0.0
+        worst = high + shift if foreseen else max(high + shift, drop)
+        if foreseen:
+            low, high = bounds()
+        interval = min(low + shift, drop), max(high + shift, drop)
+        usage = _usage(worst, self._max_drop)
+        return Verdict(usage, worst, drop, _mean(losses.dense), interval, count)
+
+
+class EvaluateJudge:
+    """Scores by the user's function, whose one number says nothing of its noise.
+
+    A candidate that is luckier than the trend of those like it is judged by that trend, and a
+    margin is kept on top.
+    """
+
+    score_name = "score"
+
+    def __init__(
+        self, scorer: Scorer, max_drop: float | None, evaluate: Evaluate, dense: nn.Module
+    ) -> None:
+        self._scorer, self._max_drop, self._evaluate = scorer, max_drop, evaluate
+        self._seen: list[tuple[float, float]] = []
+        self.dense_score = self._score(dense)
+        if not math.isfinite(self.dense_score):
+            raise UserError(f"gives {self.dense_score} for the dense model", setting="evaluate")
+
+    def verdict(self, model: nn.Module, is_final: bool = False) -> Verdict:
+        drop = worst = self.dense_score - self._score(model)
+        if self._max_drop is not None and math.isfinite(drop):
+            smooth = _mean(self._scorer.choosing(model).smooth)
+            self._seen.append((smooth, drop))
+            alike = [pair for pair in self._seen if smooth / _ALIKE <= pair[0] <= smooth * _ALIKE]
+            expected, dropped = map(sum, zip(*alike, strict=True))
+            worst = _MARGIN * max(drop, smooth * dropped / expected if expected else 0)
+        return Verdict(_usage(worst, self._max_drop), worst, drop, self.dense_score)
+
+    def of_dense(self) -> Verdict:
+        return Verdict(0.0, 0.0, 0.0, self.dense_score)
+
+    def _score(self, model: nn.Module) -> float:
+        with torch.no_grad():
+            score = self._evaluate(copy_model(model, "compressing"))  # it may change what it gets
+        try:
+            return float(score)
+        except (TypeError, ValueError, RuntimeError):
+            problem = f"must return one number, not a {type(score).__name__}"
+            raise UserError(problem, setting="evaluate") from None
+
+
+def check_enough(samples: Samples, scorer: Scorer) -> None:
+    """Refuse samples that are too few to tell a drop from noise."""
+    needed = _LEAST_DECISIONS if scorer.is_of_decisions else _LEAST_SAMPLES
+    if samples.count < needed:
+        raise UserError(
+            f"cannot be judged on {counted(samples.count, 'sample')}: give at least "
+            f"{needed}, and some hundreds to do well, or ask for a `speedup`",
+            setting="max_drop",
+        )
+
+
+def interval_of(
+    drops: Tensor, quantile: float, count: int | None = None, least: float = 0.0
+) -> tuple[float, float]:
+    """Bound the true mean of the drops, each way by ``quantile`` standard errors.
+
+    Most samples lose nothing and a few lose much, so a mean that misses those few looks both small
+    and certain. The bounds therefore allow for the skew (Johnson, JASA 73, 1978), and the upper
+    one for one more such sample, which loses ``least`` or more. ``count`` asks what so many
+    samples like these would give.
+    """
+    count, mean = count or len(drops), _mean(drops)
+    variance, third = (_mean((drops - mean) ** power) for power in (2, 3))
+    error = quantile * math.sqrt(variance / max(count - 1, 1))
+    skew = (2 * quantile**2 + 1) * third / (6 * variance * count) if variance else 0.0
+    unseen = _mean(drops.clamp_min(0) ** 2) / _mean(drops.abs()) if variance else 0.0
+    low = mean - error + min(skew, error / 2)
+    return max(low, float(drops.min())), mean + error + max(skew, 0) + max(unseen, least) / count
+
+
+def _mean(values: Tensor) -> float:
+    return float(values.mean())
+
+
+def _usage(drop: float, max_drop: float | None) -> float:
+    if math.isnan(drop):
+        return math.inf
+    return 0.0 if max_drop is None else drop / (max_drop + 1e-9)

@@ -1,0 +1,200 @@
+"""What a candidate loses on each held-out sample, against the dense model's result on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recipemgr.model.calibration import Calibration
+from recipemgr.model.calling import LABELS, split_batch
+from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_of
+
+_CHUNK = 64  # samples, after which the scoring may end
+# A row is scored with its change stretched by each of these, whose mean square is 1.
+_STRETCHES = torch.special.ndtri(torch.linspace(0.5, 1, 25)[1::2])
+_STRETCHES /= _STRETCHES.square().mean().sqrt()
+
+
+class Score(NamedTuple):
+    """A task's own score.
+
+    ``fn(batch, dense_output, output)`` gives a number for each sample of the batch, in points.
+    """
+
+    name: str
+    fn: Callable[[Any, Any, Any], Tensor]
+
+
+class Losses(NamedTuple):
+    """A candidate's results, with a number for each sample in each field.
+
+    Attributes:
+        smooth: The points that it is expected to lose, judged by its outputs alone.
+        dense: The dense model's score.
+        measured: The points of that score that it lost. Without labels these are ``smooth``.
+    """
+
+    smooth: Tensor
+    dense: Tensor
+    measured: Tensor
+
+    @classmethod
+    def joined(cls, parts: Sequence[Losses]) -> Losses:
+        return cls(*(torch.cat(field).double() for field in zip(*parts, strict=True)))
+
+
+class Scorer:
+    """Compares models with the dense one. It runs that only on the samples that are asked for.
+
+    Args:
+        reference: The dense model's outputs on the choosing samples.
+    """
+
+    def __init__(self, reference: Reference, confirming: Calibration, score: Score | None) -> None:
+        self._reference, self._score = reference, score
+        self._chunks = list(_in_chunks(confirming))
+        self._references: dict[int, Reference] = {}
+        self._dense_outputs: dict[int, Any] = {}
+        self.confirming_samples = sum(confirming.sizes)
+
+    @property
+    def name(self) -> str:
+        if self._score is not None:
+            return self._score.name
+        return "top-1 (%)" if self.uses_labels else SCORE_NAMES[self._reference.kind]
+
+    @property
+    def is_of_decisions(self) -> bool:
+        """Whether a sample is one choice of a class, which says less than many or than a vector."""
+        reference = self._reference
+        rows = sum(len(own.values) for batch in reference.expected for own in batch.values())
+        return reference.kind == "logits" and rows < 4 * sum(reference.calibration.sizes)
+
+    @cached_property
+    def uses_labels(self) -> bool:
+        """Whether the batches have class labels, and these are of the model's own classes."""
+        reference = self._reference
+        if self._score or reference.kind != "logits" or len(reference.metrics) != 1:
+            return False
+        parts = [reference.calibration, *self._chunks]
+        if any(_labels(part) is None for part in parts):
+            return False
+        labels, logits = _labels(reference.calibration), _only_output(reference.expected)
+        if labels is None or len(labels) != len(logits):
+            return False
+        chances = _logits(next(iter(reference.metrics.values())), logits).softmax(1)
+        halfway = (1 / logits.shape[1] + chances.amax(1).mean()) / 2  # from guessing to its claim
+        return bool((logits.argmax(1) == labels).float().mean() >= halfway)
+
+    def of_dense(self) -> Tensor:
+        """Score the dense model on each of the choosing samples."""
+        reference = self._reference
+        if self._score is not None:
+            return self.choosing(reference.calibration.model).dense
+        if not self.uses_labels:
+            return torch.full([sum(reference.calibration.sizes)], 100.0)
+        return _hits(reference.expected, reference.calibration)
+
+    def choosing(self, model: nn.Module) -> Losses:
+        return Losses.joined([self._losses(self._reference, model)])
+
+    def confirming(self, model: nn.Module) -> Iterator[Losses]:
+        """Yield the losses on ever more of the confirming samples."""
+        parts = []
+        for number, chunk in enumerate(self._chunks):
+            if number not in self._references:
+                self._references[number] = self._reference.over(chunk)
+            parts.append(self._losses(self._references[number], model))
+            yield Losses.joined(parts)
+
+    def _losses(self, reference: Reference, model: nn.Module) -> Losses:
+        data, found, points = reference.calibration.on(model), [], []
+        with data.inference():
+            for batch in data.batches:
+                rows = rows_of(data, batch, output := data.output(batch))
+                found.append({name: _on_cpu(own) for name, own in rows.items()})
+                if self._score is not None:
+                    dense = self._dense_output(reference.calibration, batch)
+                    both = [self._score.fn(batch, dense, each) for each in (dense, output)]
+                    points.append(torch.stack(both).cpu())
+        if points:
+            theirs, ours = torch.cat(points, 1)
+            return Losses(theirs - ours, theirs, theirs - ours)
+        smooth = _smooth_drops(reference, found)
+        if not self.uses_labels:
+            return Losses(smooth, torch.full_like(smooth, 100), smooth)
+        theirs, ours = (_hits(outputs, data) for outputs in (reference.expected, found))
+        return Losses(smooth, theirs, theirs - ours)
+
+    def _dense_output(self, data: Calibration, batch: Any) -> Any:
+        if id(batch) not in self._dense_outputs:
+            with data.inference():
+                self._dense_outputs[id(batch)] = data.output(batch)
+        return self._dense_outputs[id(batch)]
+
+
+def _smooth_drops(reference: Reference, found: Sequence[Mapping[str, Rows]]) -> Tensor:
+    metrics = {
+        name: _Smoothed(**vars(metric)) if metric.kind == "logits" else metric
+        for name, metric in reference.metrics.items()
+    }
+    return (100 - replace(reference, metrics=metrics).compare_rows(found).scores).clamp_min(0)
+
+
+class _Smoothed(Metric):
+    """Scores logits by the expected drop, with the luck of each single sample averaged out.
+
+    Only a sample whose top class changes has an expected drop, so a few samples decide the mean.
+    Here one also counts if a somewhat larger change would have turned it, and counts less if a
+    smaller one would not have.
+    """
+
+    def scores(self, expected: Tensor, found: Tensor) -> Tensor:
+        plain = Metric(self.kind, self.variances)
+        theirs, ours = (_logits(self, rows).clamp_min(-100) for rows in (expected.to(found), found))
+        theirs, ours = (rows - rows.mean(1, keepdim=True) for rows in (theirs, ours))
+        # Logits that all shrink alike keep their order, so that part of the change is taken out.
+        change = ours * (theirs.norm() / ours.norm().clamp_min(1e-12)) - theirs
+        each = [plain.scores(theirs, theirs + stretch * change) for stretch in _STRETCHES]
+        return torch.stack(each).mean(0)
+
+
+def _logits(metric: Metric, rows: Tensor) -> Tensor:
+    return rows.clamp_min(1e-12).log() if metric.are_probabilities else rows
+
+
+def _on_cpu(rows: Rows) -> Rows:
+    return Rows(rows.values.cpu(), None if rows.owners is None else rows.owners.cpu())
+
+
+def _only_output(batches: Sequence[Mapping[str, Rows]]) -> Tensor:
+    return torch.cat([next(iter(rows.values())).values for rows in batches])
+
+
+def _hits(outputs: Sequence[Mapping[str, Rows]], data: Calibration) -> Tensor:
+    return 100.0 * (_only_output(outputs).argmax(1) == _labels(data))
+
+
+def _labels(data: Calibration) -> Tensor | None:
+    """Return the class of each sample, if every batch has those."""
+    found = []
+    for batch, size in zip(data.batches, data.sizes, strict=True):
+        labels = split_batch(data.model, batch)[1]
+        if isinstance(batch, Mapping):
+            labels = next((batch[key] for key in LABELS if key in batch), None)
+        if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.shape != (size,):
+            return None
+        found.append(labels.cpu())
+    return torch.cat(found)
+
+
+def _in_chunks(data: Calibration) -> Iterator[Calibration]:
+    total = sum(data.sizes)
+    count = max(total // _CHUNK, 1)
+    for number in range(count):
+        yield data.samples(total * number // count, total * (number + 1) // count)

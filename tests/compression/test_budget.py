@@ -1,0 +1,116 @@
+"""Which samples do what, and how a drop on a few hundred of them is bounded."""
+
+import pytest
+import torch
+from torch import nn
+
+from recipemgr.compression.budget import EvaluateJudge, Judge, interval_of
+from recipemgr.compression.samples import Samples
+from recipemgr.compression.scoring import Score, Scorer
+from recipemgr.model.outputs import Reference
+
+LINEAR = nn.Linear(1, 1)
+
+
+def numbers(calibration):
+    return set(torch.cat(list(calibration.batches)).flatten().tolist())
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(("count", "size"), [(64, 64), (200, 10), (200, 150), (9000, 32), (5, 1)])
+def test_no_sample_has_two_jobs(count, size, trains):
+    batches = torch.arange(float(count))[:, None].split(size)
+    samples = Samples.draw(LINEAR, iter(batches), trains=trains)
+    trained, chose, confirmed = map(
+        numbers, (samples.training, samples.choosing, samples.confirming)
+    )
+    assert len(trained | chose | confirmed) == len(trained) + len(chose) + len(confirmed)
+    assert len(confirmed) >= len(chose) > 0
+    assert numbers(samples.fitting) <= trained == set(range(len(trained)))
+
+
+def test_validation_samples_are_the_ones_that_judge():
+    given, apart = torch.arange(600.0)[:, None].split(300)
+    samples = Samples.draw(LINEAR, given.split(30), apart.split(30))
+    assert numbers(samples.held_out) == set(range(300, 600))
+    assert numbers(samples.training) == set(range(300))
+
+
+def test_batches_of_any_kind_lose_their_labels():
+    class Text(nn.Module):
+        def forward(self, ids, mask=None, labels=None): ...
+
+    batch = {"ids": torch.ones(6, 5), "mask": torch.ones(6, 5), "labels": torch.ones(6)}
+    first = Samples.draw(Text(), (batch for _ in range(50))).first_input()
+    assert {name: value.shape for name, value in first.items()} == {"ids": (1, 5), "mask": (1, 5)}
+
+
+@pytest.mark.parametrize("count", [100, 400])
+def test_the_interval_holds_where_few_samples_lose_much(count):
+    torch.manual_seed(0)
+    draws = (torch.rand(400, count) < 0.05) * torch.empty(400, count).exponential_(1 / 20)
+    low, high = torch.tensor([interval_of(drops, 1.645, least=25) for drops in draws]).T
+    assert (high >= 1).float().mean() >= 0.9
+    assert (low <= 1).float().mean() > 0.9
+    assert high.median() < 1 + 20 / count**0.5
+
+
+class Noisy(nn.Module):
+    """Its input is the dense logits and an error, of which it adds so much."""
+
+    def __init__(self, share):
+        super().__init__()
+        self.share = share
+
+    def forward(self, x):
+        return x[:, 0] + self.share * x[:, 1]
+
+
+def scorer_of(x, labels=None, score=None):
+    batches = x.split(32) if labels is None else zip(x.split(32), labels.split(32), strict=True)
+    samples = Samples.draw(Noisy(0), batches)
+    return Scorer(Reference.of(samples.choosing, "logits"), samples.confirming, score)
+
+
+def calibrated(count):
+    x = torch.randn(count, 2, 5) * torch.tensor([[4.0], [1.0]])
+    return x, torch.multinomial(x[:, 0].softmax(1), 1)[:, 0]
+
+
+def test_the_smooth_drop_is_the_true_one_and_the_budget_holds_on_new_data():
+    torch.manual_seed(0)
+    x, labels = calibrated(200_000)
+    dense, *others = (
+        100 * (Noisy(s)(x).argmax(1) == labels).double().mean() for s in (0, 0.3, 0.6)
+    )
+    assert dense - others[0] < 0.6 < 1 < dense - others[1]
+    verdicts = [
+        [Judge(scorer, 1).verdict(Noisy(share)) for share in (0.1, 0.6)]
+        for scorer in map(scorer_of, x[:12_000].split(600))
+    ]
+    assert all(light.usage <= 1 for light, _ in verdicts)
+    assert sum(heavy.usage <= 1 for _, heavy in verdicts) <= 2
+    mean = sum(heavy.drop for _, heavy in verdicts) / len(verdicts)
+    assert mean == pytest.approx(float(dense - others[1]), rel=0.25)
+
+
+def test_labels_count_only_if_they_are_the_model_s_classes():
+    torch.manual_seed(0)
+    x, labels = calibrated(600)
+    assert scorer_of(x, labels).name == "top-1 (%)"
+    assert scorer_of(x, labels.roll(1)).name == scorer_of(x).name == "expected agreement"
+
+
+def test_a_task_s_score_is_compared_sample_by_sample():
+    score = Score("closeness", lambda batch, dense, output: 90 - (output - dense).abs().amax(1))
+    judge = Judge(scorer_of(torch.ones(300, 2, 5), score=score), 1)
+    verdict = judge.verdict(Noisy(0.5))
+    assert (judge.score_name, verdict.dense_score, verdict.drop) == ("closeness", 90, 0.5)
+
+
+def test_evaluate_has_the_last_word_but_its_luck_does_not():
+    torch.manual_seed(0)
+    scorer, drops = scorer_of(calibrated(600)[0]), {0: 0, 0.1: 0.9, 0.7: 3, 0.6: 0.1, 9: 0}
+    judges = [EvaluateJudge(scorer, 1, lambda m: -drops[m.share], Noisy(0)) for _ in range(2)]
+    assert [judges[0].verdict(Noisy(share)).usage > 1 for share in (0.1, 0.7, 0.6)] == [True] * 3
+    assert judges[1].verdict(Noisy(9)).usage == 0

@@ -1,0 +1,55 @@
+"""The most that all levers can do at once is still a recipe that applies and exports."""
+
+from contextlib import closing
+
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+
+from recipemgr.compression.candidates import CandidateBuilder
+from recipemgr.compression.profiler import Profiler
+from recipemgr.compression.progress import Progress
+from recipemgr.utils.progress import Reporter
+
+
+def bert():
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=3, **sizes)
+    masks = [torch.ones(8, n, dtype=torch.long).tril(n // 2) for n in (8, 24, 16, 12)]
+    batches = [{"input_ids": torch.randint(50, m.shape), "attention_mask": m} for m in masks]
+    return transformers.BertForSequenceClassification(config), batches
+
+
+def vit():
+    model = torchvision.models.VisionTransformer(32, 8, 3, 4, 128, 256, num_classes=5)
+    torch.nn.init.normal_(model.heads.head.weight)
+    return model, torch.randn(32, 3, 32, 32).split(8)
+
+
+def resnet():
+    sizes = {"layers": (2, 1, 1, 1), "channels": (32, 32, 64, 64), "zero_init_last": False}
+    return timm.create_model("resnet18", num_classes=5, **sizes), torch.randn(32, 3, 64, 64).split(
+        8
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "levers"),
+    [(bert, {"blocks", "heads"}), (vit, {"blocks", "heads"}), (resnet, {"blocks"})],
+)
+def test_levers_combine_in_one_recipe(build, levers):
+    torch.manual_seed(0)
+    model, batches = build()
+    builder = CandidateBuilder(model, batches, batches[1])
+    with closing(Profiler(builder, model, Progress(Reporter(quiet=True)))) as profiler:
+        table, used = profiler.table, set()
+        assert {lever for lever, _ in table.options} == {"channels", "zeros", "precision", *levers}
+        for share in (0.6, 0.35, 0):
+            plan = table.within_latency(share * profiler.base_timing.latency)
+            assert builder.reference.compare(builder.build(plan).model).shapes_match
+            used |= plan.settings.keys()
+        assert {"channels", "zeros", "blocks"} <= used
+        assert profiler.measured_latency(plan) < 1
