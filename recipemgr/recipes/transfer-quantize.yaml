@@ -3,6 +3,9 @@
 #
 #   recipemgr train --recipe transfer-quantize --checkpoint-path SPARSE --dataset-path FOLDER
 
+__metadata__:
+  train_flags: {opt: relative_adamw, crop_scale: 0.3}
+
 num_epochs: 10
 init_lr: 0.02
 quantization_start: eval(num_epochs * 0.8)
@@ -13,10 +16,17 @@ training_modifiers:
     end_epoch: eval(num_epochs)
 
   - !LearningRateFunctionModifier
+    lr_func: linear
+    init_lr: eval(init_lr / 20)
+    final_lr: eval(init_lr)
+    start_epoch: 0
+    end_epoch: eval(num_epochs / 10)
+
+  - !LearningRateFunctionModifier
     lr_func: cosine
     init_lr: eval(init_lr)
     final_lr: 0
-    start_epoch: 0
+    start_epoch: eval(num_epochs / 10)
     end_epoch: eval(num_epochs)
 
 pruning_modifiers:

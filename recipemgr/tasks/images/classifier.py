@@ -21,6 +21,7 @@ from recipemgr.tasks.images.data import datasets, folders, layout
 from recipemgr.tasks.images.data.batches import BatchBuilder, Loader, in_batches, shuffled
 from recipemgr.tasks.images.data.images import Labelled, Splits
 from recipemgr.tasks.images.preprocessing import Preprocessing, default_preprocessing
+from recipemgr.tasks.images.run_files import UNKNOWN_PATH, stored_args
 from recipemgr.utils.files import StrPath
 
 
@@ -88,15 +89,20 @@ class Classifier:
         :meta private:
         """
         extra = self.checkpoint.extra
-        args = extra["args"] if "data_fingerprint" in extra else {}
+        args = stored_args(self.checkpoint) if "data_fingerprint" in extra else {}
         name, path = args.get("dataset"), args.get("dataset_path")
         seed, fraction = args.get("seed", 0), args.get("val_fraction")
         if isinstance(dataset, str) and (dataset in datasets.NAMES or not Path(dataset).is_dir()):
             name, path, fraction = dataset, path if dataset == name else None, None
         elif isinstance(dataset, (str, PathLike)):
             name, path = None, dataset
+        if path == UNKNOWN_PATH and name is not None:
+            path = None  # torchvision's own folder will do
         if isinstance(dataset, Splits):
             data = dataset
+        elif path == UNKNOWN_PATH:
+            problem = f"needed, as {self.checkpoint.path} does not say where its images are"
+            raise UserError(problem, setting="dataset_path")
         elif name is None and path is not None:
             trained = folders.Trained(
                 args.get("dataset_path"),

@@ -25,9 +25,10 @@ class Trait(enum.Enum):
     ONCE = "It is for one call, so a resumed run does not inherit it."
     TEST = "It also applies with test_only."
     RATE = "It schedules the learning rate, unless the recipe does."
+    RECIPE = "A recipe may give it another default, under train_flags in its metadata."
 
 
-FREE, ONCE, TEST, RATE = Trait
+FREE, ONCE, TEST, RATE, RECIPE = Trait
 
 
 def _flag(default: Any, description: str, *traits: Trait, **rules: Any) -> Any:
@@ -54,6 +55,12 @@ class Flags:
     recipe: str | None = _flag(None, "A recipe file, or the name of a bundled recipe.", FREE)
     recipe_args: str | None = _flag(None, "Its variables: a=1,b=2 or JSON.", FREE, needs="recipe")
     rescale_epochs: float | None = _flag(None, "Fit it into so many epochs.", gt=0, needs="recipe")
+    allocate_sparsity: bool = _flag(
+        False,
+        "Put the recipe's zeros where they save most time.",
+        RECIPE,
+        needs="recipe",
+    )
     arch_key: str | None = _flag(
         None, "A torchvision model, timm/NAME, small_cnn or lenet_300_100.", TEST
     )
@@ -67,6 +74,9 @@ class Flags:
     )
     start_epoch: int = _flag(0, "Begin at this epoch of the schedule.", ge=0)
     distill_teacher: str | None = _flag(None, "A checkpoint, self or disable.", FREE)
+    distill_features: bool = _flag(
+        False, "Distil layers by the last feature map alone.", RECIPE, needs="recipe"
+    )
     teacher_arch_key: str | None = _flag(None, "For a plain state dict.", only_if="distill_teacher")
 
     dataset: str | None = _flag(None, "digits, fashion-mnist, mnist or cifar10.", TEST)
@@ -83,8 +93,10 @@ class Flags:
     batch_size: int = _flag(32, "Images in a batch, per process.", FREE, TEST, short="-b", ge=1)
     epochs: int = _flag(10, "The length of the run, if no recipe sets it.", FREE, ge=1)
     gradient_accum_steps: int = _flag(1, "Batches for each optimizer step.", FREE, ge=1)
-    clip_grad_norm: float | None = _flag(None, "The greatest norm of the gradient.", gt=0)
-    amp: bool = _flag(False, "Mixed precision: float16 on CUDA, else bfloat16.", FREE)
+    clip_grad_norm: float | None = _flag(None, "The greatest norm of the gradient.", RECIPE, gt=0)
+    amp: bool = _flag(
+        False, "Mixed precision and channels-last, where they are faster.", FREE, RECIPE
+    )
     use_deterministic_algorithms: bool = _flag(False, "Repeat a GPU run exactly.", FREE, TEST)
     sync_bn: bool = _flag(False, "Share batch statistics between the GPUs of a torchrun.", FREE)
     model_ema: bool = _flag(False, "Also keep a moving average of the weights.")
@@ -95,17 +107,24 @@ class Flags:
     save_best_after: int = _flag(1, "Epochs to finish before one can count as best.", FREE, ge=0)
     quiet: bool = _flag(False, "Show no progress.", ONCE, TEST)
 
-    opt: Literal["sgd", "sgd_nesterov", "rmsprop", "adam", "adamw"] = _flag("sgd", "Optimizer.")
-    lr: float | None = _flag(None, "Learning rate. [default: 0.1 for SGD, else 0.001]", ge=0)
+    opt: Literal["sgd", "sgd_nesterov", "rmsprop", "adam", "adamw", "relative_adamw"] = _flag(
+        "sgd", "Optimizer. Fine-tuning with no rate takes relative_adamw.", RECIPE
+    )
+    lr: float | None = _flag(
+        None, "Learning rate. [default: 0.1 for SGD, 0.02 if relative, else 0.001]", ge=0
+    )
+    lr_layer_decay: float = _flag(
+        0.1, "The first layer's rate, over the last's.", RECIPE, gt=0, only_if="opt=relative_adamw"
+    )
     momentum: float = _flag(0.9, "Momentum.", ge=0, lt=1, only_if="opt=sgd|sgd_nesterov|rmsprop")
-    weight_decay: float = _flag(1e-4, "Weight decay.", short="-w", ge=0)
+    weight_decay: float = _flag(1e-4, "Weight decay.", RECIPE, short="-w", ge=0)
     norm_weight_decay: float | None = _flag(None, "Weight decay of normalization layers.", ge=0)
     bias_weight_decay: float | None = _flag(None, "Weight decay of biases.", ge=0)
     transformer_embedding_decay: float | None = _flag(
         None, "Weight decay of class tokens and position embeddings.", ge=0
     )
-    label_smoothing: float = _flag(0.0, "Label smoothing.", ge=0, le=1)
-    lr_scheduler: Literal["steplr", "cosineannealinglr", "exponentiallr"] = _flag(
+    label_smoothing: float = _flag(0.0, "Label smoothing.", RECIPE, ge=0, le=1)
+    lr_scheduler: Literal["steplr", "cosineannealinglr", "exponentiallr", "onecycle"] = _flag(
         "steplr", "The learning rate's schedule, if no recipe sets it.", RATE
     )
     lr_step_size: int = _flag(30, "Epochs per decay.", RATE, ge=1, only_if="lr_scheduler=steplr")
@@ -131,17 +150,17 @@ class Flags:
     rgb_std: tuple[float, float, float] | None = _flag(None, "Then they are divided by this.", TEST)
     white_level: int | None = _flag(None, "The value of white in 16-bit grey images.", TEST, ge=1)
     augment: Augmentation | None = _flag(None, "A random shift or resized crop, and a flip.")
-    crop_scale: float | None = _flag(None, "The least area of a random crop.", gt=0, le=1)
-    auto_augment: Policy | None = _flag(None, "An augmentation policy of torchvision.")
+    crop_scale: float | None = _flag(None, "The least area of a random crop.", RECIPE, gt=0, le=1)
+    auto_augment: Policy | None = _flag(None, "An augmentation policy of torchvision.", RECIPE)
     ra_magnitude: int | None = _flag(
         None, "For --auto-augment ra. [default: 9]", ge=0, le=30, only_if="auto_augment=ra"
     )
     augmix_severity: int | None = _flag(
         None, "For --auto-augment augmix. [default: 3]", ge=1, le=10, only_if="auto_augment=augmix"
     )
-    random_erase: float | None = _flag(None, "The chance of erasing a patch.", ge=0, le=1)
-    mixup_alpha: float | None = _flag(None, "Mix pairs of images by MixUp.", ge=0)
-    cutmix_alpha: float | None = _flag(None, "Mix pairs of images by CutMix.", ge=0)
+    random_erase: float | None = _flag(None, "The chance of erasing a patch.", RECIPE, ge=0, le=1)
+    mixup_alpha: float | None = _flag(None, "Mix pairs of images by MixUp.", RECIPE, ge=0)
+    cutmix_alpha: float | None = _flag(None, "Mix pairs of images by CutMix.", RECIPE, ge=0)
     ra_sampler: bool = _flag(False, "Repeat each image with different augmentations.")
     ra_reps: int = _flag(3, "How often --ra-sampler repeats it.", ge=1, only_if="ra_sampler")
 
@@ -152,6 +171,10 @@ class Flags:
     print_freq: int | None = _flag(None, "", unused="`logging_steps` does that")
     pretrained_dataset: str | None = _flag(None, "", unused="the weights decide that")
     pretrained_teacher_dataset: str | None = _flag(None, "", unused="the weights decide that")
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.pretrained or self.checkpoint_path is not None
 
 
 RULES = {flag.name: flag.metadata for flag in fields(Flags)}

@@ -68,11 +68,6 @@ class Ranks:
             param.requires_grad_(False)
         return wrapped
 
-    @property
-    def spare_cores(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return max(0, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1)
-
     def random_state(self) -> list[Tensor]:
         return [module.get_rng_state() for module in self._generators()]
 

@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,18 @@ from recipemgr.storage.reading import read
 from recipemgr.storage.saved import SavedModel
 from recipemgr.tasks.images.data.images import Splits
 from recipemgr.tasks.images.flags import FREE, ONCE, RULES, Flags, choices, flags_with
-from recipemgr.tasks.images.run_files import ARGS, BEST, LATEST, holds_run
+from recipemgr.tasks.images.run_files import (
+    ARGS,
+    BEST,
+    LATEST,
+    RUN_VERSION,
+    UNKNOWN_PATH,
+    holds_run,
+    read_args,
+    stored_args,
+    without_paths,
+)
+from recipemgr.utils.version import check_version
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,11 @@ class Request:
     given: frozenset[str]  # the flags that were given in this call
     data: Splits | None  # a dataset that was given as an object
     resumed: SavedModel | None
+    has_stored_flags: bool = False  # a run that left no checkpoint has still left those
+
+    def with_flags(self, changes: Mapping[str, Any]) -> Request:
+        """Return the request with other values for some flags, which do not count as given."""
+        return replace(self, flags=_validate({**vars(self.flags), **changes}))
 
     def continues_in(self, folder: Path) -> bool:
         """Whether this resumes the very run that ``folder`` holds."""
@@ -122,15 +138,15 @@ def _resume(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | 
     checkpoint, stored = None, {}
     if path.exists() or not (in_place and path.name == LATEST):
         checkpoint = _read_run(path)
-        stored = checkpoint.extra["args"]
+        stored = stored_args(checkpoint)
         if in_place and path.name != LATEST:
             _check_same_run(path, stored)
     elif holds_run(path.parent):
-        stored = _args_in(path.parent)
+        stored = read_args(path.parent)
     elif not (data or flags.dataset or flags.dataset_path):
         raise UserError(f"there is no {path}", setting="resume")
 
-    kept = {name: stored[name] for name in stored.keys() - flags_with(ONCE)}
+    kept = {name: stored[name] for name in (stored.keys() & RULES.keys()) - flags_with(ONCE)}
     before, now = _as_data(_validate(kept)), _as_data(flags)
     if checkpoint is not None:  # what it stores may have been a default
         before |= {"arch_key": checkpoint.arch_key}
@@ -139,22 +155,27 @@ def _resume(place: Path, flags: Flags, given: Mapping[str, Any], data: Splits | 
             for named in (before[name], kept.get(name)):
                 refuse_stored_factory(named, path, flag)
     for name in sorted(given.keys() - flags_with(FREE, ONCE)):
-        if stored and before[name] != now[name] and not flags.test_only:
+        was, wanted = (without_paths(args)[name] for args in (before, now))
+        if stored and was != wanted and not flags.test_only:
             raise UserError(
                 f"`{name}` is {now[name]}, but the run in {path.parent} has {before[name]}: "
                 "leave it out to resume, or start a new run with `checkpoint_path`"
             )
+    needed = ["dataset_path"] * (not data) + ["distill_teacher"] * (not flags.test_only)
+    for name in kept.keys() - given.keys():
+        if kept[name] == UNKNOWN_PATH and name in needed:
+            raise UserError(
+                f"needed, as {path} holds no paths, and its run's {ARGS} is not beside it",
+                setting=name,
+            )
     flags = _validate({**kept, **given, "resume": path, "output_dir": folder})
-    return Request(flags, frozenset(given), data, checkpoint)
-
-
-def _args_in(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / ARGS).read_text(encoding="utf-8")))
+    return Request(flags, frozenset(given), data, checkpoint, bool(stored))
 
 
 def _check_same_run(path: Path, stored: Mapping[str, Any]) -> None:
     """Refuse a checkpoint that merely lies in the folder of a run, whose files it would replace."""
-    own = _args_in(path.parent) if holds_run(path.parent) else {}
+    own = without_paths(read_args(path.parent)) if holds_run(path.parent) else {}
+    stored = without_paths(stored)
     fixed = (stored.keys() & own.keys()) - flags_with(FREE, ONCE) - {"arch_key"}
     if any(json.dumps(stored[name]) != json.dumps(own[name]) for name in fixed):
         raise UserError(f"{path} is not of the run in that folder: give another `output_dir`")
@@ -170,6 +191,8 @@ def _read_run(path: Path) -> SavedModel:
         raise
     if "run" not in checkpoint.extra:
         raise UserError(f"{path} holds no run to resume: start from it with `checkpoint_path`")
+    version = checkpoint.extra["run"].get("format_version", 1)
+    check_version(f"the run in {path}", version, RUN_VERSION)
     return checkpoint
 
 

@@ -69,7 +69,9 @@ def assert_same(one, other):
 def photograph(path, shade, mode="RGB", size=(20, 14), **options):
     """Noise around one shade of grey."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    noise = np.random.default_rng(sum(path.name.encode())).integers(-20, 20, (*size[::-1], 3))
+    noise = np.random.default_rng([*"/".join(path.parts[-3:]).encode()]).integers(
+        -20, 20, (*size[::-1], 3)
+    )
     Image.fromarray((shade + noise).astype(np.uint8)).convert(mode).save(path, **options)
 
 

@@ -1,3 +1,4 @@
+import shutil
 import unicodedata
 
 import numpy as np
@@ -106,8 +107,9 @@ def test_a_checkpoint_finds_its_own_validation_images_again(tmp_path):
     result = trained(photos, seed=3, output_dir=tmp_path)
     found = load_classifier(result.checkpoint)
     assert found.images(None).paths == load_dataset(path=photos, seed=3).val.paths
-    with pytest.warns(UserWarning, match="trained on 5 of the validation images"):
-        assert len(found.images(album(tmp_path / "copies", count=3))) == 6
+    more = album(tmp_path / "more", count=3)
+    shutil.copy(load_dataset(path=photos, seed=3).train.paths[0], more / "dark" / "copy.png")
+    assert len(found.images(more)) == 6
 
 
 @pytest.mark.parametrize("augment", ["none", "crop"])

@@ -1,6 +1,7 @@
 """Data and weights as people keep them."""
 
 import argparse
+import shutil
 from collections import OrderedDict
 from functools import partial
 from pathlib import Path
@@ -58,15 +59,14 @@ def test_an_unlabelled_split_stops_nothing(unlabelled, tmp_path):
     assert len(load_dataset(path=tmp_path).val) == 6
 
 
-@pytest.mark.parametrize(
-    ("parts", "message"),
-    [(("learn", "check"), "taken to be 'check', 'learn'"), (("train", "more"), "not used: 'more'")],
-)
-def test_an_ambiguous_layout_is_said(parts, message, tmp_path):
-    for part in parts:
+def test_parts_that_may_be_the_classes_are_refused(tmp_path):
+    for part in ("learn", "check"):
         album(tmp_path / part, count=2)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(UserError, match="each of 'check', 'learn' has the folders 'dark'"):
         load_dataset(path=tmp_path)
+    (tmp_path / "learn").rename(tmp_path / "train")
+    with pytest.warns(UserWarning, match="not used: 'check'"):
+        assert load_dataset(path=tmp_path).class_names == ["dark", "light"]
 
 
 @pytest.mark.parametrize(
@@ -78,9 +78,9 @@ def test_splits_without_classes_are_refused(names, tmp_path):
 
 
 @pytest.mark.parametrize("other", ["test", "val/dark", "Training Data/dark", "all/train/dark"])
-def test_a_split_among_the_classes_is_said(other, tmp_path):
+def test_a_split_among_the_classes_is_refused(other, tmp_path):
     photograph(album(tmp_path, count=2) / other / "0.png", 30)
-    with pytest.warns(UserWarning, match=f"the classes include '{other.split('/')[0]}'"):
+    with pytest.raises(UserError, match=f"'{other.split('/')[0]}' may be a split"):
         load_dataset(path=tmp_path)
 
 
@@ -96,15 +96,14 @@ def test_exports_and_plots_in_the_data_are_no_classes(tmp_path):
         trained(tmp_path, output_dir=tmp_path / "dark")
 
 
-def test_training_images_that_were_split_anew_are_said(tmp_path, capsys):
+def test_training_images_that_were_split_anew_are_not_validated_on(tmp_path, capsys):
     trained(album(tmp_path / "photos", count=5), output_dir=tmp_path / "run")
-    for part in ("train", "val"):
-        album(tmp_path / "split" / part, count=5)
+    album(tmp_path / "split" / "train", count=5)
+    shutil.copytree(tmp_path / "photos", tmp_path / "split" / "val")
     again = {"dataset_path": tmp_path / "split", "checkpoint_path": tmp_path / "run", "workers": 0}
-    for more in ({"epochs": 1, "quiet": True}, {"test_only": True}):
-        with pytest.warns(UserWarning, match="trained on 8 of the validation images"):
-            train(**again, **more)
-    assert "classes: 'dark', 'light'" in capsys.readouterr().out
+    for more in ({"epochs": 1}, {"test_only": True}):
+        train(**again, **more)
+        assert "validation: 2 of the images" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("output", [".", "run", "runs/first"])

@@ -10,6 +10,7 @@ from recipemgr.adapters.torchvision import predict, train
 from recipemgr.errors import UserError
 from recipemgr.tasks.images.launch import Ranks
 from recipemgr.tasks.images.outputs import Outputs
+from recipemgr.tasks.images.request import check_request
 from tests.tasks.images.runs import few_digits, metrics, photograph, saved, short
 from tests.toys import entry, pruning
 
@@ -57,7 +58,8 @@ def test_a_teacher_that_is_overwritten_is_still_the_teacher_on_resuming(tmp_path
     recipe = entry("DistillationModifier", start_epoch=0)
     teacher = tmp_path / "checkpoint.pth"
     short(recipe=recipe, epochs=1, distill_teacher=teacher, output_dir=tmp_path, overwrite=True)
-    assert saved(tmp_path)["args"]["distill_teacher"] == str(tmp_path / "source-checkpoint.pth")
+    resumed = check_request({"resume": tmp_path})
+    assert resumed.flags.distill_teacher == str(tmp_path / "source-checkpoint.pth")
 
 
 @pytest.mark.parametrize("lr", [1e12, 1e30])
@@ -148,5 +150,5 @@ def test_scores_that_are_not_finite_are_said(finished, tmp_path):
     photograph(tmp_path / "a.png", 30)
     with pytest.raises(UserError, match="not finite"):
         predict(path, tmp_path / "a.png")
-    with pytest.warns(UserWarning, match="not finite"):
+    with pytest.raises(UserError, match="not finite"):
         train(test_only=True, checkpoint_path=path, quiet=True)

@@ -62,9 +62,11 @@ def test_the_head_stays_for_the_same_classes(finished):
     assert result.top1 > 80
 
 
-def test_losing_the_zeros_gets_a_warning(finished):
-    with pytest.warns(UserWarning, match="90% sparse.*`recipe='transfer'`"):
-        short(checkpoint_path=finished)
+@pytest.mark.parametrize("recipe", [None, "int8"])
+def test_zeros_stay_without_a_recipe_that_holds_them(recipe, finished, tmp_path):
+    source = finished / "checkpoint-best-pruned.pth"
+    short(checkpoint_path=source, recipe=recipe, epochs=1, output_dir=tmp_path)
+    assert short(resume=tmp_path, epochs=2).sparsity >= 0.9
 
 
 def test_a_compact_file_is_a_starting_point_too(finished, tmp_path):

@@ -5,7 +5,6 @@ So a run repeats and resumes exactly, in mid-epoch too, with any number of worke
 
 from __future__ import annotations
 
-import os
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +23,7 @@ from recipemgr.model.torch_compat import shut_down_workers
 from recipemgr.tasks.images.data.folders import Files
 from recipemgr.tasks.images.data.images import Images, Labelled
 from recipemgr.tasks.images.preprocessing import Preprocessing
+from recipemgr.utils.machine import free_memory, usable_cores
 
 Batch = tuple[Tensor, Tensor]
 # The indices of the images of a batch, and the seed of their augmentation.
@@ -117,14 +117,12 @@ class BatchBuilder:
         count = len(self.images)
         sizes = [load(index)[0].nbytes for index in range(0, count, max(1, count // 20))]
         needed = count * sum(sizes) / len(sizes)
-        if hasattr(os, "sysconf"):
-            memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            if needed > memory / 2:
-                raise UserError(
-                    f"`cache_dataset` needs about {needed / 2**30:.1f} GiB, "
-                    f"over half of this machine's {memory / 2**30:.1f} GiB"
-                )
-        with ThreadPoolExecutor() as threads:
+        if needed > (free := free_memory()) / 2:
+            raise UserError(
+                f"`cache_dataset` needs about {needed / 2**30:.1f} GiB, "
+                f"over half of the {free / 2**30:.1f} GiB that are free"
+            )
+        with ThreadPoolExecutor(usable_cores()) as threads:
             self.images = samples = list(threads.map(load, range(count)))
         if not whole:
             pixels, labels = zip(*samples, strict=True)

@@ -81,14 +81,14 @@ def _download(name: str, path: StrPath | None) -> Splits:
     source, mean, std = _DOWNLOADED[name]
     if name == "fashion-mnist" and _has_archives(folder := Path(path or _DEBIAN_FASHION)):
         archives = _read_archives(folder, "train"), _read_archives(folder, "t10k")
-        return Splits(*archives, source.classes, mean, std)
+        return Splits(*archives, source.classes, mean, std, val_is_test=True)
     root = Path(path or Path(torch.hub.get_dir()).parent / "datasets").expanduser()
     try:
         train, val = (source(root, train=flag, download=True) for flag in (True, False))
     except (OSError, RuntimeError) as error:
         raise UserError(f"cannot get {name} into {root}: {error}", setting="dataset") from error
     class_names = [text.partition(" - ")[0] for text in train.classes]  # MNIST has "0 - zero"
-    return Splits(_in_memory(train), _in_memory(val), class_names, mean, std)
+    return Splits(_in_memory(train), _in_memory(val), class_names, mean, std, val_is_test=True)
 
 
 def _in_memory(dataset: datasets.VisionDataset) -> Images:

@@ -19,14 +19,21 @@ from recipemgr.errors import UserError
 from recipemgr.utils.files import StrPath
 
 FULL_RANGE = 2**16 - 1
+_DRAFT_SIDE = 256  # a large JPEG decodes quickly at about this size
 _OVERSHOOT = 0.05  # resampling leaves floats a little outside 0 to 1
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF tag, and one of its values
 
 
-class Depth(NamedTuple):
-    """What an image of more than 8 bits says about the white level of its dataset."""
+class Findings(NamedTuple):
+    """What decoding an image tells about it.
 
-    brightest: int
+    Attributes:
+        pixels: Its size and values, which a copy with other metadata or another format shares.
+        brightest: Its greatest value, if it holds integers over 8 bits.
+    """
+
+    pixels: bytes
+    brightest: int | None
     is_grey: bool
 
 
@@ -39,17 +46,16 @@ def read_image(source: StrPath | Image.Image, white_level: int | None = None) ->
         return _in_8_bits(image, white_level)
 
 
-def check_image(path: StrPath) -> Depth | None:
-    """Raise if the file cannot be decoded. Return its depth if it holds integers over 8 bits."""
+def check_image(path: StrPath) -> Findings:
+    """Decode a file, or raise if that cannot be done."""
     with _opened(path) as image:
-        is_deep_colour = _is_deep_colour(image)
-        image.draft("RGB", (1, 1))  # a JPEG decodes quickly when small
-        if image.mode.startswith("I"):
-            return Depth(int(_deep_values(image).max()), is_grey=True)
-        _in_8_bits(image, None)
+        is_deep_colour, is_grey = _is_deep_colour(image), image.mode.startswith("I")
+        image.draft("RGB", (_DRAFT_SIDE, _DRAFT_SIDE))
+        values = _deep_values(image) if is_grey else np.asarray(_in_8_bits(image, None))
+        brightest = int(values.max()) if is_grey else None
         if is_deep_colour:  # Pillow gives only the upper 8 bits
-            return Depth(256 * int(np.asarray(image)[..., :3].max()), is_grey=False)
-    return None
+            brightest = 256 * int(np.asarray(image)[..., :3].max())
+    return Findings(ascii(values.shape).encode() + values.tobytes(), brightest, is_grey)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from recipemgr.errors import UserError, warn
+from recipemgr.errors import UserError
 from recipemgr.tasks.images.data.decoding import read_image
-from recipemgr.tasks.images.data.images import Labelled, Splits, fingerprint, hold_out
-from recipemgr.tasks.images.data.layout import classes_in, quote_names, split_roots
+from recipemgr.tasks.images.data.images import Labelled, Splits, digest, fingerprint, hold_out
+from recipemgr.tasks.images.data.layout import classes_in, is_test_set, quote_names, split_roots
 
-_VAL_FRACTION = 0.2
+VAL_FRACTION = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +44,12 @@ class Files:
 
     def digests(self) -> Tensor:
         """A number for each file's contents, which tells it under any name."""
-        return torch.tensor([_digest(path) for path in self.paths])
+        return torch.tensor([file_digest(path) for path in self.paths])
 
 
-def _digest(path: str) -> int:
+def file_digest(path: str) -> int:
     try:
-        return int.from_bytes(hashlib.sha256(Path(path).read_bytes()).digest()[:7])
+        return digest(Path(path).read_bytes())
     except OSError as error:
         raise UserError(f"cannot read the image {path}: {error.strerror}") from error
 
@@ -69,7 +68,7 @@ class Trained(NamedTuple):
     seed: int
     val_fraction: float | None
     fingerprint: str | None
-    seen: Tensor | None  # the digests of its training images, if validation had the rest
+    seen: Tensor | None  # the digests of its training images, and of their copies
 
 
 def read_folders(
@@ -78,6 +77,7 @@ def read_folders(
     val_fraction: float | None,
     seen: Tensor | None = None,
     output: Path | None = None,
+    by_contents: bool = True,
 ) -> Splits:
     """The splits under ``root``, or its classes split by ``seed``.
 
@@ -97,19 +97,23 @@ def read_folders(
     train = _files(classes, names, train_root, str(train_root))
     if val_root is None or val_fraction:
         used = None if seen is None else torch.isin(train.digests(), seen)
-        splits = Splits(*hold_out(train, val_fraction or _VAL_FRACTION, seed, used), names)
-    else:
-        val = _files(classes_in(val_root, output), names, val_root, str(train_root))
-        splits = Splits(train, val, names)
-    _for_validation(cast(Files, splits.val), seen)
-    return splits
+        return Splits(
+            *hold_out(train, val_fraction or VAL_FRACTION, seed, used, by_contents), names
+        )
+    val = _files(classes_in(val_root, output), names, val_root, str(train_root))
+    return Splits(train, val, names, val_is_test=is_test_set(val_root))
 
 
-def _for_validation(images: Files, seen: Tensor | None) -> Files:
-    """``images``, with a warning if a model has ``seen`` any of them in training."""
-    if seen is not None and (count := int(torch.isin(images.digests(), seen).sum())):
-        warn(f"the model was trained on {count:,} of the validation images in {images.root}")
-    return images
+def unseen(images: Files, seen: Tensor | None) -> Files:
+    """Leave out of validation the images that a model has ``seen`` in training."""
+    if seen is None or not (is_seen := torch.isin(images.digests(), seen)).any():
+        return images
+    if is_seen.all():
+        raise UserError(
+            f"every validation image in {images.root} is a copy of a training image, so no score "
+            "would be true: give other images, or train with `val_fraction`"
+        )
+    return images.subset((~is_seen).nonzero().flatten())
 
 
 def read_for_model(
@@ -125,11 +129,13 @@ def read_for_model(
         raise UserError(f"the model has {known} classes, and {train_root} has {len(classes)}")
     names = list(classes) if isinstance(known, int) else known
     if val_root is not None and split == "val" and not trained.val_fraction:
-        return _for_validation(_files(classes_in(val_root), names, val_root), trained.seen)
+        return unseen(_files(classes_in(val_root), names, val_root), trained.seen)
     whole = _files(classes, names, train_root)
-    train, val = hold_out(whole, trained.val_fraction or _VAL_FRACTION, trained.seed)
+    if val_root is not None and not trained.val_fraction:
+        return whole
+    train, val = hold_out(whole, trained.val_fraction or VAL_FRACTION, trained.seed)
     if fingerprint(names, train, val) == trained.fingerprint and all_seen(train, trained.seen):
-        return train if split == "train" else val
+        return train if split == "train" else unseen(cast(Files, val), trained.seen)
     is_same_place = trained.root is not None and Path(trained.root).resolve() == root.resolve()
     if trained.seen is not None:
         used = torch.isin(whole.digests(), trained.seen)
@@ -144,8 +150,8 @@ def read_for_model(
     if val_root is not None:
         whole = _files(classes_in(val_root), names, val_root)
     elif is_same_place and trained.seen is None:  # an older checkpoint does not know its images
-        warn(f"{root} has changed since training, so validation takes any training images too")
-    return _for_validation(whole, trained.seen)
+        raise UserError(f"{root} has changed since training, so no image there is known to be new")
+    return unseen(whole, trained.seen)
 
 
 def _files(

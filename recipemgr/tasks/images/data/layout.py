@@ -57,6 +57,11 @@ def split_roots(root: Path) -> tuple[Path, Path | None]:
     return train, _unpacked(labelled[0]) if labelled else None
 
 
+def is_test_set(split: Path) -> bool:
+    """Tell whether a split's name says that it is for the final score alone."""
+    return bool(_named([split], ("test", "testing", "holdout")))
+
+
 def _named(folders: Sequence[Path], words: Sequence[str]) -> list[Path]:
     """The folders that have one of ``words`` in their names, those that are just the word first."""
     ranked = [
@@ -80,7 +85,7 @@ def _is_labelled(split: Path, train: Path) -> bool:
 
 
 def _check_classes(root: Path, folders: Sequence[Path]) -> None:
-    """Speak up if ``folders``, which are about to be classes, look more like splits."""
+    """Refuse ``folders`` as classes if they look more like splits, or like parts of a dataset."""
     if len(folders) < 2:
         return
     # Splits differ in one word only, as train2017 and val2017 do.
@@ -99,16 +104,22 @@ def _check_classes(root: Path, folders: Sequence[Path]) -> None:
         if folder in twins
         or folder.name.lower() in _UNLIKELY_CLASSES
         or (names and folder in rests)
-        or any(_SPLIT.fullmatch(name.lower()) for name in names)
     ]
     arrange = f"arrange {root} as train/CLASS and val/CLASS"
-    if len(first) > 1 and all(names == first for names in inner.values()):
-        warn(
-            f"the classes are taken to be {_quoted(folders)}, though each has the folders "
-            f"{quote_names(sorted(first))}: if those are the classes or the splits, {arrange}"
+    split_inside = [
+        f for f, names in inner.items() if any(map(_SPLIT.fullmatch, map(str.lower, names)))
+    ]
+    suspects += split_inside if len(split_inside) < len(folders) else []
+    are_alike = len(first) > 1 and all(names == first for names in inner.values())
+    if suspects:
+        raise UserError(f"{_quoted(suspects)} may be a split, not a class: {arrange}")
+    if split_inside:
+        warn(f"the splits inside the classes are not followed, and a new one is made: {arrange}")
+    elif are_alike:
+        raise UserError(
+            f"each of {_quoted(folders)} has the folders {quote_names(sorted(first))}, so either "
+            f"may be the classes: {arrange}"
         )
-    elif suspects:
-        warn(f"the classes include {_quoted(suspects)}: if that is or holds a split, {arrange}")
 
 
 def loose_images(root: Path) -> list[str]:

@@ -16,10 +16,11 @@ from recipemgr.tasks.images.data.batches import (
     sample_batches,
     shuffled,
 )
-from recipemgr.tasks.images.data.images import Labelled, Splits, fingerprint
+from recipemgr.tasks.images.data.images import Labelled, Splits
 from recipemgr.tasks.images.flags import Flags
 from recipemgr.tasks.images.launch import Ranks
 from recipemgr.tasks.images.preprocessing import Preprocessing
+from recipemgr.utils.machine import usable_cores
 
 _MOST_WORKERS = 8
 
@@ -30,7 +31,6 @@ class TrainingData:
     ) -> None:
         self.preprocessing, self.flags, self.ranks = preprocessing, flags, ranks
         self.class_names, self.size = [str(name) for name in data.class_names], len(data.train)
-        self.fingerprint = fingerprint(self.class_names, data.train, data.val)
         self._plain = BatchBuilder(data.train, preprocessing)
         self._train = BatchBuilder(data.train, preprocessing, True, len(self.class_names))
         self._train.prepare(flags.cache_dataset)
@@ -78,5 +78,5 @@ def _make_loader(
 ) -> Loader:
     workers = flags.workers
     if workers is None:  # slicing a tensor is quicker than fetching the slice from a worker
-        workers = 0 if builder.is_vectorized else min(_MOST_WORKERS, ranks.spare_cores)
+        workers = 0 if builder.is_vectorized else min(_MOST_WORKERS, usable_cores() - 1)
     return Loader(builder, specs, ranks.device, min(workers, len(specs)))

@@ -31,6 +31,7 @@ class Loop:
         # Loss, predictions and labels of each batch, kept on the device until they are logged.
         self._unlogged: list[tuple[Tensor, Tensor, Tensor]] = []
         self._distills = bool(trainer.manager.distillation_modifiers)
+        self._sets_rate = not trainer.manager.learning_rate_modifiers
         self._sparsity = sparsity_report(trainer.model).sparsity
 
     def fit(self) -> None:
@@ -60,10 +61,6 @@ class Loop:
 
     def _train_epoch(self, epoch: int) -> None:
         trainer, flags = self.trainer, self.trainer.flags
-        if not trainer.manager.learning_rate_modifiers:
-            for group in trainer.optimizer.param_groups:
-                group["lr"] = rate_at(epoch, trainer.epochs, flags)
-
         loader = trainer.data.train(
             epoch, first_step=trainer.step - epoch * trainer.data.steps_per_epoch
         )
@@ -82,14 +79,14 @@ class Loop:
 
     def _backward(self, images: Tensor, labels: Tensor, group_size: int) -> None:
         trainer = self.trainer
-        with trainer.autocast() if trainer.flags.amp else nullcontext():
+        images = trainer.precision.laid_out(images)
+        with trainer.precision.autocast():
             logits = trainer.network(images)
             smoothing = trainer.flags.label_smoothing
             loss = nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)
             if self._distills:
-                loss = trainer.stepper.loss_update(
-                    loss, student_outputs=logits, student_inputs=images
-                )
+                inputs = {"student_inputs": images, "teacher_inputs": trainer.for_teacher(images)}
+                loss = trainer.stepper.loss_update(loss, student_outputs=logits, **inputs)
         part = loss if group_size == 1 else loss / group_size
         (part if trainer.scaler is None else trainer.scaler.scale(part)).backward()
         targets = labels if labels.dim() == 1 else labels.argmax(1)  # of mixed labels, the main one
@@ -97,6 +94,10 @@ class Loop:
 
     def _step(self) -> None:
         trainer, flags = self.trainer, self.trainer.flags
+        if self._sets_rate:
+            rate = rate_at(trainer.step, trainer.data.steps_per_epoch, trainer.epochs, flags)
+            for group in trainer.optimizer.param_groups:
+                group["lr"] = rate
         if flags.clip_grad_norm:
             if trainer.scaler is not None:
                 trainer.scaler.unscale_(trainer.optimizer)
@@ -159,7 +160,8 @@ class Loop:
     def _validate(self) -> Scores:
         trainer = self.trainer
         trainer.ranks.share_buffers(trainer.model)
-        return Scores.of(trainer.ranks.total(totals(trainer.model, trainer.data.val)))
+        batches = ((trainer.precision.laid_out(x), labels) for x, labels in trainer.data.val)
+        return Scores.of(trainer.ranks.total(totals(trainer.model, batches)))
 
     def _epoch_row(self) -> dict[str, Any]:
         trainer, progress = self.trainer, self.trainer.progress

@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 
 from recipemgr.errors import UserError
 from recipemgr.model.layers import RunningNorm
+from recipemgr.model.relative_adam import RelativeAdamW
 from recipemgr.tasks.images.flags import Flags
 
 _NORMS = (RunningNorm, nn.LayerNorm, nn.GroupNorm)
+_WARM_UP = 0.1  # the part of a onecycle run in which the rate rises
 _EMBEDDINGS = ("class_token", "pos_embedding", "relative_position_bias_table")
 
 
@@ -24,6 +26,11 @@ def build_optimizer(model: nn.Module, flags: Flags) -> Optimizer:
             by_decay.setdefault(_decay(module, name, flags), []).append(param)
     groups = [{"params": params, "weight_decay": d} for d, params in by_decay.items() if params]
     rate = _base_rate(flags)
+    if flags.opt == "relative_adamw":
+        params = list(model.parameters())
+        left = {param: 1 - (place + 1) / len(params) for place, param in enumerate(params)}
+        factors = {param: flags.lr_layer_decay**share for param, share in left.items()}
+        return RelativeAdamW(groups, rate, factors=factors)
     if flags.opt == "rmsprop":  # torchvision's constants
         return torch.optim.RMSprop(groups, rate, alpha=0.9, eps=0.0316, momentum=flags.momentum)
     if flags.opt in ("adam", "adamw"):
@@ -48,12 +55,17 @@ def _decay(module: nn.Module, name: str, flags: Flags) -> float:
 def _base_rate(flags: Flags) -> float:
     if flags.lr is not None:
         return flags.lr
-    return 0.1 if flags.opt.startswith("sgd") else 0.001
+    return 0.1 if flags.opt.startswith("sgd") else 0.02 if flags.opt == "relative_adamw" else 0.001
 
 
-def rate_at(epoch: int, epochs: int, flags: Flags) -> float:
-    """What torch's schedulers give when stepped once an epoch, with no state to save."""
+def rate_at(step: int, steps_per_epoch: int, epochs: int, flags: Flags) -> float:
+    """Compute the rate of a step. All schedules but onecycle are torch's, stepped once an epoch."""
     rate, warmup, start = _base_rate(flags), flags.lr_warmup_epochs, flags.lr_warmup_decay
+    if flags.lr_scheduler == "onecycle":
+        done = (step + 0.5) / (steps_per_epoch * epochs)
+        rise = warmup / epochs or _WARM_UP
+        return rate * min(done / rise, 1) * (1 + math.cos(math.pi * done)) / 2
+    epoch = step // steps_per_epoch
     if epoch < warmup:
         rise = epoch / warmup if flags.lr_warmup_method == "linear" else 0
         return rate * (start + (1 - start) * rise)

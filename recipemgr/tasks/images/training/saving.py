@@ -20,6 +20,9 @@ from recipemgr.tasks.images.run_files import (
     LATEST,
     ORIGINAL_RECIPE,
     REPORT,
+    RUN_VERSION,
+    portable_name,
+    without_paths,
 )
 from recipemgr.tasks.images.training.ema import trained_tensors
 from recipemgr.tasks.images.training.trainer import Trainer
@@ -38,10 +41,11 @@ def prepare_folder(trainer: Trainer, outputs: Outputs) -> None:
             (outputs.folder / REPORT).unlink(missing_ok=True)
     if resumed is not None and trainer.progress.finalized:  # no epoch is left to write one
         outputs.adopt(resumed.path)
-    outputs.write_json(ARGS, _args(trainer, outputs))
+    known_by = {"data_fingerprint": trainer.images.fingerprint}  # to the run's checkpoints
+    outputs.write_json(ARGS, _args(trainer, outputs) | known_by)
     if trainer.schedule.original is not None:
         outputs.write_text(ORIGINAL_RECIPE, trainer.schedule.original)
-        outputs.write_text(FINAL_RECIPE, trainer.schedule.printed)
+        outputs.write_text(FINAL_RECIPE, trainer.schedule.final)
 
 
 def _args(trainer: Trainer, outputs: Outputs) -> dict[str, Any]:
@@ -81,7 +85,7 @@ def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | Non
     if outputs is None:
         return
     contents = checkpoint.contents(trainer.model, trainer.manager, trainer.optimizer)
-    contents |= {**_metadata(trainer, row), "args": _args(trainer, outputs)}
+    contents |= {**_metadata(trainer, row), "args": without_paths(trainer.request.args)}
     if trainer.scaler is not None:
         contents["scaler"] = trainer.scaler.state_dict()
     if trainer.average is not None:
@@ -89,11 +93,12 @@ def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | Non
             averaged = {key: value.clone() for key, value in trainer.model.state_dict().items()}
         contents["model_ema"] = averaged
     contents["run"] = {
+        "format_version": RUN_VERSION,
         "schedule": vars(trainer.schedule),
         "structure": trainer.structure,
         "progress": vars(trainer.progress),
         "random": random,
-        "seen_before": trainer.seen_before,
+        "seen_before": trainer.images.seen_before,
         "average": trainer.average and vars(trainer.average),
     }
     if trainer.average is not None and row:
@@ -105,15 +110,25 @@ def save(trainer: Trainer, outputs: Outputs | None, row: Mapping[str, Any] | Non
 
 
 def _best_names(trainer: Trainer, row: Mapping[str, Any]) -> list[str]:
-    """checkpoint-best.pth is always of the present phase. Between phases it is the latest."""
-    name, best = row["phase"], trainer.progress.best
+    """Name the best checkpoints that this epoch replaces.
+
+    An epoch is compared only with those of its own phase that are compressed as far. Choosing by
+    the test set would make its score too good, so there the latest counts as the best.
+    """
+    name, progress = row["phase"], trainer.progress
+    assert trainer.manager.run is not None
+    if not progress.is_compressed and (
+        progress.finalized or trainer.manager.run.is_fully_compressed
+    ):
+        progress.is_compressed = True
+        progress.best.pop(name, None)
     if row["epoch"] < trainer.flags.save_best_after:
         return []
     if name is None:
         return [BEST]
-    if row["top1"] <= best.get(name, -1):
+    if row["top1"] <= progress.best.get(name, -1) and not trainer.splits.val_is_test:
         return []
-    best[name] = row["top1"]
+    progress.best[name] = row["top1"]
     return [f"checkpoint-best-{name}.pth", BEST]
 
 
@@ -123,11 +138,11 @@ def _metadata(trainer: Trainer, row: Mapping[str, Any] | None) -> dict[str, Any]
         "recipe": trainer.schedule.history,
         "clock": {"epoch": earlier + trainer.epoch},
         "phase": phase(trainer),
-        "arch_key": trainer.arch_key,
+        "arch_key": portable_name(trainer.arch_key),
         "class_names": trainer.data.class_names,
         "preprocessing": dataclasses.asdict(trainer.data.preprocessing),
-        "data_fingerprint": trainer.data.fingerprint,
-        "seen_images": trainer.seen,
+        "data_fingerprint": trainer.images.fingerprint,
+        "seen_images": trainer.images.seen,
         "epoch": -1 if progress.finalized else earlier + progress.epoch - 1,
         "top1": row and row["top1"],
     }

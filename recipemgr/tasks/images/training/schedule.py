@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recipemgr import recipe as recipes
 from recipemgr.errors import UserError
@@ -25,6 +25,11 @@ class Schedule:
     printed: str  # with its variables and any rescaling applied
     history: str | None  # composed after the recipe of the starting checkpoint
     earlier_epochs: int
+    adapted: str | None = None  # what is run in place of ``printed``, once fitted to the model
+
+    @property
+    def final(self) -> str:
+        return self.adapted or self.printed
 
 
 def load_schedule(request: Request, start: SavedModel | None) -> tuple[Manager, Schedule]:
@@ -38,7 +43,7 @@ def load_schedule(request: Request, start: SavedModel | None) -> tuple[Manager, 
                 f"the recipe has changed since {request.resumed.path} was saved: leave out "
                 "`recipe` and `recipe_args` to resume, or start a new run with `checkpoint_path`"
             )
-        return manager, schedule
+        return Manager.from_yaml(schedule.adapted) if schedule.adapted else manager, schedule
 
     manager = _load_manager(flags.recipe, flags)
     original = None if flags.recipe is None else recipes.read(flags.recipe).text
@@ -47,6 +52,18 @@ def load_schedule(request: Request, start: SavedModel | None) -> tuple[Manager, 
     earlier = Manager.from_yaml(start.recipe)
     history = _compose(earlier, manager) if original else start.recipe
     return manager, Schedule(original, str(manager), history, max(0, earlier.max_epochs))
+
+
+def adapted(
+    schedule: Schedule, manager: Manager, start: SavedModel | None
+) -> tuple[Manager, Schedule]:
+    """Put ``manager`` in place of the recipe as given, just as a resumed run will read it."""
+    manager = Manager.from_yaml(text := str(manager))
+    history = schedule.history
+    if schedule.original is not None:
+        earlier = start and start.recipe
+        history = _compose(Manager.from_yaml(earlier), manager) if earlier else text
+    return manager, replace(schedule, history=history, adapted=text)
 
 
 def _load_manager(source: str | None, flags: Flags) -> Manager:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from torch import nn
 
 from recipemgr import quantization
@@ -9,12 +11,20 @@ from recipemgr.errors import UserError
 from recipemgr.storage.saved import SavedModel
 from recipemgr.storage.structure import Structure
 from recipemgr.tasks.images import models
-from recipemgr.tasks.images.classifier import architecture_of, rebuild_classifier
+from recipemgr.tasks.images.classifier import architecture_of
 from recipemgr.tasks.images.data.images import Splits
 from recipemgr.tasks.images.flags import Flags
+from recipemgr.tasks.images.loading import open_classifier
 from recipemgr.tasks.images.preprocessing import Preprocessing, default_preprocessing
 
-Start = tuple[nn.Module, str, Preprocessing]  # the model, its arch_key, and what it expects
+
+class Start(NamedTuple):
+    """A model, and what it expects. ``has_new_head`` is true only if the rest is trained."""
+
+    model: nn.Module
+    arch_key: str
+    preprocessing: Preprocessing
+    has_new_head: bool = False
 
 
 def build_model(flags: Flags, data: Splits) -> Start:
@@ -23,21 +33,23 @@ def build_model(flags: Flags, data: Splits) -> Start:
     model = models.build_model(
         arch_key, len(data.class_names), pretrained=flags.pretrained, shape=preprocessing.shape
     )
-    return model, arch_key, preprocessing
+    return Start(model, arch_key, preprocessing, has_new_head=flags.pretrained)
 
 
 def transfer_model(source: SavedModel, flags: Flags, data: Splits) -> Start:
     """The weights and preprocessing of ``source``, with a new head if the classes are new."""
-    found = rebuild_classifier(source, flags.arch_key, data)
+    found = open_classifier(source, flags.arch_key, data=data, preprocessing=vars(flags))
+    has_new_head = False
     try:
         found.check_classes(data.class_names)
     except UserError:
         models.replace_head(found.model, len(data.class_names))
+        has_new_head = True
     if quantization.is_quantized(found.model):
         quantization.adapt(found.model)
     else:  # drop quantizers that the earlier recipe installed but never turned on
         quantization.remove_quantizers(found.model)
-    return found.model, found.arch_key, found.preprocessing.overridden(vars(flags))
+    return Start(found.model, found.arch_key, found.preprocessing, has_new_head)
 
 
 def rebuild_model(checkpoint: SavedModel, flags: Flags, data: Splits) -> Start:
@@ -47,4 +59,4 @@ def rebuild_model(checkpoint: SavedModel, flags: Flags, data: Splits) -> Start:
     structure = checkpoint.extra["run"]["structure"]
     model = models.build_model(arch_key, len(data.class_names), shape=preprocessing.shape)
     Structure.from_dict(structure).apply(model)
-    return model, arch_key, preprocessing
+    return Start(model, arch_key, preprocessing)

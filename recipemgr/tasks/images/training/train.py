@@ -21,13 +21,14 @@ from recipemgr.tasks.images.flags import Flags
 from recipemgr.tasks.images.launch import Ranks, join_ranks
 from recipemgr.tasks.images.outputs import STAGING, Outputs
 from recipemgr.tasks.images.request import Request, check_request
-from recipemgr.tasks.images.run_files import LATEST, REPORT, holds_run
+from recipemgr.tasks.images.run_files import LATEST, REPORT, holds_run, portable_name
 from recipemgr.tasks.images.scoring import score_weights
 from recipemgr.tasks.images.training import saving
 from recipemgr.tasks.images.training.loop import Loop
 from recipemgr.tasks.images.training.metrics import MetricsLog
 from recipemgr.tasks.images.training.stopping import Stop
 from recipemgr.tasks.images.training.trainer import Trainer
+from recipemgr.utils.machine import usable_cores
 
 P = ParamSpec("P")
 
@@ -105,7 +106,11 @@ def train(**settings: Any) -> Result:
     """
     request = check_request(settings)
     flags = request.flags
-    with join_ranks(flags.device) as ranks, _deterministic(flags.use_deterministic_algorithms):
+    with (
+        join_ranks(flags.device) as ranks,
+        _deterministic(flags.use_deterministic_algorithms),
+        _threads_within_quota(),
+    ):
         outputs = Outputs(flags.output_dir.expanduser()) if flags.output_dir else None
         if flags.test_only:
             return _test(request, ranks, outputs)
@@ -148,7 +153,11 @@ def _train(trainer: Trainer, outputs: Outputs | None, stop: Stop) -> Result:
     path = outputs.folder / LATEST if outputs else None
     if writes:
         report = {key: value for key, value in last.items() if key not in ("kind", "seconds")}
-        report |= {"arch_key": trainer.arch_key, "seed": flags.seed, "best_top1": progress.best}
+        report |= {
+            "arch_key": portable_name(trainer.arch_key),
+            "seed": flags.seed,
+            "best_top1": progress.best,
+        }
         writes.write_json(REPORT, report)
     result = Result(
         trainer.model.eval(),
@@ -166,7 +175,7 @@ def _train(trainer: Trainer, outputs: Outputs | None, stop: Stop) -> Result:
 def _test(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
     found, images, scores = score_weights(request, ranks)
     if math.isnan(scores.loss):
-        ranks.warn("the model gives scores that are not finite, so its accuracy means nothing")
+        raise UserError("the model gives scores that are not finite, so it has no accuracy")
     report = sparsity_report(found.model)
     result = Result(found.model, scores.top1, report.sparsity, report.quantized, None)
     # Beside a run or a checkpoint, a report would say that it has finished with these figures.
@@ -186,6 +195,17 @@ def _test(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
 def _outcome(result: Result, images: int) -> str:
     kind = "quantized" if result.quantized else "float"
     return f"top-1 {result.top1:.2f}% on {images:,} images, sparsity {result.sparsity:.1%}, {kind}"
+
+
+@contextmanager
+def _threads_within_quota() -> Iterator[None]:
+    """torch starts a thread for each core of the host, which a container's quota then throttles."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, usable_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager

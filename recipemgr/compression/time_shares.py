@@ -1,0 +1,56 @@
+"""Shares a sparsity out among the layers, for a model that will be trained and must run fast.
+
+The sensitivities and the solver are those of ``compress``. A layer's time is counted from its
+multiplications and not measured, so that a seed repeats its result on any device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from recipemgr.compression.plan import least_sensitive
+from recipemgr.compression.samples import Samples
+from recipemgr.compression.sensitivity import interpolated, pruning_sensitivities
+from recipemgr.model.multiplications import count_multiplications
+from recipemgr.model.names import Targets
+from recipemgr.model.outputs import Reference
+from recipemgr.model.roles import roles_of
+
+_DENSE_COST = 0.35  # a dense layer takes as long as a sparse one that keeps this share
+_LOADING = 8  # fetching a weight takes as long as so many multiplications with it
+_LEAST_SHARE = 1 / 3  # of the density that all layers have on average
+_CHOICES = 60
+
+
+def share_out_time(
+    model: nn.Module, loader: Iterable[Any], sparsity: float, pattern: str, names: Sequence[str]
+) -> dict[str, float]:
+    """Choose the least harmful sparsities that are as fast as ``sparsity`` in every layer.
+
+    Of the weights in ``names``, only those of the model's body are pruned, and those that stay
+    dense are left out of the result. The model must be in eval mode, and is left as it was.
+    """
+    targets, samples = Targets(model), Samples.draw(model, loader)
+    body = {name: targets.prunable[name] for name in roles_of(targets).body if name in names}
+    work = count_multiplications(model, samples.first_input(), body)
+    wanted = {name: (pattern,) for name in body if work[name]}
+    reference = Reference.of(samples.held_out, "logits")
+    probed = pruning_sensitivities(samples.fitting, reference, wanted)
+
+    dense_cost = max(_DENSE_COST, 1.5 * (1 - sparsity))
+    densities = np.geomspace(_LEAST_SHARE * (1 - sparsity), min(0.9 * dense_cost, 0.99), _CHOICES)
+    sparsities = (1 - densities).tolist()
+    times = {name: work[name] + _LOADING * body[name].numel() for name in probed}
+    options = {
+        name: (
+            np.r_[densities, dense_cost] * time,
+            np.r_[interpolated(pattern, probed[name][pattern], sparsities), 0],
+        )
+        for name, time in times.items()
+    }
+    chosen = least_sensitive(options, (1 - sparsity) * sum(times.values()))
+    return {name: sparsities[index] for name, index in chosen.items() if index < _CHOICES}

@@ -1,0 +1,77 @@
+# Goes from dense pretrained weights to a sparse INT8 model of your classes, in one run.
+#
+#   recipemgr train --recipe fine-tune-sparse --arch-key timm/resnet18.a1_in1k --pretrained \
+#     --dataset-path FOLDER --output-dir run
+
+__metadata__:
+  train_flags:
+    opt: relative_adamw
+    lr_layer_decay: 1
+    crop_scale: 0.15
+    amp: true
+    allocate_sparsity: true
+    distill_teacher: self
+    distill_features: true
+
+num_epochs: 32
+init_lr: 0.008
+sparse_lr: 0.03
+sparsity: 0.96
+pruning_start: eval(num_epochs * 3 / 16)
+pruning_end: eval(num_epochs * 5 / 8)
+quantization_start: eval(num_epochs * 31 / 32)
+
+training_modifiers:
+  - !EpochRangeModifier
+    start_epoch: 0
+    end_epoch: eval(num_epochs)
+
+  - !LearningRateFunctionModifier
+    lr_func: linear
+    init_lr: eval(init_lr / 10)
+    final_lr: eval(init_lr)
+    start_epoch: 0
+    end_epoch: eval(pruning_start / 10)
+
+  - !LearningRateFunctionModifier
+    lr_func: cosine
+    init_lr: eval(init_lr)
+    final_lr: 0
+    start_epoch: eval(pruning_start / 10)
+    end_epoch: eval(pruning_start)
+
+  - !LearningRateFunctionModifier
+    lr_func: linear
+    init_lr: eval(sparse_lr / 10)
+    final_lr: eval(sparse_lr)
+    start_epoch: eval(pruning_start)
+    end_epoch: eval(pruning_start + num_epochs / 12)
+
+  - !LearningRateFunctionModifier
+    lr_func: cosine
+    init_lr: eval(sparse_lr)
+    final_lr: 0
+    start_epoch: eval(num_epochs / 2)
+    end_epoch: eval(num_epochs)
+
+pruning_modifiers:
+  - !GMPruningModifier
+    params: __ALL_PRUNABLE__
+    sparsity_strategy: erdos_renyi_kernel
+    init_sparsity: eval(sparsity / 3)
+    final_sparsity: eval(sparsity)
+    start_epoch: eval(pruning_start)
+    end_epoch: eval(pruning_end)
+    update_frequency: eval(num_epochs / 120)
+
+distillation_modifiers:
+  - !PerLayerDistillationModifier
+    gain: 4
+    project_features: false
+    start_epoch: eval(pruning_start)
+
+quantization_modifiers:
+  - !QuantizationModifier
+    start_epoch: eval(quantization_start)
+    disable_quantization_observer_epoch: eval((quantization_start + num_epochs) / 2)
+    freeze_bn_stats_epoch: eval((quantization_start + num_epochs) / 2)
