@@ -31,6 +31,7 @@ from recipemgr.engine.runtime.selfcheck import passes
 from recipemgr.engine.runtime.signature import Metadata, Signature, ValueInfo
 from recipemgr.errors import UserError, warn
 from recipemgr.utils.files import StrPath
+from recipemgr.utils.garbage import collection_paused
 from recipemgr.utils.onnx_runtime import onnxruntime, open_session
 
 
@@ -59,6 +60,7 @@ class Engine:
         >>> print(engine.profile(images))  # doctest: +SKIP
     """
 
+    @collection_paused()
     def __init__(self, path: StrPath, threads: int = 1, *, skip_padding: bool = False) -> None:
         if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or threads < 1:
             raise UserError(f"threads must be a whole number of at least 1, not {threads!r}")

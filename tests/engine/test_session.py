@@ -12,6 +12,7 @@ from recipemgr import UserError
 from recipemgr.engine import Engine, session
 from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.jit import compiled
+from recipemgr.engine.kernels.views import constant
 from recipemgr.engine.runtime import dispatch, selfcheck
 from recipemgr.utils.onnx_runtime import open_session
 from tests.engine.graphs import Net, assert_close, sparse
@@ -369,3 +370,17 @@ assert "torch" not in sys.modules
     )
 
     assert "sparse float" in shown.stdout
+
+
+def test_batches_of_different_sizes_share_the_plan_of_a_piece(path):
+    dispatcher = Engine(path)._dispatcher
+
+    two, three = (dispatcher.batch_plan({"x0": images(n, 64, 90, 90)}).pieces for n in (2, 3))
+
+    assert len({id(plan) for plan, _ in two + three}) == 1
+
+
+def test_equal_constants_share_their_memory():
+    table = np.arange(100)
+
+    assert constant(table).buffer is constant(table.copy()).buffer is not constant(-table).buffer

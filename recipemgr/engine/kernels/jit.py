@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import io
 import pickle
 from collections.abc import Sequence
@@ -80,6 +81,7 @@ def _key(kernel: Kernel, target: Target) -> bytes:
 def _object_file(kernel: Kernel, target: Target) -> bytes:
     np.empty(_LLVM_BYTES, np.uint8)  # raises a MemoryError, where LLVM would end the process
     module, machine = _optimized(kernel, target)
+    gc.collect(0)  # llvmlite's instructions form cycles, and planning pauses the collector
     return bytes(machine.emit_object(module))
 
 

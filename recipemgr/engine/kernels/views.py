@@ -12,7 +12,9 @@ The *spill* is room for the part of a row's last vector that lies past its end.
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -152,13 +154,21 @@ def allocate(shape: Shape, dtype: DTypeLike, layout: Layout | None = None, spill
     return View(Buffer(size), dtype, shape, tuple(strides))
 
 
+# The plans for different shapes have mostly the same biases and tables, so they share them.
+_CONSTANTS: weakref.WeakValueDictionary[bytes, Buffer] = weakref.WeakValueDictionary()
+_WORTH_COMPARING = 2**18  # bytes. Larger ones are weights, which their layers share already.
+
+
 def constant(array: Array, order: Sequence[int] | None = None) -> View:
     """Copy an array to memory that is safe to read, with its axes lying in the given order."""
     order = range(array.ndim) if order is None else order
     data = aligned_bytes(array.nbytes + OVERREAD)
     copy = data[: array.nbytes].view(array.dtype).reshape([array.shape[axis] for axis in order])
     copy[...] = array.transpose(order)
-    view = View(Buffer(data.nbytes, data), array.dtype, copy.shape, copy.strides)
+    buffer = Buffer(data.nbytes, data)
+    if array.nbytes <= _WORTH_COMPARING:
+        buffer = _CONSTANTS.setdefault(hashlib.sha256(data.data).digest(), buffer)
+    view = View(buffer, array.dtype, copy.shape, copy.strides)
     return view.transposed(np.argsort(order).tolist())
 
 

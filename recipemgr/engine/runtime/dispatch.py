@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -23,8 +24,9 @@ from recipemgr.engine.runtime.regions import open_in_runtime, run_session
 from recipemgr.engine.tokens.choice import token_plan
 from recipemgr.engine.tokens.plan import TokenPlan
 from recipemgr.errors import UserError, warn
+from recipemgr.utils.garbage import collection_paused
 
-CACHED_SHAPES = 64
+CACHED_SHAPES = 512
 
 # A fork waits for any planning to end. Its child would inherit this lock, and LLVM's, for ever.
 _PLANNING = threading.RLock()
@@ -62,6 +64,7 @@ class Dispatcher:
         self.workspaces = Workspaces(threads)
         self._helpers: dict[int, ThreadPoolExecutor] = {}
         self._batch_plans = OrderedDict[tuple[TensorType, ...], BatchPlan]()  # the last used last
+        self._plans = WeakValueDictionary[object, ExecutionPlan]()
         self._failed_once: set[tuple[TensorType, ...]] = set()
         self._session: Any = None
         self.token_plan: TokenPlan | None = None
@@ -94,7 +97,7 @@ class Dispatcher:
             with suppress(KeyError):  # another thread has just dropped it
                 self._batch_plans.move_to_end(key)
             return batch_plan
-        with _PLANNING:
+        with _PLANNING, collection_paused():
             try:
                 inputs = dict(zip(feeds, key, strict=True))
                 batch_plan = self._batch_plans.get(key) or self._new_batch_plan(inputs)
@@ -123,7 +126,7 @@ class Dispatcher:
     def _new_batch_plan(self, inputs: Mapping[str, TensorType]) -> BatchPlan:
         pieces = batching.pieces(ShapeInfo(self.planner.graph, inputs), self._threads)
         at_once = self._threads if len(pieces) >= self._threads else 1
-        plans = {piece: self.planner.plan(piece, self._threads // at_once) for piece in set(pieces)}
+        plans = {piece: self._plan(piece, self._threads // at_once) for piece in set(pieces)}
         for plan in plans.values():
             if not plan.stages or len(pieces) == 1:
                 return BatchPlan([(plan, slice(None))])
@@ -131,6 +134,13 @@ class Dispatcher:
         ends = np.cumsum(sizes).tolist()
         parts = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
         return BatchPlan(list(zip(map(plans.__getitem__, pieces), parts, strict=True)), at_once)
+
+    def _plan(self, piece: ShapeInfo, threads: int) -> ExecutionPlan:
+        """Plan a piece of a batch, unless a batch of another size has the same piece."""
+        key = (*piece.inputs.values(), threads)
+        return self._plans.get(key) or self._plans.setdefault(
+            key, self.planner.plan(piece, threads)
+        )
 
     def _fallback(self, reason: str) -> BatchPlan:
         return BatchPlan(
