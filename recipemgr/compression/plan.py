@@ -194,7 +194,8 @@ class CostTable:
                 for name in others.keys() & own[-1].cost.keys():
                     kept = others[name] * np.array([option.cost.get(name, 1.0) for option in own])
                     totals += self._totals(name, kept, price).min(1)
-                shapes[part] = own[int(totals.argmin())]
+                is_gone = any(not left for n, left in others.items() if n.startswith(f"{part[1]}."))
+                shapes[part] = own[0 if is_gone else int(totals.argmin())]
             # Until the next shapes pay, zeros alone make these ones faster.
             found[-1] = (found[-1][0], min(found[-1][1], self._latency_at(price, found[-1][0])))
             if shapes != found[-1][0]:

@@ -86,6 +86,7 @@ class Profiler:
         self.int8 = CompressionPlan({Precision.name: dict.fromkeys(self.targets.prunable, INT8)})
         self._folder = tempfile.TemporaryDirectory(prefix="recipemgr-")
         self._files: dict[bool, Path] = {}
+        self._unpruned: dict[bool, dict[str, float]] = {}
         self._timers: dict[bool, LayerTimer] = {}
 
     def close(self) -> None:
@@ -188,10 +189,10 @@ class Profiler:
             for lever in self.levers
             for part, own in lever.options(self).items()
         }
-        whole, timed = self.base_timing.latency, self.layer_latencies(self.quantizes, [None])
+        whole, timed = self.base_timing.latency, self.unpruned_latencies(self.quantizes)
         per_multiplication = _IN_LAYERS * whole / self.work.total()
         layers = {
-            name: timed[name][0] if name in timed else self.work[name] * per_multiplication
+            name: timed.get(name, self.work[name] * per_multiplication)
             for name in self.targets.prunable
         }
         layers = {name: max(own, _LEAST_SHARE * whole) for name, own in layers.items()}
@@ -206,17 +207,25 @@ class Profiler:
         return self._timers[is_int8]
 
     def layer_latencies(
-        self, is_int8: bool, prunings: Sequence[LayerPruning | None]
+        self, is_int8: bool, prunings: Sequence[LayerPruning]
     ) -> dict[str, list[float]]:
-        """Time each layer with each pruning. Only the engine can tell the layers apart."""
+        """Time each layer as it is, and then with each pruning. Only the engine can do that."""
 
         def measure() -> dict[str, list[float]]:
             text = f"Timing each layer in {'INT8' if is_int8 else 'float'}"
-            self.progress.step(text, MEASURING / 2 if prunings[1:] else TIMING)
-            return self._timer(is_int8).layer_latencies(prunings)
+            self.progress.step(text, MEASURING / 2 if prunings else TIMING)
+            return self._timer(is_int8).layer_latencies([None, *prunings])
 
-        key = f"latencies {is_int8} {[pruning and tuple(pruning) for pruning in prunings]}"
-        return self.cache.value(key, measure) if self.runtime == "engine" else {}
+        key = f"latencies {is_int8} {[tuple(pruning) for pruning in prunings]}"
+        found = self.cache.value(key, measure) if self.runtime == "engine" else {}
+        self._unpruned.setdefault(is_int8, {name: own[0] for name, own in found.items()})
+        return found
+
+    def unpruned_latencies(self, is_int8: bool) -> dict[str, float]:
+        """Time each layer as it is."""
+        if is_int8 not in self._unpruned:
+            self.layer_latencies(is_int8, [])
+        return self._unpruned[is_int8]
 
     @cached_property
     def rounding_sensitivities(self) -> dict[str, float]:

@@ -50,6 +50,6 @@ def test_layers_are_matched_to_their_nodes_by_name():
     builder = CandidateBuilder(model, torch.randn(4, 1024, 128).split(1))
     with closing(Profiler(builder, model, Progress(Reporter(quiet=True)))) as profiler:
         for is_int8 in (False, True):
-            latencies = profiler.layer_latencies(is_int8, [None])
+            latencies = profiler.unpruned_latencies(is_int8)
             assert latencies.keys() == {"busy.weight", "idle.weight"}
             assert latencies["busy.weight"] > latencies["idle.weight"]

@@ -26,11 +26,11 @@ class Precision(Lever):
     def options(self, profiler: Profiler) -> Mapping[str, Sequence[Option]]:
         if not profiler.quantizes:
             return {}
-        floats, integers = (profiler.layer_latencies(is_int8, [None]) for is_int8 in (False, True))
+        floats, integers = map(profiler.unpruned_latencies, (False, True))
         options, usual = {}, max(1 / profiler.base_timing.latency, 1)
         for name in profiler.targets.prunable:
             is_timed = name in floats and name in integers
-            cost = (floats[name][0] / integers[name][0] if is_timed else usual) + _CONVERSIONS
+            cost = (floats[name] / integers[name] if is_timed else usual) + _CONVERSIONS
             rounding = profiler.rounding_sensitivities.get(_module_of(name), 0.0)
             options[name] = [Option(INT8, {}, rounding), Option(FLOAT, {name: cost}, 0.0)]
         return options

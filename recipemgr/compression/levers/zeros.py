@@ -35,24 +35,14 @@ class Zeros(Lever):
     reshapes = False
 
     def probes(self, profiler: Profiler) -> Iterable[tuple[str, str]]:
-        body = roles_of(profiler.targets).body if profiler.runtime == "engine" else []
-        return [(name, p) for name in body if profiler.work[name] for p in _patterns(profiler)]
+        return _gains(profiler)
 
     def options(self, profiler: Profiler) -> Mapping[str, Sequence[Option]]:
-        if not (wanted := list(self.probes(profiler))):
-            return {}
-        patterns = _patterns(profiler)
-        prunings = [LayerPruning(p, sparsity) for p in patterns for sparsity in TIMED[p]]
-        latencies = profiler.layer_latencies(profiler.quantizes, [None, *prunings])
         options: dict[str, list[Option]] = {}
-        for name, pattern in wanted:
-            if name in latencies and name in profiler.pruning_sensitivities:
-                dense, *pruned = latencies[name]
-                shares = np.reshape(pruned, (len(patterns), -1))[patterns.index(pattern)] / dense
-                probed = profiler.pruning_sensitivities[name][pattern]
-                options.setdefault(name, [UNCHANGED]).extend(
-                    zero_options(name, pattern, shares.tolist(), probed)
-                )
+        for (name, pattern), shares in _gains(profiler).items():
+            if probed := profiler.pruning_sensitivities.get(name):
+                own = zero_options(name, pattern, shares, probed[pattern])
+                options.setdefault(name, [UNCHANGED]).extend(own)
         return options
 
     def modifiers(self, settings: Settings, batches: int) -> Iterable[tuple[str, Modifier]]:
@@ -73,9 +63,18 @@ def sparsities_of(settings: Settings, pattern: str) -> dict[str, float]:
     return {name: own.sparsity for name, own in settings.items() if own.pattern == pattern}
 
 
-def _patterns(profiler: Profiler) -> list[str]:
-    """Integer kernels multiply four neighbouring inputs at once, so such blocks gain more."""
-    return [UNSTRUCTURED, BLOCK4] if profiler.quantizes else [UNSTRUCTURED]
+def _gains(profiler: Profiler) -> dict[tuple[str, str], list[float]]:
+    """Find the weights and patterns that gain, with their shares of time at the ``TIMED`` zeros."""
+    # Integer kernels multiply four neighbouring inputs at once, so such blocks gain more.
+    patterns = [UNSTRUCTURED, BLOCK4] if profiler.quantizes else [UNSTRUCTURED]
+    prunings = [LayerPruning(p, sparsity) for p in patterns for sparsity in TIMED[p]]
+    latencies, gains = profiler.layer_latencies(profiler.quantizes, prunings), {}
+    for name in filter(latencies.__contains__, roles_of(profiler.targets).body):
+        dense, *pruned = latencies[name]
+        for pattern, own in zip(patterns, np.reshape(pruned, (len(patterns), -1)), strict=True):
+            if own[-1] < (1 - _LEAST_GAIN) * dense:
+                gains[name, pattern] = (own / dense).tolist()
+    return gains
 
 
 def zero_options(
