@@ -82,12 +82,12 @@ def guarded(size, at_end):
     return memory[mmap.PAGESIZE + (pages - size) * at_end :][:size]
 
 
-def plan_of(model, feeds, target=TARGETS[0], threads=1, encoding=None):
+def plan_of(model, feeds, target=TARGETS[0], threads=1, family=None):
     """With every node in the engine that can run there, however slowly."""
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     planner = Planner(Graph(copy), target, threads, everything=True)
     for layer in planner.layers.values():
-        layer.preferred_family = encoding and encoding.name
+        layer.preferred_family = family
     types = {name: TensorType(array.dtype, array.shape) for name, array in feeds.items()}
     return planner.plan(ShapeInfo(planner.graph, types), threads)
 
@@ -106,9 +106,9 @@ def run_plan(plan, model, feeds, threads=1):
     return results[0]
 
 
-def in_kernels(model, feeds, target=TARGETS[0], threads=1, encoding=None):
+def in_kernels(model, feeds, target=TARGETS[0], threads=1, family=None):
     """The outputs, none of which ONNX Runtime had a part in."""
-    plan = plan_of(model, feeds, target, threads, encoding)
+    plan = plan_of(model, feeds, target, threads, family)
     assert [type(stage) for stage in plan.stages] == [Program], list(plan.refused.values())
     return run_plan(plan, model, feeds, threads)
 

@@ -14,11 +14,13 @@ from tests.engine.graphs import (
     in_kernels,
     in_runtime,
     plan_of,
+    run_plan,
     sparse,
 )
 
-FLOAT = [encoding for encoding in packing.ENCODINGS if not encoding.is_integer]
-INTEGER = [encoding for encoding in packing.ENCODINGS if encoding.is_integer]
+FLOAT = [encoding.name for encoding in packing.ENCODINGS if not encoding.is_integer]
+INTEGER = [encoding.name for encoding in packing.ENCODINGS if encoding.is_integer]
+INTEGER += ["dense INT8 by channel", "dense INT8 by AMX"]
 randoms = st.integers(0, 2**32).map(np.random.default_rng)
 
 
@@ -58,21 +60,21 @@ def extreme(random, shape, dtype, zeros=0.0):
 
 @settings(max_examples=50)
 @given(randoms, st.sampled_from(TARGETS), st.sampled_from(FLOAT), st.integers(1, 3))
-def test_a_float_convolution_agrees_with_onnx_runtime(random, target, encoding, threads):
+def test_a_float_convolution_agrees_with_onnx_runtime(random, target, family, threads):
     x, w, attributes = convolution(random)
     net, bias = Net(), random.standard_normal(w[0], np.float32)
     weights = sparse(random, w, random.choice([0, 0.5, 0.9, 1]))
     y = net.Conv(net.input(random.standard_normal(x, np.float32)), weights, bias, **attributes)
     model = net.model(net.Relu(y))
 
-    ours = in_kernels(model, net.feeds, target, threads, encoding)
+    ours = in_kernels(model, net.feeds, target, threads, family)
 
     assert_close(ours, in_runtime(model, net.feeds))
 
 
 @settings(max_examples=60)
 @given(randoms, st.sampled_from(INTEGER_TARGETS), st.sampled_from(INTEGER), st.integers(1, 3))
-def test_an_integer_convolution_is_exact_at_extreme_values(random, target, encoding, threads):
+def test_an_integer_convolution_is_exact_at_extreme_values(random, target, family, threads):
     shape, w, attributes = convolution(random)
     dtype = random.choice([np.uint8, np.int8])
     x, zero = extreme(random, shape, dtype), extreme(random, (), dtype)
@@ -84,23 +86,48 @@ def test_an_integer_convolution_is_exact_at_extreme_values(random, target, encod
     reference = exact.model(exact.Conv(centered, weights.astype(np.float32), **attributes))
     (sums,) = in_runtime(reference, exact.feeds)
 
-    (ours,) = in_kernels(model, net.feeds, target, threads, encoding)
+    (ours,) = in_kernels(model, net.feeds, target, threads, family)
 
     np.testing.assert_array_equal(ours[np.abs(sums) < 2**23], sums[np.abs(sums) < 2**23])
 
 
+@settings(max_examples=30)
+@given(randoms, st.sampled_from(INTEGER_TARGETS), st.integers(1, 2))
+def test_an_integer_depthwise_layer_is_exact_and_reads_bytes(random, target, threads):
+    kernel, dilations = random.choice([1, 2, 3, 3, 5, 7], 2), random.choice([1, 1, 2], 2)
+    spans, channels = (kernel - 1) * dilations, random.choice([2, 5, 150])
+    pads = np.tile(spans // 2, 2) if random.random() < 0.7 else random.integers(np.tile(kernel, 2))
+    size = np.maximum(
+        random.choice([1, 4, 7, 14, 15, 28, 56, 67], 2), spans + 1 - pads[:2] - pads[2:]
+    )
+    options = {"pads": pads, "dilations": dilations, "strides": random.integers(1, [4, 3])}
+    options = {name: value.tolist() for name, value in options.items()} | {"group": channels}
+    dtype = random.choice([np.uint8, np.int8])
+    x, zero = extreme(random, (2, channels, *size), dtype), extreme(random, (), dtype)
+    weights = extreme(random, (channels, 1, *kernel), np.int8)
+    net, exact = Net(), Net()
+    model = net.model(net.ConvInteger(net.input(x), weights, zero, **options))
+    sums = exact.Conv(exact.input(x.astype(np.float32) - zero), np.float32(weights), **options)
+
+    plan = plan_of(model, net.feeds, target, threads)
+
+    assert list(plan.kernels.values()) == ["INT8 window"]
+    (ours,) = run_plan(plan, model, net.feeds, threads)
+    np.testing.assert_array_equal(ours, in_runtime(exact.model(sums), exact.feeds)[0])
+
+
 @pytest.mark.parametrize("target", INTEGER_TARGETS, ids=lambda target: target.name)
-@pytest.mark.parametrize("encoding", INTEGER, ids=lambda encoding: encoding.name)
-def test_no_sum_of_a_deep_layer_saturates(target, encoding):
+@pytest.mark.parametrize("family", INTEGER)
+def test_no_sum_of_a_deep_layer_saturates(target, family):
     random = np.random.default_rng(0)
-    x = extreme(random, (150, 2600), np.uint8)
+    x = extreme(random, (30 if "channel" in family else 150, 2600), np.uint8)
     x[0] = 255
     weights = extreme(random, (2600, 12), np.int8, zeros=0.5)
     weights[:, :4] = [127, -128, 0, 65]
     net = Net()
     model = net.model(net.MatMulInteger(net.input(x), weights))
 
-    (ours,) = in_kernels(model, net.feeds, target, 2, encoding)
+    (ours,) = in_kernels(model, net.feeds, target, 2, family)
 
     np.testing.assert_array_equal(ours, x.astype(np.int64) @ weights)
 
@@ -127,7 +154,7 @@ def test_requantization_and_a_residual_round_as_the_graph_does(target, dtype):
 
 @settings(max_examples=25)
 @given(randoms, st.sampled_from(TARGETS), st.sampled_from(FLOAT), st.integers(1, 3))
-def test_a_linear_agrees_with_onnx_runtime(random, target, encoding, threads):
+def test_a_linear_agrees_with_onnx_runtime(random, target, family, threads):
     inputs, outputs = random.choice([1, 7, 64, 700]), random.choice([1, 10, 64, 2400])
     net, weights = Net(), sparse(random, (outputs, inputs), random.choice([0.5, 0.95]))
     bias = random.standard_normal(outputs, np.float32)
@@ -142,7 +169,7 @@ def test_a_linear_agrees_with_onnx_runtime(random, target, encoding, threads):
         y = net.Gemm(net.input(x.T if a else x), weights if b else weights.T, bias, **flags)
     model = net.model(y)
 
-    ours = in_kernels(model, net.feeds, target, threads, encoding)
+    ours = in_kernels(model, net.feeds, target, threads, family)
 
     assert_close(ours, in_runtime(model, net.feeds))
 
@@ -156,7 +183,8 @@ def test_a_pool_agrees_with_onnx_runtime(random, target, operator):
     attributes[flag] = int(random.integers(2))
     net = Net(opset=22)
     x = net.input(random.standard_normal((2, 3, *size), np.float32) - 1)
-    x = net.rounded(x, 0.125, np.uint8(100)) if random.random() < 0.5 else x
+    zero = [None, np.uint8(100), np.int8(-20)][random.integers(3)]
+    x = x if zero is None else net.rounded(x, 0.125, zero)
     model = net.model(getattr(net, operator)(x, **attributes))
 
     assert_close(in_kernels(model, net.feeds, target), in_runtime(model, net.feeds))
@@ -174,7 +202,9 @@ def test_what_lies_beyond_a_border_never_reaches_a_result():
     assert np.isfinite(ours[1]).all()
 
 
-@pytest.mark.parametrize("target", [t for t in TARGETS if t.dot == "vnni"], ids=lambda t: t.name)
+@pytest.mark.parametrize(
+    "target", [t for t in TARGETS if t.dot == "vnni" and not t.amx], ids=lambda t: t.name
+)
 def test_the_pattern_of_the_zeros_chooses_the_kernel(target):
     random = np.random.default_rng(0)
     masks = {
@@ -188,3 +218,57 @@ def test_the_pattern_of_the_zeros_chooses_the_kernel(target):
         model = net.model(net.ConvInteger(x, mask.astype(np.int8), pads=[1] * 4))
 
         assert list(plan_of(model, net.feeds, target).kernels.values()) == [family]
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_max_pool_keeps_nan(place):
+    net, x = Net(), np.arange(8, dtype=np.float32).reshape(1, 2, 2, 2)
+    x.flat[place] = np.nan
+    model = net.model(net.MaxPool(net.input(x), kernel_shape=[2, 2]))
+
+    np.testing.assert_array_equal(in_kernels(model, net.feeds)[0].ravel(), [np.nan, 7])
+
+
+def test_a_gemm_with_beta_0_does_not_read_its_bias():
+    net, ones = Net(), np.ones((3, 3), np.float32)
+    model = net.model(net.Gemm(net.input(ones), ones, np.full(3, np.nan, np.float32), beta=0.0))
+
+    np.testing.assert_array_equal(in_kernels(model, net.feeds)[0], 3 * ones)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_floats_beyond_any_integer_are_quantized_to_the_ends(target, dtype):
+    net, x = Net(), np.float32([-np.inf, -3e9, -2.5, 2.5, 3e9, np.inf])
+    model = net.model(net.QuantizeLinear(net.input(x), np.float32(1), dtype(7)))
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+
+    assert in_kernels(model, net.feeds, target)[0].tolist() == [low, low, 5, 9, high, high]
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_the_padding_of_a_long_window_takes_memory_of_the_order_of_its_tensors(is_quantized):
+    random, net = np.random.default_rng(0), Net()
+    x, weights = extreme(random, (2, 4, 6000), np.uint8), extreme(random, (4, 4, 255), np.int8, 0.9)
+    if is_quantized:
+        y = net.ConvInteger(net.input(x), weights, np.uint8(9), pads=[127, 127])
+    else:
+        y = net.Conv(net.input(np.float32(x)), np.float32(weights), pads=[127, 127])
+    model = net.model(y)
+
+    assert plan_of(model, net.feeds).nbytes < 2**20  # masks would take 3 MB
+    assert_close(in_kernels(model, net.feeds), in_runtime(model, net.feeds))
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "Conv"])
+@pytest.mark.parametrize("pad", [0, 2**33])
+def test_an_absurd_stride_takes_no_absurd_memory(operator, pad):
+    net = Net()
+    x = net.input(np.random.default_rng(0).standard_normal((1, 4, 9, 9), np.float32))
+    options = {"kernel_shape": [3, 3], "strides": [1, 2**33]}
+    if operator == "Conv":
+        y = net.Conv(x, np.ones((4, 1, 3, 3), np.float32), group=4, pads=[0, pad] * 2, **options)
+    else:
+        y = net.MaxPool(x, **options)
+
+    assert plan_of(net.model(y), net.feeds).nbytes < 2**20

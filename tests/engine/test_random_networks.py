@@ -95,7 +95,27 @@ def concatenation(net, random, x, shape):
     return net.Concat(x, rounded(net, random, residual(net, random, x, shape)), axis=1)
 
 
-STEPS = [convolution] * 5 + [residual, residual, linear, pool, padding, concatenation]
+def side_by_side(net, random, x, shape):
+    other = rounded(net, random, residual(net, random, x, shape))
+    return net.Concat(other, x, axis=random.integers(2, len(shape)))
+
+
+def upsampling(net, random, x, shape):
+    scales = [1, 1, *random.choice([1, 2], len(shape) - 3), pick(random, 2, 2, 4)]
+    return net.Resize(x, "", np.float32(scales))
+
+
+def flattened_linear(net, random, x, shape):
+    """As exporters write a Linear on channels: a Gemm between reshapes, and then its residual."""
+    rank, last = len(shape), [shape[0], *shape[2:], shape[1]]
+    tokens = net.Reshape(net.Transpose(x, perm=[0, *range(2, rank), 1]), [-1, shape[1]])
+    y = net.Gemm(rounded(net, random, tokens), *weights(net, random, shape[1:2] * 2), transB=1)
+    y = net.Relu(net.Reshape(y, [-1, *last[1:]]))
+    return net.Add(net.Transpose(y, perm=[0, rank - 1, *range(1, rank - 1)]), x)
+
+
+STEPS = [convolution] * 6 + [residual, residual, linear, pool, padding, concatenation]
+STEPS += [side_by_side, upsampling, flattened_linear]
 
 
 def random_network(seed):

@@ -207,6 +207,12 @@ class Code:
         kind = "r" if not value.lanes else "v" if self.target.triple.startswith("x86") else "w"
         return Value(self, self.builder.asm(signature, "", f"={kind},0", [value.raw], False))
 
+    def instruction(self, text: str, *operands: Value) -> None:
+        """Write one instruction, which may touch any memory. ``$0`` is its first operand."""
+        signature = ir.FunctionType(VOID, [operand.type for operand in operands])
+        constraints = ",".join([*"r" * len(operands), "~{memory}"])
+        self.builder.asm(signature, text, constraints, [operand.raw for operand in operands], True)
+
     def intrinsic(self, name: str, result: Type, *operands: Value) -> Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         function = self._module.globals.get(name) or ir.Function(self._module, signature, name)

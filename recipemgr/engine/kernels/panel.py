@@ -12,6 +12,7 @@ product of bytes, that of four inputs, interleaved:
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.code import I8, I32, I64, Code, Value, Variable, vector_of
 from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import View, ceil_div
+from recipemgr.engine.kernels.views import LINE, View, ceil_div
 
 INPUT = np.dtype([("source", "i8"), ("mask", "i8")])
 """Where an input's first column is: the bytes from the start of the source, and of the masks."""
@@ -44,6 +45,21 @@ class Source(NamedTuple):
     padding: View | None = None
     reach: int = 0
     taps_in_fours: bool = False
+
+
+def column_ranges(columns: int, is_integer: bool, threads: int, target: Target) -> list[range]:
+    """Divide the vectors among the threads, unless they are too few to share out evenly.
+
+    A thread that keeps to its columns, layer after layer, finds their inputs in its own cache. But
+    with fewer than four lines each, the cores' prefetchers take each other's lines.
+    """
+    vectors = ceil_div(columns, target.lanes)
+    unit = LINE // target.lanes // (1 if is_integer else 4)
+    edges = [round(vectors * part / threads / unit) * unit for part in range(threads)] + [vectors]
+    ranges = [range(*pair) for pair in itertools.pairwise(edges)]
+    sizes = list(map(len, ranges))
+    is_even = min(sizes) >= 4 * unit and max(sizes) <= 1.25 * vectors / threads
+    return ranges if is_even else [range(vectors)]
 
 
 class Fill(NamedTuple):

@@ -25,9 +25,9 @@ from recipemgr.engine.kernels.epilogue import Epilogue, Finisher
 from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.packing import BLOCK, FIRST, LAST, Band, Blocking, Encoding, Packed
-from recipemgr.engine.kernels.panel import Fill, Filler, Source, fill_of
+from recipemgr.engine.kernels.panel import Fill, Filler, Source, column_ranges, fill_of
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import LINE, ceil_div
+from recipemgr.engine.kernels.views import ceil_div
 
 _ENTRIES_AHEAD = 2048  # bytes
 _DEEPEST = 1024  # rows of a panel, so that the bytes of a record's entries fit 16 bits
@@ -41,21 +41,6 @@ def fitted(encoding: Encoding, target: Target) -> Encoding:
     if encoding.terms > 1:
         return encoding._replace(rows=2 if target.registers > 16 else 1)
     return encoding._replace(rows=2) if encoding.terms and target.registers == 16 else encoding
-
-
-def column_ranges(columns: int, is_integer: bool, threads: int, target: Target) -> list[range]:
-    """Divide the vectors among the threads, unless they are too few to share out evenly.
-
-    A thread that keeps to its columns, layer after layer, finds their inputs in its own cache. But
-    with fewer than four lines each, the cores' prefetchers take each other's lines.
-    """
-    vectors = ceil_div(columns, target.lanes)
-    unit = LINE // target.lanes // (1 if is_integer else 4)
-    edges = [round(vectors * part / threads / unit) * unit for part in range(threads)] + [vectors]
-    ranges = [range(*pair) for pair in itertools.pairwise(edges)]
-    sizes = list(map(len, ranges))
-    is_even = min(sizes) >= 4 * unit and max(sizes) <= 1.25 * vectors / threads
-    return ranges if is_even else [range(vectors)]
 
 
 def blocking_for(

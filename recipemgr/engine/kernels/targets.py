@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import importlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -26,7 +28,7 @@ class Target:
         dot: How four products of bytes are added into 32 bits. ``pairs`` adds two at a time
             in 16 bits, which can saturate. None leaves INT8 layers to ONNX Runtime.
         cache: The bytes of a core's first-level data cache.
-        amx: Whether the CPU has AMX, whose tiles multiply bytes several times as fast.
+        amx: Whether the CPU and the system offer AMX, which multiplies bytes far faster.
         quick_shuffles: Whether a core does several shuffles a cycle, as AMD's do.
     """
 
@@ -91,11 +93,18 @@ def host_targets() -> tuple[Target, ...]:
             target,
             features=(*target.features, *present & {"prfchw"}),  # to prefetch for writing
             cache=_cache_size(),
-            amx="amx-int8" in present and "avx512vbmi" in target.features,
+            amx="amx-int8" in present and "avx512vbmi" in target.features and _may_use_amx(),
             quick_shuffles=is_zen,
         )
         for target in usable
     )
+
+
+def _may_use_amx() -> bool:
+    """Ask Linux for the tile registers, which a process may not touch before that."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    call = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*call) == 0
 
 
 def _x86_features() -> set[str]:

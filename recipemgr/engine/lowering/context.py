@@ -28,7 +28,6 @@ from recipemgr.engine.kernels.formulas import (
     substituted,
     views_in,
 )
-from recipemgr.engine.kernels.packing import Packed
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, Layout, Shape, View, allocate, constant
 from recipemgr.engine.lowering.algebra import Quantized
@@ -78,7 +77,7 @@ class Lowering:
     segment: Segment = field(default_factory=Segment)
     values: dict[str, Value] = field(default_factory=dict)
     overwritable: dict[Buffer, list[Buffer]] = field(default_factory=dict)
-    packed: list[Packed] = field(default_factory=list)
+    packed: list[object] = field(default_factory=list)
     _written: list[Expression] = field(default_factory=list)
     _origins: dict[Producer, Node] = field(default_factory=dict)
     _stored: dict[object, View] = field(default_factory=dict)

@@ -11,7 +11,6 @@ from recipemgr.engine.graph.layers import WeightLayer, find_layers
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.graph.shapes import ShapeInfo
-from recipemgr.engine.kernels.packing import Packed
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.lowering import Part, fusable_values, lower, refusal
@@ -38,7 +37,7 @@ class ExecutionPlan:
     refused: dict[Node, str]
     kernels: dict[Node, str]
     known: dict[str, Array]
-    packed: list[Packed]
+    packed: list[object]
 
     @property
     def nbytes(self) -> int:

@@ -6,12 +6,13 @@ import math
 
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.lowering.families import by_channel, elementwise, resample, spmm, window
+from recipemgr.engine.lowering.families import amx, by_channel, elementwise, resample, spmm, window
 from recipemgr.engine.lowering.family import Family
 
 FAMILIES: dict[str, Family] = {
     family.name: family
     for family in (
+        amx.FAMILY,
         by_channel.FAMILY,
         elementwise.FAMILY,
         resample.FAMILY,

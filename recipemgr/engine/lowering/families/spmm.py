@@ -64,7 +64,7 @@ def _cycles(encoding: Encoding, layer: WeightLayer, columns: int, target: Target
         cells, size = counts.weights / 4 + layer.channels / 2, 12
         each = dot + (0.45 if target.quick_shuffles else 1.6 if target.lanes == 16 else 0.7)
     vectors = max(ceil_div(columns, target.lanes), 2)  # one alone waits for its own sums
-    panel = layer.inputs * layer.groups * bytes_each * 0.5 / encoding.gathered
+    panel = layer.groups * (12 + layer.inputs * bytes_each * 0.5 / encoding.gathered)
     # A record ends in an epilogue, or its sums wait in memory for the next block.
     records = layer.channels * (2 + layer.inputs * bytes_each / 600)
     return max(vectors * (cells * each + panel + records), cells * size / MEMORY_BYTES_A_CYCLE)
