@@ -6,6 +6,7 @@ multiplications and not measured, so that a seed repeats its result on any devic
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,17 +14,19 @@ import numpy as np
 from torch import nn
 
 from recipemgr.compression.plan import least_sensitive
-from recipemgr.compression.samples import Samples
 from recipemgr.compression.sensitivity import interpolated, pruning_sensitivities
+from recipemgr.model.calibration import Calibration, inputs_of, slice_batch
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.model.names import Targets
 from recipemgr.model.outputs import Reference
 from recipemgr.model.roles import roles_of
+from recipemgr.utils.progress import Reporter
 
 _DENSE_COST = 0.35  # a dense layer takes as long as a sparse one that keeps this share
 _LOADING = 8  # fetching a weight takes as long as so many multiplications with it
 _LEAST_SHARE = 1 / 3  # of the density that all layers have on average
 _CHOICES = 60
+_HELD_OUT = 0.25
 
 
 def share_out_time(
@@ -34,12 +37,17 @@ def share_out_time(
     Of the weights in ``names``, only those of the model's body are pruned, and those that stay
     dense are left out of the result. The model must be in eval mode, and is left as it was.
     """
-    targets, samples = Targets(model), Samples.draw(model, loader)
+    targets, samples = (
+        Targets(model),
+        Calibration(model, list(loader), reporter=Reporter(quiet=True)),
+    )
+    fitting, held_out = samples.hold_out(math.ceil(sum(samples.sizes) * _HELD_OUT))
+    first = inputs_of(model, slice_batch(model, samples.batches[0], slice(1)))
     body = {name: targets.prunable[name] for name in roles_of(targets).body if name in names}
-    work = count_multiplications(model, samples.first_input(), body)
+    work = count_multiplications(model, first, body)
     wanted = {name: (pattern,) for name in body if work[name]}
-    reference = Reference.of(samples.held_out, "logits")
-    probed = pruning_sensitivities(samples.fitting, reference, wanted)
+    reference = Reference.of(held_out, "logits")
+    probed = pruning_sensitivities(fitting, reference, wanted)
 
     dense_cost = max(_DENSE_COST, 1.5 * (1 - sparsity))
     densities = np.geomspace(_LEAST_SHARE * (1 - sparsity), min(0.9 * dense_cost, 0.99), _CHOICES)

@@ -8,13 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from torch.utils.hooks import RemovableHandle
 
 from recipemgr.model.ranks import local
+from recipemgr.model.relative_adam import RelativeAdamW
 from recipemgr.model.torch_compat import gradient_hooks, uncompiled
 
 FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
+# With a gradient and a first moment of zero, these leave a weight of zero where it is.
+_ELEMENTWISE = (SGD, Adam, AdamW, RMSprop, RelativeAdamW)
+_LEAST_SKIPPED = 2**16  # a smaller tensor is masked sooner than it is checked
+_SPOT_CHECKS = 251
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -66,6 +71,10 @@ class _Held:
     keep: Tensor
     gradients: Callable[[], bool] | None
     hook: RemovableHandle | None = None
+    # The marks of the gradient when it was masked, and of the weight when it last had its zeros.
+    masked_gradient: tuple[int, int] | None = None
+    masked_weight: tuple[int, int] | None = None
+    stays_zero: bool = False
 
     def on_device(self) -> Tensor:
         """The mask, moved to the parameter's device if the model has moved."""
@@ -77,6 +86,30 @@ class _Held:
     def mask_gradient(self, param: Tensor) -> None:
         if param.grad is not None and self.gradients is not None and self.gradients():
             zero_pruned(param.grad, self.on_device())
+            self.masked_gradient = _mark(param.grad)
+
+    def is_untouched(self) -> bool:
+        """Tell whether nothing has written to the weight or its gradient since they were masked."""
+        param, gradient = self.param, self.param.grad
+        is_large = param.numel() >= _LEAST_SKIPPED
+        if not (is_large and type(param) is nn.Parameter and param.is_cpu and gradient is not None):
+            return False
+        return (self.masked_weight, self.masked_gradient) == (_mark(param), _mark(gradient))
+
+    def passes_spot_check(self) -> bool:
+        """Look at a few pruned weights, as writing through ``.data`` leaves no mark."""
+        if not (self.param.is_contiguous() and self.keep.is_contiguous()):
+            return False
+        stride = (self.param.numel() // _SPOT_CHECKS) | 1
+        bits = self.param.detach().view(_INTEGERS[self.param.element_size()])
+        weights, kept = (tensor.numpy().ravel()[::stride] for tensor in (bits, self.keep))
+        pruned = weights[kept == 0]
+        return bool(pruned.size) and not pruned.any()
+
+
+def _mark(tensor: Tensor) -> tuple[int, int]:
+    """Return numbers that change when the tensor is replaced or written to."""
+    return id(tensor), tensor._version
 
 
 def gradient_maskers(param: Tensor) -> list[Hashable]:
@@ -134,7 +167,17 @@ class Masks:
     def items(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, keep) for name in self._held for keep in self.of(name))
 
+    def before_step(self, optimizer: Optimizer | None) -> None:
+        """Note the weights whose zeros the coming step cannot move, which ``apply`` then skips."""
+        is_known = type(optimizer) in _ELEMENTWISE
+        for owners in self._held.values():
+            for held in owners.values():
+                held.stays_zero = is_known and held.is_untouched()
+
     def apply(self) -> None:
         for owners in self._held.values():
             for held in owners.values():
-                zero_pruned(held.param, held.on_device())
+                if not (held.stays_zero and held.passes_spot_check()):
+                    zero_pruned(held.param, held.on_device())
+                held.stays_zero, held.masked_gradient = False, None
+                held.masked_weight = _mark(held.param)

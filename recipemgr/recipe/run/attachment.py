@@ -133,6 +133,7 @@ class Run:
             _call(self._see_gradients)
         if not emulated:
             _call(self._before_optimizer)
+            context.masks.before_step(context.optimizer)
             yield  # the optimizer updates the weights
         context.masks.apply()
         _call(self._after_step)
