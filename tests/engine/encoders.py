@@ -27,7 +27,7 @@ CHOICES = {
     "norm": ("post", "pre", "rms"),
     "activation": ("erf", "tanh", "gated"),
     "mask": ("none", "keys", "fill", "causal", "by head"),
-    "attention": ("plain", "fused", "merged", "rotary"),
+    "attention": ("plain", "fused", "merged", "rotary", "rare"),
     "head": ("states", "first", "last", "mean", "max", "classes"),
 }
 
@@ -175,6 +175,8 @@ class Encoder:
         k = net.Transpose(k, perm=[0, 2, 1] if self.attention == "merged" else [0, 1, 3, 2])
         scores = net.Div(self.rounded(net.MatMul(q, k), 0.1931), F(self.depth**0.5))
         scores = self.masked(shaped(scores, batch, [self.heads], length, length))
+        if self.attention == "rare":  # which the attention kernel cannot do
+            scores = net.Add(scores, net.ReduceL2(q, keepdims=0))
         weights = net.Softmax(scores, axis=3)
         if self.mask == "causal":
             weights = net.Where(net.IsNaN(weights), F(0), weights)
@@ -236,8 +238,8 @@ def run_guarded(plan, feeds, threads=1):
         binding, workspace = plan.binder.bind(own), Workspace(0, 0, threads)
         workspace.arena = guarded(plan.arena(binding).size, at_end)
         workspace.scratch = [guarded(plan.arena(binding).scratch, at_end) for _ in range(threads)]
-        values = plan.run_body(binding, workspace, HELPERS) | own
-        plan.binder.postlude.run(values)
+        values = plan.run_body(own, binding, workspace, HELPERS)
+        plan.outsides.postlude.run(values)
         results.append(values[plan.body.lowering.graph.outputs[0]])
     np.testing.assert_array_equal(*results)
     return results[0]

@@ -89,6 +89,23 @@ def test_a_text_gives_the_same_bits_in_any_batch_and_keeps_its_nan_to_itself(pre
     assert np.isnan(together[2, 0]).all()
 
 
+@pytest.mark.parametrize("precision", ["float", "dynamic"])
+def test_a_rare_attention_is_an_island_between_layers_that_stay_in_the_engine(precision):
+    encoder = Encoder(attention="rare", precision=precision, head="first", blocks=2)
+    token_plan = token_plan_of(model := encoder.model())
+    assert len(token_plan.body.islands) == 2
+    assert len(token_plan.body.lowering.layers.keys() - token_plan.kernels) == 1  # the head
+    check(encoder, model, token_plan, encoder.feeds([20, 7]))
+
+
+def test_a_second_plan_leaves_the_constants_of_the_first_alone():
+    encoder = Encoder(precision="static")
+    first = token_plan_of(model := encoder.model())
+    second = token_plan_of(model)
+    second._constants[:] = 255
+    check(encoder, model, first, encoder.feeds([5]))
+
+
 def test_each_fusion_is_found():
     found = set()
     for activation in ("erf", "tanh"):

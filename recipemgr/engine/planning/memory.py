@@ -88,18 +88,12 @@ def _first_gap(size: int, taken: Iterable[tuple[int, int]], start: int) -> int:
 
 
 class Workspace:
-    """The memory of one run.
-
-    Attributes:
-        bound: Each program's tables for these addresses.
-        held: Any other memory that the running kernels point into.
-    """
+    """The memory of one run. ``bound`` keeps each program's tables for its addresses."""
 
     def __init__(self, size: int, scratch: int, threads: int) -> None:
         self.arena = aligned_bytes(size)
         self.scratch = [aligned_bytes(scratch) for _ in range(threads)]
         self.bound: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
-        self.held: object = None
 
 
 class Workspaces:

@@ -154,7 +154,11 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
             for node in filter(seconds.__contains__, stage.nodes):
                 rows.append(_engine_row(node, planner, seconds[node], plan.kernels[node]))
         else:
-            rows.append(_region_row(stage.nodes, seconds, _reasons(stage.nodes, plan.refused)))
+            rows.append(
+                _region_row(
+                    stage.nodes, seconds[stage.nodes[0]], _reasons(stage.nodes, plan.refused)
+                )
+            )
             rows += layers_in_runtime(stage.nodes, planner, plan.refused, info)
     return Profile(rows, planner.target.name, plan.nbytes)
 
@@ -165,9 +169,9 @@ def _engine_row(node: Node, planner: Planner, seconds: float, family: str) -> Ro
     return Row(node.name, node.op, "engine", sparsity, seconds, how_in_engine(family, layer))
 
 
-def _region_row(nodes: Sequence[Node], seconds: Mapping[Node, float], reason: str) -> Row:
+def _region_row(nodes: Sequence[Node], seconds: float, reason: str) -> Row:
     first, operator = nodes[0], counted(len(nodes), "node")
-    return Row(f"from {first.name}", operator, "ONNX Runtime", None, seconds[first], reason)
+    return Row(f"from {first.name}", operator, "ONNX Runtime", None, seconds, reason)
 
 
 def _token_profile(dispatcher: Dispatcher, plan: TokenPlan, feeds: Mapping[str, Array]) -> Profile:
@@ -175,18 +179,25 @@ def _token_profile(dispatcher: Dispatcher, plan: TokenPlan, feeds: Mapping[str, 
     rounds = [plan.seconds_by_node(feeds, *places) for _ in range(_ROUNDS)]
     seconds = {node: statistics.median(r[node] for r in rounds) for node in rounds[0]}
 
-    def outside(nodes: Sequence[Node], reason: str) -> list[Row]:
-        layers = layers_in_runtime(nodes, planner, dict.fromkeys(nodes, reason))
-        return [_region_row(nodes, seconds, reason), *layers] if nodes else []
+    outsides, refused = plan.outsides, plan.body.refused
+    rows = {
+        node: [_engine_row(node, planner, seconds[node], kind)]
+        for node, kind in plan.kernels.items()
+    }
+    for nodes in filter(
+        None, (each.nodes for each in (*outsides.islands.values(), outsides.postlude))
+    ):
+        reason = _reasons(nodes, refused) if refused.keys() & nodes else "it follows the blocks"
+        rows[nodes[-1]] = _region_rows(nodes, planner, seconds[nodes[-1]], reason)
+    before = outsides.before
+    first = before and _region_rows(before, planner, seconds[before[-1]], "it precedes the blocks")
+    in_order = (row for node in planner.graph.nodes for row in rows.get(node, ()))
+    return Profile([*(first or ()), *in_order], planner.target.name, plan.nbytes)
 
-    (before, after), refused = plan.outside, plan.body.refused
-    ends = f" ({_reasons(after, refused)})" if refused.keys() & after else ""
-    rows = [
-        *outside(before, "it comes before the transformer's blocks"),
-        *(_engine_row(node, planner, seconds[node], plan.kernels[node]) for node in plan.kernels),
-        *outside(after, f"it comes after the transformer's blocks{ends}"),
-    ]
-    return Profile(rows, planner.target.name, plan.nbytes)
+
+def _region_rows(nodes: Sequence[Node], planner: Planner, seconds: float, reason: str) -> list[Row]:
+    layers = layers_in_runtime(nodes, planner, dict.fromkeys(nodes, reason))
+    return [_region_row(nodes, seconds, reason), *layers]
 
 
 def seconds_by_node(

@@ -7,9 +7,12 @@ ONNX Runtime runs the little that is left: the *prelude*, such as masks and posi
 *postlude*, such as pooling and a classifier's head.
 
     patterns   the table of fusions
+    anchor     where the body begins
     lowering   from the graph's nodes to expressions, by the rules of ``rules`` and ``attention``
     schedule   from expressions to phases, each of which is a list of kernel calls
     packing    which tokens a call needs, and the tables that the kernels find them by
+    outside    the prelude, the postlude, and any *islands* amid the body that no rule takes
+    binding    all that a call needs to know, from its shapes and masks
     plan       all of that put together, and running it
     choice     whether a graph gets such a plan, and the kernels' self-check
 """

@@ -116,7 +116,7 @@ def _softmax(lowering: TokenLowering, node: Node) -> Tokens:
 
 def _zero_if_nan(lowering: TokenLowering, node: Node) -> Tokens:
     x = lowering.values[node.inputs[0]]
-    if not (x.scores and x.scores.is_softmax and isinstance(x.expression, View)):
+    if not (x.scores and x.scores.is_softmax and (x.params or isinstance(x.expression, View))):
         raise Unsupported("it does not follow the softmax of an attention")
     return x.replace(scores=x.scores._replace(allows_empty=True))
 

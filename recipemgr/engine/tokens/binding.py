@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from onnx import helper
 
-from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.runtime.programs import ShapeMismatch
 from recipemgr.engine.tokens import packing
 from recipemgr.engine.tokens.axes import STAND_INS, by_token, concrete, shape_of
 from recipemgr.engine.tokens.kernels.frame import ALL_TOKENS, ARRAY_FIELDS, CAPACITY, FIRST_ARRAY
 from recipemgr.engine.tokens.lowering import Body
-from recipemgr.engine.tokens.outside import Outside
+from recipemgr.engine.tokens.outside import Outsides
 from recipemgr.engine.tokens.readers import Reader
 from recipemgr.engine.tokens.sizes import is_repeatable
-from recipemgr.engine.tokens.values import FLOAT, Bias, Import
+from recipemgr.engine.tokens.values import Bias, Import
 
 # Texts of one length have the same masks and tables, which take longer to make than to keep.
 _KEPT_BINDINGS, _LARGEST_KEPT = 512, 2**14  # bytes
@@ -31,14 +29,15 @@ class Binding(NamedTuple):
     Attributes:
         actual: The batch size and the length.
         header: The header, less the arrays that are new in each call.
-        shapes: The values of the ``Shape`` nodes that the postlude reads.
+        values: What the postlude and any islands read of the prelude and the body's shapes.
         longest: The most keys that a sequence has.
+        is_complete: Whether the kernels write every token of the exports.
         memory: The arrays that the header points into, held here to keep them alive.
     """
 
     actual: tuple[int, int]
     header: Array
-    shapes: dict[str, Array]
+    values: dict[str, Array]
     vectors: int
     longest: int
     is_complete: bool
@@ -53,45 +52,27 @@ class Binder:
         skip_padding: Whether the caller reads no output at a position that is masked as a key.
     """
 
-    def __init__(self, body: Body, selects: bool, skip_padding: bool, threads: int) -> None:
-        self._body, self._selects, self._skip_padding = body, selects, skip_padding
-        lowering, graph = body.lowering, body.lowering.graph
-        fed = _input_kinds(body)
-        shapes = dict.fromkeys(lowering.sizes.of_shapes, (np.dtype(np.int64), 1))
-        imports = {a: number for a, number in lowering.arrays.items() if isinstance(a, Import)}
-        self._direct = {array: number for array, number in imports.items() if array.name in fed}
-        self._imports = {array: n for array, n in imports.items() if array not in self._direct}
-        self._biases = {a: n for a, n in lowering.arrays.items() if isinstance(a, Bias)}
-        self._readers = [reader for export in body.exports.values() for reader in export.readers]
-        read = [
-            *(term.name for bias in self._biases for term in bias.terms),
-            *(reader.mask for reader in self._readers if reader and reader.mask),
-            *(array.name for array in self._imports),
-            *lowering.sizes.guesses,
+    def __init__(self, body: Body, outsides: Outsides, selects: bool, skip_padding: bool) -> None:
+        self._body, self._outsides = body, outsides
+        self._selects, self._skip_padding = selects, skip_padding
+        arrays = body.lowering.arrays.items()
+        imports = [(number, array) for array, number in arrays if isinstance(array, Import)]
+        self.entries = {a.name: (number, a) for number, a in imports if a.name in body.islands}
+        self._direct = [(number, a) for number, a in imports if a.name in outsides.fed]
+        self._imports = [
+            pair for pair in imports if pair not in [*self._direct, *self.entries.values()]
         ]
-        prelude = Outside(graph, [body.anchor, *read], fed | shapes, threads)
-        self.preludes = [prelude]
-        if not shapes.keys().isdisjoint(prelude.inputs) and body.anchor not in fed:
-            # The body's shapes are known only once the anchor is.
-            anchor = {body.anchor: (FLOAT, 3)} if body.anchor in lowering.values else {}
-            self.preludes = [
-                Outside(graph, [body.anchor], fed, threads),
-                Outside(graph, read, fed | shapes | anchor, threads),
-            ]
-        nodes = [node for prelude in self.preludes for node in prelude.nodes]
-        if any(node.outputs[0] in lowering.values.keys() - {body.anchor} for node in nodes):
-            raise Unsupported("a mask depends on the transformer's own results")
-        exports = {name: (e.tensor.dtype, len(e.tensor.axes)) for name, e in body.exports.items()}
-        self.postlude = Outside(graph, graph.outputs, fed | shapes | exports, threads)
-        by_value = set(read).union(*(prelude.read_by_value for prelude in self.preludes))
-        self._read_by_value = [name for name in fed if name in by_value]
-        self._is_repeatable = all(map(is_repeatable, nodes))
+        self._biases = {array: number for array, number in arrays if isinstance(array, Bias)}
+        self._readers = [reader for export in body.exports.values() for reader in export.readers]
+        by_value = set(outsides.read).union(*(each.read_by_value for each in outsides.preludes))
+        self._read_by_value = [name for name in outsides.fed if name in by_value]
+        self._is_repeatable = all(map(is_repeatable, outsides.before))
         self._kept: dict[Hashable, Binding] = {}
 
     @property
     def skips_padding(self) -> bool:
         """Tell whether tokens that a mask hides cost nothing."""
-        if not self._skip_padding and self._body.lowering.mixes_tokens:
+        if self._body.islands or (self._body.lowering.mixes_tokens and not self._skip_padding):
             return False
         return all(bias.can_mask for bias in self._biases) and all(
             reader != Reader() if reader else self._skip_padding for reader in self._readers
@@ -108,16 +89,16 @@ class Binder:
             key = (*[array.shape for array in feeds.values()], *[a.tobytes() for a in read])
         try:
             binding = self._kept.get(key) or self._new_binding(feeds, key)
-            binding = binding._replace(header=binding.header.copy(), memory=[*binding.memory])
-            for array, number in self._direct.items():
-                _set_import(binding, number, array, feeds[array.name])
         except ValueError as error:  # numpy's word for shapes that do not fit together
             raise ShapeMismatch(str(error)) from error
+        binding = binding._replace(header=binding.header.copy(), memory=[*binding.memory])
+        for number, array in self._direct:
+            set_import(binding, number, array, feeds[array.name])
         return binding
 
     def _new_binding(self, feeds: Mapping[str, Array], key: Hashable) -> Binding:
         values, lowering = dict(feeds), self._body.lowering
-        for prelude in self.preludes:
+        for prelude in self._outsides.preludes:
             prelude.run(self._with_shapes(values, prelude.inputs))
         actual = self._actual(values)
         for name, size in lowering.sizes.guesses.items():
@@ -136,20 +117,18 @@ class Binder:
 
         header = np.zeros(FIRST_ARRAY + ARRAY_FIELDS * len(lowering.arrays), np.int64)
         # With an odd number of vectors, rows do not compete for the same sets of the cache.
-        header[CAPACITY], header[ALL_TOKENS:FIRST_ARRAY] = (
-            sets[0].vectors | 1,
-            [*sets[0].fields, *sets[1].fields],
-        )
-        self._with_shapes(values, self.postlude.inputs)
-        shapes = {n: values[n] for n in self.postlude.inputs if n in lowering.sizes.of_shapes}
+        header[CAPACITY] = sets[0].vectors | 1
+        header[ALL_TOKENS:FIRST_ARRAY] = [*sets[0].fields, *sets[1].fields]
+        self._with_shapes(values, self._outsides.passed_on)
+        passed_on = {name: values[name] for name in self._outsides.passed_on}
+        memory = [*(table for tokens in sets for table in tokens[1:]), *passed_on.values()]
         longest, is_complete = (
-            int(sets[0].sequences[:, 3].max()),
-            bool((read if self._selects else computed).all()),
+            int(keys.sum(axis=1).max()),
+            bool(computed.all()) and not self._selects,
         )
-        memory = [table for tokens in sets for table in tokens[1:]]
-        binding = Binding(actual, header, shapes, sets[0].vectors, longest, is_complete, memory)
-        for array, number in self._imports.items():
-            _set_import(binding, number, array, values[array.name])
+        binding = Binding(actual, header, passed_on, sets[0].vectors, longest, is_complete, memory)
+        for number, array in self._imports:
+            set_import(binding, number, array, values[array.name])
         for bias, number in self._biases.items():
             if (own := packing.kernel_bias(biases[bias], keys)) is not None:
                 sizes = zip(own.strides, own.shape, strict=True)
@@ -198,20 +177,16 @@ class Binder:
         return functools.reduce(np.logical_or, masks)
 
 
-def _input_kinds(body: Body) -> dict[str, tuple[np.dtype[Any], int]]:
-    graph = body.lowering.graph
-    tensors = {value.name: value.type.tensor_type for value in graph.skeleton.graph.input}
-    return {
-        name: (helper.tensor_dtype_to_np_dtype(tensor.elem_type), len(tensor.shape.dim))
-        for name, tensor in tensors.items()
-        if tensor.HasField("shape") and not graph.is_constant(name)
-    }
-
-
-def _set_import(binding: Binding, number: int, array: Import, value: Array) -> None:
+def set_import(binding: Binding, number: int, array: Import, value: Array) -> None:
+    """Enter a value from outside the body in the header, if it fits."""
     if value.dtype != array.dtype and not np.can_cast(value.dtype, array.dtype):
         raise ShapeMismatch(f"{array.name!r} is {value.dtype}, and not {array.dtype}")
-    rows = by_token(np.asarray(value, array.dtype), array.axes, binding.actual)
+    try:
+        rows = by_token(np.asarray(value, array.dtype), array.axes, binding.actual)
+    except ValueError as error:
+        raise ShapeMismatch(f"{array.name!r} does not broadcast to the tokens") from error
+    if array.is_entry and (value.ndim, value.size) != (3, rows.size):
+        raise ShapeMismatch(f"{array.name!r} does not have the tokens of the first block")
     if rows.shape[2] > 1 and rows.strides[2] != rows.itemsize:
         rows = np.ascontiguousarray(rows)
     set_array(binding, number, rows, (*rows.strides[:2], 0))

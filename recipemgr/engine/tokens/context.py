@@ -40,8 +40,9 @@ class TokenLowering:
         token_axes: The axes of the sequences and of the positions. The first is empty at batch 1.
         mixes_tokens: Whether a range is taken over all tokens, so that each changes the others.
         picked: The positions that are picked from the sequences, if the body ``may_pick`` any.
+        entries: The values from outside that the body begins with, and their imports.
         arrays: What each call must supply, with the number by which kernels know it.
-        shared: The layers' inputs so far, so that layers with the same one read the same slot.
+        shared: The operands and layers' inputs so far, so that each gets only one slot.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class TokenLowering:
         self.may_pick, self.picked = may_pick, set[int]()
         self.sizes = Sizes(graph)
         self.values: dict[str, Tokens] = {}
+        self.entries: dict[str, Result] = {}
         self.arrays: dict[Import | Bias | str, int] = {}
         self.shared: dict[Any, Any] = {}
 
@@ -91,28 +93,24 @@ class TokenLowering:
         is_by_token = value is not None and any(size > 1 for size in value.shape[:-1])
         return name if value is None or is_by_token else value
 
-    def imported(
-        self,
-        node: Node,
-        name: str,
-        axes: Axes,
-        dtype: np.dtype[Any] = FLOAT,
-        table: Array | None = None,
-    ) -> View:
+    def enter(self, node: Node, name: str, leading: Sequence[Axis], width: int) -> None:
+        """Make a value from outside a tensor of the body."""
+        own = Import(name, (*leading, channel_axis(width)), FLOAT, is_entry=True)
+        self.entries[name] = self.imported(node, own)
+        self.values[name] = Tokens.in_order(self.entries[name].view(), own.axes)
+
+    def imported(self, node: Node, array: Import, table: Array | None = None) -> Result:
         """Bring in a value from outside the body or, if it is ids, the rows of a table."""
-        own = Import(self.sizes.first_equal(name), axes, dtype)
-        if table is None and own in self.shared:
-            view: View = self.shared[own]
-            return view
-        width = math.prod(channel_shape(axes)) if table is None else table.shape[1]
-        arguments: list[Argument] = [self.array_number(own), width]
+        width = math.prod(channel_shape(array.axes)) if table is None else table.shape[1]
+        arguments: list[Argument] = [self.array_number(array), width]
         if table is not None:
-            dtype = table.dtype
-            arguments += [View(Buffer(table.nbytes, table), dtype, (), ()), len(table)]
-        kernel = ImportKernel(dtype.name, table is not None)
-        kind = np.float32 if dtype == FLOAT else np.int32
-        view = Result(width, node=node, dtype=kind, kernel=kernel, arguments=arguments).view()
-        return view if table is not None else self.shared.setdefault(own, view)
+            arguments += [View(Buffer(table.nbytes, table), table.dtype, (), ()), len(table)]
+        dtype = array.dtype if table is None else table.dtype
+        kernel, kind = (
+            ImportKernel(dtype.name, table is not None),
+            np.float32 if dtype == FLOAT else np.int32,
+        )
+        return Result(width, node=node, dtype=kind, kernel=kernel, arguments=arguments)
 
     def aligned(
         self, node: Node, operands: Sequence[Operand], dtypes: Sequence[np.dtype[Any]] = ()
@@ -166,7 +164,10 @@ class TokenLowering:
                 tuple(token_factors([axis])) if size == 1 and len(axis) == 1 else axis
                 for axis, size in zip(axes, sizes, strict=True)
             )
-            return Tokens.in_order(self.imported(node, name, own, dtype), own)
+            array = Import(self.sizes.first_equal(name), own, dtype)
+            if array not in self.shared:
+                self.shared[array] = self.imported(node, array).view()
+            return Tokens.in_order(self.shared[array], own)
         raise Unsupported("it mixes a value from outside with one that lacks the batch")
 
 

@@ -1,4 +1,4 @@
-"""The nodes before and after a transformer's body, which ONNX Runtime runs."""
+"""The nodes before, amid and after a transformer's body, which ONNX Runtime runs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ import numpy as np
 from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.runtime.regions import open_nodes, run_session
+from recipemgr.engine.tokens.anchor import input_shapes
+from recipemgr.engine.tokens.lowering import Body
 from recipemgr.engine.tokens.sizes import ancestors
+from recipemgr.engine.tokens.values import FLOAT, Bias, Import
 
 Kinds = Mapping[str, tuple[np.dtype[Any], int]]
 
@@ -27,7 +30,7 @@ class Outside:
         names = [name for name in dict.fromkeys(wanted) if name not in given]
         self._constants = {name: graph.constant(name) for name in names if graph.is_constant(name)}
         self._outputs = [name for name in names if name not in self._constants]
-        self.nodes = ancestors(graph, self._outputs, given.__contains__)
+        self.nodes = ancestors(graph, self._outputs, given)
         consumers = consumers_in(self.nodes)
         self.inputs = [name for name in consumers if name in given]
         self.read_by_value = {
@@ -47,3 +50,54 @@ class Outside:
             feeds = {name: values[name] for name in self.inputs}
             results = run_session(self._session, self._outputs, feeds)
             values.update(zip(self._outputs, results, strict=True))
+
+
+class Outsides:
+    """All that lies outside a body: its prelude in one or two steps, its islands, its postlude.
+
+    Attributes:
+        fed: The names of the graph's inputs.
+        read: The values from before the body that binding it reads.
+        passed_on: The values of the prelude, and the body's shapes, that later nodes read.
+    """
+
+    def __init__(self, body: Body, threads: int) -> None:
+        lowering, graph = body.lowering, body.lowering.graph
+        fed = {name: (x.dtype, len(x.shape)) for name, x in input_shapes(graph).items()}
+        shapes = dict.fromkeys(lowering.sizes.of_shapes, (np.dtype(np.int64), 1))
+        entries = dict.fromkeys(lowering.entries, (FLOAT, 3))
+        imports = (a.name for a in lowering.arrays if isinstance(a, Import))
+        readers = (reader for export in body.exports.values() for reader in export.readers)
+        self.fed = list(fed)
+        self.read = [
+            *(term.name for a in lowering.arrays if isinstance(a, Bias) for term in a.terms),
+            *(reader.mask for reader in readers if reader and reader.mask),
+            *(name for name in imports if name not in fed and name not in body.islands),
+            *lowering.sizes.guesses,
+            *body.shared,
+        ]
+        self.preludes = [Outside(graph, [body.anchor, *self.read], fed | shapes, threads)]
+        if not shapes.keys().isdisjoint(self.preludes[0].inputs) and body.anchor not in fed:
+            # The body's shapes are known only once the anchor is.
+            anchor = {body.anchor: (FLOAT, 3)} if body.anchor in entries else {}
+            self.preludes = [
+                Outside(graph, [body.anchor], fed, threads),
+                Outside(graph, self.read, fed | shapes | anchor, threads),
+            ]
+        self.before = [node for prelude in self.preludes for node in prelude.nodes]
+        if any(node.outputs[0] in body.dependent for node in self.before):
+            raise Unsupported("a mask depends on the transformer's own results")
+
+        early = shapes | {name: (x.dtype, len(x.shape)) for name, x in body.shared.items()}
+        early |= {name: kind for name, kind in entries.items() if name not in body.islands}
+        given = fed | early
+        given |= {name: (e.tensor.dtype, len(e.tensor.axes)) for name, e in body.exports.items()}
+        self.islands = {}
+        for name in body.islands:
+            self.islands[name] = Outside(graph, [name], given, threads)
+            given[name] = entries[name]
+        # An output is never passed on, as that may be kept for another call.
+        given = {n: kind for n, kind in given.items() if n not in early or n not in graph.outputs}
+        self.postlude = Outside(graph, graph.outputs, given, threads)
+        later = {name for each in (*self.islands.values(), self.postlude) for name in each.inputs}
+        self.passed_on = [name for name in early if name in later and name not in fed]

@@ -44,7 +44,7 @@ def _term_array(term: BiasTerm, value: Array, actual: Sequence[int]) -> Array:
 def visible_keys(biases: Mapping[Bias, Array | None], actual: Sequence[int]) -> Array:
     """Mark, in each sequence, the run of keys outside which every attention hides all."""
     visible, everything = np.zeros(actual, bool), np.ones(actual, bool)
-    for bias, array in biases.items():
+    for bias, array in biases.items() or [(Bias((), False), None)]:
         if array is None or not bias.can_mask:
             return everything
         visible |= ~(array.max(axis=(1, 2)) < _HIDDEN)

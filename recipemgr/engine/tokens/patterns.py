@@ -89,10 +89,12 @@ def _matches(pattern: Pattern, name: str, found: _Bindings, graph: Graph) -> Ite
 
 
 def _is_close(name: str, number: float, graph: Graph) -> bool:
-    constant = graph.constants.get(name)
+    constant = graph.constants.get(
+        graph.quantized[name].inputs[0] if name in graph.quantized else name
+    )
     if constant is None or constant.shape not in ((), (1,)):
         return False
-    return math.isclose(constant.array().item(), number, rel_tol=1e-5)
+    return math.isclose(graph.constant(name).item(), number, rel_tol=1e-5)
 
 
 def _all_match(

@@ -49,12 +49,14 @@ class Schedule(NamedTuple):
         arena: The bytes of all global slots, for each vector of tokens.
         scratch: The bytes of the frame and the local slots.
         selects: Whether the last phase works on just the tokens that the outputs need.
+        phase_of: The number of the phase that each of the results asked for is in.
     """
 
     phases: list[list[tuple[Node, KernelCall]]]
     arena: int
     scratch: int
     selects: bool
+    phase_of: dict[Result, int]
 
 
 @dataclass(eq=False)
@@ -94,13 +96,14 @@ _CALL_SCRATCH = _Slot(0)  # which begins after the local slots, and is as long a
 
 
 def schedule(exports: Sequence[Result], may_select: bool, target: Target) -> Schedule:
-    """Schedule all that the exports need."""
+    """Schedule all that the exports, and the islands' imports, need."""
     scheduler = _Scheduler(exports, target)
     phases = scheduler.phases()
     selects = may_select and len(phases) > 1
     if selects:
         phases[-1] = _on_selected_tokens(phases, scheduler.of_all_tokens)
-    return _laid_out(phases, selects)
+    phase_of = {each: len(phases) - 1 - scheduler.stage_of[each].phase for each in exports}
+    return Schedule(*_laid_out(phases), selects, phase_of)
 
 
 class _Scheduler:
@@ -112,14 +115,14 @@ class _Scheduler:
         self._ready: dict[Term, _Ready] = {}
         self._nodes: dict[int, Node] = {}  # whose time the stages after each one are
         self._users: defaultdict[Term, list[_Stage]] = defaultdict(list)
-        self._stage_of: dict[Term, _Stage] = {}
+        self.stage_of: dict[Term, _Stage] = {}
         terms = _in_order(exports)
         for term in terms:
             self._ready[term] = self._first_chance(term)
         # Arithmetic waits for its first user, so that it is stored only if there are several.
         for term in reversed(terms):
             if isinstance(term, Apply | Permuted):
-                stage = self._stage_of[term] = min(self._users[term], key=lambda s: s.order)
+                stage = self.stage_of[term] = min(self._users[term], key=lambda s: s.order)
                 for operand in operands_of(term) if isinstance(term, Apply) else ():
                     if width_of(operand) == stage.width:
                         self._users[operand].append(stage)
@@ -150,7 +153,7 @@ class _Scheduler:
             for operand in operands:
                 self._once_stored(operand)
             stage = self._new_stage(term.node, term.size, term)
-        self._stage_of[term] = stage
+        self.stage_of[term] = stage
         return _Ready(stage.order, not isinstance(term, Product))
 
     def _computing(self, term: Term) -> _Stage:
@@ -170,9 +173,9 @@ class _Scheduler:
 
     def phases(self) -> list[list[_Call]]:
         """Make the calls, from the last to the first: a stage stores what later ones ask for."""
-        for term in self._stage_of:
+        for term in self.stage_of:
             if isinstance(term, Result | Reduction) and term.size:
-                self._slot(term, self._stage_of[term])
+                self._slot(term, self.stage_of[term])
         phases = defaultdict[int, list[_Call]](list)
         for stage in reversed(self._stages):
             if stage.outputs or isinstance(stage.source, Result):
@@ -185,7 +188,7 @@ class _Scheduler:
         self, term: Term, reader: _Stage, kind: str = "store", is_barrier: bool = False
     ) -> _Slot:
         """Give the slot in which ``reader`` finds a term, and have its stage store it there."""
-        stage = self._stage_of[term]
+        stage = self.stage_of[term]
         if isinstance(term, Reduction) and kind == "store":
             kind = term.combine
         if (term, kind) not in stage.outputs:
@@ -209,7 +212,8 @@ class _Scheduler:
 
     def _result_call(self, stage: _Stage, result: Result) -> _Call:
         whole, slots = terms_of(result.of_all_tokens), []
-        for operand in operands_of(result):
+        stage.reads += [(self.stage_of[each], not each.size) for each in result.after]
+        for operand in terms_of(result.operands):
             slots.append(self._slot(operand, stage, is_barrier=operand in whole))
             if operand in whole:
                 self.of_all_tokens.add(slots[-1])
@@ -240,7 +244,7 @@ class _Scheduler:
             if isinstance(term, Permuted) and term.size == stage.width:
                 slot = self._slot(operands_of(term)[0], stage)
                 return "permuted", [slot, by_channel(term.channels, np.int32)]
-            if self._stage_of[term] is stage:
+            if self.stage_of[term] is stage:
                 return ("result", []) if isinstance(term, Product) else None
             return "load" if width_of(term) == stage.width else "broadcast", [
                 self._slot(term, stage)
@@ -285,7 +289,9 @@ def _on_selected_tokens(phases: Sequence[list[_Call]], of_all_tokens: set[_Slot]
     return selections + [c._replace(arguments=list(map(picked, c.arguments))) for c in last]
 
 
-def _laid_out(phases: Sequence[list[_Call]], selects: bool) -> Schedule:
+def _laid_out(
+    phases: Sequence[list[_Call]],
+) -> tuple[list[list[tuple[Node, KernelCall]]], int, int]:
     """Give the slots their places. One that several phases use is global."""
     seen: set[_Slot] = set()
     for slots in map(_slots_in, phases):
@@ -313,4 +319,4 @@ def _laid_out(phases: Sequence[list[_Call]], selects: bool) -> Schedule:
         ]
         for phase in phases
     ]
-    return Schedule(calls, arena, FRAME_BYTES + TILE * scratch, selects)
+    return calls, arena, FRAME_BYTES + TILE * scratch

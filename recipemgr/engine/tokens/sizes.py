@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,7 @@ class Sizes:
         if name in self.of_shapes:
             return self.of_shapes[name]
         if graph.is_constant(name):
-            return graph.constant(name)
+            return np.asarray(graph.constant(name))
         if name not in self._known and (node := graph.producers.get(name)):
             result = self._computed(node)
             if result is not None and result.size <= _SMALL:
@@ -204,11 +204,11 @@ def inferred_shapes(graph: Graph) -> dict[str, Dimensions]:
     }
 
 
-def ancestors(graph: Graph, names: Sequence[str], is_given: Callable[[str], bool]) -> list[Node]:
+def ancestors(graph: Graph, names: Sequence[str], given: Container[str] = ()) -> list[Node]:
     """List, in the graph's order, the nodes that compute ``names`` from the values given."""
     needed, found = set(names), []
     for node in reversed(graph.nodes):
-        if any(name in needed and not is_given(name) for name in node.outputs):
+        if any(name in needed and name not in given for name in node.outputs):
             found.append(node)
             needed.update(node.reads)
     return found[::-1]

@@ -63,12 +63,14 @@ class Result(Source):
         size: Its channels. A kernel that writes only to an array of the call has none.
         of_all_tokens: The operands of which the kernel reads every token, and not just its tile.
         uses_scratch: Whether a last slot follows, whose size depends on the call.
+        after: For an island's import, the exports and the other imports that the island reads.
     """
 
     kernel: Kernel
     arguments: Sequence[Argument] = ()
     of_all_tokens: Sequence[Expression] = ()
     uses_scratch: bool = False
+    after: Sequence[Result] = ()
 
 
 Term = Apply | Source
@@ -86,7 +88,8 @@ def terms_of(expressions: Sequence[Expression]) -> list[Term]:
 
 
 def operands_of(term: Term) -> list[Term]:
-    return terms_of(term.arguments if isinstance(term, Apply) else term.operands)
+    own = terms_of(term.arguments if isinstance(term, Apply) else term.operands)
+    return [*own, *term.after] if isinstance(term, Result) else own
 
 
 def width_of(value: Expression | Term) -> int:

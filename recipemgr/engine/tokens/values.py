@@ -18,11 +18,16 @@ FLOAT: np.dtype[Any] = np.dtype(np.float32)
 
 
 class Import(NamedTuple):
-    """A value from outside the body, which the call broadcasts to ``axes``. Ids are int64."""
+    """A value from outside the body, which the call broadcasts to ``axes``. Ids are int64.
+
+    Attributes:
+        is_entry: Whether the body goes on from it, so that it must have just that shape.
+    """
 
     name: str
     axes: Axes
     dtype: np.dtype[Any]
+    is_entry: bool = False
 
 
 class BiasTerm(NamedTuple):
