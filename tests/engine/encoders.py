@@ -20,7 +20,7 @@ CHOICES = {
     "precision": ("float", "static", "token", "dynamic", "everywhere"),
     "sparsity": (0, 0.3, 0.8),
     "block": (1, 4),
-    "heads": (2, 4),
+    "heads": (3, 4),
     "depth": (8, 10, 16),
     "hidden": (36, 130, 900),
     "embeddings": ("float", "bytes", "given"),

@@ -12,7 +12,7 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.formulas import Apply, Expression, apply
 from recipemgr.engine.kernels.int8 import takes_signed_activations
-from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.kernels.views import Array, round_up
 from recipemgr.engine.lowering import algebra
 from recipemgr.engine.lowering.algebra import QuantParams, add, clip, multiply, real, subtract
 from recipemgr.engine.lowering.elementwise import OF_FLOATS, OF_NUMBERS, clipped
@@ -169,15 +169,18 @@ def _dequantize(lowering: TokenLowering, node: Node) -> Tokens:
 
 def _reduced(node: Node, combine: str, x: Tokens, terms: Expression | None = None) -> Tokens:
     """Reduce along the last axis. ``terms`` takes the place of the tensor's own expression."""
-    if (
-        not x.axes
-        or token_factors(x.axes[-1:])
-        or x.channels.shape[-1] % UNROLL
-        or x.dtype != FLOAT
-    ):
-        raise Unsupported("it reduces over tokens, or a number of channels that 4 does not divide")
-    terms = permuted(node, x.expression if terms is None else terms, x.channels)
-    groups = x.channels.size // x.channels.shape[-1]
+    if not x.axes or token_factors(x.axes[-1:]) or x.dtype != FLOAT:
+        raise Unsupported("it reduces over tokens, or reduces integers")
+    # The kernel takes whole steps of channels, so the last is repeated, or in a sum left out.
+    length = x.channels.shape[-1]
+    places = np.arange(round_up(length, UNROLL))
+    channels = x.channels.take(places, axis=-1, mode="clip")
+    terms, groups = (
+        permuted(node, x.expression if terms is None else terms, channels),
+        x.channels.size // length,
+    )
+    if combine == "add" and length % UNROLL:
+        terms = apply("where", np.tile(places < length, groups), terms, real(0))
     reduction = Reduction(groups, node=node, operands=[terms], combine=combine)
     return Tokens.in_order(reduction.view(), (*x.axes[:-1], ()), is_whole=x.is_whole)
 
