@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,6 @@ class Operation:
         is_view: Whether its result lies in the memory of its first operand.
     """
 
-    function: Any
     inputs: list[Operation]
     weights: list[str] = field(default_factory=list)
     source: Operation | None = None
@@ -44,19 +43,12 @@ class Dataflow(Watching):
         super().__init__(weights, self._note)
         self.operations: list[Operation] = []
         self._producers = WeakIdKeyDictionary()
-        self._current = Operation(None, [])
+        self._current = Operation([])
 
     def producer_of(self, tensor: Tensor) -> Operation | None:
         """Return the operation that made ``tensor``, or that last changed it in place."""
         producer: Operation | None = self._producers.get(tensor)
         return producer
-
-    def users_of(self, name: str) -> list[Operation]:
-        """List the operations that used a watched weight."""
-        return [operation for operation in self.operations if name in operation.weights]
-
-    def before(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> None:
-        """Look at an operation's operands before it runs. This is for subclasses."""
 
     def _note(self, uses: dict[str, Use]) -> None:
         self._current.weights = list(uses)
@@ -64,8 +56,7 @@ class Dataflow(Watching):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = filter(None, map(self.producer_of, tensors_in((args, kwargs))))
-        self._current = operation = Operation(func, list(inputs))
-        self.before(operation, args, kwargs or {})
+        self._current = operation = Operation(list(inputs))
         result = super().__torch_function__(func, types, args, kwargs)
         if results := list(tensors_in(result)):  # otherwise it only asked for a shape or the like
             self.operations.append(operation)
@@ -81,22 +72,6 @@ def _shares_memory(operand: Any, result: Tensor) -> bool:
     if not isinstance(operand, Tensor) or not operand.layout == result.layout == torch.strided:
         return False
     return not (operand.is_nested or result.is_nested) and operand.data_ptr() == result.data_ptr()
-
-
-def beyond(
-    start: Iterable[Operation],
-    neighbours: Callable[[Operation], Iterable[Operation]],
-    transparent: Container[Any],
-) -> Iterator[Operation]:
-    """Yield the first operations, from ``start`` on, whose functions are not ``transparent``."""
-    waiting, seen = list(start), set()
-    while waiting:
-        if (operation := waiting.pop()) not in seen:
-            seen.add(operation)
-            if operation.function in transparent:
-                waiting.extend(neighbours(operation))
-            else:
-                yield operation
 
 
 class WeightOrder:

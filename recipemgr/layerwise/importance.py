@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,29 +20,71 @@ from recipemgr.model.outputs import Reference
 from recipemgr.model.sensitivity import PASSES, gradients_of, random_mixes
 
 _SAMPLES = 32  # from which the kind of the model's outputs is guessed
+_MOST_SAVED = 4 << 30  # bytes that a backward pass may keep, beyond the model
+_FLOOR = 0.05  # of the mean, for an output that the few samples happened not to use
 
 
-def output_importance(calibration: Calibration, layers: Sequence[Layer]) -> dict[str, Tensor]:
-    """Measure, for each output of each layer, the mean squared gradient of the model's outputs.
+class Importance(NamedTuple):
+    """What the gradients of the model's outputs say about one layer.
 
-    That times the output's mean squared error estimates the distance which the error causes. The
-    result is empty for a model that has no gradients, and where it computes on another device.
+    Attributes:
+        outputs: For each output, the mean squared gradient. That times the output's mean squared
+            error estimates the distance which the error causes.
+        first_token: The share of that which falls on each sample's first token. A classifier reads
+            only that token, so its last layers matter little elsewhere.
     """
-    if calibration.device is not None or not calibration.batches or not layers:
+
+    outputs: Tensor
+    first_token: float
+
+
+def importance_of(calibration: Calibration, layers: Sequence[Layer]) -> dict[str, Importance]:
+    """Measure it by a few backward passes. The result is empty if the model allows none."""
+    if not calibration.batches or not layers:
         return {}
-    with suppress(UserError, RuntimeError), in_float(calibration), torch.inference_mode(False):
-        watching = _Gradients(calibration, layers)
-        first = replace(calibration, batches=calibration.batches[:2])
-        metrics = Reference.of(
-            first if first.function else calibration.samples(0, _SAMPLES)
-        ).metrics
-        mixes = random_mixes(calibration, metrics)
-        for _ in range(PASSES):
-            with watching:
-                mix = next(mixes)
-            gradients_of(mix, [watching.anchor])
-        return {name: sums / PASSES for name, sums in watching.sums.items() if sums.any()}
+    for samples in (4, 1):  # in a pass, as memory allows
+        with suppress(UserError, RuntimeError), torch.inference_mode(False), in_float(calibration):
+            return _measured(calibration, layers, samples)
     return {}
+
+
+def _measured(
+    calibration: Calibration, layers: Sequence[Layer], samples: int
+) -> dict[str, Importance]:
+    watching = _Gradients(calibration, layers)
+    passes = min(PASSES, max(sum(calibration.sizes) // 8, 4))
+    with watching:
+        if calibration.function is None:
+            metrics = Reference.of(calibration.samples(0, _SAMPLES)).metrics
+            calibration = calibration.in_batches_of(samples)
+        else:
+            metrics = Reference.of(replace(calibration, batches=calibration.batches[:1])).metrics
+    mixes = random_mixes(calibration, metrics, passes)
+    for _ in range(passes):
+        with watching, _MemoryLimit(calibration.model):
+            mix = next(mixes)
+        gradients_of(mix, [watching.anchor])
+    return {
+        name: Importance((sums + _FLOOR * sums.mean()) / passes, float(first / sums.sum()))
+        for name, (sums, first) in watching.sums.items()
+        if sums.any()
+    }
+
+
+class _MemoryLimit(torch.autograd.graph.saved_tensors_hooks):
+    """Stops a forward pass that keeps too much for its backward pass."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(self._count, lambda tensor: tensor)
+        self._seen, self._bytes = {param.data_ptr() for param in model.parameters()}, 0
+
+    def _count(self, tensor: Tensor) -> Tensor:
+        if tensor.data_ptr() not in self._seen:
+            self._seen.add(tensor.data_ptr())
+            self._bytes += tensor.nbytes
+        if self._bytes > _MOST_SAVED:
+            raise RuntimeError("a backward pass would take too much memory")
+        return tensor.detach()
 
 
 class _Gradients(Watching):
@@ -53,7 +95,7 @@ class _Gradients(Watching):
         super().__init__(weights, self._note)
         # It is added to every output, so that its gradient needs theirs and none of a weight.
         self.anchor = torch.zeros((), requires_grad=True)
-        self.sums: dict[str, Tensor] = {}
+        self.sums: dict[str, tuple[Tensor, Tensor]] = {}  # by output, and of the first tokens
         self._shapes = {layer.name: layer.shape for layer in layers}
         self._current: str | None = None
 
@@ -72,6 +114,11 @@ class _Gradients(Watching):
 
     def _add(self, name: str, gradient: Tensor) -> None:
         outputs, _, *kernel = self._shapes[name]
-        if gradient.shape[-1 - len(kernel)] == outputs:
-            rows = gradient.movedim(-1 - len(kernel), -1).reshape(-1, outputs).float()
-            self.sums[name] = rows.square().sum(0).nan_to_num_(0, 0) + self.sums.get(name, 0)
+        if gradient.shape[-1 - len(kernel)] != outputs:
+            return
+        squares = torch.atleast_2d(gradient.movedim(-1 - len(kernel), -1)).float().square()
+        squares.nan_to_num_(0, 0)
+        has_tokens = not kernel and squares.dim() == 3
+        sums, first = squares.reshape(-1, outputs).sum(0), squares[..., :1, :].sum() * has_tokens
+        earlier = self.sums.get(name, (0, 0))
+        self.sums[name] = sums + earlier[0], first + earlier[1]

@@ -28,6 +28,7 @@ class Sampling:
     tokens: Sequence[Tensor] = ()  # masks [batch, length], true where there is no padding
     patches: int = 1 << 62  # the most patches of a convolution
     seed: int = 0
+    first_token: float = 0.0  # the least share of the rows that are to be first tokens
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,16 @@ def token_rows(inputs: Tensor, sampling: Sampling) -> Tensor:
 
 def _product(weight: Tensor, inputs: Tensor) -> Iterator[Use]:
     if weight.dim() == 2:
-        yield Use(weight, inputs, partial(token_rows, inputs), is_plain=True)
+        yield Use(weight, inputs, partial(_with_first_tokens, inputs), is_plain=True)
+
+
+def _with_first_tokens(inputs: Tensor, sampling: Sampling) -> Tensor:
+    """Take the rows, and repeat each sample's first token until those make up their share."""
+    rows, share = token_rows(inputs, sampling), sampling.first_token
+    if inputs.dim() != 3 or not share:
+        return rows
+    repeats = round((share * len(rows) / len(inputs) - 1) / (1 - share))
+    return torch.cat([rows, *[inputs[:, 0]] * repeats])
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Any = None) -> Iterator[Use]:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from recipemgr.errors import UserError
 from recipemgr.layerwise.inputs import READERS, Use
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import device_of, map_tensors, tensors_in
@@ -135,7 +136,13 @@ class Pass:
         self._thread = threading.Thread(
             target=self._run, args=(contexts, calibration.run, batch), daemon=True
         )
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise UserError(
+                f"each calibration batch needs threads of its own, and the system allows no more "
+                f"({error}): give fewer, larger batches, or lower num_calibration_steps"
+            ) from error
 
     def advance(self) -> None:
         """Run until the next use of a watched weight, or to the end."""

@@ -12,9 +12,10 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,9 +29,12 @@ from recipemgr.layerwise.norms import Correction
 from recipemgr.layerwise.passes import Pass, Weights, in_float
 from recipemgr.layerwise.statistics import Moments, Statistics
 from recipemgr.model.calibration import Calibration
+from recipemgr.model.calling import map_tensors
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.layers import BatchNorm
 from recipemgr.model.names import named_modules
+from recipemgr.model.outputs import Reference
+from recipemgr.model.precision import has_fast_bfloat16
 from recipemgr.quantization.layers import gain_of
 
 Visit = Callable[[Layer, Statistics], None]
@@ -38,6 +42,7 @@ Visit = Callable[[Layer, Statistics], None]
 # A convolution is fitted to a sample of its patches: this many, or so many for each input.
 _PATCHES, _PATCHES_PER_INPUT = 8192, 6
 _LEAST_CORRELATION = 0.25
+_LEAST_ROUGH_WEIGHTS, _ROUGH_ERROR = 1_000_000, 0.03
 
 
 def walk(
@@ -47,6 +52,8 @@ def walk(
     *,
     with_gram: bool = True,
     changes_weights: bool = True,
+    rough: bool = False,
+    first_tokens: Mapping[str, float] | None = None,
     title: str = "Compressing",
 ) -> list[Layer]:
     """Call ``visit`` with each layer and its statistics, in the order of the forward pass.
@@ -59,6 +66,9 @@ def walk(
             centred statistics, and should correct a bias by ``Statistics.bias_change``.
         with_gram: Whether it needs the Gram matrix and the drift.
         changes_weights: If not, one pass is enough, and batch norms are left as they are.
+        rough: Whether three digits are enough, as they are for ``Reconstruction``. Large models
+            and wide layers then compute in bfloat16, on a CPU that is faster so.
+        first_tokens: By weight, the share of its statistics that first tokens are to make up.
         title: For the progress bar.
 
     Returns:
@@ -70,14 +80,39 @@ def walk(
     if not (layers := [layer for layer in layers if layer not in blind]):
         return []
     with in_float(calibration), calibration.reporter.bar(title, len(layers)) as advance:
-        walker = _Walk(calibration, layers, with_gram, changes_weights)
+        calibration, precision = (
+            _fastest(calibration, layers) if rough else (calibration, nullcontext())
+        )
+        walker = _Walk(calibration, layers, with_gram, changes_weights, rough, first_tokens or {})
 
         def counted(layer: Layer, statistics: Statistics) -> None:
             visit(layer, statistics)
             advance()
 
-        walker.run(counted)
+        with precision:
+            walker.run(counted)
     return list(walker.layers.values())
+
+
+def _fastest(
+    calibration: Calibration, layers: Sequence[Layer]
+) -> tuple[Calibration, AbstractContextManager[Any]]:
+    """Run a large model in bfloat16 and channels-last, if that hardly changes its outputs."""
+    device = calibration.device or layers[0].weight.device
+    is_large = sum(layer.weight.numel() for layer in layers) >= _LEAST_ROUGH_WEIGHTS
+    if is_large and device.type == "cpu" and has_fast_bfloat16(device) and not calibration.function:
+        autocast = partial(torch.autocast, "cpu", torch.bfloat16, cache_enabled=False)
+        fast = replace(calibration, batches=map_tensors(list(calibration.batches), _channels_last))
+        reference = Reference.of(calibration.samples(0, 2))
+        with suppress(RuntimeError, TypeError), autocast():
+            found = replace(reference, calibration=fast.samples(0, 2)).compare(calibration.model)
+            if reference.metrics and found.shapes_match and found.error < _ROUGH_ERROR:
+                return fast, autocast()
+    return calibration, nullcontext()
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
 @dataclass
@@ -89,11 +124,18 @@ class _Batch:
 
 class _Walk:
     def __init__(
-        self, calibration: Calibration, layers: Sequence[Layer], with_gram: bool, changes: bool
+        self,
+        calibration: Calibration,
+        layers: Sequence[Layer],
+        with_gram: bool,
+        changes: bool,
+        rough: bool,
+        first_tokens: Mapping[str, float],
     ) -> None:
         model = calibration.model
         self.layers = {layer.name: layer for layer in layers}  # those still to visit
         self._calibration, self._with_gram = calibration, with_gram
+        self._rough, self._first_tokens = rough, first_tokens
         self._modules = dict(named_modules(model))
         self._norms: dict[str, Any] = {
             f"{path}.running_mean".lstrip("."): module
@@ -172,11 +214,14 @@ class _Walk:
         layer, uses = self.layers[name], [batch.compressed.uses[name] for batch in batches]
         outputs, inputs = layer.shape[0] // layer.groups, math.prod(layer.shape[1:])
         may_share = uses[0].is_plain and self._order.uses[name] == 1
+        may_share &= not self._first_tokens.get(name)
         if may_share and (shared := self._shared.moments_of(uses)):
             self._moments[name] = shared
             return
         only_for = layer.read(uses[0].source.device) if 2 * outputs < inputs else None
-        moments = self._moments.setdefault(name, Moments(layer.groups, self._with_gram, only_for))
+        moments = self._moments.setdefault(
+            name, Moments(layer.groups, self._with_gram, only_for, self._rough)
+        )
         self._shared = _Shared(uses, moments) if may_share and only_for is None else _Shared()
         patches = math.ceil(max(_PATCHES, _PATCHES_PER_INPUT * inputs) / len(batches))
         for rows, dense in self._rows(
@@ -190,7 +235,7 @@ class _Walk:
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Yield each batch's inputs in the compressed model, and in the dense one if as many."""
         for seed, (batch, other) in enumerate(itertools.zip_longest(batches, dense_passes)):
-            sampling = Sampling(batch.tokens, patches, seed)
+            sampling = Sampling(batch.tokens, patches, seed, self._first_tokens.get(name, 0.0))
             rows = batch.compressed.uses[name].rows(sampling)
             rows = rows.to(accumulation_dtype(rows.dtype))
             dense = other.uses[name].rows(sampling).to(rows.dtype) if other else None

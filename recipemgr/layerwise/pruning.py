@@ -5,17 +5,19 @@ Weights and masks are [outputs, inputs, kernel...]. A mask is true where a weigh
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from recipemgr.layerwise.statistics import Problem, Statistics
+from recipemgr.layerwise.statistics import Problem, Statistics, rough_dtype
 from recipemgr.model.ranks import Shards
 from recipemgr.pruning.patterns import Pattern
 from recipemgr.pruning.scores import Saliency
 
 # ADMM's settings, chosen by the error that they left in layers of a ResNet and of a Llama.
-_PENALTY, _RELAXATION = 0.4, 1.7
-_ITERATIONS, _REFITS = 8, 2
+_PENALTY, _RELAXATION, _FAVOUR = 0.45, 1.7, 3.0
+_ITERATIONS, _REFITS = 16, 5
 
 
 def choose_mask(
@@ -50,6 +52,7 @@ class Reconstruction:
     to the optimum than the paper's single sweep. All calls of ``prune`` share one matrix inverse.
 
     ``importance`` weighs the squared error of each output, so those with more keep more weights.
+    By default it follows from the gains of a batch norm after the layer.
     """
 
     def __init__(
@@ -60,38 +63,51 @@ class Reconstruction:
         importance: Tensor | None = None,
     ) -> None:
         self._shape = weight.shape
-        self._problem = problem = Problem.of(weight, statistics, dampening)
+        problem = Problem.of(weight, statistics, dampening)
         penalized = problem.gram.clone()
         penalized.diagonal(dim1=1, dim2=2).add_(_PENALTY)
         # It is symmetric, and the transposed view is the one that lies in rows.
         self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(penalized)).mT
         # What removing a weight costs, over its square, if the others make up for it.
         self._costs = 1 / self._inverse.diagonal(dim1=1, dim2=2)[:, None]
-        if statistics.gains is not None:
-            self._costs = self._costs * statistics.gains.view(len(penalized), -1, 1).square()
+        if importance is None and statistics.gains is not None:
+            importance = statistics.gains.square()
         if importance is not None:
-            self._costs = self._costs * importance.to(weight).view(len(penalized), -1, 1)
+            relative = importance / importance.mean().clamp_min(torch.finfo(importance.dtype).tiny)
+            self._costs = self._costs * relative.to(weight).view(len(penalized), -1, 1)
+        self._inverse = self._inverse.to(rough_dtype(self._inverse))
+        self._problem = replace(problem, gram=problem.gram.to(self._inverse.dtype))
 
     def prune(
-        self, pattern: Pattern, sparsity: float, allowed: Tensor | None = None
+        self,
+        pattern: Pattern,
+        sparsity: float,
+        allowed: Tensor | None = None,
+        iterations: int = _ITERATIONS,
     ) -> tuple[Tensor, Tensor]:
         """Return the new weight and its mask. Weights that are not ``allowed`` are pruned too."""
         problem = self._problem
         sparse = problem.weight
         dual, kept = torch.zeros_like(sparse), torch.zeros_like(sparse)
-        for iteration in range(1, _ITERATIONS + 1):
+        for iteration in range(1, iterations + 1):
             pull = problem.drift.add(sparse - dual - problem.weight, alpha=_PENALTY)
-            free = problem.weight.baddbmm(pull, self._inverse)
+            free = problem.weight + pull.to(self._inverse.dtype) @ self._inverse
             merged = sparse.lerp(free, _RELAXATION).add_(dual)
             # Kept weights are favoured more and more, or the mask would never settle.
-            favour = kept.mul_((iteration / _ITERATIONS) ** 2).add_(1)
+            favour = kept.mul_(_FAVOUR * (iteration / iterations) ** 2).add_(1)
             scores = favour.mul_(self._costs).mul_(merged.square()).view(self._shape)
             keep = choose_mask(scores, pattern, sparsity, allowed)
             kept = keep.view(merged.shape).to(merged.dtype)
             sparse = merged * kept
             dual = merged.sub_(sparse)
-        fitted = refit(problem, sparse, kept, _REFITS) / problem.scales
+        fitted = refit(problem, sparse, kept, min(_REFITS, iterations // 3)) / problem.scales
         return fitted.view(self._shape).where(keep, 0.0), keep
+
+    def added_errors(self, new: Tensor) -> Tensor:
+        """Compute, for each output, how much more squared error ``new`` has than the old weight."""
+        problem = self._problem
+        change = new.reshape(problem.weight.shape) * problem.scales - problem.weight
+        return (change * (problem.times_gram(change) - 2 * problem.drift)).sum(2).flatten()
 
 
 def refit(problem: Problem, start: Tensor, kept: Tensor, iterations: int) -> Tensor:
@@ -100,7 +116,7 @@ def refit(problem: Problem, start: Tensor, kept: Tensor, iterations: int) -> Ten
     weight, residual = start.clone(), problem.residual(start).mul_(kept)
     direction, size = residual.clone(), residual.square().sum(-1, keepdim=True)
     for _ in range(iterations):
-        response = (direction @ problem.gram).mul_(kept)
+        response = problem.times_gram(direction).mul_(kept)
         step = size / (direction * response).sum(-1, keepdim=True).clamp_min(tiny)
         weight.addcmul_(direction, step)
         residual.addcmul_(response, step, value=-1)

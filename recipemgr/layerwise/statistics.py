@@ -16,11 +16,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from recipemgr.model.precision import has_fast_bfloat16
+
 _BAND = 256  # columns of the Gram matrix that are computed at once
 _ROWS = 2048  # fewer rows than this at a time would leave a wide product waiting for memory
 # Damping grows by this much times the inputs per row. Of an input that is nearly always zero it
 # is at least this share of what a typical input gets.
 _SCARCITY, _FLOOR = 0.3, 1.0
+_LEAST_ROUGH = 256  # columns, below which bfloat16 saves no time worth having
+
+
+def rough_dtype(matrix: Tensor) -> torch.dtype:
+    """Choose the type for products that need only three digits: bfloat16 may be fastest."""
+    is_worthwhile = matrix.is_cpu and matrix.shape[-1] >= _LEAST_ROUGH
+    return torch.bfloat16 if is_worthwhile and has_fast_bfloat16(matrix.device) else matrix.dtype
 
 
 @dataclass(frozen=True)
@@ -90,10 +99,14 @@ class Moments:
         with_gram: Whether to sum the Gram matrix, and not only its diagonal.
         only_for: A weight [outputs, inputs, kernel...], if no other will be asked about. For a
             layer with few outputs that saves most of the work on the drift.
+        rough: Whether the products may be rounded to three digits.
     """
 
-    def __init__(self, groups: int, with_gram: bool, only_for: Tensor | None = None) -> None:
-        self.rows = 0
+    def __init__(
+        self, groups: int, with_gram: bool, only_for: Tensor | None = None, rough: bool = False
+    ) -> None:
+        self.rows, self._rough = 0, rough
+        self._origin: Tensor | None = None  # near the mean. The products are taken about it
         self._groups, self._with_gram, self._only_for = groups, with_gram, only_for
         self._sums: dict[str, Tensor] = {}
         self._waiting: list[tuple[Tensor, Tensor | None]] = []
@@ -118,17 +131,20 @@ class Moments:
             peaks = inputs.abs().amax(1)
             sums["peaks"] = sums.get("peaks", peaks).maximum(peaks)
             return
-        if "gram" not in sums:
+        if self._origin is None:
+            self._origin = inputs.mean(1, keepdim=True)
             sums["gram"] = inputs.new_zeros(groups, width, width)
+        inputs = inputs.sub_(self._origin).to(rough_dtype(inputs) if self._rough else inputs.dtype)
         for start in range(0, width, _BAND):  # it is symmetric, so the upper half is enough
             band = inputs[..., start : start + _BAND]
-            sums["gram"][:, start : start + _BAND, start:].baddbmm_(band.mT, inputs[..., start:])
+            sums["gram"][:, start : start + _BAND, start:] += band.mT @ inputs[..., start:]
         if any(gap is not None for _, gap in waiting):
             gaps = self._by_group([torch.zeros_like(x) if g is None else g for x, g in waiting])
+            exact, gaps = gaps.dtype, gaps.to(inputs.dtype)
             if self._only_for is not None:
-                gaps = gaps @ self._only_for.reshape(groups, -1, width).mT
-            self._total("drift", gaps.mT @ inputs)
-            self._total("offset", gaps.sum(1)[..., None])
+                gaps = gaps @ self._only_for.reshape(groups, -1, width).mT.to(gaps.dtype)
+            self._total("drift", (gaps.mT @ inputs).to(exact))
+            self._total("offset", gaps.sum(1, dtype=exact)[..., None])
 
     def _by_group(self, parts: list[Tensor]) -> Tensor:
         rows: Tensor = torch.cat(parts).unflatten(1, (self._groups, -1))
@@ -140,11 +156,14 @@ class Moments:
     def statistics(self, weight: Tensor) -> Statistics:
         self._flush()
         means = {k: v if k == "peaks" else v / self.rows for k, v in self._sums.items()}
-        if "gram" in means:
-            upper = means["gram"].triu_()
+        if (origin := self._origin) is not None:
+            mean = means["mean"][:, None]
+            left, right = torch.cat([origin, mean - origin], 1), torch.cat([mean, origin], 1)
+            upper = means["gram"].baddbmm_(left.mT, right).triu_()
             means["squares"] = upper.diagonal(dim1=1, dim2=2).clone()
             upper += upper.triu(1).mT
-        if "drift" in means:
+        if "drift" in means and origin is not None:
+            means["drift"].baddbmm_(means["offset"], origin)
             if self._only_for is None:
                 grouped = weight.reshape(self._groups, -1, means["mean"].shape[1])
                 means |= {key: grouped @ means[key] for key in ("drift", "offset")}
@@ -194,7 +213,11 @@ class Problem:
 
     def residual(self, candidate: Tensor) -> Tensor:
         """Compute half the negative gradient of the error at ``candidate``."""
-        return self.drift.baddbmm(self.weight - candidate, self.gram)
+        return self.drift + self.times_gram(self.weight - candidate)
+
+    def times_gram(self, rows: Tensor) -> Tensor:
+        """Multiply by the Gram matrix, in the type that it is stored in."""
+        return (rows.to(self.gram.dtype) @ self.gram).to(rows.dtype)
 
 
 def _within_channels(gram: Tensor, taps: int) -> Tensor:

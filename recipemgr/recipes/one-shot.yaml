@@ -1,11 +1,12 @@
 # Prunes and quantizes a trained model with no training, from a few batches of its data.
-# Each layer of the model's body is pruned to `sparsity`, and refitted to give its dense outputs.
+# By default it prunes only the layers that can spare enough weights to run faster in the engine,
+# so it may prune none. Given a number as `sparsity`, it prunes every layer of the body to that.
 # Embeddings, the stem, the head and depthwise layers stay dense, unless `params` names them.
 #
 #   manager = ScheduledModifierManager.from_yaml("one-shot")
 #   manager.apply(model, calibration_dataloader=loader)
 
-sparsity: 0.5
+sparsity: auto
 params: __ALL_PRUNABLE__
 calibration_batches: 32
 

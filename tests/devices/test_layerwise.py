@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 
-from tests.layerwise.common import applied, error, llama, texts
+from recipemgr.model.calibration import Calibration
+from recipemgr.model.outputs import Reference
+from tests.layerwise.common import applied, error, llama, texts, zeros
 from tests.toys import ConvNet, entry
 
 
@@ -23,3 +25,24 @@ def test_the_model_stays_where_it_is_and_ends_as_it_would_there(build, device):
     assert all(
         error(found[k], wanted[k]) < 1e-2 for k in found if found[k].dim() > 1 and found[k].any()
     )
+
+
+@pytest.mark.parametrize("build", [llama, ConvNet])
+@pytest.mark.filterwarnings("ignore:the recipe changes")
+def test_a_model_is_cut_and_recovers_on_its_device(build, device):
+    if device.type != "cuda":
+        pytest.skip("the simulated device has no fused Adam")
+    dense = build(**{"num_key_value_heads": 2} if build is llama else {}).eval().to(device)
+    batches = texts(40) if build is llama else [torch.randn(16, 4, 6, 6) for _ in range(40)]
+    recipe = entry("SparseGPTModifier", sparsity=0.5, num_calibration_steps=0)
+    recipe += entry(
+        "HeadPruningModifier" if build is llama else "ChannelPruningModifier", sparsity=0.4
+    )
+    recipe += entry("QuantizationModifier")
+    reference = Reference.of(Calibration(dense, batches[32:]))
+    plain = applied(copy.deepcopy(dense), batches[:32], recipe)
+    recipe += entry("RecoveryModifier", steps=60, learning_rate=0.02)
+    recovered = applied(copy.deepcopy(dense), batches[:32], recipe)
+    assert reference.compare(recovered).distance < reference.compare(plain).distance
+    assert {tensor.device for tensor in recovered.state_dict().values()} == {device}
+    assert zeros(recovered).keys() == zeros(plain).keys()

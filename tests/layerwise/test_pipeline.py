@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from recipemgr import UserError
 from recipemgr.layerwise.layers import layers_of
 from recipemgr.model.names import Targets
-from tests.layerwise.common import bert, correlated, error, llama, statistics_of, texts
+from tests.layerwise.common import applied, bert, correlated, error, llama, statistics_of, texts
 
 
 def halve(layer):
@@ -147,3 +147,24 @@ def test_a_bad_batch_raises_before_any_change_and_leaves_no_thread(batch, kind):
     with pytest.raises(kind):
         statistics_of(model, [torch.ones(2, 4), batch], halve)
     assert model[0].weight.all() and threading.active_count() == threads
+
+
+def test_rough_statistics_have_three_digits_even_far_from_zero():
+    model, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), torch.randn(512, 256) + 30
+    exact, rough = (
+        statistics_of(
+            copy.deepcopy(model), [x], lambda layer: layer.write(layer.read() / 2), rough=r
+        )
+        for r in (False, True)
+    )
+    ours, theirs = rough["1.weight"].centred(), exact["1.weight"].centred()
+    assert error(ours.gram, theirs.gram) < 1e-4
+
+
+def test_a_large_model_is_pruned_as_well_in_bfloat16(monkeypatch):
+    dense = nn.Sequential(nn.Conv2d(128, 512, 3), nn.ReLU(), nn.Conv2d(512, 1024, 1))
+    x, fields = torch.randn(16, 128, 8, 8), {"sparsity": 0.8, "targets": ["0", "2"]}
+    rough = applied(copy.deepcopy(dense), [x], "SparseGPTModifier", fields)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    exact = applied(copy.deepcopy(dense), [x], "SparseGPTModifier", fields)
+    assert error(rough(x), dense(x)) == pytest.approx(error(exact(x), dense(x)), rel=0.03)

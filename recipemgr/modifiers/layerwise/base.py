@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError, raise_together, warn
+from recipemgr.layerwise.importance import Importance
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
@@ -28,6 +30,9 @@ from recipemgr.utils.clock import UNSET, Window, reached
 from recipemgr.utils.progress import Reporter
 from recipemgr.utils.text import few
 
+# First tokens get more say in a layer's fit where they matter more than this, but are too few to
+# be given all of it.
+_LEAST_FIRST, _MOST_FIRST = 0.2, 0.5
 _NEEDS_DATA = "it works from data: pass calibration_dataloader="
 
 
@@ -71,11 +76,14 @@ class Step(Action[L]):
     # Within a layer, steps act in this order: smoothing, pruning, quantizing.
     order: ClassVar[int]
     needs_gram: ClassVar[bool] = False
+    # Whether statistics of three digits will do, as they do where the damping is strong.
+    takes_rough_statistics: ClassVar[bool] = False
     # Steps that take channels out have a pass of their own, before that of the others.
     reshapes: ClassVar[bool] = False
 
     layers: dict[str, Layer]
     needs_data: bool
+    importance: Mapping[str, Importance] = MappingProxyType({})  # if `prepare` has measured it
     _has_acted = False
 
     def enrol(self, layers: dict[str, Layer]) -> None:
@@ -117,6 +125,10 @@ class Step(Action[L]):
     ) -> Tensor:
         """The layer's new weight, from the ``dense`` one and the one that earlier steps left."""
         raise NotImplementedError
+
+    def importance_of_outputs(self, layer: Layer) -> Tensor | None:
+        found = self.importance.get(layer.name)
+        return None if found is None else found.outputs
 
     def conclude(self) -> None:
         """Do what must follow the pass."""
@@ -171,8 +183,6 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
     for step in steps if loader is None else ():
         if step.needs_data:
             raise RecipeError(_NEEDS_DATA, field=step.spec.tag)
-        if step.spec.most_batches:
-            warn(f"{step.spec.tag} has no calibration_dataloader, so it goes by magnitude alone")
     count = max(step.spec.most_batches for step in steps)
     batches = draw_batches(model, loader, count) if count and loader is not None else []
     reporter = Reporter(bool(options.get("quiet")))
@@ -195,12 +205,24 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
         weight = dense = layer.read(statistics.mean.device)
         for step in steps_of[layer.name]:
             weight = step.compress(layer, statistics, dense, weight)
+        if weight is dense:
+            return
         layer.write(weight)
         if layer.bias is not None and any(step.needs_gram for step in steps_of[layer.name]):
             layer.bias.detach().add_(statistics.bias_change(dense, weight).to(layer.bias))
 
     with_gram = any(step.needs_gram for step in steps)
-    if unreached := walk(calibration, list(layers.values()), visit, with_gram=with_gram):
+    rough = all(step.takes_rough_statistics for step in steps)
+    shares = {n: each.first_token for step in steps for n, each in step.importance.items()}
+    first_tokens = {n: min(s, _MOST_FIRST) for n, s in shares.items() if s > _LEAST_FIRST}
+    if unreached := walk(
+        calibration,
+        list(layers.values()),
+        visit,
+        with_gram=with_gram,
+        rough=rough,
+        first_tokens=first_tokens,
+    ):
         names = few([layer.name for layer in unreached])
         warn(f"no calibration batch is multiplied by {names}: these are left as they were")
     if context.purpose == "training":  # each rank has seen other data

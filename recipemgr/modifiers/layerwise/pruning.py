@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, raise_together, warn
-from recipemgr.layerwise.activation_gain import squared_slopes
+from recipemgr.layerwise.importance import importance_of
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
 from recipemgr.layerwise.statistics import Statistics
@@ -19,7 +19,7 @@ from recipemgr.model.names import ALL_PRUNABLE
 from recipemgr.model.ranks import broadcast_
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, register
-from recipemgr.modifiers.fields import Fraction, Many, Params
+from recipemgr.modifiers.fields import Fraction, Many, Params, Positive
 from recipemgr.modifiers.forecast import SPARSITY, Effect, Planned
 from recipemgr.modifiers.layerwise.base import LayerwiseModifier, Step
 from recipemgr.modifiers.layerwise.fields import Sequential, Solver
@@ -32,6 +32,8 @@ from recipemgr.quantization import control
 from recipemgr.utils.text import counted, few
 
 _UNSTRUCTURED = "0:0"
+# The sparsities to choose from. With fewer zeros than the first, the engine gains too little.
+_LEVELS = (0.6, 0.7, 0.8)
 
 
 def _not_implemented(value: Any) -> None:
@@ -105,6 +107,21 @@ class SparseGPTModifier(Solver, _PruningModifier):
 
     preserve_sparsity_mask: bool = False
     """Whether weights that are zero already must stay so. Masks that are held always do."""
+    max_distance: Positive | None = None
+    """Makes `sparsity` a limit: each layer gets as much, or as little, as keeps the estimated
+    distance of the outputs under this. `sparsity: auto` is 0.9 in `block4`, with 0.02 here."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_auto(cls, fields: Any) -> Any:
+        if fields.get("sparsity") != "auto":
+            return fields
+        return {"mask_structure": "block4", "max_distance": 0.02, **fields, "sparsity": 0.9}
+
+    def planned(self) -> Iterable[Planned]:
+        if self.max_distance is None:
+            return super().planned()
+        return [Planned(SPARSITY, lambda epoch: None, self.targets or [ALL_PRUNABLE])]
 
     def attach(self, context: Context) -> Action[Any]:
         return _Reconstruct(self, context)
@@ -173,7 +190,7 @@ class _Prune(Step[P], MaskHolder[P]):
         self.enrol(layers)
 
     def _cannot_act_without_data(self) -> bool:
-        # As for QuantizationModifier, since programs apply `one-shot` wherever that one runs.
+        # A model that is quantized already may have its zeros too. `prepare` finds out.
         model = self.context.model
         has_ranges = control.is_quantized(model) and control.is_calibrated(model)
         return bool(self.spec.num_calibration_steps) and not has_ranges
@@ -183,7 +200,7 @@ class _Prune(Step[P], MaskHolder[P]):
 
     def effect(self) -> Effect:
         sparsities = {name: self._sparsities[name] for name in self.layers}
-        return Effect(list(self.layers), lambda epoch: sparsities)
+        return Effect(list(self.layers), (lambda epoch: sparsities) if self._must_prune else None)
 
     def prepare(self, calibration: Calibration) -> list[Layer]:
         spec = self.spec
@@ -196,7 +213,17 @@ class _Prune(Step[P], MaskHolder[P]):
                 pending.append(layer)
             elif self._sparsities[name]:
                 self._hold(layer, layer.read() != 0)
+        if pending and spec.most_batches and not calibration.batches and self._must_prune:
+            raise RecipeError(
+                "it works from data: pass calibration_dataloader=, or go by magnitude alone with "
+                "`num_calibration_steps: 0`",
+                field=spec.tag,
+            )
         return pending
+
+    @property
+    def _must_prune(self) -> bool:
+        return getattr(self.spec, "max_distance", None) is None
 
     def _is_sparse_enough(self, layer: Layer) -> bool:
         """Such a layer is left as it is, so that applying a recipe twice changes nothing."""
@@ -234,26 +261,54 @@ class _Prune(Step[P], MaskHolder[P]):
 
 
 class _Reconstruct(_Prune[SparseGPTModifier]):
-    needs_gram = True
+    needs_gram = takes_rough_statistics = True
 
     def prepare(self, calibration: Calibration) -> list[Layer]:
         layers = super().prepare(calibration)
-        rows_compete = bool(layers) and self.spec.pattern.fixed_sparsity is None
-        self._slopes = squared_slopes(calibration, layers) if rows_compete else {}
-        return layers
+        # Under a pattern such as 2:4, the outputs do not compete for weights.
+        if self.spec.pattern.fixed_sparsity is None or not self._must_prune:
+            self.importance = importance_of(calibration, layers)
+        self._budget = self.spec.max_distance or 0.0
+        self._weights_left = sum(layer.weight.numel() for layer in layers)
+        return layers if self._must_prune else [x for x in layers if x.name in self.importance]
 
     def compress(
         self, layer: Layer, statistics: Statistics, dense: Tensor, weight: Tensor
     ) -> Tensor:
         if statistics.gram is None:  # without data there is nothing to fit
-            return super().compress(layer, statistics, dense, weight)
+            return (
+                super().compress(layer, statistics, dense, weight) if self._must_prune else weight
+            )
         sparsity, allowed = self._sparsities[layer.name], self._allowed(layer, weight)
-        solver = Reconstruction(
-            dense, statistics, self.spec.dampening, self._slopes.get(layer.name)
-        )
+        importance = self.importance_of_outputs(layer)
+        solver = Reconstruction(dense, statistics, self.spec.dampening, importance)
+        if importance is not None and not self._must_prune:
+            sparsity = self._affordable(layer, solver, importance)
+            if not sparsity:
+                return weight
         pruned, keep = solver.prune(self.spec.pattern, sparsity, allowed)
         self._hold(layer, keep)
         return pruned
+
+    def _affordable(self, layer: Layer, solver: Reconstruction, importance: Tensor) -> float:
+        """Choose the highest sparsity that the layer's share of the budget pays for, and pay."""
+        pattern, most, size = self.spec.pattern, self._sparsities[layer.name], layer.weight.numel()
+        share, chosen, price = self._budget * size / self._weights_left, 0.0, 0.0
+        for sparsity in (*(s for s in _LEVELS if s < most and pattern.gives(s)), most):
+            errors = solver.added_errors(solver.prune(pattern, sparsity, iterations=4)[0])
+            if (cost := float(errors @ importance.to(errors))) > share:
+                break
+            chosen, price = sparsity, max(cost, 0.0)
+        self._budget, self._weights_left = self._budget - price, self._weights_left - size
+        return chosen
+
+    def conclude(self) -> None:
+        super().conclude()
+        if not self._must_prune and all(self.mask(name) is None for name in self.layers):
+            warn(
+                f"{self.spec.tag} makes no zeros, as it finds no layer that can spare enough to "
+                "run faster: give it a sparsity and add a RecoveryModifier, or let compress choose"
+            )
 
 
 def _default_targets(spec: _PruningModifier, modules: dict[str, nn.Module]) -> tuple[str, ...]:

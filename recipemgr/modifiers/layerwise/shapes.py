@@ -13,7 +13,7 @@ from torch import Tensor
 
 from recipemgr.errors import RecipeError, nearest, raise_together
 from recipemgr.layerwise.elimination import Elimination, choose_channels
-from recipemgr.layerwise.importance import output_importance
+from recipemgr.layerwise.importance import importance_of
 from recipemgr.layerwise.layers import Layer, body_of, layers_of
 from recipemgr.layerwise.passes import in_float
 from recipemgr.layerwise.pipeline import walk
@@ -160,7 +160,7 @@ class _Remove(Step[S], MaskHolder[S]):
             self._cuts = self._planned(self.groups(calibration))
         every = layers_of(Targets(self.context.model))
         readers = {name: every[name] for cut in self._cuts for name in cut.readers}
-        self._importance = output_importance(calibration, list(readers.values()))
+        self.importance = importance_of(calibration, list(readers.values()))
         self._choose_for_several_readers(calibration, readers)
         return list(readers.values())
 
@@ -200,7 +200,7 @@ class _Remove(Step[S], MaskHolder[S]):
 
         def visit(layer: Layer, statistics: Statistics) -> None:
             weight = layer.read(statistics.mean.device)
-            solvers[layer.name] = Elimination(weight, statistics, self._importance.get(layer.name))
+            solvers[layer.name] = Elimination(weight, statistics, self.importance_of_outputs(layer))
             for cut in waiting:
                 if cut.keep is None and cut.readers.keys() <= solvers.keys():
                     cut.choose(solvers)
@@ -217,7 +217,7 @@ class _Remove(Step[S], MaskHolder[S]):
     def compress(
         self, layer: Layer, statistics: Statistics, dense: Tensor, weight: Tensor
     ) -> Tensor:
-        solver = Elimination(dense, statistics, self._importance.get(layer.name))
+        solver = Elimination(dense, statistics, self.importance_of_outputs(layer))
         cuts = [cut for cut in self._cuts if layer.name in cut.readers]
         for cut in cuts:
             if cut.keep is not None:

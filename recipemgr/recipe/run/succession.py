@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from torch import nn
 from torch.optim import Optimizer
 
-from recipemgr.errors import warn
+from recipemgr.errors import UserError, warn
 from recipemgr.recipe import Recipe
 from recipemgr.recipe.run import audit
 from recipemgr.recipe.run.attachment import Run
@@ -25,6 +25,13 @@ def succeed(
     rival = optimizer and stepper_of(optimizer)
     candidates: Iterable[Run | None] = (own, rival.run if rival else None)
     earlier = [run for run in candidates if run and not run.ended]
+    if any(
+        old.context.optimizer is optimizer and audit.is_left_behind(old, model) for old in earlier
+    ):
+        raise UserError(
+            "a recipe acts on another model that this optimizer trains, and would stop: to cover "
+            "both, call modify once, on an nn.ModuleDict of the two; or else finalize the first"
+        )
     # A fault must leave the earlier runs going, unless they hide layers from the check.
     if earlier and not any(old.may_remove_layers for old in earlier):
         build()
@@ -33,11 +40,6 @@ def succeed(
             warn(
                 "this recipe replaces another that the optimizer was following: to follow "
                 "both, put their modifiers in one recipe; otherwise finalize the other first"
-            )
-        elif old.context.optimizer is optimizer and audit.is_left_behind(old, model):
-            warn(
-                "the recipe stops acting on the other model that this optimizer trains: to "
-                "cover both, call modify once, on an nn.ModuleDict of the two"
             )
         old.withdraw()
     return build()

@@ -114,7 +114,9 @@ def test_a_target_that_is_no_layer_is_named():
 
 def test_one_shot_runs_wherever_the_first_releases_did():
     def one_shot(model, batches=None, **variables):
-        manager = ScheduledModifierManager.from_yaml("one-shot", recipe_variables=variables)
+        manager = ScheduledModifierManager.from_yaml(
+            "one-shot", recipe_variables={"sparsity": 0.5, **variables}
+        )
         manager.apply(model, calibration_dataloader=batches)
         return zeros(model)
 
@@ -123,8 +125,19 @@ def test_one_shot_runs_wherever_the_first_releases_did():
     assert one_shot(nn.Sequential(nn.Embedding(4, 8)), [labels]) == {"0.weight": 0.5}
     with pytest.warns(UserWarning, match="activations stay in float"):
         assert one_shot(MLP(), calibration_batches=0) == half
-    with pytest.warns(UserWarning, match="by magnitude alone"):
-        assert one_shot(applied(MLP(), [x], "QuantizationModifier", {"start_epoch": 0})) == half
+    with pytest.raises(RecipeError, match="or go by magnitude alone"):
+        one_shot(applied(MLP(), [x], "QuantizationModifier", {"start_epoch": 0}))
+
+
+def test_by_default_one_shot_prunes_only_where_it_costs_little():
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    x = torch.randn(2048, 64)
+    with pytest.warns(UserWarning, match="makes no zeros"):
+        assert zeros(applied(copy.deepcopy(model), [x], "one-shot")) == {}
+    model[0].weight.data[:, 16:] *= 0.01
+    wanted = model(x)
+    assert zeros(applied(model, [x], "one-shot")) == {"0.weight": pytest.approx(0.7, abs=0.01)}
+    assert error(model(x), wanted) < 0.04
 
 
 def test_a_second_application_changes_nothing_and_a_sparser_one_may_keep_the_zeros():
@@ -143,7 +156,7 @@ def test_a_calibration_function_runs_the_batches_and_a_generator_is_read_once():
         module(batch["pixels"] / 255)
 
     batches = ({"pixels": torch.rand(4, 4, 6, 6) * 255} for _ in range(3))
-    model = applied(ConvNet(), batches, "one-shot", calibration_function=run)
+    model = applied(ConvNet(), batches, SPARSE_GPT, HALF, calibration_function=run)
     assert zeros(model) == {"mix.weight": 0.5}
 
 

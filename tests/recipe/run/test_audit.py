@@ -207,7 +207,7 @@ def test_two_models_under_one_optimizer_need_one_modify(managers):
     both, manager = nn.ModuleDict({"a": MLP(), "b": MLP()}), load(ALL)
     optimizer = manager.modify(both.a, sgd(both), STEPS)
     manager = manager if managers == 1 else load(ALL)
-    with pytest.warns(UserWarning, match="stops acting on the other model"):
+    with pytest.raises(UserError, match="acts on another model that this optimizer trains"):
         manager.modify(both.b, optimizer, STEPS)
     manager.modify(both, optimizer, STEPS)
 

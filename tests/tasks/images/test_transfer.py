@@ -119,7 +119,6 @@ def test_pretrained_weights_bring_their_own_preprocessing(photos, tmp_path, monk
         ("resnet50", "resnet18", "conv1.weight", 0.9),
         ("mobilenet-v2", "mobilenet_v2", "features.2.conv.1.0.weight", 0.7),
         ("prune-2-4", "small_cnn", "conv1.weight", 0.5),
-        ("one-shot", "small_cnn", None, 0.5),
     ],
 )
 def test_a_bundled_recipe_reaches_its_target(recipe, arch_key, dense, sparsity):
