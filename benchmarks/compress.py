@@ -104,19 +104,20 @@ def fine_tune(model: Any, images: Tensor, labels: Tensor, steps: int = 350) -> N
     """Train for about six epochs."""
     torch.manual_seed(0)
     augment = v2.Compose([v2.RandomResizedCrop(160, (0.3, 1)), v2.RandomHorizontalFlip()])
-    model.train().to(memory_format=torch.channels_last)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model.train().to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps)
     for chosen in torch.randint(len(images), (steps, 32)):
         batch = normalized(torch.stack([augment(images[index]) for index in chosen]), model)
-        with torch.autocast("cpu", enabled=has_fast_bfloat16(batch.device)):
-            logits = model(batch.contiguous(memory_format=torch.channels_last))
+        with torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device)):
+            logits = model(batch.to(device, memory_format=torch.channels_last))
         optimizer.zero_grad()
-        nn.functional.cross_entropy(logits.float(), labels[chosen]).backward()
+        nn.functional.cross_entropy(logits.float(), labels[chosen].to(device)).backward()
         optimizer.step()
         rates.step()
     model.zero_grad()
-    model.to(memory_format=torch.contiguous_format)
+    model.to("cpu", memory_format=torch.contiguous_format)
 
 
 def sst2(data: Path, folder: Path) -> Case:
@@ -211,6 +212,7 @@ def main() -> None:
     flags.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     flags.add_argument("--minutes", type=float)
     flags.add_argument("--without", nargs="+", choices=[lever.name for lever in LEVERS], default=[])
+    flags.add_argument("--device", default="cpu", help="Where the search computes.")
     flags.add_argument("--folder", type=Path)
     flags.add_argument("--again", action="store_true")
     args = flags.parse_args()
@@ -220,6 +222,7 @@ def main() -> None:
             (folder := (args.folder or Path(temporary)) / model).mkdir(parents=True, exist_ok=True)
             if not args.again:
                 prepared(case := CASES[model](args.data, folder), folder)
+                case.model.to(args.device)
             for without in [None, *args.without]:
                 name = f"{args.minutes:g} minutes" if args.minutes else "no training"
                 path = folder / f"{name}{f', no {without}' if without else ''}.onnx"

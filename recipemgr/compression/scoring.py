@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,10 +14,9 @@ from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import LABELS, split_batch
 from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_of
 
+_MASKED = -1e3  # a lower logit only rules its class out
 _CHUNK = 64  # samples, after which the scoring may end
-# A row is scored with its change stretched by each of these, whose mean square is 1.
-_STRETCHES = torch.special.ndtri(torch.linspace(0.5, 1, 25)[1::2])
-_STRETCHES /= _STRETCHES.square().mean().sqrt()
+_SHARPNESSES = torch.logspace(-0.5, 1, 16, base=2)  # the factors on logits that labels may choose
 
 
 class Score(NamedTuple):
@@ -85,11 +84,26 @@ class Scorer:
         if any(_labels(part) is None for part in parts):
             return False
         labels, logits = _labels(reference.calibration), _only_output(reference.expected)
-        if labels is None or len(labels) != len(logits):
+        if labels is None or len(labels) != len(logits) or not _are_among(labels, logits.shape[1]):
             return False
         chances = _logits(next(iter(reference.metrics.values())), logits).softmax(1)
         halfway = (1 / logits.shape[1] + chances.amax(1).mean()) / 2  # from guessing to its claim
         return bool((logits.argmax(1) == labels).float().mean() >= halfway)
+
+    @cached_property
+    def _sharpness(self) -> float:
+        """The factor on the logits that makes the dense model's probabilities fit the labels.
+
+        A model that is right more often than it claims also loses more than it would expect.
+        """
+        reference = self._reference
+        if not self.uses_labels or (labels := _labels(reference.calibration)) is None:
+            return 1.0
+        logits = _logits(next(iter(reference.metrics.values())), _only_output(reference.expected))
+        losses = [nn.functional.cross_entropy(s * logits, labels.long()) for s in _SHARPNESSES]
+        # The second term holds the factor near 1 where the samples are few.
+        costs = len(labels) * torch.stack(losses) + 2 * _SHARPNESSES.log().square()
+        return float(_SHARPNESSES[costs.argmin()])
 
     def of_dense(self) -> Tensor:
         """Score the dense model on each of the choosing samples."""
@@ -125,7 +139,7 @@ class Scorer:
         if points:
             theirs, ours = torch.cat(points, 1)
             return Losses(theirs - ours, theirs, theirs - ours)
-        smooth = _smooth_drops(reference, found)
+        smooth = _smooth_drops(reference, found, self._sharpness)
         if not self.uses_labels:
             return Losses(smooth, torch.full_like(smooth, 100), smooth)
         theirs, ours = (_hits(outputs, data) for outputs in (reference.expected, found))
@@ -138,30 +152,43 @@ class Scorer:
         return self._dense_outputs[id(batch)]
 
 
-def _smooth_drops(reference: Reference, found: Sequence[Mapping[str, Rows]]) -> Tensor:
+def _smooth_drops(
+    reference: Reference, found: Sequence[Mapping[str, Rows]], sharpness: float
+) -> Tensor:
     metrics = {
-        name: _Smoothed(**vars(metric)) if metric.kind == "logits" else metric
+        name: _Smoothed(**vars(metric), sharpness=sharpness) if metric.kind == "logits" else metric
         for name, metric in reference.metrics.items()
     }
     return (100 - replace(reference, metrics=metrics).compare_rows(found).scores).clamp_min(0)
 
 
+@dataclass(frozen=True)
 class _Smoothed(Metric):
-    """Scores logits by the expected drop, with the luck of each single sample averaged out.
+    """Scores logits by a smooth form of the expected drop in accuracy.
 
-    Only a sample whose top class changes has an expected drop, so a few samples decide the mean.
-    Here one also counts if a somewhat larger change would have turned it, and counts less if a
-    smaller one would not have.
+    Only a sample whose top class changes has an expected drop, so a few samples decide its mean.
+    Let the lead of the top class over its rival be spread evenly near zero, and change by noise of
+    variance v. Then the expected drop averages v / 4, and the squared change of the two classes'
+    probabilities v / 3, over their sum. That one counts every close call, and needs about a
+    quarter of the samples.
     """
 
+    sharpness: float = 1.0
+
     def scores(self, expected: Tensor, found: Tensor) -> Tensor:
-        plain = Metric(self.kind, self.variances)
-        theirs, ours = (_logits(self, rows).clamp_min(-100) for rows in (expected.to(found), found))
-        theirs, ours = (rows - rows.mean(1, keepdim=True) for rows in (theirs, ours))
+        theirs, ours = (_logits(self, rows) for rows in (expected.to(found), found))
         # Logits that all shrink alike keep their order, so that part of the change is taken out.
-        change = ours * (theirs.norm() / ours.norm().clamp_min(1e-12)) - theirs
-        each = [plain.scores(theirs, theirs + stretch * change) for stretch in _STRETCHES]
-        return torch.stack(each).mean(0)
+        is_real = theirs > _MASKED
+        spreads = [_spread(rows, is_real) for rows in (theirs, ours)]
+        ours = ours * (spreads[0] / spreads[1]).nan_to_num(1).clamp(0.5, 2)
+        before, after = ((self.sharpness * rows).softmax(1) for rows in (theirs, ours))
+        both = before.topk(min(before.shape[1], 2)).values.sum(1)
+        return 100 * (1 - (0.75 * (before - after).square().sum(1) / both).clamp_max(1))
+
+
+def _spread(logits: Tensor, is_real: Tensor) -> Tensor:
+    logits = logits.where(is_real, torch.nan)
+    return (logits - logits.nanmean(1, keepdim=True)).square().nanmean().sqrt()
 
 
 def _logits(metric: Metric, rows: Tensor) -> Tensor:
@@ -174,6 +201,10 @@ def _on_cpu(rows: Rows) -> Rows:
 
 def _only_output(batches: Sequence[Mapping[str, Rows]]) -> Tensor:
     return torch.cat([next(iter(rows.values())).values for rows in batches])
+
+
+def _are_among(labels: Tensor, classes: int) -> bool:
+    return bool(((labels >= 0) & (labels < classes)).all())
 
 
 def _hits(outputs: Sequence[Mapping[str, Rows]], data: Calibration) -> Tensor:
