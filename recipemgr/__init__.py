@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from recipemgr.storage.checkpoint import load_checkpoint, save_checkpoint
     from recipemgr.storage.compact import load_compact, save_compact
     from recipemgr.structure.shrink import shrink
+    from recipemgr.tasks.loading import load
 
 __all__ = [
     "RecipeError",
@@ -26,6 +27,7 @@ __all__ = [
     "__version__",
     "compress",
     "export_onnx",
+    "load",
     "load_checkpoint",
     "load_compact",
     "save_checkpoint",
@@ -40,6 +42,7 @@ _HOMES = {
     "ScheduledOptimizer": "sparseml",
     "compress": "compression.api",
     "export_onnx": "export.onnx",
+    "load": "tasks.loading",
     "load_checkpoint": "storage.checkpoint",
     "load_compact": "storage.compact",
     "save_checkpoint": "storage.checkpoint",

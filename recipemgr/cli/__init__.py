@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -58,11 +59,11 @@ def _recipemgr(
 
 
 _COMMANDS = (
-    train.train,
     compress.compress,
+    predict.predict,
+    train.train,
     export.export,
     benchmark.benchmark,
-    predict.predict,
     check.check,
     plan.plan,
     init.init,
@@ -73,12 +74,23 @@ for _command in _COMMANDS:
     _app.command(cls=train.Command if _command is train.train else None)(_command)
 
 # The keywords that a message may name. Those of the library's functions are among them.
-SETTINGS = [*signature(train.train).parameters, *signature(compress.compress).parameters]
+SETTINGS = [*signature(train.train).parameters, *signature(compress.compress).parameters, "weights"]
+_ONLY_WITH_TORCH = (
+    "torch",
+    "pydantic",
+    "yaml",
+    "markdown_it",
+    "regex",
+    "safetensors",
+    "simpleeval",
+)
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command, and exit: with status 2 after a user's mistake."""
     usual_format, warnings.formatwarning = warnings.formatwarning, _short_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a user's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _app(args, prog_name="recipemgr")
     except UserError as error:
@@ -86,6 +98,10 @@ def main(args: Sequence[str] | None = None) -> None:
         _fail(spell_flags(str(error), SETTINGS))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except ModuleNotFoundError as error:
+        if error.name not in _ONLY_WITH_TORCH:
+            raise
+        _fail(f"this needs {error.name}: run `pip install .` in a clone of recipemgr")
     finally:
         warnings.formatwarning = usual_format
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import json
-import os
 import re
 import shlex
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from recipemgr.errors import UserError
+from recipemgr.utils import files
 
 if TYPE_CHECKING:
     from torch import nn
@@ -59,6 +59,22 @@ CacheDir = Annotated[
     Path | None,
     typer.Option(file_okay=False, help="Keeps measurements. [default: ~/.cache/recipemgr]"),
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--text-column",
+        "--image-column",
+        metavar="NAME",
+        help="The column of inputs. Give it twice for pairs of texts. [default: by its name]",
+    ),
+]
+Mean = Annotated[
+    tuple[float, float, float] | None,
+    typer.Option(help="Subtracted from 0-1 pixels, for weights that do not say so."),
+]
+Deviation = Annotated[
+    tuple[float, float, float] | None, typer.Option(help="Then they are divided by this.")
+]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 
 
@@ -68,8 +84,7 @@ class Runtime(enum.StrEnum):
 
 
 def cache_folder(given: Path | None) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipemgr"
-    return (given or usual).expanduser()
+    return given.expanduser() if given else files.cache_folder()
 
 
 def flag_name(setting: str) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 from typer import Argument, Option
 
-from recipemgr.cli._options import Factory, architecture
+from recipemgr.cli._options import Deviation, Factory, Mean, architecture
 from recipemgr.errors import UserError, printable, require, warn
 from recipemgr.tasks.images.flags import Interpolation
 
@@ -47,11 +47,16 @@ def export(
         bool | None, Option(help="Store weights as integers, or as floats that the graph rounds.")
     ] = None,
     portable: Annotated[
-        bool | None, Option(help="INT8 that suits x86 without VNNI. [default: as this CPU needs]")
+        bool | None, Option(help="INT8 that suits x86 without VNNI. [default: right on any]")
     ] = None,
     interpolation: Annotated[str | None, Option(help="[default: the checkpoint's]")] = None,
     img_resize_size: Annotated[int | None, Option(min=1, help="[default: the same]")] = None,
     img_crop_size: Annotated[int | None, Option(min=1, help="[default: the same]")] = None,
+    rgb_mean: Mean = None,
+    rgb_std: Deviation = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a file of the default name.")
+    ] = False,
     checkpoint_path: Annotated[Path | None, Option(hidden=True)] = None,
     num_samples: Annotated[int, Option(hidden=True)] = -1,
 ) -> None:
@@ -71,7 +76,8 @@ def export(
         raise UserError("--recipe-args sets the variables of the recipe in --one-shot")
     if interpolation not in (None, *get_args(Interpolation)):
         raise UserError(f"--interpolation must be one of {', '.join(get_args(Interpolation))}")
-    format, output = _destination(source.expanduser(), format, output, save_dir)
+    format, file = _destination(source.expanduser(), format, output, save_dir)
+    is_named = output is not None and file == output.expanduser()
     given = {"opset": onnx_opset, "convert_qat": convert_qat, "portable": portable}
     onnx_options = {name: value for name, value in given.items() if value is not None}
     if onnx_options and format is Format.COMPACT:
@@ -85,11 +91,17 @@ def export(
     sizes = {"val_resize_size": img_resize_size, "val_crop_size": img_crop_size}
     options = ExportOptions(
         checkpoint=source,
-        output=output,
+        output=file,
+        keeps_output=not (is_named or overwrite),
         compact=format is Format.COMPACT,
         arch_key=architecture(arch_key, model),
         data=dataset or dataset_path,
-        preprocessing={"interpolation": interpolation, **sizes},
+        preprocessing={
+            "interpolation": interpolation,
+            "rgb_mean": rgb_mean,
+            "rgb_std": rgb_std,
+            **sizes,
+        },
         class_mapping=labels_to_class_mapping,
         one_shot=one_shot,
         recipe_args=recipe_args,

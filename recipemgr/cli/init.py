@@ -100,7 +100,7 @@ def init(
             num_samples or NUM_SAMPLES,
             {"val_crop_size": val_crop_size},
         )
-        classifier, batches, _ = for_training(source, num_classes)
+        classifier, batches = for_training(source, num_classes)
         network = classifier.model
     elif (named := build_named_model(arch_key, model, num_classes)) is not None:
         network = named

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from recipemgr.errors import require
 from recipemgr.report import LayerReport
-from recipemgr.utils.onnx_metadata import ABOUT, BITS, ZEROS
+from recipemgr.utils.onnx_metadata import BITS, ZEROS, read_about
 
 _WEIGHT_OPERAND = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
 _WEIGHT_OPERAND |= {"QLinearConv": 3, "QLinearMatMul": 3, "ConvInteger": 1, "MatMulInteger": 1}
@@ -23,7 +22,7 @@ def read(path: Path) -> tuple[dict[str, Any], list[LayerReport]]:
     model = require("onnx_ir", "onnx").load(path, format="protobuf")
     if not model.graph.outputs or not model.opset_imports:
         raise ValueError("it has no graph")
-    return dict(json.loads(model.metadata_props.get(ABOUT, "{}"))), list(_layers(model.graph))
+    return read_about(model.metadata_props, path), list(_layers(model.graph))
 
 
 def _layers(graph: Any) -> Iterator[LayerReport]:
@@ -49,6 +48,9 @@ def _origin(value: Any) -> tuple[Any, Any]:
     """The initializer behind ``value``, and a function that shapes its zero point for a rank."""
     zero, axis, start, is_computed = None, 0, value, False
     while (node := value.producer()) is not None:
+        if node.op_type == "If":  # it picks the form of a weight that suits the CPU
+            value = node.attributes["then_branch"].as_graph().outputs[0]
+            continue
         widens = node.op_type == "Add" and node.inputs[1].name.startswith("unsigned_offset")
         if node.op_type not in (*_PASS_THROUGH, *_ARITHMETIC):
             break

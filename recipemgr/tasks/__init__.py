@@ -7,8 +7,13 @@ import pkgutil
 from recipemgr.errors import UserError, nearest
 from recipemgr.tasks.base import Task
 
-# Each is imported when it is used, so that a task for texts needs nothing for images.
+# Each is imported when it is used. A model gets the first one that recognizes its files.
 TASKS = {
+    "reranking": "text.reranking:Reranking",
+    "text-embedding": "text.embedding:TextEmbedding",
+    "text-classification": "text.classification:TextClassification",
+    "token-classification": "text.token_classification:TokenClassification",
+    "image-embedding": "images.embedding:ImageEmbedding",
     "image-classification": "images.classification:ImageClassification",
 }
 

@@ -1,92 +1,95 @@
-"""What ``recipemgr compress`` does for any task: the search, and the folder that it leaves."""
+"""What ``recipemgr compress`` does for any task: the search, and the files that it leaves."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from recipemgr.compression.api import check_goal, compress
-from recipemgr.compression.result import Compressed
-from recipemgr.errors import MissingExtraError, UserError, warn
-from recipemgr.export.onnx import export_onnx
-from recipemgr.report import sparsity_report
-from recipemgr.tasks import task_named
-from recipemgr.tasks.base import Job, Source
-from recipemgr.tasks.images.run_files import LATEST, REPORT, holds_run
-from recipemgr.utils.files import StrPath, replacing
-from recipemgr.utils.onnx_metadata import ABOUT
+from recipemgr.errors import MissingExtraError, warn
+from recipemgr.tasks import results, task_named
+from recipemgr.tasks.base import Job, Source, check_count
+from recipemgr.tasks.images.run_files import REPORT
+from recipemgr.tasks.loading import ONNX, load
+from recipemgr.utils.files import StrPath
+from recipemgr.utils.onnx_metadata import about_entry
 
-RECIPE, ONNX, PLOT = "recipe.yaml", "model.onnx", "tradeoff.png"
-FILES = (RECIPE, LATEST, ONNX, REPORT, PLOT)
-_MOST_SAMPLES = 512
+if TYPE_CHECKING:
+    from recipemgr.compression.result import Compressed
+
+_SAMPLES, _SAMPLES_TO_TRAIN = 2000, 20_000
+_FIGURES = ("speedup", "speedup_over_int8", "score_name", "dense_score", "score", "drop")
+
+
+class Written(NamedTuple):
+    """What the search found, the contents of its report, and whether Ctrl-C cut it short."""
+
+    result: Compressed
+    report: dict[str, Any]
+    was_stopped: bool
 
 
 def compress_to_folder(
     task: str,
     source: Source,
     output_dir: StrPath,
-    goal: dict[str, Any],
+    goal: Mapping[str, Any],
     *,
+    num_samples: int | None,
     overwrite: bool,
     cache_dir: StrPath | None,
     quiet: bool,
-) -> Compressed:
+) -> Written:
     """Compress the model of ``source``. ``goal`` holds keywords of ``recipemgr.compress``."""
-    check_goal(goal["speedup"], goal["max_drop"])
-    if not isinstance(source.num_samples, int) or not 2 <= source.num_samples <= _MOST_SAMPLES:
-        problem = f"must be a whole number from 2 to {_MOST_SAMPLES}, not {source.num_samples!r}"
-        raise UserError(problem, setting="num_samples")
-    folder = Path(output_dir).expanduser()
-    _check_free(folder, overwrite, source.checkpoint_path)
-    job = task_named(task).open(source)
-    result = compress(
-        job.model,
-        job.calibration,
-        job.example_input,
-        job.evaluate,
-        cache_dir=cache_dir,
-        quiet=quiet,
-        **goal,
-    )
-    if job.score_name is not None:
-        result = dataclasses.replace(result, score_name=job.score_name)
-    _write(folder, result, job, goal)
-    return result
+    if num_samples is None:
+        num_samples = _SAMPLES_TO_TRAIN if goal["minutes"] else _SAMPLES
+    source = dataclasses.replace(source, num_samples=check_count(num_samples, "num_samples", 2))
+    folder, kind = Path(output_dir).expanduser(), task_named(task)
+    model = source.files.folder if source.files else source.checkpoint_path
+    results.check_free(folder, [*results.FILES, *kind.files], overwrite, model)
+
+    from recipemgr.compression.api import check_goal, compress
+    from recipemgr.compression.result import Interrupted
+
+    check_goal(goal["speedup"], goal["max_drop"], goal["minutes"])
+    job, was_stopped = kind.open(source), False
+    with results.staging(folder, overwrite) as staged:
+        try:
+            options = {"cache_dir": cache_dir, "quiet": quiet, **job.options, **goal}
+            result = compress(job.model, job.batches, **options)
+        except Interrupted as stop:
+            if stop.result is None:
+                raise
+            result, was_stopped = stop.result, True
+        report = {"task": task, "goal": {**goal, "batch_size": source.batch_size}}
+        report |= {"stopped_early": was_stopped} | _write(staged, task, job, result, was_stopped)
+        (staged / REPORT).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    return Written(result, report, was_stopped)
 
 
-def _check_free(folder: Path, overwrite: bool, source: Path | None) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"{existing} is not a folder that can be written to", setting="output_dir")
-    own = {folder.resolve(), (folder / LATEST).resolve()}
-    if holds_run(folder) or (source and source.resolve() in own):
-        problem = f"{folder} holds a training run or the model to compress: give another"
-        raise UserError(problem, setting="output_dir")
-    if not overwrite and (taken := [name for name in FILES if (folder / name).exists()]):
-        raise UserError(f"{folder / taken[0]} exists: give another `output_dir`, or `overwrite`")
+def _write(folder: Path, task: str, job: Job, result: Compressed, hurry: bool) -> dict[str, Any]:
+    """Write all files but the report, check that the model opens, and return its figures."""
+    from recipemgr.export.onnx import export_onnx
+    from recipemgr.report import sparsity_report
 
-
-def _write(folder: Path, result: Compressed, job: Job, goal: dict[str, Any]) -> None:
-    about = json.dumps(job.save(folder, result))
-    export_onnx(result.model, job.example_input, folder / ONNX, metadata={ABOUT: about})
-    weights = sparsity_report(result.model)
-    report = {
-        "goal": goal,
-        "speedup": result.speedup,
-        "score": result.score,
-        "score_name": result.score_name,
+    metadata = about_entry(task, job.save(folder, result))
+    export_onnx(result.model, path=folder / ONNX, metadata=metadata, **job.export_options(result))
+    (folder / results.RECIPE).write_text(result.recipe, encoding="utf-8")
+    try:
+        result.plot(folder / results.PLOT)
+    except MissingExtraError as error:
+        warn(f"no plot is drawn: {error}")
+    model, weights = load(folder), sparsity_report(result.model)
+    return {
+        **{name: getattr(result, name) for name in (*_FIGURES, "interval", "samples")},
+        **({} if hurry else job.review(model)),
         "sparsity": weights.sparsity,
         "quantized": weights.quantized,
-        "candidates": [vars(candidate) for candidate in result.candidates],
+        "candidates": [
+            {key: value for key, value in vars(candidate).items() if key != "recipe"}
+            for candidate in result.candidates
+        ],
+        "files": sorted([REPORT, *(file.name for file in folder.iterdir())]),
     }
-    for name, text in ((RECIPE, result.recipe), (REPORT, json.dumps(report, indent=2) + "\n")):
-        with replacing(folder / name) as partial:
-            partial.write_text(text, encoding="utf-8")
-    try:
-        result.plot(folder / PLOT)
-    except MissingExtraError as error:
-        (folder / PLOT).unlink(missing_ok=True)  # it would be of an earlier search
-        warn(f"no plot is drawn: {error}")

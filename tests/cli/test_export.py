@@ -67,6 +67,16 @@ def test_one_shot_calibrates_on_the_checkpoints_own_data(export):
     assert contents.report.sparsity == pytest.approx(0.3, abs=0.01)
 
 
+def test_a_file_that_was_not_named_is_kept(export, tmp_path):
+    (file := tmp_path / "dense/model.safetensors").write_text("the original weights")
+    for place in ("", "--save-dir dense", "-o dense"):
+        assert "--overwrite" in export(f"dense --format compact {place}", status=2)
+    assert file.read_text() == "the original weights"
+    export("dense --format compact --overwrite")
+    export("dense -o dense/model.safetensors")
+    assert read(file).kind == "compact"
+
+
 @pytest.mark.parametrize("file", ["small.onnx", "small.safetensors"])
 def test_shrink_after_structured_pruning(export, tmp_path, file):
     fields = {"params": "__ALL_PRUNABLE__", "param_groups": "auto", "final_sparsity": 0.5}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from recipemgr.compression.result import Compressed
-from recipemgr.tasks.base import NUM_SAMPLES, Source
+from recipemgr.compression.result import Compressed, Interrupted
+from recipemgr.tasks.base import Source
 from recipemgr.tasks.compressing import compress_to_folder
 from recipemgr.utils.files import StrPath
 
@@ -21,19 +22,22 @@ def compress_classifier(
     pretrained: bool = False,
     dataset: str | None = None,
     dataset_path: StrPath | None = None,
-    num_samples: int = NUM_SAMPLES,
+    minutes: float | None = None,
+    num_samples: int | None = None,
     val_crop_size: int | None = None,
     val_resize_size: int | None = None,
+    rgb_mean: Sequence[float] | None = None,
+    rgb_std: Sequence[float] | None = None,
     runtime: Literal["engine", "onnxruntime"] = "engine",
     threads: int = 1,
     overwrite: bool = False,
     cache_dir: StrPath | None = None,
     quiet: bool = False,
 ) -> Compressed:
-    """Make a classifier meet a goal without training, as ``recipemgr compress`` does.
+    """Make a classifier meet a goal, as ``recipemgr compress`` does.
 
-    The score is top-1 on up to 2,000 validation images. For images without labels that the model
-    knows, it is the agreement with the dense model.
+    The score uses the images' labels if the model knows them, and else compares with the dense
+    model.
 
     Args:
         output_dir: Gets recipe.yaml, checkpoint.pth, model.onnx, report.json and tradeoff.png.
@@ -44,9 +48,13 @@ def compress_classifier(
         pretrained: Whether to take the published weights of ``arch_key``.
         dataset: A dataset's name. By default the data is what the checkpoint was trained on.
         dataset_path: Class folders, or a folder of images without labels.
-        num_samples: How many images to calibrate on, from 2 to 512.
-        val_crop_size: The side of the images, if not the model's own.
+        minutes: How long the search may take, which allows it to train.
+        num_samples: The most images to use. By default 2,000, or 20,000 with ``minutes``.
+        val_crop_size: The side of the images, if not the model's own. If it is given, no lower
+            resolution is tried.
         val_resize_size: The short side of an image before its crop.
+        rgb_mean: What is subtracted from pixels of 0 to 1, for weights that do not say so.
+        rgb_std: What they are then divided by.
         runtime: Where the file will run: ``"engine"`` or ``"onnxruntime"``.
         threads: How many threads it will run on.
         overwrite: Whether to replace an earlier result in ``output_dir``.
@@ -65,12 +73,18 @@ def compress_classifier(
     """
     weights, data = (Path(p).expanduser() if p else None for p in (checkpoint_path, dataset_path))
     sizes = {"val_crop_size": val_crop_size, "val_resize_size": val_resize_size}
-    return compress_to_folder(
+    flags = sizes | {"rgb_mean": rgb_mean, "rgb_std": rgb_std}
+    goal = {"speedup": speedup, "max_drop": max_drop, "minutes": minutes}
+    written = compress_to_folder(
         "image-classification",
-        Source(arch_key, pretrained, weights, dataset, data, num_samples, sizes),
+        Source(arch_key, pretrained, weights, dataset, data, preprocessing=flags),
         output_dir,
-        {"speedup": speedup, "max_drop": max_drop, "runtime": runtime, "threads": threads},
+        goal | {"runtime": runtime, "threads": threads},
+        num_samples=num_samples,
         overwrite=overwrite,
         cache_dir=cache_dir,
         quiet=quiet,
     )
+    if written.was_stopped:  # the files are written, and the caller's program must stop too
+        raise Interrupted(written.result)
+    return written.result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +37,8 @@ from recipemgr.tasks.images.measuring import (
 )
 from recipemgr.tasks.images.metadata import describe
 from recipemgr.tasks.images.modifier_inputs import modifier_inputs
-from recipemgr.utils.onnx_metadata import ABOUT
+from recipemgr.tasks.images.normalization import check_guess, is_guessed, marked_as_guess
+from recipemgr.utils.onnx_metadata import about_entry
 
 _SAMPLING = Flags(seed=0, batch_size=32)
 _CALIBRATION_BATCHES = 16
@@ -49,6 +50,7 @@ class ExportOptions:
 
     checkpoint: Path
     output: Path
+    keeps_output: bool  # whether a file of that name must not be replaced
     compact: bool
     arch_key: str | None
     data: str | Path | None
@@ -82,8 +84,16 @@ def deploy(options: ExportOptions) -> ExportResult:
     )
     if options.output.resolve() == classifier.checkpoint.path.resolve():
         raise UserError(f"the export would replace its own source, {options.output}: give --output")
+    if options.keeps_output and os.path.lexists(options.output):
+        raise UserError(f"{options.output} exists: give another name as --output, or --overwrite")
     images = None if options.data is None else classifier.loader(options.data)
     about, dense = describe(classifier, manager, options.class_mapping), dense_float(classifier)
+    if is_guessed(classifier, False, options.preprocessing):
+        if options.data is not None:
+            check_guess(classifier, *next(iter(classifier.loader(options.data, "train"))))
+        before = (classifier.checkpoint.preprocessing or {}).get("assumed", {})
+        calibrated = options.data is not None or before.get("calibrated", False)
+        about["preprocessing"] = marked_as_guess(classifier.preprocessing, calibrated)
     model, example = _compress(classifier, manager, options), classifier.example_input
     report = sparsity_report(model, example)
     is_shrunk = weight_count(model) < weight_count(dense)
@@ -95,7 +105,7 @@ def deploy(options: ExportOptions) -> ExportResult:
         size, error = options.output.stat().st_size, None
         latencies = time_modules(dense, deployed, example)
     else:
-        texts = {ABOUT: json.dumps(about)}
+        texts = about_entry("image-classification", about)
         done = export_onnx(model, example, options.output, metadata=texts, **options.onnx_options)
         deployed, size, error = Session(done.path, torch.get_num_threads()), done.size, done.error
         differs = report.quantized or is_shrunk

@@ -12,6 +12,7 @@ from recipemgr.errors import UserError
 from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.tasks.images import models
 from recipemgr.tasks.images.classifier import Classifier
+from recipemgr.tasks.images.run_files import portable_name
 
 
 def describe(
@@ -25,7 +26,7 @@ def describe(
         recipe, phase, epoch = str(whole), whole.phase(math.inf), None
     count = models.class_count(classifier.model)
     return {
-        "arch_key": classifier.arch_key,
+        "arch_key": portable_name(classifier.arch_key),
         "class_names": classifier.class_names
         if mapping is None
         else _read_class_names(mapping, count),

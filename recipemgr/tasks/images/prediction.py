@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from recipemgr.errors import UserError, warn
-from recipemgr.export.runtime import open_file
-from recipemgr.storage.reading import read
-from recipemgr.storage.saved import SavedModel
+from recipemgr.errors import UserError
+from recipemgr.tasks.base import check_count
 from recipemgr.tasks.images.classification import ImageClassification
 from recipemgr.tasks.images.loading import open_classifier
 from recipemgr.tasks.images.metadata import describe
+from recipemgr.tasks.images.normalization import is_guessed, marked_as_guess
+from recipemgr.tasks.predicting import open_for_predict
 from recipemgr.utils.files import StrPath
 
 
@@ -40,7 +42,13 @@ class Prediction:
 
 
 def predict(
-    path: StrPath, images: StrPath | Iterable[StrPath], top: int = 1, arch_key: str | None = None
+    path: StrPath,
+    images: StrPath | Iterable[StrPath],
+    top: int = 1,
+    arch_key: str | None = None,
+    *,
+    rgb_mean: Sequence[float] | None = None,
+    rgb_std: Sequence[float] | None = None,
 ) -> list[Prediction]:
     """Classify image files, with the preprocessing and the class names that a model's file holds.
 
@@ -50,22 +58,25 @@ def predict(
         images: An image file, or several.
         top: How many classes to give for each.
         arch_key: The architecture, for a file that does not name it, or your ``module:factory``.
+        rgb_mean: What is subtracted from pixels of 0 to 1, for weights that do not say so.
+        rgb_std: What they are then divided by.
 
     Returns:
         A prediction for each image.
 
     Raises:
-        UserError: A file cannot be read, or an ONNX file does not say how to prepare images.
+        UserError: A file cannot be read, or does not say how to prepare images.
 
     Example:
         >>> predict("model.onnx", "rex.jpg")[0].classes  # doctest: +SKIP
         ['dog']
     """
-    if top < 1:
-        raise UserError(f"must be at least 1, not {top}", setting="top")
+    check_count(top, "top")
     given = [images] if isinstance(images, (str, os.PathLike)) else images
-    files, saved = [os.fspath(image) for image in given], read(path)
-    model = (_from_onnx if saved.kind == "onnx" else _from_weights)(saved, arch_key)
+    files, file = [os.fspath(image) for image in given], Path(path).expanduser()
+    model = open_for_predict(file, arch_key, {"rgb_mean": rgb_mean, "rgb_std": rgb_std})
+    if not isinstance(model, ImageClassification):
+        raise UserError(f"{path} is no image classifier: open it with recipemgr.load")
     return [
         Prediction(file, [each["label"] for each in best], [each["score"] for each in best])
         for file, best in zip(files, model(files, top), strict=True)
@@ -83,14 +94,10 @@ class _AsSession:
         return [self.model(*map(torch.from_numpy, feed.values())).numpy()]
 
 
-def _from_weights(saved: SavedModel, arch_key: str | None) -> ImageClassification:
-    found = open_classifier(saved, arch_key)
-    if saved.preprocessing is None:
-        warn(f"{saved.path} holds no preprocessing, so the usual one of {found.arch_key} is used")
-    return ImageClassification(_AsSession(found.model), describe(found, None, None), saved.path)
-
-
-def _from_onnx(saved: SavedModel, arch_key: str | None) -> ImageClassification:
-    if arch_key is not None:
-        raise UserError(f"{saved.path} holds its whole model: leave out `arch_key` and `model`")
-    return ImageClassification(open_file(saved.path), saved.saved, saved.path)
+def in_torch(path: Path, arch_key: str | None, flags: Mapping[str, Any]) -> ImageClassification:
+    """Open a checkpoint or a compact file to predict with."""
+    found = open_classifier(path, arch_key, preprocessing=flags)
+    about, saved = describe(found, None, None), found.checkpoint
+    if is_guessed(found, False, flags):
+        about["preprocessing"] = saved.preprocessing or marked_as_guess(found.preprocessing, False)
+    return ImageClassification(_AsSession(found.model), about, saved.path)

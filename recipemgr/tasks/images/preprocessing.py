@@ -17,6 +17,7 @@ from recipemgr.model.factories import build_from_factory, is_factory
 from recipemgr.tasks.images import models, timm_models
 from recipemgr.tasks.images.data.images import Images, Splits
 from recipemgr.tasks.images.flags import Augmentation, Interpolation, Policy
+from recipemgr.tasks.images.pixels import CropMode, resized_shape
 from recipemgr.utils.files import StrPath
 
 _SIZES = ("val_crop_size", "train_crop_size", "val_resize_size")
@@ -41,11 +42,13 @@ class Preprocessing:
     cutmix_alpha: float = 0.0
     white_level: int | None = None  # of grey images over 8 bits; None is 65,535
     crop_scale: float = 0.08  # the least part of an image's area that a random crop takes
+    crop_mode: CropMode = "center"
 
     @classmethod
     def stored(cls, fields: Mapping[str, Any], file: StrPath) -> Preprocessing:
+        fields = {**fields, **fields.get("assumed", {})}  # see normalization.py
         try:
-            return cls(**fields)
+            return cls(**{k: v for k, v in fields.items() if k not in ("assumed", "calibrated")})
         except TypeError as error:
             raise UserError(f"{file}: cannot use its preprocessing: {error}") from error
 
@@ -59,8 +62,14 @@ class Preprocessing:
     def fit(self, images: Tensor, training: bool = False) -> Tensor:
         """Resize and crop the centre of an image, or of a batch."""
         size = self.train_crop_size if training else self.val_crop_size
-        short_side = round(size * self.val_resize_size / self.val_crop_size)
-        resized = v2.functional.resize(images, [short_side], self._mode)
+        side = round(size * self.val_resize_size / self.val_crop_size)
+        shape = resized_shape(images.shape[-2:], side, self.crop_mode)
+        resized = v2.functional.resize(images, shape, self._mode)
+        if min(shape) < size:  # the border has the mean colour
+            down, across = (max(size - each, 0) for each in shape)
+            margins = [across // 2, down // 2, (across + 1) // 2, (down + 1) // 2]
+            fill = [round(255 * mean) for mean in self.rgb_mean]
+            resized = v2.functional.pad(resized, margins, fill)
         return v2.functional.center_crop(resized, [size])  # type: ignore[no-any-return]
 
     def augmenter(self) -> Callable[[Tensor], Tensor]:
@@ -157,6 +166,7 @@ def default_preprocessing(
         size, mean, std = config["input_size"][1], tuple(config["mean"]), tuple(config["std"])
         short_side = max(int(size / config["crop_pct"]), size)
         usual = Preprocessing(size, short_side, size, config["interpolation"], mean, std)
+        usual = dataclasses.replace(usual, crop_mode=config.get("crop_mode") or "center")
     elif pretrained:
         own = models.default_weights(arch_key).transforms()
         size, mean, std = own.crop_size[0], tuple(own.mean), tuple(own.std)
