@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from recipemgr.layerwise.importance import importance_of
 from recipemgr.layerwise.layers import Layer, layers_of
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.pruning import Reconstruction
@@ -35,6 +36,7 @@ _PROBES = {UNSTRUCTURED: (0.6, 0.85, 0.97), BLOCK4: (0.4, 0.75, 0.94)}
 _OF_SHAPES = (0.25, 0.5, 0.75)
 _DIRECTLY = 24  # samples, on which a change too large for gradients is tried
 _ROWS = 64  # a layer is judged by so many of its outputs
+_ITERATIONS = 6  # of the solver, which is enough to rank the layers
 _LEAST = 1e-12
 
 
@@ -57,6 +59,7 @@ def pruning_sensitivities(
     layers = [layer for name, layer in every.items() if name in wanted]
     rows = {layer.name: _some_rows(layer) for layer in layers}
     gradients = _gradients(reference, layers, rows)
+    importance = importance_of(fitting, layers)
     found: dict[str, dict[str, list[float]]] = {}
 
     def visit(layer: Layer, statistics: Statistics) -> None:
@@ -65,10 +68,12 @@ def pruning_sensitivities(
         is_centred = layer.bias is not None or statistics.gains is not None
         if statistics.gains is not None:
             statistics = dataclasses.replace(statistics, gains=statistics.gains[own])
-        solver = Reconstruction(weight, statistics)
+        outputs = importance[layer.name].outputs[own] if layer.name in importance else None
+        solver = Reconstruction(weight, statistics, importance=outputs)
 
         def sensitivity(pattern: str, sparsity: float) -> float:
-            pruned, _ = solver.prune(patterns.parse(pattern) or patterns.Unstructured(), sparsity)
+            parsed = patterns.parse(pattern) or patterns.Unstructured()
+            pruned, _ = solver.prune(parsed, sparsity, iterations=_ITERATIONS)
             effects = (of_weight * (pruned - weight)).flatten(2).sum(2)
             if is_centred:
                 effects += of_bias * statistics.bias_change(weight, pruned)
@@ -80,7 +85,8 @@ def pruning_sensitivities(
             p: [sensitivity(p, s) for s in _PROBES.get(p, _OF_SHAPES)] for p in wanted[layer.name]
         }
 
-    walk(fitting, layers, visit, changes_weights=False, title="Measuring")
+    first_tokens = {name: own.first_token for name, own in importance.items()}
+    walk(fitting, layers, visit, changes_weights=False, rough=True, first_tokens=first_tokens)
     return found
 
 
