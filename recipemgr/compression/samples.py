@@ -28,6 +28,7 @@ from recipemgr.utils.progress import Reporter
 # The samples to fit and to hold out: as many as take so many multiplications, within these bounds.
 _FITTING, _HELD_OUT = (300e9, 96, 512), (1000e9, 256, 2048)
 _MOST_TRAINED, _MOST_BYTES = 20_000, 2**31
+_CHOOSING = 192  # samples at most, as they only steer
 _PIECE = 16  # the most samples in a held-out batch
 
 
@@ -38,7 +39,7 @@ class Samples:
     Attributes:
         training: The loader's leading batches, so that a recipe can name them by their number.
         fitting: The first of those, which the methods without training use.
-        choosing: A third of the held-out samples. They rank the layers and steer the search.
+        choosing: Up to a third of the held-out samples. They rank the layers and steer the search.
         confirming: The other held-out samples, which only accept or reject a candidate.
         count: How many samples there are in all.
         is_cut: Whether the loader's only batch had to be cut in two.
@@ -120,5 +121,5 @@ def _divided(held_out: Calibration) -> Sequence[Calibration]:
     size = min(max(sum(held_out.sizes) // 12, 1), _PIECE)
     pieces = list(held_out.in_batches_of(size).batches)
     random.Random(0).shuffle(pieces)
-    third = max(len(pieces) // 3, 1)
+    third = min(max(len(pieces) // 3, 1), _leading(replace(held_out, batches=pieces), _CHOOSING))
     return [replace(held_out, batches=part or pieces) for part in (pieces[:third], pieces[third:])]

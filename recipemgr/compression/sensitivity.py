@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from recipemgr.layerwise.importance import importance_of
+from recipemgr.layerwise.importance import first_token_shares, importance_of
 from recipemgr.layerwise.layers import Layer, layers_of
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.pruning import Reconstruction
@@ -85,7 +85,7 @@ def pruning_sensitivities(
             p: [sensitivity(p, s) for s in _PROBES.get(p, _OF_SHAPES)] for p in wanted[layer.name]
         }
 
-    first_tokens = {name: own.first_token for name, own in importance.items()}
+    first_tokens = first_token_shares(importance)
     walk(fitting, layers, visit, changes_weights=False, rough=True, first_tokens=first_tokens)
     return found
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,9 @@ from recipemgr.model.sensitivity import PASSES, gradients_of, random_mixes
 
 _SAMPLES = 32  # from which the kind of the model's outputs is guessed
 _MOST_SAVED = 4 << 30  # bytes that a backward pass may keep, beyond the model
+# First tokens get more say in a layer's fit where they matter more than this, but are too few to
+# be given all of it.
+_LEAST_FIRST, _MOST_FIRST = 0.2, 0.5
 _FLOOR = 0.05  # of the mean, for an output that the few samples happened not to use
 
 
@@ -46,6 +49,12 @@ def importance_of(calibration: Calibration, layers: Sequence[Layer]) -> dict[str
         with suppress(UserError, RuntimeError), torch.inference_mode(False), in_float(calibration):
             return _measured(calibration, layers, samples)
     return {}
+
+
+def first_token_shares(importance: Mapping[str, Importance]) -> dict[str, float]:
+    """Give the ``first_tokens`` of ``walk``: how much say they get in each layer's fit."""
+    shares = {name: own.first_token for name, own in importance.items()}
+    return {name: min(share, _MOST_FIRST) for name, share in shares.items() if share > _LEAST_FIRST}
 
 
 def _measured(

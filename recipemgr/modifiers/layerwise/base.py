@@ -11,7 +11,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError, raise_together, warn
-from recipemgr.layerwise.importance import Importance
+from recipemgr.layerwise.importance import Importance, first_token_shares
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
@@ -30,9 +30,6 @@ from recipemgr.utils.clock import UNSET, Window, reached
 from recipemgr.utils.progress import Reporter
 from recipemgr.utils.text import few
 
-# First tokens get more say in a layer's fit where they matter more than this, but are too few to
-# be given all of it.
-_LEAST_FIRST, _MOST_FIRST = 0.2, 0.5
 _NEEDS_DATA = "it works from data: pass calibration_dataloader="
 
 
@@ -213,8 +210,7 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
 
     with_gram = any(step.needs_gram for step in steps)
     rough = all(step.takes_rough_statistics for step in steps)
-    shares = {n: each.first_token for step in steps for n, each in step.importance.items()}
-    first_tokens = {n: min(s, _MOST_FIRST) for n, s in shares.items() if s > _LEAST_FIRST}
+    first_tokens = first_token_shares({n: i for step in steps for n, i in step.importance.items()})
     if unreached := walk(
         calibration,
         list(layers.values()),
