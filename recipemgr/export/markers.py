@@ -94,8 +94,6 @@ class Markers:
     roundings: list[Rounding] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
     tensorrt: bool = False
-    # By index: the share of the example's values that exceed half of the greatest.
-    large_share: dict[int, float] = field(default_factory=dict)
     # By index: how the graph has rounded the same inputs. See ``_break_ties``.
     graph_values: Mapping[int, Sequence[Tensor]] = field(default_factory=dict)
     uncalibrated: dict[str, None] = field(default_factory=dict)
@@ -132,9 +130,6 @@ class _Marker(rounding.Rounding):
         rounded = super().activation(quantizer, name, values)
         if not rounded.numel():
             return rounded
-        if index not in self._marks.large_share:
-            share = (rounded >= rounded.max() / 2).count_nonzero() / rounded.numel()
-            self._marks.large_share[index] = float(share)
         return _break_ties(values, rounded, self._marks.graph_values.get(index, ()))
 
 

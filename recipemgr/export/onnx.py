@@ -92,8 +92,8 @@ def export_onnx(
         opset: The ONNX opset, from 13 to 23.
         convert_qat: Whether quantized weights are stored as integers. If not, they are stored
             as floats, which the graph quantizes.
-        portable: Whether to rule out INT8 overflow on x86 CPUs without VNNI, which costs speed
-            on CPUs with it. By default, layers at risk are protected if this CPU lacks VNNI.
+        portable: Whether to rule out INT8 overflow on x86 CPUs without VNNI, which costs speed.
+            By default the file tests the CPU when it is loaded, and is protected only if need be.
         metadata: Text to store in the file, by key.
 
     Returns:
@@ -144,8 +144,8 @@ def _guard(portable: bool | None, marks: Markers) -> Guard:
         if portable:
             warn("portable=True has no effect on a model for TensorRT, which takes no uint8")
         return "none"
-    if portable is None and marks.weights and runtime.int8_overflows():
-        return "likely"
+    if portable is None:
+        return "where needed"
     return "all" if portable else "none"
 
 

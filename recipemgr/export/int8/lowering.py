@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from recipemgr.export.graph_edits import attribute, before, constant, made_by, o
 from recipemgr.export.int8 import activations, kernels, roundings
 from recipemgr.export.int8.activations import Codes
 from recipemgr.export.int8.marker_nodes import LAYERS, LINEAR, before_moves, weight_mark, weight_of
-from recipemgr.export.int8.overflow import Guard, needs_guard
+from recipemgr.export.int8.overflow import Guard, can_overflow, sums_are_exact
 from recipemgr.export.int8.weights import StoredWeight, with_room_for
 from recipemgr.export.markers import ACTIVATION, WEIGHT, Markers, Weight
 
@@ -56,6 +57,7 @@ class _Lowering:
     options: LoweringOptions
     codes: dict[ir.Value, Codes] = field(default_factory=dict)  # by the output of their mark
     float_layers: list[str] = field(default_factory=list)
+    is_exact: ir.Value | None = None
 
     def quantize(self, mark: ir.Node) -> None:
         if self.options.exact and attribute(mark, "approximate"):
@@ -94,8 +96,11 @@ class _Lowering:
         if weight and source and node.op_type in LAYERS and not self.marks.tensorrt:
 
             def store(variant: Weight) -> StoredWeight:
-                guarded = needs_guard(node, weight, self.marks, self.options.guard)
-                return StoredWeight(node, variant, self.options.integers, guarded)
+                integers, guard, _ = self.options
+                guarded = guard != "none" and can_overflow(node, weight, self.marks)
+                has_choice = guard == "where needed" and integers and variant.codes.dim() > 2
+                unless = partial(self._sums_are_exact, node) if has_choice else None
+                return StoredWeight(node, variant, integers, guarded, unless)
 
             layer = kernels.QuantizedLayer(node, source, weight, store, self.options.exact)
             is_requantized = roundings.sole_rounding(node.outputs[0], self.marks) is not None
@@ -107,6 +112,10 @@ class _Lowering:
             node.replace_input_with(0, before(node, "Sum", operand(node)))
         if weight and node.op_type == LINEAR:
             self._float_linear(node, transposed=weight.axis == 0)
+
+    def _sums_are_exact(self, node: ir.Node) -> ir.Value:
+        self.is_exact = self.is_exact or sums_are_exact(node)
+        return self.is_exact
 
     def _float_linear(self, node: ir.Node, transposed: bool) -> None:
         weight, bias = operand(node, 1), optional(node, 2)

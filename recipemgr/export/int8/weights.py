@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from recipemgr.export.graph_edits import before, stored
+from recipemgr.export.int8.overflow import either
 from recipemgr.export.markers import Weight
 from recipemgr.utils.onnx_metadata import BITS, ZEROS
 
@@ -18,12 +20,16 @@ _LARGEST_BIAS = 2**30  # half of int32, which leaves room for the sum of the pro
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """A weight for the use of ``node``. A ``guarded`` one has uint8 codes: see ``overflow``."""
+    """A weight for the use of ``node``. A ``guarded`` one has uint8 codes: see ``overflow``.
+
+    If it has a condition ``unless``, it is dequantized from int8 where that holds.
+    """
 
     node: ir.Node
     weight: Weight
     integers: bool
     guarded: bool = False
+    unless: Callable[[], ir.Value] | None = None
 
     def scale(self) -> ir.Value:
         return self._parameter("scale", self.weight.scale)
@@ -63,6 +69,10 @@ class StoredWeight:
 
     def dequantized(self) -> ir.Value:
         """Put the weight behind a DequantizeLinear, which runtimes fuse into an integer kernel."""
+        if self.guarded and self.unless:
+            signed = StoredWeight(self.node, self.weight, integers=True).dequantized()
+            guarded = dataclasses.replace(self, unless=None).dequantized()
+            return either(self.unless(), signed, guarded, self.node)
         inputs = self.codes(), self.scale(), self.zero()
         return before(self.node, "DequantizeLinear", *inputs, axis=self.weight.axis)
 
