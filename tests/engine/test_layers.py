@@ -21,6 +21,7 @@ from tests.engine.graphs import (
 FLOAT = [encoding.name for encoding in packing.ENCODINGS if not encoding.is_integer]
 INTEGER = [encoding.name for encoding in packing.ENCODINGS if encoding.is_integer]
 INTEGER += ["dense INT8 by channel", "dense INT8 by AMX"]
+WINOGRAD = "dense INT8 by Winograd"
 randoms = st.integers(0, 2**32).map(np.random.default_rng)
 
 
@@ -114,6 +115,40 @@ def test_an_integer_depthwise_layer_is_exact_and_reads_bytes(random, target, thr
     assert list(plan.kernels.values()) == ["INT8 window"]
     (ours,) = run_plan(plan, model, net.feeds, threads)
     np.testing.assert_array_equal(ours, in_runtime(exact.model(sums), exact.feeds)[0])
+
+
+@pytest.mark.skipif(not TARGETS[0].is_x86, reason="only x86 has the kernel")
+@settings(max_examples=20)
+@given(randoms, st.sampled_from(INTEGER_TARGETS), st.integers(1, 2))
+def test_winograds_sums_are_exact(random, target, threads):
+    (inputs, outputs), pads = random.choice([1, 5, 16, 35], 2), random.choice([0, 1, 1, 1, 3], 4)
+    size = random.choice([3, 4, 14, 30]), random.choice([3, 7, 28, 56, 64, 67, 150])
+    dtype, net = random.choice([np.uint8, np.int8]), Net()
+    x, zero = extreme(random, (2, inputs, *size), dtype), extreme(random, (), dtype)
+    weights = extreme(random, (outputs, inputs, 3, 3), np.int8)
+    model = net.model(net.ConvInteger(net.input(x), weights, zero, pads=pads.tolist()))
+    padded = np.pad(x.astype(int) - zero, [(0, 0), (0, 0), pads[::2], pads[1::2]])
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(2, 3))
+
+    plan = plan_of(model, net.feeds, target, threads, WINOGRAD)
+
+    assert list(plan.kernels.values()) == [WINOGRAD]
+    (ours,) = run_plan(plan, model, net.feeds, threads)
+    np.testing.assert_array_equal(ours, np.einsum("nchwyx,mcyx->nmhw", patches, weights))
+
+
+@pytest.mark.skipif(not TARGETS[0].is_x86, reason="only x86 has the kernel")
+@pytest.mark.parametrize("weight", [127, -127])
+@pytest.mark.parametrize("inputs", [115, 116])
+def test_winograd_takes_only_sums_that_it_can_recover(inputs, weight):
+    net, total = Net(), 9 * inputs * 255 * weight
+    x = net.input(np.full((1, inputs, 6, 6), 255, np.uint8))
+    model = net.model(net.ConvInteger(x, np.full((2, inputs, 3, 3), weight, np.int8)))
+
+    plan = plan_of(model, net.feeds, family=WINOGRAD)
+
+    assert (WINOGRAD in plan.kernels.values()) == (abs(total) < 2**25)
+    assert (run_plan(plan, model, net.feeds)[0] == total).all()
 
 
 @pytest.mark.parametrize("target", INTEGER_TARGETS, ids=lambda target: target.name)

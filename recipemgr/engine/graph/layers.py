@@ -11,7 +11,8 @@ import numpy as np
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported
-from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.graph.shapes import ShapeInfo
+from recipemgr.engine.kernels.views import Array, Shape
 
 CONVOLUTIONS = ("Conv", "ConvInteger")
 _INTEGER_OPERATORS = ("ConvInteger", "MatMulInteger")
@@ -60,6 +61,11 @@ class WeightLayer:
     def inputs(self) -> int:
         """The number of inputs that an output depends on: a group's channels times the taps."""
         return math.prod(self.shape[1:])
+
+    def positions(self, info: ShapeInfo) -> Shape:
+        """Give the shape of the output without its channels: the batch and the pixels or tokens."""
+        shape = info.types[self.node.outputs[0]].shape
+        return (shape[0], *shape[2:]) if self.node.op in CONVOLUTIONS else shape[:-1]
 
     def weights(self) -> Array:
         return self._read()[0]

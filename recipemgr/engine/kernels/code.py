@@ -63,6 +63,10 @@ class Value:
     def __gt__(self, other: Value | float) -> Value:
         return self.compare(">", other)
 
+    def halved(self, times: int) -> Value:
+        """Shift right, and keep the sign, which ``>>`` does not."""
+        return Value(self.code, self.code.builder.ashr(self.raw, self.like(times).raw))
+
     def like(self, other: Value | float) -> Value:
         """Turn a Python number into a constant of this type."""
         return other if isinstance(other, Value) else self.code.constant(self.type, other)

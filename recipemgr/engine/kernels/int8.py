@@ -45,7 +45,11 @@ def _dot4_by_pairs(code: Code, activations: Value, weights: Value) -> Value:
 
 def add_dot2(code: Code, sums: Value, activations: Value, weights: Value) -> Value:
     """Add to each lane of ``sums`` the products of the two 16-bit integers in that lane, on x86."""
-    return sums + _dot2(code, activations.view(I16), weights.view(I16))
+    activations, weights = activations.view(I16), weights.view(I16)
+    if code.target.dot != "vnni":
+        return sums + _dot2(code, activations, weights)
+    name = f"llvm.x86.avx512.vpdpwssd.{8 * code.target.vector_bytes}"
+    return code.intrinsic(name, code.integers, sums, activations, weights)
 
 
 def _dot2(code: Code, left: Value, right: Value) -> Value:

@@ -15,9 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from recipemgr.engine.graph.layers import WeightLayer
-from recipemgr.engine.kernels.formulas import Expression
+from recipemgr.engine.kernels.epilogue import Epilogue, epilogue_of
+from recipemgr.engine.kernels.formulas import Expression, Producer, Work
+from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import Array, View
+from recipemgr.engine.kernels.views import Array, Layout, Shape, View
 from recipemgr.engine.lowering.context import Lowering
 from recipemgr.engine.lowering.elementwise import Rule
 
@@ -56,8 +58,8 @@ class Family:
     Attributes:
         name: What its kernels give as their ``family``, and a profile shows.
         check: Makes the graph that is run once on each CPU, before the family runs a model.
-        cycles: Estimates a layer's time for a number of pixels or tokens. It gives infinity for a
-            layer that the family cannot run. The cheapest family gets the layer.
+        cycles: Estimates a layer's time, given the shape of its output without the channels. It
+            gives infinity for a layer that the family cannot run. The cheapest family gets it.
         lower: Gives a layer's sums of ``weight * (input - zero point)``, with no scale or bias.
             It may give None before it emits anything, and the next cheapest family is then asked.
         rules: The lowering of each other operator that the family runs, by the operator's name.
@@ -65,9 +67,25 @@ class Family:
 
     name: str
     check: Callable[[], Check]
-    cycles: Callable[[WeightLayer, int, Target], float] = lambda *_: math.inf
+    cycles: Callable[[WeightLayer, Shape, Target], float] = lambda *_: math.inf
     lower: Callable[[Lowering, WeightLayer, Activations], Expression | None] = lambda *_: None
     rules: Mapping[str, Rule] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Fused(Producer):
+    """The result of a kernel whose ``calls`` take an epilogue, the threads and the target."""
+
+    lowering: Lowering
+    shape: Shape
+    layout: Layout
+    calls: Callable[[tuple[Epilogue, list[Argument]], int, Target], Work]
+    takes_bias: bool
+
+    def work(self, expression: Expression, output: View) -> Work:
+        matrix = self.lowering.as_matrix(self.shape, self.layout)
+        epilogue = epilogue_of(expression, output, matrix, self.takes_bias)
+        return self.calls(epilogue, self.lowering.threads_for(output.size), self.lowering.target)
 
 
 def convolution_check(is_integer: bool, is_depthwise: bool = False, size: int = 11) -> Check:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from recipemgr.engine.graph.constants import along
@@ -93,8 +91,7 @@ def _sums(lowering: Lowering, layer: WeightLayer, x: Activations, axis: int) -> 
         x = x._replace(values=lowering.store(x.values, x.dtype).transposed((1, 0)))
     if x.values.shape[axis] != layer.groups * layer.shape[1]:
         raise Unsupported("its input does not fit its weights")
-    columns = math.prod(lowering.shape(layer.node.outputs[0])) // layer.channels
-    for _, family in ranked(layer, columns, lowering.target):
+    for _, family in ranked(layer, layer.positions(lowering.info), lowering.target):
         if (sums := family.lower(lowering, layer, x)) is not None:
             return sums
     raise Unsupported("no family of kernels takes it")

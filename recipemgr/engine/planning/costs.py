@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.kernels.targets import Target
+from recipemgr.engine.kernels.views import Shape
 from recipemgr.engine.lowering.families import ranked
 from recipemgr.engine.lowering.family import MEMORY_BYTES_A_CYCLE
 
@@ -23,13 +24,14 @@ _WORTH_THREADS = 1_000_000, 50_000  # of a run, and of its mean layer
 _RUNTIME_NODE = 5_000  # what ONNX Runtime takes to start any kernel
 
 
-def engine_cycles(layer: WeightLayer, columns: int, target: Target) -> float:
-    """Estimate a layer's time here, for ``columns`` pixels or tokens in the whole batch."""
-    return min((cycles for cycles, _ in ranked(layer, columns, target)), default=math.inf)
+def engine_cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
+    """Estimate a layer's time here, for the ``positions`` of its output."""
+    return min((cycles for cycles, _ in ranked(layer, positions, target)), default=math.inf)
 
 
-def runtime_cycles(layer: WeightLayer, columns: int, target: Target) -> float:
+def runtime_cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
     """Estimate a layer's time in ONNX Runtime."""
+    columns = math.prod(positions)
     if layer.is_depthwise:
         return _RUNTIME_NODE + columns / target.lanes * layer.channels * (layer.inputs + 6) / 2
     weights, each = math.prod(layer.shape), 0.55
@@ -50,6 +52,6 @@ def is_worth_threads(layer_cycles: Sequence[float]) -> bool:
 
 def could_gain(layer: WeightLayer, target: Target) -> bool:
     """Tell whether a layer would be faster here on some large input. Dense floats never are."""
-    columns = 2**14
-    saving = 1 - engine_cycles(layer, columns, target) / runtime_cycles(layer, columns, target)
+    positions = (2**14,)
+    saving = 1 - engine_cycles(layer, positions, target) / runtime_cycles(layer, positions, target)
     return (layer.is_integer or layer.sparsity > 0.25) and saving > LEAST_SAVING

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from recipemgr.engine.graph.layers import CONVOLUTIONS, WeightLayer
+from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.targets import Target
@@ -40,12 +40,6 @@ def _goes_with_its_user(node: Node) -> bool:
     return node.op == "DequantizeLinear"
 
 
-def columns_of(node: Node, info: ShapeInfo) -> int:
-    """Count the pixels or tokens of a layer's output, over the whole batch."""
-    output = info.types[node.outputs[0]]
-    return output.size // max(output.shape[1 if node.op in CONVOLUTIONS else -1], 1)
-
-
 def place(
     nodes: Sequence[Node],
     info: ShapeInfo,
@@ -62,9 +56,9 @@ def place(
             return -math.inf
         if everything or node not in layers:
             return float(everything)
-        layer, columns = layers[node], columns_of(node, info)
-        in_runtime[node] = costs.runtime_cycles(layer, columns, target)
-        return in_runtime[node] - costs.engine_cycles(layer, columns, target)
+        layer, positions = layers[node], layers[node].positions(info)
+        in_runtime[node] = costs.runtime_cycles(layer, positions, target)
+        return in_runtime[node] - costs.engine_cycles(layer, positions, target)
 
     crossings = [0.0 if everything else cost for cost in _crossings(nodes, info)]
     for number, node in enumerate(nodes[:-1], start=1):

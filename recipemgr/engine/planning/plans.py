@@ -130,7 +130,7 @@ class Planner:
 
     def _is_worth_threads(self, native: set[Node], info: ShapeInfo) -> bool:
         cycles = [
-            costs.engine_cycles(self.layers[node], placement.columns_of(node, info), self.target)
+            costs.engine_cycles(self.layers[node], self.layers[node].positions(info), self.target)
             for node in native & self.layers.keys()
         ]
         return self._everything or costs.is_worth_threads(cycles)

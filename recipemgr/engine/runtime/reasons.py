@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,10 +13,9 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, tensors_in
 from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.kernels.views import Array, Shape
 from recipemgr.engine.lowering import RULES
 from recipemgr.engine.planning import costs
-from recipemgr.engine.planning.placement import columns_of
 from recipemgr.engine.planning.plans import Planner
 
 TOO_FEW_ZEROS = "not enough zeros to be faster in the engine"
@@ -47,8 +47,12 @@ def why_in_runtime(
 ) -> str:
     """Say why ONNX Runtime runs a node with weights. Without ``info``, that holds for any input."""
     if node in planner.layers:
-        columns = columns_of(node, info) if info and info.is_typed(node) else _MANY_COLUMNS
-        return refused.get(node) or _why_no_faster(planner.layers[node], columns, planner.target)
+        positions = (
+            planner.layers[node].positions(info)
+            if info and info.is_typed(node)
+            else (_MANY_COLUMNS,)
+        )
+        return refused.get(node) or _why_no_faster(planner.layers[node], positions, planner.target)
     if node.op in ("If", "Loop", "Scan"):
         return f"the layers lie in a subgraph of {node.op}, which the engine does not enter"
     if node.op not in RULES:
@@ -61,19 +65,19 @@ def why_in_runtime(
     return refused[node]
 
 
-def _why_no_faster(layer: WeightLayer, columns: int, target: Target) -> str:
-    def is_faster(columns: int) -> bool:
-        allowed = (1 - costs.LEAST_SAVING) * costs.runtime_cycles(layer, columns, target)
-        return costs.engine_cycles(layer, columns, target) < allowed
+def _why_no_faster(layer: WeightLayer, positions: Shape, target: Target) -> str:
+    def is_faster(positions: Shape) -> bool:
+        allowed = (1 - costs.LEAST_SAVING) * costs.runtime_cycles(layer, positions, target)
+        return costs.engine_cycles(layer, positions, target) < allowed
 
     if layer.is_integer and target.dot is None:
         return "this CPU has no instruction for products of bytes"
     if layer.is_depthwise:
         return "a depthwise layer gains nothing from zeros, so it runs where its neighbours do"
-    if is_faster(columns):
+    if is_faster(positions):
         return "it saves too little time to repay moving tensors into the engine and back"
-    if is_faster(_MANY_COLUMNS):
-        return f"its zeros would pay on more pixels or tokens than these {columns}"
+    if is_faster((_MANY_COLUMNS,)):
+        return f"its zeros would pay on more pixels or tokens than these {math.prod(positions)}"
     return TOO_FEW_ZEROS
 
 

@@ -12,7 +12,7 @@ from recipemgr.engine.kernels.formulas import Expression, Work
 from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.panel import Source
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import View, ceil_div, round_up
+from recipemgr.engine.kernels.views import Shape, View, ceil_div, round_up
 from recipemgr.engine.lowering import sources
 from recipemgr.engine.lowering.context import Lowering
 from recipemgr.engine.lowering.family import (
@@ -23,7 +23,8 @@ from recipemgr.engine.lowering.family import (
 )
 
 
-def _cycles(layer: WeightLayer, columns: int, target: Target) -> float:
+def _cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
+    columns = math.prod(positions)
     if not target.amx or not layer.is_integer or layer.groups > 1:
         return math.inf
     weights = round_up(layer.channels, STRIP) * round_up(layer.inputs, STEP)
@@ -43,7 +44,7 @@ def _work(
 ) -> Work:
     weights = layer.shared(_packed)
     lowering.packed.append(weights)
-    threads = lowering.threads_for(_cycles(layer, source.columns, lowering.target))
+    threads = lowering.threads_for(_cycles(layer, (source.columns,), lowering.target))
     return amx_work(source, weights, layer.channels, epilogue, threads, lowering.target)
 
 

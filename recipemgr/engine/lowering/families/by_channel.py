@@ -13,7 +13,7 @@ from recipemgr.engine.kernels.formulas import Expression, Work
 from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.panel import Source
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import ceil_div, round_up
+from recipemgr.engine.kernels.views import Shape, ceil_div, round_up
 from recipemgr.engine.lowering import sources
 from recipemgr.engine.lowering.context import Lowering
 from recipemgr.engine.lowering.family import (
@@ -24,7 +24,8 @@ from recipemgr.engine.lowering.family import (
 )
 
 
-def _cycles(layer: WeightLayer, columns: int, target: Target) -> float:
+def _cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
+    columns = math.prod(positions)
     vectors = ceil_div(columns, target.lanes)
     if not layer.is_integer or layer.groups > 1 or vectors > by_channel.MOST_VECTORS:
         return math.inf
@@ -53,12 +54,12 @@ def _work(
     target = lowering.target
     strips = layer.shared(_packed, target)
     lowering.packed.append(strips)
-    threads = lowering.threads_for(_cycles(layer, source.columns, target))
+    threads = lowering.threads_for(_cycles(layer, (source.columns,), target))
     return by_channel.by_channel_work(source, strips, layer.channels, epilogue, threads, target)
 
 
 def _lower(lowering: Lowering, layer: WeightLayer, x: Activations) -> Expression | None:
-    if _cycles(layer, sources.columns_of(lowering, layer), lowering.target) == math.inf:
+    if _cycles(layer, (sources.columns_of(lowering, layer),), lowering.target) == math.inf:
         return None
     return sources.multiplied(
         lowering, layer, x, partial(_work, lowering, layer), 4, takes_bias=False

@@ -17,7 +17,7 @@ from recipemgr.engine.kernels.packing import Blocking, Encoding, Packed
 from recipemgr.engine.kernels.panel import Source
 from recipemgr.engine.kernels.spmm import blocking_for, fitted, spmm_work
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import ceil_div
+from recipemgr.engine.kernels.views import Shape, ceil_div
 from recipemgr.engine.lowering import sources
 from recipemgr.engine.lowering.context import Lowering
 from recipemgr.engine.lowering.family import (
@@ -47,7 +47,8 @@ def _packed(layer: WeightLayer, encoding: Encoding, blocking: Blocking, target: 
     return packing.pack(layer.matrix(), layer.groups, encoding, blocking, target)
 
 
-def _cycles(encoding: Encoding, layer: WeightLayer, columns: int, target: Target) -> float:
+def _cycles(encoding: Encoding, layer: WeightLayer, positions: Shape, target: Target) -> float:
+    columns = math.prod(positions)
     if encoding.is_integer != layer.is_integer:
         return math.inf
     counts, bytes_each = layer.derived(_counts), 1 if layer.is_integer else 4
@@ -78,7 +79,7 @@ def _work(
     epilogue: tuple[Epilogue, list[Argument]],
 ) -> Work:
     target, columns = lowering.target, source.columns
-    threads = lowering.threads_for(_cycles(encoding, layer, columns, target))
+    threads = lowering.threads_for(_cycles(encoding, layer, (columns,), target))
     encoding = fitted(encoding, target)
     blocking = blocking_for(encoding, layer.channels, layer.inputs, columns, threads, target)
     packed = layer.shared(_packed, encoding, blocking, target)

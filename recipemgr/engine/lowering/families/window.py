@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -18,12 +16,10 @@ from recipemgr.engine.kernels.byte_window import (
     packed_cells,
     taps_of,
 )
-from recipemgr.engine.kernels.epilogue import Epilogue, epilogue_of
-from recipemgr.engine.kernels.formulas import Expression, Producer, Work, apply
+from recipemgr.engine.kernels.formulas import Expression, apply
 from recipemgr.engine.kernels.geometry import SlidingWindow
-from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import Array, Layout, Shape, View, constant
+from recipemgr.engine.kernels.views import Array, Shape, View, constant
 from recipemgr.engine.kernels.window import (
     MOST_INTEGER_TAPS,
     Planes,
@@ -33,23 +29,9 @@ from recipemgr.engine.kernels.window import (
 )
 from recipemgr.engine.lowering.algebra import Quantized, multiply, real, to_float
 from recipemgr.engine.lowering.context import Lowering, Value
-from recipemgr.engine.lowering.family import Activations, Family, convolution_check
+from recipemgr.engine.lowering.family import Activations, Family, Fused, convolution_check
 from recipemgr.engine.lowering.sources import less_zero_point
 from recipemgr.engine.lowering.windows import image_layout, window_of
-
-
-@dataclass(eq=False)
-class _Slid(Producer):
-    lowering: Lowering
-    shape: Shape
-    layout: Layout
-    calls: Callable[[tuple[Epilogue, list[Argument]], int, Target], Work]
-    takes_bias: bool
-
-    def work(self, expression: Expression, output: View) -> Work:
-        matrix = self.lowering.as_matrix(self.shape, self.layout)
-        epilogue = epilogue_of(expression, output, matrix, self.takes_bias)
-        return self.calls(epilogue, self.lowering.threads_for(output.size), self.lowering.target)
 
 
 def _slide(
@@ -64,7 +46,7 @@ def _slide(
     The result is an integer if the images are.
     """
     shape, target = (*images.shape[:2], *window.outputs), lowering.target
-    slid = partial(_Slid, lowering, shape, image_layout(len(shape)))
+    slid = partial(Fused, lowering, shape, image_layout(len(shape)))
     zero = constant(zero_point) if isinstance(zero_point, np.ndarray) else zero_point
     if len(window.inputs) == 1:  # a line is an image of one row
         line = images.reshaped((*images.shape[:2], 1, images.shape[2]))
@@ -121,7 +103,8 @@ def _average_pool(lowering: Lowering, node: Node) -> Value:
     return multiply(_slide(lowering, images, None, ones, window), factor)
 
 
-def _cycles(is_integer: bool, layer: WeightLayer, columns: int, target: Target) -> float:
+def _cycles(is_integer: bool, layer: WeightLayer, positions: Shape, target: Target) -> float:
+    columns = math.prod(positions)
     if not layer.is_depthwise or layer.is_integer != is_integer:
         return math.inf
     if is_integer and layer.inputs > MOST_INTEGER_TAPS:
