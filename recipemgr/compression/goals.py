@@ -82,7 +82,8 @@ def _recovered(trials: Trials, plan: CompressionPlan) -> CompressionPlan:
                 trials.tried[trained].timing = trials.tried[plan].timing  # its zeros are the same
                 if trials.tried[trained].verdict.drop > trials.tried[best].verdict.drop:
                     break
-                trials.keep(best := trained)
+                if trials.usage(best := trained) <= 1:
+                    trials.keep(trained)
     return best
 
 
