@@ -1,5 +1,6 @@
 import json
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -11,6 +12,8 @@ from recipemgr.cli import main
 # Tests run side by side, and so do the processes that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Compiled kernels are kept between runs of the tests, but not among the user's own.
+os.environ.setdefault("RECIPEMGR_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
 
 settings.register_profile(
     "seeded",

@@ -1,4 +1,6 @@
 import json
+import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -31,6 +33,15 @@ def test_it_does_not_measure_for_ever(capsys, path):
         main(["benchmark", str(path), "--seconds", "inf"])
 
     assert "must be a finite number" in capsys.readouterr().err
+
+
+def test_it_times_openvino_only_where_that_is_installed(capsys, path, monkeypatch):
+    is_installed = find_spec("openvino") is not None
+    assert bool(json.loads(run(capsys, path, "--json")[1])["openvino_ms"]) == is_installed
+    assert sys.modules["openvino_telemetry"] is None
+
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    assert "OpenVINO" not in run(capsys, path)[1]
 
 
 def test_it_shows_both_times_and_the_layers(capsys, path):
