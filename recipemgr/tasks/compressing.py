@@ -63,7 +63,7 @@ def compress_to_folder(
             if stop.result is None:
                 raise
             result, was_stopped = stop.result, True
-        report = {"task": task, "goal": {**goal, "batch_size": source.batch_size}}
+        report: dict[str, Any] = {"task": task, "goal": {**goal, "batch_size": source.batch_size}}
         report |= {"stopped_early": was_stopped} | _write(staged, task, job, result, was_stopped)
         (staged / REPORT).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
     return Written(result, report, was_stopped)

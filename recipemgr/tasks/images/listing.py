@@ -32,7 +32,7 @@ def list_images(
     if loose := layout.loose_images(path):
         return Listed(loose), None
     train, val = layout.split_roots(path)
-    return _in_classes(train), val and _in_classes(val)
+    return _in_classes(train), _in_classes(val) if val else None
 
 
 def images_under(folder: Path) -> Sequence[Any]:

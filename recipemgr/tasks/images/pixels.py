@@ -122,15 +122,17 @@ class ImagePreprocessor:
         if min(height, width) < size:
             pixels = self._with_border(pixels)
         margins = [(side - size) / 2 for side in pixels.shape[:2]]
-        top, left = map(int if self.crop_rounds_down else round, margins)
+        top, left = (int(each) if self.crop_rounds_down else round(each) for each in margins)
         channels = pixels[top : top + size, left : left + size].transpose(2, 0, 1)
         return channels[::-1] if self.channels_reversed else channels
 
     def _resized(self, image: Image.Image, height: int, width: int) -> np.ndarray:
         if self.interpolation != "nearest":
-            return np.atleast_3d(image.resize((width, height), FILTERS[self.interpolation]))
+            resized = image.resize((width, height), FILTERS[self.interpolation])
+            return np.asarray(resized).reshape(height, width, -1)
         rows = np.arange(height) * image.height // height  # torch rounds down, unlike Pillow
-        return np.atleast_3d(image)[np.ix_(rows, np.arange(width) * image.width // width)]
+        columns = np.arange(width) * image.width // width
+        return np.asarray(image)[np.ix_(rows, columns)].reshape(height, width, -1)
 
     def _with_border(self, pixels: np.ndarray) -> np.ndarray:
         """Put the image in the middle of a square of the mean colour."""
