@@ -8,6 +8,7 @@ import onnx
 from recipemgr.engine.graph.layers import find_layers
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.planning.memory import Workspace
+from recipemgr.engine.tokens.choice import with_offset_layers
 from recipemgr.engine.tokens.plan import TokenPlan
 from tests.engine.graphs import HELPERS, TARGETS, Net, guarded
 
@@ -17,7 +18,7 @@ F = np.float32
 
 CHOICES = {
     "opset": (11, 14, 18),
-    "precision": ("float", "static", "token", "dynamic", "everywhere"),
+    "precision": ("float", "static", "token", "dynamic", "unsigned", "everywhere"),
     "sparsity": (0, 0.3, 0.8),
     "block": (1, 4),
     "heads": (3, 4),
@@ -123,9 +124,12 @@ class Encoder:
         codes, scale = codes.astype(np.int8), F(0.02037 / np.sqrt(inputs * (1 - self.sparsity)))
         if self.precision == "float":
             return net.Add(net.MatMul(x, codes * scale), bias)
-        if self.precision == "dynamic":
+        if self.precision in ("dynamic", "unsigned"):
             x, step, zero = net.DynamicQuantizeLinear(x, outputs=3)
-            sums = net.Cast(net.MatMulInteger(x, codes, zero), to=onnx.TensorProto.FLOAT)
+            operands = [x, codes, zero]
+            if self.precision == "unsigned":  # with a zero point, less which some leave int8
+                operands = [x, codes.view(np.uint8) ^ 128, zero, np.uint8(135)]
+            sums = net.Cast(net.MatMulInteger(*operands), to=onnx.TensorProto.FLOAT)
             return net.Add(net.Mul(sums, net.Mul(step, np.full(outputs, scale))), bias)
         weights = net.DequantizeLinear(codes, scale)
         if self.precision == "token":
@@ -224,7 +228,8 @@ class Encoder:
 
 def token_plan_of(model, target=TARGETS[0], threads=1, skip_padding=False):
     graph = Graph(onnx.ModelProto.FromString(model.SerializeToString()))
-    return TokenPlan(graph, find_layers(graph)[0], target, threads, skip_padding)
+    layers = with_offset_layers(graph, find_layers(graph)[0])
+    return TokenPlan(graph, layers, target, threads, skip_padding)
 
 
 def run_guarded(plan, feeds, threads=1):

@@ -29,11 +29,14 @@ class WeightLayer:
         is_integer: Whether the engine does. The weights less their zero point must fit int8.
         scale: The scale of integer weights: one, or one for each output channel.
         totals: The sum of the integer weights of each output channel.
+        offsets: What is taken off each output channel's weights, if they then fit int8 and the
+            layer ``may_offset`` them. Its kernel must add that times the sum of the inputs.
         preferred_family: The family of kernels that gets the layer if it can, whatever the cost.
     """
 
-    def __init__(self, node: Node, graph: Graph) -> None:
-        self.node, self._graph = node, graph
+    def __init__(self, node: Node, graph: Graph, may_offset: bool = False) -> None:
+        self.node, self._graph, self._may_offset = node, graph, may_offset
+        self.offsets: Array | None = None
         self.groups: int = node.attributes.get("group", 1)
         source = graph.producers.get(node.inputs[0])
         self.is_quantized = node.op in _INTEGER_OPERATORS or (
@@ -119,6 +122,10 @@ class WeightLayer:
             weights, scale = weights.T, scale.T
         if node.op in _INTEGER_OPERATORS:
             weights = _less_zero_point(weights, node.input(3), graph)
+        if self._may_offset and self.is_quantized and weights.dtype == np.int16:
+            low, high = weights.min(axis=1, keepdims=True), weights.max(axis=1, keepdims=True)
+            self.offsets = np.minimum(low + 128, 0) + np.maximum(high - 127, 0)
+            weights = weights - self.offsets if scale.size in (1, *scale.shape[:1]) else weights
         if self.is_quantized and scale.size in (1, *scale.shape[:1]) and _fits_int8(weights):
             return weights.astype(np.int8, copy=False), scale.ravel()
         if self.is_quantized and node.op not in _INTEGER_OPERATORS:

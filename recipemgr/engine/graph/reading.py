@@ -15,6 +15,7 @@ from onnx import numpy_helper
 from recipemgr.engine.graph import passes, rewriting
 from recipemgr.engine.graph.constants import Constant, along
 from recipemgr.engine.graph.evaluation import folded
+from recipemgr.engine.graph.expansions import with_fusions_expanded
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.overflow import guarded_if_needed
 from recipemgr.engine.kernels.views import Array
@@ -54,6 +55,7 @@ class Graph:
         self.outputs = [value.name for value in self.skeleton.graph.output]
 
         nodes = list(map(Node, self.skeleton.graph.node, captured))
+        nodes = with_fusions_expanded(nodes, arrays, self.skeleton.graph, self.opset)
         nodes = rewriting.with_explicit_quantizers(nodes, arrays, self.opset)
         nodes, self.quantized = self._fold(nodes, arrays)
         self.nodes = rewriting.with_private_dequantizers(nodes, self.outputs)

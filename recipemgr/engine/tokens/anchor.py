@@ -36,11 +36,11 @@ class Anchor(NamedTuple):
 
 
 def find_anchor(graph: Graph, layers: Mapping[Node, WeightLayer]) -> Anchor:
-    """Find the anchor, by walking back from the first softmax."""
-    softmax = next((node for node in graph.nodes if node.op == "Softmax"), None)
-    before = ancestors(graph, softmax.inputs) if softmax else []
+    """Find the anchor, by walking back from the first attention."""
+    first = next((node for node in graph.nodes if node.op in ("Softmax", "Attention")), None)
+    before = [*ancestors(graph, first.inputs), first] if first else []
     linears = [node for node in before if node in layers and node.op not in CONVOLUTIONS]
-    if not linears or not any(node.op == "MatMul" and node not in layers for node in before):
+    if not linears or not any(n.op in ("MatMul", "Attention") and n not in layers for n in before):
         raise Unsupported("it has no attention")
     anchor, name, is_past_a_layer = linears[-1].inputs[0], linears[-1].inputs[0], False
     while True:

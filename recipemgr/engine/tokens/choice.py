@@ -6,12 +6,13 @@ import functools
 import math
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 
 import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from recipemgr.engine.graph.layers import WeightLayer, find_layers
+from recipemgr.engine.graph.layers import CONVOLUTIONS, WeightLayer, find_layers
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported
 from recipemgr.engine.kernels.targets import Target
@@ -43,6 +44,7 @@ def token_plan(
     Raises:
         Unsupported: If it should have none.
     """
+    layers = with_offset_layers(graph, layers)
     sizes = [math.prod(layer.shape) * layer.is_integer for layer in layers.values()]
     zeros = sum(size * layer.sparsity for size, layer in zip(sizes, layers.values(), strict=True))
     if target.amx and zeros < _AMX_SPARSITY * sum(sizes):
@@ -51,6 +53,20 @@ def token_plan(
     if not passes(plan.body.lowering.is_quantized, target):
         raise Unsupported("the kernels for tokens failed their check")
     return plan
+
+
+def with_offset_layers(graph: Graph, layers: Mapping[Node, WeightLayer]) -> dict[Node, WeightLayer]:
+    """Read anew the Linear layers whose weights, less their zero point, do not fit int8."""
+    found = dict(layers)
+    for node in graph.nodes:
+        layer = layers.get(node)
+        is_wide = (
+            layer.is_quantized and not layer.is_integer if layer else node.op == "MatMulInteger"
+        )
+        if is_wide and node.op not in CONVOLUTIONS and graph.is_constant(node.inputs[1]):
+            with suppress(Unsupported):
+                found[node] = WeightLayer(node, graph, may_offset=True)
+    return found
 
 
 @functools.cache

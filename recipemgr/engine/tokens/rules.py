@@ -143,6 +143,8 @@ def _with_params(
     )
     if zero.dtype not in _BYTES or scale.dtype != FLOAT:
         raise Unsupported("it is not between float32 and bytes")
+    if isinstance(scale, np.ndarray) and not np.isfinite(scale).all():
+        raise Unsupported("its scale is not finite")
     result, (values, *params) = lowering.aligned(node, [x, scale, zero])
     return result, values, QuantParams(zero.dtype, *params)
 
@@ -320,6 +322,11 @@ def _integer_sums(lowering: TokenLowering, node: Node, x: Tokens) -> Expression:
         sums = subtract(product.view(), np.asarray((zero + shift) * layer.totals))
     else:
         sums = subtract(product.view(), apply("multiply", add(zero, shift), layer.totals))
+    if layer.offsets is not None:
+        steps = algebra.to_float(subtract(x.expression, zero))
+        total = _reduced(node, "add", x.replace(dtype=FLOAT), steps).expression
+        offsets = layer.offsets.astype(np.int32).ravel()
+        sums = add(sums, apply("multiply", apply("to_integer", total), offsets))
     if x.params is None:
         return sums
     return multiply(algebra.to_float(sums), multiply(params.scale, layer.scale))
