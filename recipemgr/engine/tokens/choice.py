@@ -49,7 +49,16 @@ def token_plan(
     zeros = sum(size * layer.sparsity for size, layer in zip(sizes, layers.values(), strict=True))
     if target.amx and zeros < _AMX_SPARSITY * sum(sizes):
         raise Unsupported("ONNX Runtime multiplies such dense layers faster, with AMX")
-    plan = TokenPlan(graph, layers, target, threads, skip_padding)
+    try:
+        plan = TokenPlan(graph, layers, target, threads, skip_padding)
+    except (Unsupported, MemoryError):
+        raise
+    except Exception as error:  # a fault of ours must not stop a valid file from running
+        warn(
+            f"the engine failed to plan this file for all shapes ({error!r}), so it plans each, "
+            "and ONNX Runtime runs what that leaves"
+        )
+        raise Unsupported("the engine failed to plan it") from error
     if not passes(plan.body.lowering.is_quantized, target):
         raise Unsupported("the kernels for tokens failed their check")
     return plan

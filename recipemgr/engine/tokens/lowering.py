@@ -87,6 +87,9 @@ def lower_body(graph: Graph, layers: Mapping[Node, WeightLayer], target: Target)
         Unsupported: If it has none, or too many of its weights would be left outside.
     """
     anchor, shapes, reasons = find_anchor(graph, layers), inferred_shapes(graph), []
+    rank = 2 if anchor.is_ids else 3
+    if len(shapes.get(anchor.name, range(rank))) != rank:
+        raise Unsupported("its first block's input is not a batch of sequences")
     for sample, axes in _attempts(graph):
         sizes = [(*shapes.get(anchor.name, ()), None, None)[axis] for axis in axes]
         batch, length = (size or each for size, each in zip(sizes, STAND_INS, strict=True))
@@ -138,7 +141,7 @@ def _lower_nodes(
 def _embedding(lowering: TokenLowering, node: Node, leading: Sequence[Axis], anchor: str) -> Tokens:
     table, ids = np.ascontiguousarray(lowering.graph.constant(node.inputs[0])), node.inputs[1]
     rank = len(lowering.shapes.get(ids, leading))
-    if rank > 2 or (ids == anchor and rank != 2):
+    if rank > 2:
         raise Unsupported("its ids are not a matrix")
     array = Import(lowering.sizes.first_equal(ids), tuple(leading), np.dtype(np.int64))
     view = lowering.imported(node, array, table).view()
@@ -162,6 +165,8 @@ def _apply_rule(lowering: TokenLowering, node: Node) -> str | None:
             except Unsupported as refusal:
                 reason = str(refusal)
                 continue
+            except IndexError:  # the anchor, whose rank was not known, has another
+                return "it names an axis that the tokens lack"
             tensors = result if isinstance(result, list) else [result]
             lowering.values.update(zip(form.outputs, tensors, strict=True))
             return None

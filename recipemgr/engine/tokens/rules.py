@@ -350,6 +350,8 @@ def _reshape(lowering: TokenLowering, node: Node) -> Tokens:
 def _transpose(lowering: TokenLowering, node: Node) -> Tokens:
     x = lowering.tokens(node.inputs[0])
     order = node.attributes.get("perm", range(len(x.axes))[::-1])
+    if len(order) != len(x.axes):
+        raise Unsupported("its axes do not fit its input")
     return x.replace(axes=tuple(x.axes[at] for at in order), channels=x.channels.transpose(order))
 
 
