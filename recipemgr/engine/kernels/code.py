@@ -5,6 +5,7 @@ An address is a 64-bit integer, and arithmetic on it counts bytes.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -20,6 +21,12 @@ Type = Any  # llvmlite has no annotations
 
 def vector_of(element: Type, lanes: int) -> Type:
     return ir.VectorType(element, lanes)
+
+
+@functools.lru_cache(maxsize=512)
+def _integers(type: Type, numbers: tuple[float, ...]) -> Any:
+    """Make a constant vector once, as llvmlite is slow to make and to print its lanes."""
+    return ir.Constant(type, list(numbers))
 
 
 def _arithmetic(integer: str, real: str = "") -> Callable[[Value, Value | float], Value]:
@@ -105,8 +112,8 @@ class Value:
 
     def shuffle(self, picks: Iterable[int], other: Self | None = None) -> Value:
         """Pick lanes of this vector and, numbered after them, of ``other``."""
-        picks = list(picks)
-        mask = vector_of(I32, len(picks))(picks)
+        picks = tuple(picks)
+        mask = _integers(vector_of(I32, len(picks)), picks)
         second = (other or self).raw
         return Value(self.code, self.code.builder.shuffle_vector(self.raw, second, mask))
 
@@ -169,7 +176,10 @@ class Code:
         return [self.argument() for _ in range(count)]
 
     def constant(self, type: Type, number: float | Sequence[int]) -> Value:
-        return Value(self, ir.Constant(type, number))
+        if not isinstance(type, ir.VectorType) or type.element == F32:
+            return Value(self, ir.Constant(type, number))
+        numbers = tuple(number) if isinstance(number, Sequence) else (number,) * type.count
+        return Value(self, _integers(type, numbers))
 
     def vector(self, scalars: Sequence[Value]) -> Value:
         raw = vector_of(scalars[0].type, len(scalars))(ir.Undefined)

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -50,8 +50,8 @@ class SlidingWindow:
         """List the phases that are read, and for each tap its phase's number and its shifts."""
         positions = np.indices(self.kernel).reshape(len(self.kernel), -1).T
         shifts, phase = np.divmod(positions * self.dilations - self.pads, self.strides)
-        phases, phase_of_tap = np.unique(phase, axis=0, return_inverse=True)
-        return phases, phase_of_tap.ravel(), shifts
+        _, firsts, phase_of_tap = np.unique(phase @ strides_of(self.strides), True, True)
+        return phase[firsts], phase_of_tap, shifts
 
     def masks(self) -> tuple[Array, Array]:
         """Mark the places of the grid at which each kind of tap misses the padding.
@@ -64,14 +64,18 @@ class SlidingWindow:
         ):
             starts = np.arange(taps) * dilation - pad
             ends = np.clip(-((starts[:, None] - (0, size)) // stride), 0, places)
-            ends, kinds = np.unique(ends, axis=0, return_inverse=True)
+            _, firsts, kinds = np.unique(ends @ (places + 1, 1), True, True)
+            ends = ends[firsts]
             own = (np.arange(places) >= ends[:, :1]) & (np.arange(places) < ends[:, 1:])
             inside = np.kron(inside, own)
-            kind_of_tap = np.add.outer(kind_of_tap * len(own), kinds.ravel()).ravel()
+            kind_of_tap = np.add.outer(kind_of_tap * len(own), kinds).ravel()
         return inside, kind_of_tap
 
+    def fields(self) -> tuple[Shape, ...]:
+        return self.inputs, self.outputs, self.kernel, self.strides, self.dilations, self.pads
+
     def _axes(self) -> Iterator[tuple[int, ...]]:
-        return zip(*astuple(self), strict=True)
+        return zip(*self.fields(), strict=True)
 
     @property
     def padded_inputs(self) -> Shape:
@@ -96,7 +100,7 @@ class SlidingWindow:
 
     def with_one_row(self) -> SlidingWindow:
         """Put an axis of size 1 in front."""
-        fields = zip((1, 1, 1, 1, 1, 0), astuple(self), strict=True)
+        fields = zip((1, 1, 1, 1, 1, 0), self.fields(), strict=True)
         return SlidingWindow(*((first, *rest) for first, rest in fields))
 
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -108,7 +108,7 @@ def window_work(
 
 
 def _last_axis(window: SlidingWindow) -> SlidingWindow:
-    return SlidingWindow(*(field[-1:] for field in astuple(window)))
+    return SlidingWindow(*(field[-1:] for field in window.fields()))
 
 
 def _scratch(window: SlidingWindow, across: SlidingWindow, lanes: int) -> _Scratch:

@@ -70,8 +70,11 @@ def _scaled_with_bias(
         raise Unsupported("its bias is not by channel")
     if layer.is_integer and name in graph.quantized and alpha == beta == 1:
         steps, unit = graph.integers_and_scale(name)
+        is_same_unit = steps.shape == (layer.channels,) and np.all(
+            abs(unit.ravel() - scale.ravel()) <= 1e-6 * abs(scale.ravel())
+        )
         # A bias in the units of the sums is added to them exactly.
-        if steps.shape == (layer.channels,) and np.allclose(unit.ravel(), scale.ravel(), 1e-6, 0):
+        if is_same_unit:
             sums, name = add(sums, along(steps.astype(np.int32), axis, rank)), ""
     result = multiply(to_float(sums) if layer.is_integer else sums, real(scale * alpha))
     if not name or beta == 0:  # which keeps a NaN in the bias out
