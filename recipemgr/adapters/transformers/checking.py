@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from recipemgr.adapters.transformers import integers
 from recipemgr.adapters.transformers.rounded import RoundedWeights, own_tensors
+from recipemgr.adapters.transformers.settings import quietly
 from recipemgr.quantization.coverage import Use
 from recipemgr.quantization.install import quantizers
 from recipemgr.storage.packing import rounded
@@ -92,14 +92,3 @@ def _is_close(theirs: Tensor, ours: Tensor, dtype: torch.dtype) -> bool:
     return theirs.shape == ours.shape and torch.allclose(
         theirs.float(), ours.float(), rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True
     )
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Keep Transformers from reporting the quantizers and the removed layers as faults."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(logging.ERROR)
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipemgr.adapters.transformers.attributes import setting
+from recipemgr.adapters.transformers.settings import setting
 from recipemgr.errors import UserError
 from recipemgr.model.calibration import predicted_tokens
 from recipemgr.model.calling import tensors_in

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from recipemgr.adapters.transformers import integers
-from recipemgr.adapters.transformers.checking import quietly
+from recipemgr.adapters.transformers.settings import quietly
 from recipemgr.adapters.transformers.state import (
     ADAPTER_CONFIG,
     BASE,

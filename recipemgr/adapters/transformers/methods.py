@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from recipemgr.adapters.transformers import saving
-from recipemgr.adapters.transformers.attributes import setting
 from recipemgr.adapters.transformers.lora import merge
+from recipemgr.adapters.transformers.settings import setting
 from recipemgr.model.names import unwrap
 from recipemgr.utils.files import StrPath
 

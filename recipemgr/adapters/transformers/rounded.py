@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from recipemgr.adapters.transformers.probing import reads_of
 from recipemgr.quantization import is_quantizer_key
 from recipemgr.quantization.coverage import Use, always_rounded, weight_uses
 from recipemgr.storage import weights
+from recipemgr.storage.packing import rounded
 
 
 @dataclass
@@ -36,14 +38,25 @@ def own_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def rounded_weights(model: nn.Module) -> RoundedWeights:
+    """Decide, for each layer that has a quantized weight, how the folder is to store it."""
     result, certain = RoundedWeights(), always_rounded(model)
     holders: dict[Tensor, dict[str, nn.Module]] = defaultdict(dict)
     for key, tensor in own_tensors(model).items():
         holders[tensor][key] = model.get_submodule(key.rpartition(".")[0])
-    for weight, uses in weight_uses(model).items():
+    quantized = weight_uses(model)
+    readers = {
+        weight: {*holders[weight].values(), *(use.quantizer.module for use in uses)}
+        for weight, uses in quantized.items()
+    }
+    reads = reads_of(model, readers) if quantized else {}
+    for weight, uses in quantized.items():
+        # After GPTQ a weight is on its grid already, so it does not matter who reads it.
+        is_bypassed = False in reads[weight] and not rounded(weight, uses[0]).equal(weight)
+        if is_bypassed and True not in reads[weight]:
+            continue
         by_holder = {u.holder: u for u in sorted(uses, key=lambda u: not u.is_read_by_parent)}
         in_float = [key for key, holder in holders[weight].items() if holder not in by_holder]
-        if len({use.format for use in uses}) > 1 or not (in_float or weight in certain):
+        if is_bypassed or len({u.format for u in uses}) > 1 or not (in_float or weight in certain):
             result.unclear = next(iter(holders[weight]))
             continue
         result.uses |= {(holder, weight): use for holder, use in by_holder.items()}

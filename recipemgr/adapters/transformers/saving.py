@@ -18,8 +18,8 @@ from typing import Any
 from torch import nn
 
 from recipemgr.adapters.transformers import checking, integers
-from recipemgr.adapters.transformers.attributes import setting
 from recipemgr.adapters.transformers.rounded import RoundedWeights, rounded_weights
+from recipemgr.adapters.transformers.settings import setting
 from recipemgr.adapters.transformers.state import (
     ADAPTER_CONFIG,
     BASE,

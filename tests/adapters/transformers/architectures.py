@@ -48,6 +48,7 @@ ARCHITECTURES = {
     "DistilBertForMaskedLM": TEXT | {"hidden_dim": 32},
     "ElectraForQuestionAnswering": TEXT | {"embedding_size": 16},
     "FalconForCausalLM": TEXT,
+    "FalconMambaForCausalLM": TEXT | {"state_size": 4, "time_step_rank": 16},
     "Gemma2ForCausalLM": TIED,
     "GPT2LMHeadModel": TEXT,
     "GPTNeoXForCausalLM": TEXT,

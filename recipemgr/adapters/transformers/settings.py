@@ -1,10 +1,13 @@
-"""Changing an attribute of another library's object for a while."""
+"""Changing a setting of another library for a while."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import transformers
 
 
 @contextmanager
@@ -20,3 +23,14 @@ def setting(name: str, value: Any, *holders: Any) -> Iterator[None]:
         for table, own in zip(tables, before, strict=True):
             del table[name]
             table.update(own)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep Transformers from reporting the quantizers and the removed layers as faults."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.ERROR)
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
