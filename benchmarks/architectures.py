@@ -180,7 +180,8 @@ def _prunable(graph: onnx.GraphProto) -> Iterator[tuple[onnx.TensorProto, int]]:
     sources = {node.output[0]: node.input[0] for node in graph.node if node.input}
     for choice in (node for node in graph.node if node.op_type == "If"):  # of the guard
         sources[choice.output[0]] = choice.attribute[0].g.node[0].input[0]
-    tensors = {t.name: t for t in graph.initializer if t.data_type == onnx.TensorProto.INT8}
+    matrices = (tensor for tensor in graph.initializer if len(tensor.dims) > 1)
+    tensors = {t.name: t for t in matrices if t.data_type == onnx.TensorProto.INT8}
     for node in graph.node:
         if node.op_type in ("Conv", "Gemm", "MatMul", "MatMulInteger"):
             name = node.input[1]
