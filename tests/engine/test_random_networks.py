@@ -118,10 +118,10 @@ STEPS = [convolution] * 6 + [residual, residual, linear, pool, padding, concaten
 STEPS += [side_by_side, upsampling, flattened_linear]
 
 
-def random_network(seed):
+def random_network(seed, shape=None):
     random, net = np.random.default_rng(seed), Net()
     sides = pick(random, (70,), (7, 7), (14, 14), (17, 23), (33, 36), (5, 6, 7))
-    shape = (pick(random, 1, 1, 3), pick(random, 3, 16, 32, 52, 64), *sides)
+    shape = shape or (pick(random, 1, 1, 3), pick(random, 3, 16, 32, 52, 64), *sides)
     x = net.input(random.standard_normal(shape, np.float32), ["batch", *shape[1:]])
     x = rounded(net, random, x)
     for _ in range(random.integers(2, 6)):
@@ -146,6 +146,35 @@ def test_the_kernels_give_the_codes_of_onnx_runtime(seed):
     ours = run_plan(plan_of(model, net.feeds, target, threads), model, net.feeds, threads)
 
     assert_close(ours, in_runtime(model, net.feeds), 0)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))]
+)
+def test_stripes_of_one_image_give_the_codes_of_onnx_runtime(seed):
+    (net, y), threads = random_network(200 + seed, (1, 12, 45 + seed, 37)), 2 + seed % 3
+    model = net.model(y)
+
+    ours = run_plan(plan_of(model, net.feeds, threads=threads), model, net.feeds, threads)
+
+    assert_close(ours, in_runtime(model, net.feeds), 0)
+
+
+def test_stripes_are_joined_for_a_region_and_go_on_after_it():
+    random, net, shape = np.random.default_rng(0), Net(), (1, 8, 40, 30)
+    x = rounded(net, random, net.input(random.standard_normal(shape, np.float32)))
+    x = rounded(net, random, residual(net, random, x, shape))
+    outside = net.Sign(x)
+    y = net.Add(x, outside)
+    model = net.model(
+        net.MaxPool(y, kernel_shape=[9, 3]),
+        net.ReduceMax(x, [2]),
+        net.Mul(x, net.GlobalAveragePool(x)),
+    )
+
+    ours = run_plan(plan_of(model, net.feeds, threads=3), model, net.feeds, 3)
+
+    assert_close(ours, in_runtime(model, net.feeds))
 
 
 @pytest.mark.parametrize("seed", range(100, 104))

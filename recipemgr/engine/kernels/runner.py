@@ -17,11 +17,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from recipemgr.engine.kernels.code import I64, VOID, Code, Value, Variable
 
-PROGRESS_BYTES = 128  # apart, so that two parts' counters never share a pair of cache lines
+_APART = 128  # bytes, so that two counters never share a pair of cache lines
+PROGRESS_BYTES = 2 * _APART
+_PATIENCE = 100  # spins, after which a thread takes over a part that nobody has begun
 _SPINS = 10_000  # some tenths of a millisecond, after which a waiting thread offers its core
 
 
@@ -38,7 +41,7 @@ class RunnerKernel:
 
     - ``calls``: for each call, the address of its kernel and of its arguments.
     - ``parts``: for each part of each step, the number of its first call; and one for the end.
-    - ``progress``: a counter for each part, which goes up when it is begun, and again when done.
+    - ``progress``: for each part, a counter of the steps that are done, and one of those begun.
     - ``released``: where thread 0 puts the end of the steps that may run.
     - ``is_awake``: where a thread puts 0 when it returns.
     - The steps of a run, the number of threads, this thread's, and ``yield_function()``.
@@ -52,7 +55,7 @@ class RunnerKernel:
         steps, threads, me, give_way, first, end = code.arguments(6)
         with code.when(me.compare("==", 0)):
             _write(code, released, end)
-        step, idle = Variable(first), Variable(first.like(0))
+        step, idle, is_alone = Variable(first), Variable(me.like(0)), Variable(me.like(0))
         with code.while_true(lambda: idle.value < (me > 0).select(me.like(_SPINS), me.like(1))):
             last = _read(code, released)
             for number in code.range(step.value, last):
@@ -60,7 +63,12 @@ class RunnerKernel:
                 for turn in code.range(me, me + threads):
                     part = (turn < threads).select(turn, turn - threads)
                     counter = progress + part * PROGRESS_BYTES
-                    _see_done(code, counter, number * 2, calls, own + part * 8, give_way)
+                    # A part is best left to its own thread, whose cache has its inputs.
+                    is_own = turn.compare("==", me)
+                    patience = is_own.select(me.like(0), (is_alone.value ^ 1) * _PATIENCE)
+                    run = functools.partial(_run, code, calls, own + part * 8)
+                    has_run = _see_done(code, counter, number, patience, run, give_way)
+                    is_alone.value = is_own.select(is_alone.value, has_run)
                 idle.value = first.like(0)
             step.value = last.at_least(step.value)
             idle.value += 1
@@ -69,24 +77,28 @@ class RunnerKernel:
 
 
 def _see_done(
-    code: Code, counter: Value, free: Value, calls: Value, bounds: Value, give_way: Value
-) -> None:
-    """Do a part if nobody has begun it, and otherwise wait until it is done."""
-    seen, spins = Variable(_read(code, counter)), Variable(free.like(0))
-    with code.while_true(lambda: seen.value < free + 2):
-        with code.when(seen.value.compare("==", free)), code.when(_begin(code, counter, free)):
-            _run(code, calls, bounds)
-            _write(code, counter, free + 2)
-        seen.value = _read(code, counter)
-        with code.when(seen.value < free + 2):
+    code: Code, done: Value, step: Value, patience: Value, run: Callable[[], None], give_way: Value
+) -> Value:
+    """Wait until a part is done, or do it if nobody has begun it in time. Give 1 in that case."""
+    spins, has_run = Variable(step.like(0)), Variable(step.like(0))
+    with code.while_true(lambda: _read(code, done) < step + 1):
+        with (
+            code.when(spins.value.compare("==", patience)),
+            code.when(_begin(code, done + _APART, step)),
+        ):
+            run()
+            _write(code, done, step + 1)
+            has_run.value = step.like(1)
+        with code.when(has_run.value < 1):
             _pause(code)
-            spins.value += 1
-            with code.when(spins.value > _SPINS):
-                code.call(give_way)
+        spins.value += 1
+        with code.when(spins.value > _SPINS):
+            code.call(give_way)
+    return has_run.value
 
 
 def _write(code: Code, counter: Value, value: Value) -> None:
-    code.builder.atomic_rmw("xchg", code.pointer(counter).raw, value.raw, "release")
+    code.builder.store_atomic(value.raw, code.pointer(counter, I64).raw, "release", 8)
 
 
 def _read(code: Code, counter: Value) -> Value:

@@ -13,6 +13,7 @@ from recipemgr.engine.lowering import elementwise, movement, padding, products, 
 from recipemgr.engine.lowering.algebra import Quantized
 from recipemgr.engine.lowering.context import Lowering, Segment
 from recipemgr.engine.lowering.families import FAMILIES
+from recipemgr.engine.lowering.stripes import Stripes
 
 RULES = elementwise.RULES | movement.RULES | padding.RULES | products.RULES | reductions.RULES
 RULES |= {op: rule for family in FAMILIES.values() for op, rule in family.rules.items()}
@@ -75,7 +76,7 @@ def lower(
     """
     runs = [list(run) for _, run in itertools.groupby(nodes, native.__contains__)]
     info, parts, refused = lowering.info, list[Part](), {}
-    outside = set(info.inputs)
+    outside, stripes = set(info.inputs), Stripes(lowering, _apply_rule)
     for run, following in itertools.pairwise([*runs, []]):
         if run[0] not in native:
             outside.update(name for node in run for name in node.outputs)
@@ -85,10 +86,11 @@ def lower(
         parts.append(lowering.segment)
         for node in run:
             try:
-                _apply_rule(lowering, node)
+                stripes.lower(node)
             except Unsupported as reason:
                 refused[node] = str(reason)
         for name in (*consumers_in(following), *info.graph.outputs):
+            stripes.join(name)
             if name in lowering.values and name not in outside:
                 lowering.segment.exports[name] = lowering.view(name)
                 outside.add(name)
@@ -96,7 +98,6 @@ def lower(
 
 
 def _apply_rule(lowering: Lowering, node: Node) -> None:
-    lowering.segment.nodes.append(node)
     result = RULES[node.op](lowering, node)
     values = result if isinstance(result, list) else [result]
     for name, value in zip(node.outputs, values, strict=True):

@@ -28,6 +28,7 @@ from recipemgr.engine.kernels.formulas import (
     substituted,
     views_in,
 )
+from recipemgr.engine.kernels.geometry import SlidingWindow
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, Layout, Shape, View, allocate, constant
 from recipemgr.engine.lowering.algebra import Quantized
@@ -67,6 +68,7 @@ class Lowering:
         fusable: The values that need no memory, as all of their uses end in one kernel.
         overwritable: For a buffer, those that the step which writes it may write over.
         packed: The weights that the steps read.
+        windows: Those that differ from what their nodes say, as they are for a stripe of an image.
     """
 
     info: ShapeInfo
@@ -78,6 +80,7 @@ class Lowering:
     values: dict[str, Value] = field(default_factory=dict)
     overwritable: dict[Buffer, list[Buffer]] = field(default_factory=dict)
     packed: list[object] = field(default_factory=list)
+    windows: dict[Node, SlidingWindow] = field(default_factory=dict)
     _written: list[Expression] = field(default_factory=list)
     _origins: dict[Producer, Node] = field(default_factory=dict)
     _stored: dict[object, View] = field(default_factory=dict)

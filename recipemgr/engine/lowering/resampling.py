@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,6 +50,22 @@ def upsampled(lowering: Lowering, images: View, shape: Shape) -> View:
     rows = images.strides @ (places // repeats[:, None]), output.strides @ places
     _emit(lowering, images, [output], rows, shape[-1], (1, int(repeats[-1]), [0]))
     return output
+
+
+def copy_planes(lowering: Lowering, copies: Sequence[tuple[View, View]]) -> None:
+    """Copy single images to outputs with no gaps in a plane. Each may spill a line, in turn."""
+    works, start = [], np.zeros(1, int)
+    threads = lowering.threads_for(sum(image.size for image, _ in copies))
+    for image, output in copies:
+        layout = image_layout(len(image.shape))
+        if not (matrix := image.matrix(layout)) or not matrix.strides[1]:
+            image = lowering.copy(image, layout)
+        width, spacing = image.size // image.shape[1], (1, 1, [0])
+        works.append(
+            resample_work(image, [output], (start, start), width, spacing, threads, lowering.target)
+        )
+    work = [list(itertools.chain(*parts)) for parts in zip(*works, strict=True)]
+    lowering.segment.steps.append(KernelStep(lowering.segment.nodes[-1], work))
 
 
 def _row_offsets(shape: Shape, view: View) -> Array:

@@ -19,6 +19,8 @@ def image_layout(rank: int) -> Layout:
 
 
 def window_of(lowering: Lowering, node: Node, kernel: Shape) -> SlidingWindow:
+    if node in lowering.windows:
+        return lowering.windows[node]
     inputs, outputs = lowering.shape(node.inputs[0])[2:], lowering.shape(node.outputs[0])[2:]
     rank, attributes = len(inputs), node.attributes
     strides, dilations = (tuple(attributes.get(n, [1] * rank)) for n in ("strides", "dilations"))

@@ -36,10 +36,25 @@ def lay_out(segments: Sequence[Segment], overwritable: Mapping[Buffer, Sequence[
     moments = [[v.buffer for v in views if v.buffer.data is None] for views in _uses(segments)]
     calls = list(calls_in(segments))
     margin = round_up(OVERREAD + max((call.reach for call in calls), default=0), LINE)
-    offsets = place(moments, overwritable, margin)
-    end = max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
+    # Each thread reuses only its own memory, lest it take lines from another core to write them.
+    writers = _writers(segments)
+    offsets, end = dict[Buffer, int](), margin
+    for thread in sorted({writers.get(buffer, 0) for buffers in moments for buffer in buffers}):
+        own = [[b for b in buffers if writers.get(b, 0) == thread] for buffers in moments]
+        placed = place(own, overwritable, end)
+        offsets, end = offsets | placed, max(at + buffer.size for buffer, at in placed.items())
     scratch = round_up(max((call.scratch for call in calls), default=0), LINE)
     return Arena(offsets, end + margin, scratch)
+
+
+def _writers(segments: Sequence[Segment]) -> dict[Buffer, int]:
+    """Find the first thread to use each buffer. What is copied in belongs to thread 0."""
+    writers = {view.buffer: 0 for segment in segments for view in segment.imports.values()}
+    for step in (step for segment in segments for step in segment.steps):
+        for thread, part in enumerate(step.work):
+            for view in (a for call in part for a in call.arguments if isinstance(a, View)):
+                writers.setdefault(view.buffer, thread)
+    return writers
 
 
 def place(

@@ -98,8 +98,9 @@ class Planner:
             lowering = Lowering(info, self.layers, fusable, self.target, used)
             parts, newly_refused = lower(lowering, nodes, native)
             for step in _steps(parts):
-                if not self._is_sound(step.family, self.target):
-                    newly_refused[step.node] = f"the {step.family} kernels failed their check"
+                for family in {call.kernel.family for part in step.work for call in part}:
+                    if not self._is_sound(family, self.target):
+                        newly_refused[step.node] = f"the {family} kernels failed their check"
             if not newly_refused:
                 return self._assembled(parts, lowering, refused, self._sessions[threads])
             refused |= newly_refused
