@@ -125,7 +125,7 @@ def saturated(
     halves = [_pack(code, *pair, I16, signed=True) for pair in ((a, b), (c, d))]
     if zero:
         halves = [_add_saturating(half, zero, signed=True) for half in halves]
-    packed = _pack(code, *halves, I8, signed)
+    packed = _pack(code, halves[0], halves[1], I8, signed)
     run = 4 if code.target.is_x86 else lanes  # the lanes of a vector that stay together
     places = [
         (lane // run * 4 + vector) * run + lane % run

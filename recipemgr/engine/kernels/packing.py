@@ -200,7 +200,7 @@ def _shared_cells(occupied: Array, encoding: Encoding) -> Array:
         return np.asarray(runs.any(axis=3))
     if not encoding.sharers or np.count_nonzero(occupied) < _WORTH_SHARING * occupied.size:
         return np.zeros_like(runs[:, :, :, 0])
-    is_shared: Array = runs.all(axis=3)
+    is_shared = np.asarray(runs.all(axis=3))
     if rows > encoding.sharers:  # the runs of a record need as many, so some give up their last
         numbers = is_shared.cumsum(axis=-1, dtype=np.int16)
         is_shared &= numbers <= numbers[..., -1:].min(axis=2, keepdims=True)
@@ -280,7 +280,7 @@ def _paired_by_sign(weights: Array, counts: Array) -> Array:
     start, size = np.repeat(_starts(counts), counts), np.repeat(counts, counts)
     ascending = np.argsort(start * 256 + weights, kind="stable")
     pair, is_second = np.divmod(np.arange(len(start)) - start, 2)
-    return ascending[start + np.where(is_second, size - 1 - pair, pair)]
+    return np.asarray(ascending[start + np.where(is_second, size - 1 - pair, pair)])
 
 
 def without_saturation(cells: Array) -> tuple[Array, Array]:

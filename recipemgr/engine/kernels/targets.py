@@ -104,7 +104,7 @@ def _may_use_amx() -> bool:
     """Ask Linux for the tile registers, which a process may not touch before that."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     call = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*call) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*call)
 
 
 def _x86_features() -> set[str]:

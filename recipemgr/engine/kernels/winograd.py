@@ -274,8 +274,8 @@ class WinogradKernel:
         for across in code.range(0, run.like(6), is_never_empty=True):
             start = code.in_register(sums + place + across * pitch)
             values = [code.load(code.integers, start + 6 * down * pitch) for down in range(6)]
-            for row, value in enumerate(_to_outputs(values)):
-                code.store(value, halfway + across * size + row * 6 * size)
+            for down, value in enumerate(_to_outputs(values)):
+                code.store(value, halfway + across * size + down * 6 * size)
         for row in code.range(0, rows, is_never_empty=True):
             start = halfway + row * (6 * size)
             values = [code.load(code.integers, start + across * size) for across in range(6)]

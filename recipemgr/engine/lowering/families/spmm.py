@@ -40,7 +40,7 @@ def _counts(layer: WeightLayer) -> _Counts:
     occupied = packing.cells_of(layer.matrix(), 4 if layer.is_integer else 1) != 0
     fours = np.logical_or.reduceat(occupied, np.arange(0, layer.channels, 4))
     weights = (1 - layer.sparsity) * layer.channels * layer.inputs
-    return _Counts(weights, np.count_nonzero(occupied), np.count_nonzero(fours))
+    return _Counts(weights, int(np.count_nonzero(occupied)), int(np.count_nonzero(fours)))
 
 
 def _packed(layer: WeightLayer, encoding: Encoding, blocking: Blocking, target: Target) -> Packed:

@@ -45,7 +45,7 @@ def _cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
     weights = PLACES * outputs * inputs
     transforms = runs * (inputs * 70 + outputs * 130) * (1 if target.quick_shuffles else 1.5)
     memory = 2 * weights / _WEIGHT_BYTES_A_CYCLE  # of which a part is never hidden
-    return max(vectors * weights * 0.27 + transforms + memory / 4, memory)
+    return float(max(vectors * weights * 0.27 + transforms + memory / 4, memory))
 
 
 def _packed(layer: WeightLayer) -> View:
