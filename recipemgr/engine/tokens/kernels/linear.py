@@ -27,6 +27,7 @@ from recipemgr.engine.tokens.kernels.packing import (
     BAND,
     GROUP,
     HEADER_BYTES,
+    OUTPUT_STEP,
     PackedLinear,
     entry_bytes,
 )
@@ -46,7 +47,7 @@ def linear_arguments(
     pitch = TILE * target.vector_bytes
     streams: list[Argument] = [packed.dense or 0, packed.sparse or 0]
     sizes = [outputs, packed.depth, packed.block, panel * pitch, keeps_all * pitch]
-    return [*streams, *sizes], panel + (round_up(outputs, BAND) if keeps_all else BAND)
+    return [*streams, *sizes], panel + (round_up(outputs, OUTPUT_STEP) if keeps_all else BAND)
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,16 @@ class LinearKernel:
                 _fill_panel(code, [v + start * size for v in vectors], end - start, panel)
             for band in code.range(0, outputs, BAND):
                 memory = panel + panel_bytes + band * kept_pitch
+                rows = ((outputs - band + OUTPUT_STEP - 1) & -OUTPUT_STEP).at_most(BAND)
+                sums = memory, rows
                 for width in dots.each_width(code, frame.count):
                     inputs = [code.in_register(source.at(v) + start * size) for v in range(width)]
                     if self.has_dense:
-                        self._dense_band(code, dense, inputs, end - start, memory, start > 0)
+                        self._dense_band(code, dense, inputs, end - start, sums, start > 0)
                     if self.terms:
                         inputs = [code.in_register(panel)] * width if self.terms == 4 else inputs
                         resumes = start > -int(self.has_dense)
-                        self._sparse_band(code, sparse, inputs, memory, resumes)
+                        self._sparse_band(code, sparse, inputs, sums, resumes)
                 with code.when(end.compare("==", depth)):
                     for vector in code.range(0, frame.count):
                         finish.run(
@@ -101,11 +104,12 @@ class LinearKernel:
         stream: Variable,
         inputs: Sequence[Value],
         steps: Value,
-        memory: Value,
+        band: tuple[Value, Value],
         resumes: Value,
     ) -> None:
         size, rows = code.target.vector_bytes, dots.dense_rows(code.target)
-        for first in code.range(memory, memory + BAND * TILE * size, rows * TILE * size):
+        memory, outputs = band
+        for first in code.range(memory, memory + outputs * (TILE * size), rows * TILE * size):
             addresses = [first + row * TILE * size for row in range(rows)]
             sums = self._begin(code, addresses, len(inputs), resumes)
             for offset in code.range(0, steps * size, size):
@@ -117,10 +121,15 @@ class LinearKernel:
             _keep(code, addresses, sums)
 
     def _sparse_band(
-        self, code: Code, stream: Variable, inputs: Sequence[Value], memory: Value, resumes: Value
+        self,
+        code: Code,
+        stream: Variable,
+        inputs: Sequence[Value],
+        band: tuple[Value, Value],
+        resumes: Value,
     ) -> None:
-        pitch = TILE * code.target.vector_bytes
-        for _ in code.range(0, memory.like(BAND // GROUP)):
+        (memory, outputs), pitch = band, TILE * code.target.vector_bytes
+        for _ in code.range(0, outputs, GROUP):
             header = stream.value
             addresses = [memory + code.load_offset(I8, header + i) * pitch for i in range(GROUP)]
             sums = self._begin(code, addresses, len(inputs), resumes)

@@ -30,7 +30,8 @@ from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, View, ceil_div, constant, round_up
 from recipemgr.engine.tokens.kernels.dots import TILE, dense_rows
 
-BAND, GROUP = 64, 4  # outputs
+BAND, GROUP = 128, 4  # outputs
+OUTPUT_STEP = 8  # the outputs are filled up to a multiple of it, with rows of zeros
 HEADER_BYTES = 8
 
 
@@ -108,10 +109,10 @@ def _joined(blocks: Sequence[Array]) -> View | None:
 
 
 def _cells(matrix: Array) -> Array:
-    """Give the cells as uint32, by depth and then by output, with zeros to fill the last band."""
+    """Give the cells as uint32, by depth and then by output."""
     outputs, inputs = matrix.shape
     each = 4 // matrix.itemsize
-    cells = np.zeros((ceil_div(inputs, each), round_up(outputs, BAND), each), matrix.dtype)
+    cells = np.zeros((ceil_div(inputs, each), round_up(outputs, OUTPUT_STEP), each), matrix.dtype)
     for number in range(each):
         part = matrix.T[number::each]
         cells[: len(part), :outputs, number] = part
@@ -177,13 +178,12 @@ def _stream(sparse: _Sparse, outputs: int, target: Target) -> Array:
     """Lay one block's cells out in groups."""
     terms = sparse.inputs.shape[1]
     counts, size = np.bincount(sparse.outputs, minlength=outputs), entry_bytes(terms)
-    order = counts.reshape(-1, BAND).argsort(axis=1, kind="stable")
-    by_group = (order + np.arange(0, outputs, BAND)[:, None]).reshape(-1, GROUP)
+    by_group = np.lexsort((counts, np.arange(outputs) // BAND)).reshape(-1, GROUP)
     sizes = counts[by_group[:, -1]] * size
     starts = _starts(sizes + HEADER_BYTES)
 
     words = np.zeros((starts[-1] + sizes[-1] + HEADER_BYTES) // 4, np.uint32)
-    words[starts // 4] = order.astype(np.uint8).view(np.uint32).ravel()
+    words[starts // 4] = (by_group % BAND).astype(np.uint8).view(np.uint32).ravel()
     words[starts // 4 + 1] = sizes
     group, member = np.divmod(by_group.ravel().argsort(), GROUP)
     # Where the entries would begin if all the cells before an output's own were in its group.
