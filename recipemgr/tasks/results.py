@@ -56,6 +56,8 @@ def staging(folder: Path, overwrite: bool) -> Iterator[Path]:
             else:
                 new.rename(folder)
         except OSError as error:
+            if error.filename and not Path(str(error.filename)).is_relative_to(work):
+                raise  # it is about another file, such as one of the cache
             raise OSError(error.errno, f"not written: {_reason(error)}", str(folder)) from error
         finally:
             shutil.rmtree(work, ignore_errors=True)

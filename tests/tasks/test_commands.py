@@ -1,9 +1,11 @@
 """`compress`, `predict` and `load`, from a model's folder to its answers."""
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,9 +15,10 @@ import transformers
 import recipemgr
 from recipemgr import UserError, sparsity_report
 from recipemgr.adapters.torchvision import load_classifier, predict
+from recipemgr.compression.result import Candidate, Compressed, Interrupted
 from recipemgr.tasks import TASKS
 from tests.tasks.images.runs import album, short
-from tests.tasks.tiny import ODD_TEXTS, bert, dense, lines, pictures, sentences, vit
+from tests.tasks.tiny import ODD_TEXTS, assert_alike, bert, dense, lines, pictures, sentences, vit
 
 WITHOUT_TORCH = """
 import sys, recipemgr.cli
@@ -97,6 +100,34 @@ def test_the_result_of_a_run_predicts_and_trains(cli, tmp_path):
     tuned = short(recipe="transfer", rescale_epochs=1, checkpoint_path=folder, dataset_path=root)
     assert tuned.quantized == report["quantized"]
     assert "--overwrite" in cli("compress", "--weights", "run", "--speedup", 2, status=2).err
+
+
+@pytest.mark.slow
+def test_ctrl_c_writes_the_best_result_so_far(cli, tmp_path, monkeypatch):
+    def stopped(model, batches, **options):
+        raise Interrupted(Compressed(model, "", 1.5, 99.0, [Candidate("dense", 1.5, 99.0, "")]))
+
+    monkeypatch.setattr("recipemgr.compression.api.compress", stopped)
+    folder, data, inputs = model_and_data("text-embedding", tmp_path)
+    flags = ("--dataset-path", data, "--max-drop", 1)
+    assert "best result so far" in cli("compress", folder, *flags, status=130).out
+    assert json.loads((tmp_path / "compressed/report.json").read_text())["stopped_early"]
+    assert recipemgr.load("compressed")(inputs).shape == (len(inputs), 32)
+
+
+def test_a_folder_of_version_2_predicts(cli, tmp_path):
+    folder = Path(__file__).parent / "version-2"
+    wanted = json.loads((folder / "answers.json").read_text())
+    texts = [each.pop("input") for each in wanted]
+    assert_alike(recipemgr.load(folder)(texts), wanted)
+    lines(tmp_path / "a.csv", ["id;Review", *(f"1;{text}" for text in texts[1:])])
+    printed = cli("predict", folder, texts[0], "--input-file", "a.csv", "--json").data
+    assert [(row["input"], row["label"]) for row in printed] == [
+        (text, each["label"]) for text, each in zip(texts, wanted, strict=True)
+    ]
+    assert re.fullmatch(
+        r"\\x1b: \w+ [\d.]+%, \w+ [\d.]+%\n", cli("predict", folder, "\x1b", "--top", 2).out
+    )
 
 
 @pytest.mark.parametrize(

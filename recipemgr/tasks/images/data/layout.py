@@ -154,7 +154,8 @@ def classes_in(root: Path, output: Path | None = None) -> dict[str, list[str]]:
 
 def _holds_outputs(folder: Path) -> bool:
     """Whether it is the folder of ``train`` or ``compress``, whose images are plots."""
-    return holds_run(folder) or ((folder / LATEST).is_file() and (folder / REPORT).is_file())
+    has_model = any((folder / name).is_file() for name in (LATEST, "model.onnx"))
+    return holds_run(folder) or (has_model and (folder / REPORT).is_file())
 
 
 def _leads_to_outputs(folder: Path, output: Path | None) -> bool:
