@@ -51,6 +51,7 @@ def test_masks_that_are_not_padding_on_the_right(mask):
     token_plan, feeds = token_plan_of(model := encoder.model()), encoder.feeds([21] * 4)
     feeds["x1"][0, :9] = feeds["x1"][1, 3:17:2] = feeds["x1"][2] = 0
     check(encoder, model, token_plan, feeds)
+    check(encoder, model, token_plan, encoder.feeds([21, 3, 9, 20]))  # the same shapes
 
 
 @pytest.mark.parametrize(

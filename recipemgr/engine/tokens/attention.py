@@ -71,13 +71,13 @@ def _product(lowering: TokenLowering, node: Node) -> Tokens:
     return x.replace(expression=multiply(x.expression, real(first * second)))
 
 
-def _biased(node: Node, x: Tokens, term: BiasTerm) -> Tokens:
+def _biased(node: Node, x: Tokens, *terms: BiasTerm) -> Tokens:
     scores = x.scores
     assert scores
     if scores.is_softmax or (scores.terms and (x.params or not isinstance(x.expression, View))):
         raise Unsupported("it adds a bias where the attention kernel cannot")
     formulas = scores.formulas or (x.real().expression,)
-    return _anew(node, x, scores._replace(formulas=formulas, terms=(*scores.terms, term)))
+    return _anew(node, x, scores._replace(formulas=formulas, terms=(*scores.terms, *terms)))
 
 
 def _add(lowering: TokenLowering, node: Node) -> Tokens:
@@ -85,7 +85,13 @@ def _add(lowering: TokenLowering, node: Node) -> Tokens:
         if _scores_in(lowering, own) and other not in lowering.values:
             x, value = lowering.values[own], lowering.constant(other)
             if value is None or value.size > 1:
-                return _biased(node, x, BiasTerm(lowering.sizes.first_equal(other), x.axes))
+                # A position bias is often added to the mask first. Apart, each can be kept.
+                source = lowering.graph.producers.get(other)
+                names = map(
+                    lowering.sizes.first_equal,
+                    source.inputs if source and source.op == "Add" else [other],
+                )
+                return _biased(node, x, *(BiasTerm(name, x.axes) for name in names))
     return rules.arithmetic(lowering, node)
 
 

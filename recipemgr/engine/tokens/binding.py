@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,10 +17,30 @@ from recipemgr.engine.tokens.lowering import Body
 from recipemgr.engine.tokens.outside import Outsides
 from recipemgr.engine.tokens.readers import Reader
 from recipemgr.engine.tokens.sizes import is_repeatable
-from recipemgr.engine.tokens.values import Bias, Import
+from recipemgr.engine.tokens.values import Bias, BiasTerm, Import
 
-# Texts of one length have the same masks and tables, which take longer to make than to keep.
-_KEPT_BINDINGS, _LARGEST_KEPT = 512, 2**14  # bytes
+# Calls of one length share their position biases, and often their masks and tables too.
+_FIXED_BYTES, _BINDINGS_BYTES, _LARGEST_KEY = 2**25, 2**22, 2**14
+_Item = TypeVar("_Item")
+
+
+class _Kept(Generic[_Item]):
+    """A cache that starts anew whenever its arrays take more than so many bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._size = limit, 0
+        self._items: dict[Hashable, _Item] = {}
+
+    def get(self, key: Hashable) -> _Item | None:
+        return self._items.get(key)
+
+    def keep(self, key: Hashable, item: _Item, arrays: Sequence[Array]) -> None:
+        size = sum(array.nbytes for array in arrays) + _LARGEST_KEY // 2
+        if size <= self._limit:
+            if self._size + size > self._limit:
+                self._items, self._size = {}, 0
+            self._items[key] = item
+            self._size += size
 
 
 class Binding(NamedTuple):
@@ -67,7 +87,9 @@ class Binder:
         by_value = set(outsides.read).union(*(each.read_by_value for each in outsides.preludes))
         self._read_by_value = [name for name in outsides.fed if name in by_value]
         self._is_repeatable = all(map(is_repeatable, outsides.before))
-        self._kept: dict[Hashable, Binding] = {}
+        self._terms = {term for bias in self._biases for term in bias.terms}
+        self._bindings = _Kept[Binding](_BINDINGS_BYTES)
+        self._fixed = _Kept[tuple[dict[str, Array], dict[BiasTerm, packing.Addend]]](_FIXED_BYTES)
 
     @property
     def skips_padding(self) -> bool:
@@ -85,10 +107,10 @@ class Binder:
             ShapeMismatch: If the call does not fit what the plan has assumed.
         """
         key, read = None, [feeds[name] for name in self._read_by_value]
-        if self._is_repeatable and sum(array.nbytes for array in read) < _LARGEST_KEPT:
+        if self._is_repeatable and sum(array.nbytes for array in read) < _LARGEST_KEY:
             key = (*[array.shape for array in feeds.values()], *[a.tobytes() for a in read])
         try:
-            binding = self._kept.get(key) or self._new_binding(feeds, key)
+            binding = self._bindings.get(key) or self._new_binding(feeds, key)
         except ValueError as error:  # numpy's word for shapes that do not fit together
             raise ShapeMismatch(str(error)) from error
         binding = binding._replace(header=binding.header.copy(), memory=[*binding.memory])
@@ -101,11 +123,16 @@ class Binder:
         for prelude in self._outsides.preludes:
             prelude.run(self._with_shapes(values, prelude.inputs))
         actual = self._actual(values)
+        fixed, addends = self._by_shapes(feeds, values, actual)
+        values |= fixed
         for name, size in lowering.sizes.guesses.items():
             if values[name].tolist() != [concrete(size, actual)]:
                 raise ShapeMismatch(f"{name!r} is not the size that the engine took it for")
 
-        biases = {bias: packing.bias_array(bias, values, actual) for bias in self._biases}
+        own = {
+            t: packing.addend_of(t, values[t.name], actual) for t in self._terms - addends.keys()
+        }
+        biases = {bias: [(addends | own)[term] for term in bias.terms] for bias in self._biases}
         keys = packing.visible_keys(biases, actual)
         read = self._read_tokens(values, keys)
         computed = keys | read
@@ -130,18 +157,31 @@ class Binder:
         for number, array in self._imports:
             set_import(binding, number, array, values[array.name])
         for bias, number in self._biases.items():
-            if (own := packing.kernel_bias(biases[bias], keys)) is not None:
-                sizes = zip(own.strides, own.shape, strict=True)
+            if (total := packing.kernel_bias(biases[bias], keys)) is not None:
+                sizes = zip(total.strides, total.shape, strict=True)
                 by_sequence, by_head, by_query, _ = (stride * (size > 1) for stride, size in sizes)
-                set_array(binding, number, own, (by_sequence, by_query, by_head))
-        self._keep(key, binding)
+                set_array(binding, number, total, (by_sequence, by_query, by_head))
+        if key is not None:
+            self._bindings.keep(key, binding, [header, *binding.memory])
         return binding
 
-    def _keep(self, key: Hashable, binding: Binding) -> None:
-        if key is not None and sum(array.nbytes for array in binding.memory) < _LARGEST_KEPT:
-            if len(self._kept) >= _KEPT_BINDINGS:
-                self._kept = {}  # and not cleared, as another thread may be reading it
-            self._kept[key] = binding
+    def _by_shapes(
+        self, feeds: Mapping[str, Array], values: dict[str, Array], actual: tuple[int, int]
+    ) -> tuple[dict[str, Array], dict[BiasTerm, packing.Addend]]:
+        """Give the values, and the terms of biases, that only the call's shapes decide."""
+        part = self._outsides.by_shapes
+        if found := self._fixed.get(key := (actual, *[array.shape for array in feeds.values()])):
+            return found
+        given = self._with_shapes(dict(values), part.inputs)
+        part.run(given)
+        terms = (term for term in self._terms if term.name in part.wanted)
+        addends = {term: packing.addend_of(term, given[term.name], actual) for term in terms}
+        fixed = {
+            name: given[name] for name in part.wanted if name not in self._outsides.only_biases
+        }
+        arrays = [*fixed.values(), *(array for addend in addends.values() for array in addend)]
+        self._fixed.keep(key, (fixed, addends), arrays)
+        return fixed, addends
 
     def _actual(self, values: Mapping[str, Array]) -> tuple[int, int]:
         """Read the batch size and the length off the anchor."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.runtime.regions import open_nodes, run_session
 from recipemgr.engine.tokens.anchor import input_shapes
 from recipemgr.engine.tokens.lowering import Body
-from recipemgr.engine.tokens.sizes import ancestors
+from recipemgr.engine.tokens.sizes import ancestors, is_repeatable
 from recipemgr.engine.tokens.values import FLOAT, Bias, Import
 
 Kinds = Mapping[str, tuple[np.dtype[Any], int]]
@@ -27,7 +27,8 @@ class Outside:
     """
 
     def __init__(self, graph: Graph, wanted: Iterable[str], given: Kinds, threads: int) -> None:
-        names = [name for name in dict.fromkeys(wanted) if name not in given]
+        self.wanted = list(dict.fromkeys(wanted))
+        names = [name for name in self.wanted if name not in given]
         self._constants = {name: graph.constant(name) for name in names if graph.is_constant(name)}
         self._outputs = [name for name in names if name not in self._constants]
         self.nodes = ancestors(graph, self._outputs, given)
@@ -57,7 +58,9 @@ class Outsides:
 
     Attributes:
         fed: The names of the graph's inputs.
-        read: The values from before the body that binding it reads.
+        by_shapes: The part of the prelude that only the shapes of a call decide.
+        only_biases: The values that nothing reads but the attention kernel.
+        read: The other values from before the body that binding it reads.
         passed_on: The values of the prelude, and the body's shapes, that later nodes read.
     """
 
@@ -69,13 +72,19 @@ class Outsides:
         imports = (a.name for a in lowering.arrays if isinstance(a, Import))
         readers = (reader for export in body.exports.values() for reader in export.readers)
         self.fed = list(fed)
-        self.read = [
-            *(term.name for a in lowering.arrays if isinstance(a, Bias) for term in a.terms),
+        terms = [term.name for a in lowering.arrays if isinstance(a, Bias) for term in a.terms]
+        read = [
             *(reader.mask for reader in readers if reader and reader.mask),
             *(name for name in imports if name not in fed and name not in body.islands),
             *lowering.sizes.guesses,
             *body.shared,
         ]
+        self.only_biases, read = set(terms) - set(read), [*terms, *read]
+        varying = _varying(graph, fed, shapes)
+        self.by_shapes = Outside(
+            graph, (n for n in read if n not in varying), fed | shapes, threads
+        )
+        self.read = [name for name in read if name in varying]
         self.preludes = [Outside(graph, [body.anchor, *self.read], fed | shapes, threads)]
         if not shapes.keys().isdisjoint(self.preludes[0].inputs) and body.anchor not in fed:
             # The body's shapes are known only once the anchor is.
@@ -84,7 +93,8 @@ class Outsides:
                 Outside(graph, [body.anchor], fed, threads),
                 Outside(graph, self.read, fed | shapes | anchor, threads),
             ]
-        self.before = [node for prelude in self.preludes for node in prelude.nodes]
+        nodes = (node for each in (self.by_shapes, *self.preludes) for node in each.nodes)
+        self.before = list(dict.fromkeys(nodes))
         if any(node.outputs[0] in body.dependent for node in self.before):
             raise Unsupported("a mask depends on the transformer's own results")
 
@@ -101,3 +111,13 @@ class Outsides:
         self.postlude = Outside(graph, graph.outputs, given, threads)
         later = {name for each in (*self.islands.values(), self.postlude) for name in each.inputs}
         self.passed_on = [name for name in early if name in later and name not in fed]
+
+
+def _varying(graph: Graph, inputs: Collection[str], shapes: Collection[str]) -> set[str]:
+    """Name the values that may differ between two calls whose inputs have the same shapes."""
+    found = set(inputs)
+    for node in graph.nodes:
+        is_shape = node.outputs[0] in shapes or (node.op == "Shape" and node.inputs[0] in inputs)
+        if not is_repeatable(node) or not (is_shape or found.isdisjoint(node.reads)):
+            found.update(node.outputs)
+    return found

@@ -7,7 +7,7 @@ attend to it. A key that the bias of every attention hides from every query is p
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,14 +22,20 @@ from recipemgr.engine.tokens.values import Bias, BiasTerm
 _HIDDEN, _VISIBLE = -9000, -1000
 
 
-def bias_array(bias: Bias, values: Mapping[str, Array], actual: Sequence[int]) -> Array | None:
-    """Add up a bias, with axes for sequences, heads, queries and keys. Any may have length 1."""
-    terms = [_term_array(term, values[term.name], actual) for term in bias.terms]
-    with np.errstate(over="ignore"):  # two masks may make minus infinity
-        return functools.reduce(np.add, terms) if terms else None
+class Addend(NamedTuple):
+    """A term of a bias, with axes for sequences, heads, queries and keys. Any may have length 1.
+
+    Attributes:
+        low: The least that it adds to each key of each sequence, and ``high`` the most.
+    """
+
+    array: Array
+    low: Array
+    high: Array
 
 
-def _term_array(term: BiasTerm, value: Array, actual: Sequence[int]) -> Array:
+def addend_of(term: BiasTerm, value: Array, actual: Sequence[int]) -> Addend:
+    """Bring a term into the form that the kernel reads, in memory of its own."""
     if term.fill:
         value = np.where(value, np.float32(term.fill[0]), np.float32(term.fill[1]))
     shape = [concrete(size, actual) for size in shape_of(term.axes)]
@@ -38,33 +44,41 @@ def _term_array(term: BiasTerm, value: Array, actual: Sequence[int]) -> Array:
     sizes = [concrete(factor.size, actual) for factor in factors]
     whole = np.broadcast_to(value, shape).reshape(*sizes, *shape[-2:])
     whole = whole.transpose(*order, -2, -1).reshape(actual[0], -1, actual[1], actual[1])
-    return whole[tuple(slice(None if stride else 1) for stride in whole.strides)]
+    own = whole[tuple(slice(None if stride else 1) for stride in whole.strides[:3])]
+    low, high = own.min(axis=(1, 2)), own.max(axis=(1, 2))
+    is_by_key = np.array_equal(low, high)  # as a padding mask is, however far it was expanded
+    return Addend(
+        np.array(low[:, None, None] if is_by_key else own, np.float32, order="C"), low, high
+    )
 
 
-def visible_keys(biases: Mapping[Bias, Array | None], actual: Sequence[int]) -> Array:
+def _total(arrays: Iterable[Array]) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):  # two masks may make minus infinity
+        return functools.reduce(np.add, arrays)
+
+
+def visible_keys(biases: Mapping[Bias, Sequence[Addend]], actual: Sequence[int]) -> Array:
     """Mark, in each sequence, the run of keys outside which every attention hides all."""
     visible, everything = np.zeros(actual, bool), np.ones(actual, bool)
-    for bias, array in biases.items() or [(Bias((), False), None)]:
-        if array is None or not bias.can_mask:
-            return everything
-        visible |= ~(array.max(axis=(1, 2)) < _HIDDEN)
-        if not visible.all() and not (array.min(axis=(1, 2)) > _VISIBLE).any(axis=1).all():
-            # A query that sees no key at all attends to all of them alike.
-            visible |= ~(array.max(axis=3) > _VISIBLE).all(axis=(1, 2))[:, None]
-    if visible.all():
+    if not biases or not all(bias.can_mask for bias in biases):
         return everything
+    for addends in biases.values():
+        arrays, lows, highs = zip(*addends, strict=True)
+        visible |= ~(_total(highs) < _HIDDEN)
+        if visible.all():
+            return everything
+        if not (_total(lows) > _VISIBLE).any(axis=1).all():
+            # A query that sees no key at all attends to all of them alike.
+            visible |= ~(_total(arrays).max(axis=3) > _VISIBLE).all(axis=(1, 2))[:, None]
     up_to_last = np.logical_or.accumulate(visible[:, ::-1], axis=1)[:, ::-1]
     run: Array = np.logical_or.accumulate(visible, axis=1) & up_to_last
     return run
 
 
-def kernel_bias(array: Array | None, keys: Array) -> Array | None:
-    """Give a bias as the kernel reads it, or None if it is zero for every key that is left."""
-    if array is None or not (array.any(axis=(1, 2)) & keys).any():
-        return None
-    return np.array(
-        np.broadcast_to(array, (*array.shape[:3], keys.shape[1])), np.float32, order="C"
-    )
+def kernel_bias(addends: Sequence[Addend], keys: Array) -> Array | None:
+    """Add up the terms that are not zero for every key that is left, if there are any."""
+    arrays = [each.array for each in addends if (np.logical_or(each.low, each.high) & keys).any()]
+    return np.ascontiguousarray(_total(arrays)) if arrays else None
 
 
 def read_tokens(reader: Reader, values: Mapping[str, Array], actual: Sequence[int]) -> Array:

@@ -101,11 +101,16 @@ class Sizes:
             return self.of_shapes[name]
         if graph.is_constant(name):
             return np.asarray(graph.constant(name))
-        if name not in self._known and (node := graph.producers.get(name)):
+        if name not in self._known and (node := self._source(name)):
             result = self._computed(node)
             if result is not None and result.size <= _SMALL:
                 self._known[name] = result
         return self._known.get(name)
+
+    def _source(self, name: str) -> Node | None:
+        """Give a value's node, unless that is a layer: the way back through those is too long."""
+        node = self._graph.producers.get(name)
+        return None if node and node.op.startswith(("Conv", "Gemm", "MatMul")) else node
 
     def _computed(self, node: Node) -> Array | None:
         inputs: list[Array | None] = []
@@ -163,7 +168,7 @@ class Sizes:
     def first_equal(self, name: str) -> str:
         """Name the first value seen that is computed as this one is. Exporters repeat masks."""
         if name not in self._first_equal:
-            node, key = self._graph.producers.get(name), self._content(name)
+            node, key = self._source(name), self._content(name)
             if key is None and node and is_repeatable(node) and not node.captured:
                 inputs = (self.first_equal(each) if each else "" for each in node.inputs)
                 key = (node.signature, node.outputs.index(name), *inputs)

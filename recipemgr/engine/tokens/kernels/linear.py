@@ -32,7 +32,7 @@ from recipemgr.engine.tokens.kernels.packing import (
     entry_bytes,
 )
 
-_AHEAD = 2048  # bytes of a stream that are asked for early, as weights are seldom still cached
+_AHEAD = 8192  # bytes of a stream that are asked for early, as weights are seldom still cached
 
 
 def linear_arguments(
