@@ -265,11 +265,10 @@ class Code:
 
     @contextmanager
     def while_true(self, condition: Callable[[], Value]) -> Iterator[None]:
-        test, body, after = (self._function.append_basic_block() for _ in range(3))
-        self.builder.branch(test)
-        self.builder.position_at_end(test)
+        """Write a loop. ``condition`` is called twice, to test before the body and after it."""
+        body, after = self._function.append_basic_block(), self._function.append_basic_block()
         self.builder.cbranch(condition().raw, body, after)
         self.builder.position_at_end(body)
         yield
-        self.builder.branch(test)
+        self.builder.cbranch(condition().raw, body, after)
         self.builder.position_at_end(after)

@@ -102,6 +102,10 @@ class Packed:
     bands: list[Band]
     has_partial_sums: bool
 
+    @property
+    def has_shared(self) -> bool:
+        return any(band.shared.size for band in self.bands)
+
 
 def cells_of(matrix: Array, adjacent: int) -> Array:
     """See each ``adjacent`` neighbours of a row as one unsigned integer, which is 0 if all are."""

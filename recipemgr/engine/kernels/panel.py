@@ -35,7 +35,7 @@ class Source(NamedTuple):
         masks: A byte for each tap and column, which is 0 in the padding. None without padding.
         padding: For integers, the one byte that stands for zero.
         reach: The longest shift, in bytes.
-        taps_in_fours: Whether each four neighbouring inputs are of one tap, and so share a mask.
+        in_fours: Whether each four neighbouring inputs are one tap of neighbouring rows.
     """
 
     matrix: View
@@ -44,7 +44,7 @@ class Source(NamedTuple):
     masks: View | None = None
     padding: View | None = None
     reach: int = 0
-    taps_in_fours: bool = False
+    in_fours: bool = False
 
 
 def column_ranges(columns: int, is_integer: bool, threads: int, target: Target) -> list[range]:
@@ -67,13 +67,14 @@ class Fill(NamedTuple):
 
     Attributes:
         adjacent: The inputs that are interleaved into one row of the panel.
-        masks: How many different masks those have.
+        listed: How many of those are looked up in the table. The others are the next rows.
         flips_sign: Whether bytes change between signed and unsigned, to suit the dot product.
     """
 
     is_integer: bool
     adjacent: int
-    masks: int
+    listed: int
+    is_masked: bool
     flips_sign: bool
 
 
@@ -81,10 +82,11 @@ def fill_of(source: Source, adjacent: int, target: Target) -> tuple[Fill, list[A
     """Describe how ``source`` gets to the panel, and list the arguments for that."""
     dtype = source.matrix.dtype
     is_integer = dtype.itemsize == 1
-    masks = 0 if source.masks is None else 1 if source.taps_in_fours else adjacent
+    listed = 1 if source.in_fours else adjacent
     flips = is_integer and (dtype == np.int8) != int8.takes_signed_activations(target)
     optional = (view or source.inputs for view in (source.masks, source.padding))
-    return Fill(is_integer, adjacent, masks, flips), [source.matrix, source.inputs, *optional]
+    arguments = [source.matrix, source.matrix.strides[0], source.inputs, *optional]
+    return Fill(is_integer, adjacent, listed, source.masks is not None, flips), list(arguments)
 
 
 class Filler:
@@ -92,8 +94,10 @@ class Filler:
 
     def __init__(self, code: Code, fill: Fill) -> None:
         self._code, self._fill = code, fill
-        self._source, self._inputs, self._masks, padding = code.arguments(4)
-        self._padding = code.load(I8, padding).splat() if fill.masks and fill.is_integer else None
+        self._source, self._row_stride, self._inputs, self._masks, padding = code.arguments(5)
+        self._padding = (
+            code.load(I8, padding).splat() if fill.is_masked and fill.is_integer else None
+        )
 
     def __call__(
         self, panel: Value, pitch: int, width: int, first: Value, count: Value, column: Value
@@ -105,9 +109,10 @@ class Filler:
         panel_row = Variable(panel)
         step = fill.adjacent * INPUT.itemsize
         for entry in code.range(table, table + count * INPUT.itemsize, step):
-            entries = [entry + number * INPUT.itemsize for number in range(fill.adjacent)]
+            entries = [entry + number * INPUT.itemsize for number in range(fill.listed)]
             rows = [source + code.load(I64, own) for own in entries]
-            kept = [masks + code.load(I64, own + 8) for own in entries[: fill.masks]]
+            rows += [rows[0] + self._row_stride * n for n in range(fill.listed, fill.adjacent)]
+            kept = [masks + code.load(I64, own + 8) for own in entries if fill.is_masked]
             for number in range(ceil_div(width, 4) if fill.is_integer else width):
                 vectors = self._read(rows, kept, number)
                 if fill.adjacent > 1:

@@ -14,7 +14,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -76,7 +78,13 @@ def spmm_work(
         for band, (width, tiles) in itertools.product(bands, runs):
             span = 1 if packed.has_partial_sums else max(int(target.cache * _SPAN) // panel, 1)
             kernel = SpmmKernel(
-                encoding, width, blocking.pitch, packed.has_partial_sums, fill, epilogue[0]
+                encoding,
+                width,
+                blocking.pitch,
+                packed.has_partial_sums,
+                packed.has_shared,
+                fill,
+                epilogue[0],
             )
             row_bytes = width * target.vector_bytes * packed.has_partial_sums
             arguments = [
@@ -123,6 +131,7 @@ class SpmmKernel:
     width: int
     pitch: int
     has_partial_sums: bool
+    has_shared: bool
     fill: Fill
     epilogue: Epilogue
 
@@ -226,22 +235,45 @@ class SpmmKernel:
         self, code: Code, record: _Record, panel: Value, sums: Sequence[Sequence[Variable]]
     ) -> None:
         encoding = self.encoding
-        kinds = (
-            (record.shared, True, encoding.sharers, 1),
-            (record.separate, False, min(encoding.terms, 1), encoding.terms),
-        )
-        for run, is_shared, sharers, terms in kinds:
-            if not sharers:
-                continue
-            size = encoding.entry(is_shared).itemsize
-            for entry in code.range(*run, size):
-                code.prefetch(entry + _ENTRIES_AHEAD, 1)  # weights are seldom still cached
-                offsets = _offsets(code, entry, encoding.rows // sharers * terms)
-                weights = self._weights(code, entry + (size - 4 * encoding.rows))
-                for first in range(0, encoding.rows, sharers):
-                    starts = [panel + next(offsets) for _ in range(terms)]
-                    own = [(row, next(weights)) for row in sums[first : first + sharers]]
-                    self._multiply(code, starts, own)
+        shared, separate = Variable(record.shared[0]), Variable(record.separate[0])
+        sizes = [encoding.entry(is_shared).itemsize for is_shared in (True, False)]
+
+        def has_more(stream: Variable) -> Value:
+            return stream.value < (record.shared if stream is shared else record.separate)[1]
+
+        def add(*streams: Variable) -> None:
+            with code.while_true(lambda: functools.reduce(operator.and_, map(has_more, streams))):
+                # Weights are seldom still cached. Streams take turns, as this costs a load.
+                first, last = streams[0].value, streams[-1].value
+                own = ((first & 4) > 0).select(first, last) if streams[1:] else first
+                code.prefetch(own + _ENTRIES_AHEAD, 1)
+                for stream in streams:
+                    self._add_entry(code, stream.value, stream is shared, panel, sums)
+                    stream.value += sizes[stream is separate]
+
+        if self.has_shared and encoding.terms and code.target.dot != "pairs":
+            add(shared, separate)  # one kind is bound by its products, and the other by its loads
+        if self.has_shared:
+            add(shared)
+        if encoding.terms:
+            add(separate)
+
+    def _add_entry(
+        self,
+        code: Code,
+        entry: Value,
+        is_shared: bool,
+        panel: Value,
+        sums: Sequence[Sequence[Variable]],
+    ) -> None:
+        encoding = self.encoding
+        sharers, terms = (encoding.sharers, 1) if is_shared else (1, encoding.terms)
+        count = encoding.rows // sharers * terms
+        offsets, weights = _offsets(code, entry, count), self._weights(code, entry + 2 * count)
+        for first in range(0, encoding.rows, sharers):
+            starts = [panel + next(offsets) for _ in range(terms)]
+            own = [(row, next(weights)) for row in sums[first : first + sharers]]
+            self._multiply(code, starts, own)
 
     def _weights(self, code: Code, cells: Value) -> Iterator[Value]:
         """Give each cell of an entry in every lane. Where shuffles are cheap, one load does."""

@@ -186,21 +186,30 @@ def of_images(
     rows = phase_of_tap[taps] * channel_count + channels
     offsets = rows * matrix.strides[0] + (shifts @ steps)[taps]
     columns, reach = matrix.shape[1], int(np.abs(shifts @ steps).max())
+    source = Source(
+        matrix, columns, _inputs(offsets, 0), reach=reach, in_fours=_in_fours(channels, taps)
+    )
     if not window.reads_padding:
-        return Source(matrix, columns, _inputs(offsets, 0), reach=reach)
+        return source
     inside, kind_of_tap = window.masks()
     masks = np.zeros((len(inside), round_up(columns, LINE) | LINE), np.int8)
     masks[:, :columns] = -np.tile(inside, batch).view(np.int8)
-    kinds = kind_of_tap[taps]
-    in_fours = len(kinds) % 4 == 0 and not np.ptp(kinds.reshape(-1, 4), axis=1).any()
-    inputs = _inputs(offsets, kinds * masks.shape[1])
-    return Source(matrix, columns, inputs, constant(masks), None, reach, in_fours)
+    inputs = _inputs(offsets, kind_of_tap[taps] * masks.shape[1])
+    return source._replace(inputs=inputs, masks=constant(masks))
 
 
 def of_tokens(lowering: Lowering, tokens: View, layout: Layout, channels: Array) -> Source:
     """Make a Linear's source, in which each input is a row of the matrix as it is."""
     matrix = _matrix(lowering, tokens, layout)
-    return Source(matrix, matrix.shape[1], _inputs(channels * matrix.strides[0], 0))
+    inputs = _inputs(channels * matrix.strides[0], 0)
+    return Source(matrix, matrix.shape[1], inputs, in_fours=_in_fours(channels, 0 * channels))
+
+
+def _in_fours(channels: Array, taps: Array) -> bool:
+    if len(channels) % 4:
+        return False
+    is_even = (np.diff(channels.reshape(-1, 4)) == 1) & (np.diff(taps.reshape(-1, 4)) == 0)
+    return bool(is_even.all())
 
 
 def _matrix(lowering: Lowering, view: View, layout: Layout) -> View:
