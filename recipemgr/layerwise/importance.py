@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,11 +62,9 @@ def _measured(
     watching = _Gradients(calibration, layers)
     passes = min(PASSES, max(sum(calibration.sizes) // 8, 4))
     with watching:
-        if calibration.function is None:
-            metrics = Reference.of(calibration.samples(0, _SAMPLES)).metrics
-            calibration = calibration.in_batches_of(samples)
-        else:
-            metrics = Reference.of(replace(calibration, batches=calibration.batches[:1])).metrics
+        metrics = Reference.of(calibration.first(_SAMPLES)).metrics
+    if calibration.function is None:
+        calibration = calibration.in_batches_of(samples)
     mixes = random_mixes(calibration, metrics, passes)
     for _ in range(passes):
         with watching, _MemoryLimit(calibration.model):

@@ -114,6 +114,10 @@ class Calibration:
             first += size
         return replace(self, batches=batches)
 
+    def first(self, count: int) -> Calibration:
+        """Return the first ``count`` samples, or the first batch if ``function`` needs it whole."""
+        return replace(self, batches=self.batches[:1]) if self.function else self.samples(0, count)
+
     def hold_out(self, count: int) -> tuple[Calibration, Calibration]:
         """Split the samples into those to fit on and the last ``count``."""
         total = sum(self.sizes)

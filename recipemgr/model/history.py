@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -19,3 +20,12 @@ def recipes_followed(model: nn.Module) -> list[str]:
     """In their order, but with those of a part, such as a peft model's base, before the whole's."""
     parts = reversed(list(model.modules()))
     return list(dict.fromkeys(text for part in parts for text in vars(part).get(_ATTRIBUTE, ())))
+
+
+@contextmanager
+def unrecorded(model: nn.Module) -> Iterator[None]:
+    """Forget the recipes that the model follows within the block, as they are parts of another."""
+    before = vars(model).get(_ATTRIBUTE)
+    yield
+    if _ATTRIBUTE in vars(model):
+        vars(model)[_ATTRIBUTE] = before or ()

@@ -38,7 +38,7 @@ def blocks_of(calibration: Calibration) -> list[str]:
     """Name the blocks that ``LayerPruningModifier`` can remove, by trying it on one sample."""
     model = calibration.model
     modules = dict(named_modules(model))
-    batch = (calibration if calibration.function else calibration.samples(0, 1)).batches[0]
+    batch = calibration.first(1).batches[0]
     keep_shape: set[str] = set()
 
     def note(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:

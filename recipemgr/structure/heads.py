@@ -73,8 +73,7 @@ def heads_of(calibration: Calibration) -> list[Attention]:
             for name in {first.name for first, *_ in guesses}:
                 hook = partial(note, name)
                 hooks.enter_context(modules[name].register_forward_pre_hook(hook, with_kwargs=True))
-            sample = calibration if calibration.function else calibration.samples(0, 1)
-            replace(calibration, device=None).run(sample.batches[0])
+            replace(calibration, device=None).run(calibration.first(1).batches[0])
         exact = (
             next((g for g in some if _is_exact(g, modules[g.name], calls[g.name])), None)
             for some in guesses

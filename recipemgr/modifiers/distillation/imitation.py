@@ -21,14 +21,14 @@ from recipemgr.structure.removed import RemovedLayer
 
 _TEMPERATURE = 2.0
 _MEMORY = 0.9  # of the moving averages that put the two terms on one scale
-_BLOCK_WEIGHT = 1.0
+_OUTPUT_WEIGHT = 0.2  # the outputs give a far noisier gradient than the blocks
 
 
 class Imitation:
     """Runs the student and the teacher on a batch, and gives the loss.
 
     The loss has a term for the models' outputs and one for those of their blocks. Each is divided
-    by its recent size, so that they count alike for any model and kind of output.
+    by its recent size, so that their weights suit any model and kind of output.
     """
 
     def __init__(
@@ -56,9 +56,11 @@ class Imitation:
             if name in expected_blocks
             if (error := self._error(name, ours, expected_blocks[name], masks)) is not None
         ]
-        if not (kinds := [(w, t) for w, t in ((1.0, outputs), (_BLOCK_WEIGHT, blocks)) if t]):
+        if not (kinds := [(w, t) for w, t in ((_OUTPUT_WEIGHT, outputs), (1.0, blocks)) if t]):
             raise UserError("recovery finds no output of the model to compare with the dense one's")
         terms = torch.stack([torch.stack(own).mean() for _, own in kinds])
+        if not terms.requires_grad:
+            raise UserError("recovery cannot train this model: its outputs have no gradient")
         sizes = terms.detach()
         if self._sizes is not None and self._sizes.shape == sizes.shape:
             sizes = sizes.lerp(self._sizes, _MEMORY)

@@ -79,7 +79,7 @@ def _reference(run: Run) -> Reference | None:
         return None
     calibration = Calibration(model, draw_batches(model, loader, 1), function)
     try:
-        return Reference.of(calibration if function else calibration.samples(0, _COMPARED_SAMPLES))
+        return Reference.of(calibration.first(_COMPARED_SAMPLES))
     except Exception:  # a modifier that runs the batches will report it, and others need not
         return None
     finally:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,13 +16,15 @@ from recipemgr.errors import RecipeError, UserError
 from recipemgr.model.augmentation import training_batches
 from recipemgr.model.calibration import DEFAULT_BATCHES, Calibration, draw_batches, slice_batch
 from recipemgr.model.calling import copy_model, device_of
-from recipemgr.model.dtypes import accumulation_dtype
-from recipemgr.model.layers import EMBEDDINGS, Conv, is_box_decoder, is_linear
+from recipemgr.model.centring import centred
+from recipemgr.model.history import unrecorded
 from recipemgr.model.names import Targets, unwrap
 from recipemgr.model.outputs import SCORE_NAMES, Reference
 from recipemgr.model.precision import has_fast_bfloat16
 from recipemgr.model.relative_adam import RelativeAdamW
+from recipemgr.model.roles import roles_of
 from recipemgr.model.snapshot import Snapshot
+from recipemgr.model.training_mode import store_for_speed, trainable
 from recipemgr.modifiers import (
     ConstantPruningModifier,
     EpochRangeModifier,
@@ -42,8 +45,10 @@ from recipemgr.utils.progress import Reporter
 _LEAST_SAMPLES = 16
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 8, 192
 _WARM_UP, _DECAY = 0.05, 0.6  # the shares of the steps in which the rate rises, and falls
-# Fake quantization slows a step, so it is left off unless it causes this share of the distance.
-_ROUNDING_MATTERS = 0.25
+_BETAS, _OUTSIDE_BODY = (0.9, 0.98), 0.3
+# Rounding is left off, and bfloat16 is used, if the distance is mostly due to something else.
+_MOST = 0.75
+_PROBE_BATCHES, _RANGE_SAMPLES = 8, 128
 
 NewManager = Callable[[Sequence[Modifier]], Any]
 
@@ -72,6 +77,7 @@ class Recovery:
             "calibration_dataloader": self._fitting.batches[:DEFAULT_BATCHES],
         }
 
+    @torch.inference_mode(False)
     def apply(self, recipe: Recipe, epoch: float, new_manager: NewManager) -> None:
         """Compress the model both in one shot and by training, and leave it as the better one."""
         model, given = self._model, self._options.get("distillation_teacher")
@@ -90,8 +96,7 @@ class Recovery:
             if before.distance == 0:
                 return
             start.restore()
-            with self._without_harmless_rounding(reference, during):
-                self._train(reference, during, span or 1, new_manager)
+            self._train(reference, during, span or 1, new_manager)
             apply_modifiers(last, model, epoch, self._options)
             after = reference.compare(model)
             if not (helped := after.distance < before.distance):
@@ -102,67 +107,78 @@ class Recovery:
             f"to {after.distance:.3g}{'' if helped else ', so the one-shot model is kept'}"
         )
 
-    @contextmanager
-    def _without_harmless_rounding(
-        self, reference: Reference, during: Sequence[Modifier]
-    ) -> Iterator[None]:
-        model = self._model
-        if is_quantized(model) and not any("quantization" in m.kinds for m in during):
-            rounded = reference.compare(model).distance
-            with suspended(model):
-                if (
-                    is_harmless := reference.compare(model).distance
-                    > (1 - _ROUNDING_MATTERS) * rounded
-                ):
-                    yield
-            if is_harmless:
-                batches = self._fitting.batches[: max(256 // self._fitting.sizes[0], 1)]
-                calibrate(model, batches, None, self._fitting.function)
-                return
-        yield
-
     def _train(
         self, reference: Reference, during: Sequence[Modifier], epochs: float, new: NewManager
     ) -> None:
+        """Choose the cheapest arithmetic that hides little of the distance, and train in it."""
+        model, device = self._model, device_of(self._model) or torch.device("cpu")
+        probe = replace(reference, expected=reference.expected[:_PROBE_BATCHES])
+        probe = replace(
+            probe,
+            calibration=replace(self._held_out, batches=self._held_out.batches[:_PROBE_BATCHES]),
+        )
+        distance = probe.compare(model).distance
+        prunes_later = any("pruning" in modifier.kinds for modifier in during)
+        with suspended(model):
+            in_float = is_quantized(model) and probe.compare(model).distance > _MOST * distance
+        in_float &= not any("quantization" in modifier.kinds for modifier in during)
+        dtypes = {param.dtype for param in model.parameters()}
+        in_bfloat16 = bool(dtypes & {torch.float16, torch.bfloat16})
+        if has_fast_bfloat16(device) and torch.float64 not in dtypes:
+            with suppress(RuntimeError, TypeError), torch.autocast(device.type, torch.bfloat16):
+                rough = probe.compare(model).distance
+                in_bfloat16 |= distance > _MOST * rough or prunes_later
+        with suspended(model) if in_float else nullcontext(), unrecorded(model):
+            self._run_schedule(reference, during, epochs, new, in_bfloat16)
+        if in_float:
+            calibrate(
+                model, self._fitting.first(_RANGE_SAMPLES).batches, None, self._fitting.function
+            )
+
+    def _run_schedule(
+        self,
+        reference: Reference,
+        during: Sequence[Modifier],
+        epochs: float,
+        new: NewManager,
+        in_bfloat16: bool,
+    ) -> None:
         model, spec, teacher = self._model, self._spec, reference.calibration.model
         device = device_of(model) or torch.device("cpu")
-        in_bfloat16 = has_fast_bfloat16(device)
         rates = _rates([m for m in during if "learning_rate" in m.kinds], spec.steps, epochs, new)
         modifiers = [m for m in during if "learning_rate" not in m.kinds]
+        modifiers.append(EpochRangeModifier(start_epoch=0, end_epoch=epochs))
         batches = training_batches(self._fitting, spec.batch_size, torch.Generator().manual_seed(0))
-        with ExitStack() as stack:
-            for each in (model, teacher):
-                stack.enter_context(self._fitting.on(each).inference())
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True))
+        store_for_speed(self._fitting.on(teacher), in_bfloat16)
+        imitation = Imitation(self._fitting, teacher, reference.metrics)
+        # cuDNN differentiates recurrent layers only in training mode.
+        uses_cudnn = not any(isinstance(module, nn.RNNBase) for module in model.modules())
+        with (
+            self._fitting.inference(),
+            self._fitting.on(teacher).inference(),
+            torch.enable_grad(),
+            torch.backends.cudnn.flags(enabled=uses_cudnn, deterministic=True),
+            trainable(self._fitting) as params,
+            ExitStack() as stack,
+            self._reporter.bar("Recovering", spec.steps) as advance,
+        ):
             torch.default_generator.manual_seed(0)  # inference() restores the user's state
-            params = stack.enter_context(_trainable(model, self._fitting))
-            _speed_up(teacher, self._fitting, in_bfloat16)
-            imitation = Imitation(self._fitting, teacher, reference.metrics)
-            manager = new([*modifiers, *_keeping_zeros(model), EpochRangeModifier(**_span(epochs))])
-            optimizer = manager.modify(
-                model,
-                RelativeAdamW(params, betas=(0.9, 0.98)),
-                spec.steps / epochs,
-                **self._options,
-            )
+            with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
+                stack.enter_context(centred(self._fitting, list(islice(batches, _PROBE_BATCHES))))
+            manager = new([*modifiers, *_keeping_zeros(model)])
+            optimizer = RelativeAdamW(_parameter_groups(model, params), betas=_BETAS)
+            manager.modify(model, optimizer, spec.steps / epochs, **self._options)
             stack.callback(manager.run.withdraw)  # if it fails
-            advance = stack.enter_context(self._reporter.bar("Recovering", spec.steps))
             for rate, batch in zip(rates, batches, strict=False):
-                optimizer.param_groups[0]["lr"] = rate * spec.learning_rate
+                for group in optimizer.param_groups:
+                    group["lr"] = rate * group["share"] * spec.learning_rate
                 with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
                     loss = imitation.loss(batch)
-                if not loss.requires_grad:
-                    raise UserError(f"{spec.tag} cannot train: the outputs have no gradient")
                 optimizer.zero_grad()
-                loss.backward()
+                torch.autograd.backward(loss)
                 optimizer.step()
                 advance()
             manager.finalize()
-
-
-def _span(epochs: float) -> dict[str, Any]:
-    return {"start_epoch": 0, "end_epoch": epochs}
 
 
 def _split(every: Calibration) -> tuple[Calibration, Calibration]:
@@ -207,6 +223,16 @@ def _phases(recipe: Recipe, epoch: float, span: float) -> tuple[list[Modifier], 
     return first, during, last
 
 
+def _parameter_groups(model: nn.Module, params: Sequence[nn.Parameter]) -> list[dict[str, Any]]:
+    """Give the body the whole rate. Norms, biases and small layers are too sensitive for it."""
+    targets = Targets(model)
+    body = {targets.parameters[name] for name in roles_of(targets).body}
+    return [
+        {"params": [param for param in params if param in body], "share": 1.0},
+        {"params": [param for param in params if param not in body], "share": _OUTSIDE_BODY},
+    ]
+
+
 def _keeping_zeros(model: nn.Module) -> list[Modifier]:
     """Hold the zeros of every weight that has more than chance explains."""
     weights = Targets(model).parameters.items()
@@ -233,53 +259,3 @@ def _rates(own: Sequence[Modifier], steps: int, epochs: float, new: NewManager) 
     return [
         rate / peak * min(1, (step + 1) / (_WARM_UP * steps)) for step, rate in enumerate(shape)
     ]
-
-
-@contextmanager
-def _trainable(model: nn.Module, data: Calibration) -> Iterator[list[nn.Parameter]]:
-    """Yield the parameters to train, in at least float32. Afterwards they are stored as before.
-
-    Lookup tables are left alone, as few of their rows would be seen. So is what the user has
-    frozen, unless that is everything.
-    """
-    fixed = (m for m in model.modules() if isinstance(m, EMBEDDINGS) or is_box_decoder(m))
-    left_alone = {param for module in fixed for param in module.parameters()}
-    before = {
-        p: (p.data, p.requires_grad, p.grad) for p in model.parameters() if p.is_floating_point()
-    }
-    params = [p for p in before if p not in left_alone]
-    params = [p for p in params if p.requires_grad] or params
-    try:
-        for param in before:
-            param.grad, param.data = None, param.data.to(accumulation_dtype(param.dtype))
-            param.requires_grad_(False)
-        for param in params:
-            param.requires_grad_()
-        _to_channels_last(model, data)
-        yield params
-    finally:
-        for param, (data_before, requires_grad, grad) in before.items():
-            param.grad, param.data = None, data_before.copy_(param.data)
-            param.requires_grad_(requires_grad).grad = grad
-
-
-def _speed_up(teacher: nn.Module, data: Calibration, in_bfloat16: bool) -> None:
-    """Store the teacher's weights as they are computed with, to save converting them."""
-    tables = {m.weight for m in teacher.modules() if isinstance(m, EMBEDDINGS)}
-    _to_channels_last(teacher, data)
-    for layer in teacher.modules() if in_bfloat16 else ():
-        if (isinstance(layer, Conv) or is_linear(layer)) and layer.weight not in tables:
-            layer.weight.data = layer.weight.data.bfloat16()
-
-
-def _to_channels_last(model: nn.Module, data: Calibration) -> None:
-    """Convolutions are fastest so, but a model that calls ``view`` may not run."""
-    kernels = {m.weight: m.weight.data for m in model.modules() if isinstance(m, nn.Conv2d)}
-    for weight, values in kernels.items():
-        weight.data = values.contiguous(memory_format=torch.channels_last)
-    try:
-        with torch.no_grad():
-            data.on(model).run(data.batches[0]) if kernels else None
-    except RuntimeError:
-        for weight, values in kernels.items():
-            weight.data = values
