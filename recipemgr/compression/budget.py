@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.compression.samples import Samples
-from recipemgr.compression.scoring import Losses, Scorer
+from recipemgr.compression.scoring import Function, Losses, Scorer
 from recipemgr.errors import UserError
 from recipemgr.model.calling import copy_model
 from recipemgr.utils.text import counted
@@ -27,6 +27,7 @@ _MARGIN = 4 / 3  # on what a user's `evaluate` has measured
 _ALIKE = 8  # candidates whose smooth drops are within this factor show the trend of `evaluate`
 
 Evaluate = Callable[[nn.Module], float]
+Export = Callable[[], Function | None]  # gives what runs a model's exported file
 
 
 class Verdict(NamedTuple):
@@ -61,21 +62,23 @@ class Judge:
         budget = 1 if max_drop is None else max_drop
         self._least = scorer.is_of_decisions * _TURNED * min(budget, math.sqrt(budget))
 
-    def verdict(self, model: nn.Module, is_final: bool = False) -> Verdict:
+    def verdict(
+        self, model: nn.Module, export: Export = lambda: None, is_final: bool = False
+    ) -> Verdict:
         """Judge a model. Without a budget, only the final one needs the confirming samples."""
         if not is_final:
-            losses, count = self._scorer.choosing(model), self._scorer.confirming_samples
-            verdict = self._verdict(losses, self._quantile(), count)
+            verdict = self._verdict(self._scorer.choosing(model))
             if self._max_drop is None or verdict.usage > 1:
                 return verdict
-        quantile = self._quantile()
-        for losses in self._scorer.confirming(model):
+        for losses in self._scorer.confirming(model, export()):
             if self._max_drop is not None and len(losses.smooth) >= _LEAST_CONFIRMING:
                 low, high = interval_of(losses.smooth, _PLAIN, least=self._least)
-                if low > self._max_drop or max(high, _mean(losses.measured)) < self._max_drop / 2:
+                if low > self._max_drop or max(high, _mean(losses.measured)) < self._max_drop:
                     break
-        verdict = self._verdict(losses, quantile)
+        verdict = self._verdict(losses)
         self._confirmed += verdict.usage > 0.5  # a plainer case leaves nothing to luck
+        if (usage := _usage(verdict.drop, self._max_drop)) > max(verdict.usage, 1):
+            return verdict._replace(usage=usage, worst=verdict.drop)  # the labels have a veto
         return verdict
 
     def of_dense(self) -> Verdict:
@@ -83,23 +86,20 @@ class Judge:
         scores = self._scorer.of_dense()
         return Verdict(0.0, 0.0, 0.0, _mean(scores), (0.0, 0.0), len(scores))
 
-    def _quantile(self) -> float:
-        return NormalDist().inv_cdf(1 - _RISK / (self._confirmed + 2))
-
-    def _verdict(self, losses: Losses, quantile: float, foreseen: int | None = None) -> Verdict:
-        """Judge by these samples, or foresee the verdict on ``foreseen`` others like them."""
-        bounds = partial(interval_of, losses.smooth, quantile, least=self._least)
-        low, high = bounds(foreseen)
+    def _verdict(self, losses: Losses) -> Verdict:
+        """Work out the verdict of all confirming samples, if they are like these."""
+        quantile = NormalDist().inv_cdf(1 - _RISK / (self._confirmed + 2))
         smooth, drop, count = _mean(losses.smooth), _mean(losses.measured), len(losses.smooth)
         # Labels tell the truth, but only many of them are as precise as the smooth drop.
         noise = max(float(losses.measured.var(correction=0)), 100 * smooth) / count
         doubt = (_DOUBT * smooth) ** 2
         shift = (drop - smooth) * doubt / (doubt + noise) if doubt else 0.0
-        worst = high + shift if foreseen else max(high + shift, drop)
-        if foreseen:
-            low, high = bounds()
+        bounds = partial(interval_of, losses.smooth, quantile, least=self._least)
+        (low, high), every = bounds(), self._scorer.confirming_samples
+        # What any candidate must allow for is left out, so that usage is proportional to the drop.
+        worst, fixed = bounds(every)[1] + shift, self._least / every
+        usage = _usage(worst - fixed, self._max_drop and max(self._max_drop - fixed, 0))
         interval = min(low + shift, drop), max(high + shift, drop)
-        usage = _usage(worst, self._max_drop)
         return Verdict(usage, worst, drop, _mean(losses.dense), interval, count)
 
 
@@ -121,7 +121,7 @@ class EvaluateJudge:
         if not math.isfinite(self.dense_score):
             raise UserError(f"gives {self.dense_score} for the dense model", setting="evaluate")
 
-    def verdict(self, model: nn.Module, is_final: bool = False) -> Verdict:
+    def verdict(self, model: nn.Module, export: Export = lambda: None) -> Verdict:
         drop = worst = self.dense_score - self._score(model)
         if self._max_drop is not None and math.isfinite(drop):
             smooth = _mean(self._scorer.choosing(model).smooth)

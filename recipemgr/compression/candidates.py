@@ -6,7 +6,7 @@ import gc
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,10 +78,13 @@ class CandidateBuilder:
         side = side_of(plan)
         return Shrinking.to(side, self.example)(inputs) if side else inputs
 
-    def on_whole_images(self, built: Built) -> AbstractContextManager[Any]:
-        """Let a model take the same inputs as the dense one, for as long as the block lasts."""
-        side = side_of(built.plan)
-        return Shrinking.to(side, self.example).before(built.model) if side else nullcontext()
+    def on_whole_images(self, built: Built) -> nn.Module:
+        """Return a model that takes the same inputs as the dense one."""
+        if not (side := side_of(built.plan)):
+            return built.model
+        twin = copy_model(built.model, "compressing")
+        Shrinking.to(side, self.example).before(twin)
+        return twin
 
     def build(self, plan: CompressionPlan, check: Callable[[], None] = lambda: None) -> Built:
         """Apply the plan's recipe as a user would. ``check`` may stop that at any forward pass."""

@@ -26,7 +26,6 @@ def meet(
     if sparse_weights(profiler.targets):
         trials.latency(DENSE)
     trials.latency(profiler.base)
-    trials.consider(profiler.base)
     progress.may_stop, chosen = True, None
     with suppress(OutOfTime):
         if speedup is not None:

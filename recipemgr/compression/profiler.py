@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import tempfile
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -14,6 +14,7 @@ from torch import nn
 from recipemgr.compression.baseline import dense_int8
 from recipemgr.compression.cache import Cache
 from recipemgr.compression.candidates import Built, CandidateBuilder
+from recipemgr.compression.exported import ExportedModel, feeds_of
 from recipemgr.compression.latency import Feeds, FileTimer, LayerTimer
 from recipemgr.compression.levers import LEVERS, Lever
 from recipemgr.compression.levers.precision import INT8, Precision
@@ -25,7 +26,7 @@ from recipemgr.compression.recipe_text import sparse_weights
 from recipemgr.compression.sensitivity import LayerPruning, pruning_sensitivities
 from recipemgr.errors import UserError, nearest, require, warn
 from recipemgr.export.runtime import Run, Runtime
-from recipemgr.export.signature import FlatModel
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.quantization.calibration.sensitivity import rounding_sensitivities
 from recipemgr.utils.files import StrPath
@@ -86,6 +87,7 @@ class Profiler:
         self.int8 = CompressionPlan({Precision.name: dict.fromkeys(self.targets.prunable, INT8)})
         self._folder = tempfile.TemporaryDirectory(prefix="recipemgr-")
         self._files: dict[bool, Path] = {}
+        self._exported = DENSE
         self._unpruned: dict[bool, dict[str, float]] = {}
         self._timers: dict[bool, LayerTimer] = {}
 
@@ -107,9 +109,28 @@ class Profiler:
         self.progress.reserve(_FINISHING * (self.progress.elapsed - start))
         return path
 
+    def _path(self, built: Built) -> Path:
+        """Export a candidate, unless it is the one that was exported last."""
+        if built.plan in (DENSE, self.int8):
+            return self._file(built.plan == self.int8)
+        path = Path(self._folder.name, "latest.onnx")
+        if built.plan != self._exported:
+            self._exported = DENSE  # the file is about to be replaced
+            self._export(built, path)
+            self._exported = built.plan
+        return path
+
+    def has_exported(self, plan: CompressionPlan) -> bool:
+        return plan in (self.base, self._exported)
+
+    def exported(self, built: Built) -> ExportedModel:
+        """Open a candidate's file, to run batches through it."""
+        dense = Calibration(self.model, [(self.example, None)])
+        prepare = partial(self.builder.shrunk, built.plan)
+        return ExportedModel(self._path(built), self.runtime, dense, prepare)
+
     def _feeds(self, inputs: Any) -> Feeds:
-        named = FlatModel(self.model, inputs, None).example
-        return {name: tensor.numpy(force=True) for name, tensor in named.items()}
+        return feeds_of(self.model, inputs)
 
     @cached_property
     def _file_timer(self) -> FileTimer:
@@ -135,11 +156,7 @@ class Profiler:
 
     def timing(self, built: Built) -> Timing:
         """Export a model, and time the file in turns with the dense ones."""
-        plan, timer, stream = built.plan, self._file_timer, []
-        if plan in (DENSE, self.int8):
-            path = self._file(plan == self.int8)
-        else:
-            path = self._export(built, Path(self._folder.name, "latest.onnx"))
+        plan, timer, path, stream = built.plan, self._file_timer, self._path(built), []
         if side_of(plan):
             inputs = self._timing_inputs or [self.example]
             stream = [timer.taken(self._feeds(self.builder.shrunk(plan, each))) for each in inputs]
@@ -199,6 +216,7 @@ class Profiler:
         scale = min(whole / sum(layers.values()), 1)  # a layer is slower alone than among others
         layers = {name: scale * own for name, own in layers.items()}
         layers[REST] = max(whole - sum(layers.values()), 0.02 * whole)
+        self._timers.pop(not self.quantizes, None)  # it holds all weights, and has done its work
         return CostTable(layers, options, [lever.name for lever in self.levers if lever.reshapes])
 
     def _timer(self, is_int8: bool) -> LayerTimer:

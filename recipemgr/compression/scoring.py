@@ -18,6 +18,8 @@ _MASKED = -1e3  # a lower logit only rules its class out
 _CHUNK = 64  # samples, after which the scoring may end
 _SHARPNESSES = torch.logspace(-0.5, 1, 16, base=2)  # the factors on logits that labels may choose
 
+Function = Callable[..., Any]  # as a `Calibration` takes it
+
 
 class Score(NamedTuple):
     """A task's own score.
@@ -117,17 +119,19 @@ class Scorer:
     def choosing(self, model: nn.Module) -> Losses:
         return Losses.joined([self._losses(self._reference, model)])
 
-    def confirming(self, model: nn.Module) -> Iterator[Losses]:
-        """Yield the losses on ever more of the confirming samples."""
+    def confirming(self, model: nn.Module, function: Function | None) -> Iterator[Losses]:
+        """Yield the losses on ever more of the confirming samples, which ``function`` may run."""
         parts = []
         for number, chunk in enumerate(self._chunks):
             if number not in self._references:
                 self._references[number] = self._reference.over(chunk)
-            parts.append(self._losses(self._references[number], model))
+            parts.append(self._losses(self._references[number], model, function))
             yield Losses.joined(parts)
 
-    def _losses(self, reference: Reference, model: nn.Module) -> Losses:
-        data, found, points = reference.calibration.on(model), [], []
+    def _losses(
+        self, reference: Reference, model: nn.Module, function: Function | None = None
+    ) -> Losses:
+        data, found, points = replace(reference.calibration, model=model, function=function), [], []
         with data.inference():
             for batch in data.batches:
                 rows = rows_of(data, batch, output := data.output(batch))

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 
-from recipemgr.compression.budget import EvaluateJudge, Judge, Verdict
+from torch import nn
+
+from recipemgr.compression.budget import EvaluateJudge, Export, Judge, Verdict
 from recipemgr.compression.candidates import Built
 from recipemgr.compression.levers.resolution import side_of
 from recipemgr.compression.plan import DENSE, CompressionPlan
@@ -54,15 +57,19 @@ class Trials:
             is_light = plan == self.profiler.int8
             self.progress.step(f"Trying {name}", 0 if plan.steps else EXPORT if is_light else TRIAL)
             built = self._builder.build(plan, self.progress.check)
-            with self._builder.on_whole_images(built):
-                verdict = self._judge.verdict(built.model)
+            verdict = self._judge.verdict(*self._to_judge(built))
             self.tried[plan] = Tried(plan, verdict, self.progress.elapsed - start)
             outcome = "" if verdict.usage <= 1 else ", which may be too much on new data"
             self.progress.say(f"{name} loses {verdict.drop:.3g}{outcome}")
-            self.consider(plan)
+            if verdict.usage <= 1 and self.profiler.has_exported(plan):
+                self.latency(plan)
+            self._consider(plan)
         return self.tried[plan].verdict.usage
 
-    def consider(self, plan: CompressionPlan) -> None:
+    def _to_judge(self, built: Built) -> tuple[nn.Module, Export]:
+        return self._builder.on_whole_images(built), partial(self.profiler.exported, built)
+
+    def _consider(self, plan: CompressionPlan) -> None:
         """Keep the model that was just built, if it is the fastest within the budget."""
         tried = self.tried[plan]
         if tried.verdict.usage <= 1 and tried.latency < self.tried[self.best.plan].latency:
@@ -96,8 +103,8 @@ class Trials:
     def confirm(self, plan: CompressionPlan) -> None:
         """Score a plan on the samples that had no part in choosing it."""
         if plan != DENSE and isinstance(self._judge, Judge):
-            with self._builder.on_whole_images(built := self._built(plan)):
-                self.tried[plan].verdict = self._judge.verdict(built.model, is_final=True)
+            judged = self._to_judge(self._built(plan))
+            self.tried[plan].verdict = self._judge.verdict(*judged, is_final=True)
 
     def best_so_far(self) -> Compressed | None:
         """Return the best candidate as it stands, at once."""
