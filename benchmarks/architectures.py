@@ -1,7 +1,7 @@
 """The models that the engine is timed on, and a folder that keeps their files between runs.
 
 Only time is measured, so the image models have random weights. Each model is exported once in
-float and once in INT8. A sparse file is the INT8 one with the smallest weights of each layer set
+float and once in INT8. A sparse file is one of those with the smallest weights of each layer set
 to zero. The stem, depthwise layers and embeddings stay dense.
 """
 
@@ -158,12 +158,12 @@ class Files:
             export_onnx(model, example, path, input_names=list(example), dynamic_axes=axes)
         return path
 
-    def sparse(self, sparsity: float, block: int = 4) -> Path:
-        """Return the INT8 file with zeros in blocks of so many neighbouring inputs."""
+    def sparse(self, sparsity: float, block: int = 4, kind: str = "int8") -> Path:
+        """Return the file with zeros in blocks of so many neighbouring inputs."""
         if not sparsity:
-            return self.exported()
-        if not (path := self.folder / f"int8-{100 * sparsity:.0f}-block{block}.onnx").exists():
-            model = onnx.load(self.exported())
+            return self.exported(kind)
+        if not (path := self.folder / f"{kind}-{100 * sparsity:.0f}-block{block}.onnx").exists():
+            model = onnx.load(self.exported(kind))
             for tensor, axis in _prunable(model.graph):
                 codes = np.moveaxis(numpy_helper.to_array(tensor), axis, -1)
                 pruned = np.moveaxis(_pruned(codes, sparsity, block), -1, axis)
@@ -176,12 +176,12 @@ class Files:
 
 
 def _prunable(graph: onnx.GraphProto) -> Iterator[tuple[onnx.TensorProto, int]]:
-    """Yield the integer weights of each layer, with the axis of their inputs."""
+    """Yield the weights of each layer, with the axis of their inputs."""
     sources = {node.output[0]: node.input[0] for node in graph.node if node.input}
+    gathered = {node.input[0] for node in graph.node if node.op_type == "Gather"}
     for choice in (node for node in graph.node if node.op_type == "If"):  # of the guard
         sources[choice.output[0]] = choice.attribute[0].g.node[0].input[0]
-    matrices = (tensor for tensor in graph.initializer if len(tensor.dims) > 1)
-    tensors = {t.name: t for t in matrices if t.data_type == onnx.TensorProto.INT8}
+    tensors = {tensor.name: tensor for tensor in graph.initializer if len(tensor.dims) > 1}
     for node in graph.node:
         if node.op_type in ("Conv", "Gemm", "MatMul", "MatMulInteger"):
             name = node.input[1]
@@ -189,12 +189,13 @@ def _prunable(graph: onnx.GraphProto) -> Iterator[tuple[onnx.TensorProto, int]]:
                 name = sources[name]
             is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
             axis = int(node.op_type == "Conv" or is_transposed)
-            if name in tensors and tensors[name].dims[axis] % 4 == 0:
+            if name in tensors.keys() - gathered and tensors[name].dims[axis] % 4 == 0:
                 yield tensors[name], axis
 
 
 def _pruned(codes: np.ndarray, sparsity: float, block: int) -> np.ndarray:
     blocks = codes.reshape(-1, block)
-    ties = np.random.default_rng(0).random(len(blocks), np.float32)
-    scores = np.abs(blocks.astype(np.float32)).sum(axis=1) + ties
+    scores = np.abs(blocks.astype(np.float32)).sum(axis=1)
+    if codes.dtype == np.int8:  # which has many ties
+        scores += np.random.default_rng(0).random(len(blocks), np.float32)
     return (blocks * (scores > np.quantile(scores, sparsity))[:, None]).reshape(codes.shape)

@@ -31,6 +31,7 @@ from benchmarks.peers import OPENVINO, open_peers
 from recipemgr.engine import Engine
 from recipemgr.engine.kernels.jit import compiled
 from recipemgr.engine.kernels.targets import host_targets
+from recipemgr.utils.onnx_runtime import open_session
 from recipemgr.utils.openvino import Feeds, Runner
 
 # The architecture, its sparsity, how many neighbouring inputs are zeroed together, and the target.
@@ -95,6 +96,15 @@ def table(args: argparse.Namespace) -> None:
             runners = peers | {"engine": engine(files.sparse(sparsity, block))}
             seconds = race(runners, [feeds], args.seconds)
             against_peers(described(name, sparsity, block), seconds, target)
+
+
+def floats(args: argparse.Namespace) -> None:
+    """Float files with single zeros, against ONNX Runtime on the same file."""
+    for files in chosen(args, "ResNet-50", "MobileNetV2", "DistilBERT"):
+        path = files.sparse(0.9, 1, "float")
+        runners = {"engine": engine(path), "ONNX Runtime": partial(open_session(path).run, None)}
+        seconds = race(runners, [files.inputs()], args.seconds)
+        against_peers(f"{described(files.name, 0.9, 1)}, in float", seconds, None)
 
 
 def text(args: argparse.Namespace) -> None:
@@ -224,7 +234,7 @@ def plot(args: argparse.Namespace) -> None:
     figure.savefig(args.plot, dpi=110)
 
 
-PARTS = {part.__name__: part for part in (table, text, wide, threads, loading, shapes)}
+PARTS = {part.__name__: part for part in (table, floats, text, wide, threads, loading, shapes)}
 
 
 def with_only_avx2(folder: Path) -> int:
