@@ -41,7 +41,7 @@ class WhatIf:
         self.names = _weight_names(self._dense.graph, self._dense.layers)
 
     def engine(self, zeros: Zeros, everything: bool = False) -> Dispatcher:
-        """It places the layers as ``Engine`` would, unless it is to take ``everything``."""
+        """Make a runner with these zeros. It places layers as ``Engine`` does, or takes all."""
         graph = self._dense.graph
         layers = {
             node: _Thinned(layer, graph, *zeros[number]) if number in zeros else layer
@@ -50,7 +50,7 @@ class WhatIf:
         return Dispatcher(self._dense.with_layers(layers, everything), self._threads)
 
     def layer_seconds(self, variants: Sequence[Zeros]) -> list[list[float]]:
-        """For each variant, each layer's time in the engine. It is 0 where it cannot run there."""
+        """Time each layer of each variant in the engine. A layer that cannot run there gets 0."""
         engines = [self.engine(zeros, everything=True) for zeros in variants]
         rounds, end = list[list[list[float]]](), time.perf_counter() + _ENOUGH_SECONDS
         while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _LEAST_ROUNDS):

@@ -272,8 +272,7 @@ class SpmmKernel:
         offsets, weights = _offsets(code, entry, count), self._weights(code, entry + 2 * count)
         for first in range(0, encoding.rows, sharers):
             starts = [panel + next(offsets) for _ in range(terms)]
-            own = [(row, next(weights)) for row in sums[first : first + sharers]]
-            self._multiply(code, starts, own)
+            self._multiply(code, starts, sums[first : first + sharers], weights)
 
     def _weights(self, code: Code, cells: Value) -> Iterator[Value]:
         """Give each cell of an entry in every lane. Where shuffles are cheap, one load does."""
@@ -287,16 +286,26 @@ class SpmmKernel:
         return (code.load(element, cells + 4 * row).splat() for row in range(self.encoding.rows))
 
     def _multiply(
-        self, code: Code, starts: Sequence[Value], rows: Sequence[tuple[Sequence[Variable], Value]]
+        self,
+        code: Code,
+        starts: Sequence[Value],
+        sums: Sequence[Sequence[Variable]],
+        weights: Iterator[Value],
     ) -> None:
-        """Add to each row's sums its weight times what ``starts`` points to in the panel."""
-        for number, vector in zip(range(self.width), self._inputs(code, starts), strict=False):
-            for totals, weight in rows:
-                total = totals[number]
-                if self.encoding.is_integer:
-                    total.value = int8.add_dot4(code, total.value, vector, weight)
-                else:
-                    total.value += vector * weight
+        """Add to each row's sums the next weight times what ``starts`` points to in the panel."""
+        rows, numbers = range(len(sums)), range(self.width)
+        inputs = self._inputs(code, starts)
+        weight, vector = (
+            functools.cache(lambda _, own=own: next(own)) for own in (weights, inputs)
+        )
+        # Whichever there are fewer of stay in registers, and the others are loaded one at a time.
+        order = list(itertools.product(rows, numbers))
+        for row, number in order if len(rows) > self.width else sorted(order, key=lambda p: p[1]):
+            total = sums[row][number]
+            if self.encoding.is_integer:
+                total.value = int8.add_dot4(code, total.value, vector(number), weight(row))
+            else:
+                total.value += vector(number) * weight(row)
 
     def _inputs(self, code: Code, starts: Sequence[Value]) -> Iterator[Value]:
         """Load what a cell multiplies, lazily, as early loads would run out of registers."""

@@ -20,7 +20,7 @@ CROSSING_A_BYTE = 0.6  # to copy a tensor out, and for the other side to rearran
 COPY_A_BYTE = 0.15  # of the caller's inputs and outputs
 LEAST_SAVING = 0.1  # the share of the time that the engine must be expected to save
 
-_WORTH_THREADS = 1_000_000, 50_000  # of a run, and of its mean layer
+_WORTH_THREADS = 1_000_000, 25_000  # of a run, and of its mean layer
 _RUNTIME_NODE = 5_000  # what ONNX Runtime takes to start any kernel
 
 
@@ -36,7 +36,8 @@ def runtime_cycles(layer: WeightLayer, positions: Shape, target: Target) -> floa
         return _RUNTIME_NODE + columns / target.lanes * layer.channels * (layer.inputs + 6) / 2
     weights, each = math.prod(layer.shape), 0.55
     if layer.is_quantized:
-        each = 0.33 if target.dot == "pairs" else 0.17
+        # Arm has never been timed, so there only zeros count as a gain.
+        each = 0.33 if target.dot == "pairs" else 0.17 if target.is_x86 else 0.13
     if layer.shape[1] < 8:  # its kernels want many input channels
         each *= 2 if layer.is_quantized else 1.15
     cycles = columns / target.lanes * (weights * each + layer.channels * 4)
