@@ -26,14 +26,19 @@ _FASTER = 1.05  # less of a gain counts as none
 
 
 def export(
-    checkpoint: Annotated[Path | None, Argument(help="A checkpoint, or its run's folder.")] = None,
+    checkpoint: Annotated[
+        Path | None, Argument(help="A checkpoint, a run's folder or a Transformers folder.")
+    ] = None,
     format: Annotated[Format | None, Option(help="[default: by --output, else onnx]")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The file to write.")] = None,
     save_dir: Annotated[
         Path | None, Option(help="A folder for model.onnx. [default: the checkpoint's]")
     ] = None,
     dataset: Annotated[str | None, Option(help="A dataset's name, to measure top-1 on.")] = None,
-    dataset_path: Annotated[Path | None, Option(help="The same, as class folders.")] = None,
+    dataset_path: Annotated[
+        Path | None,
+        Option(help="Class folders, or a Transformers model's inputs."),
+    ] = None,
     one_shot: Annotated[str | None, Option(help="A recipe to apply first, untrained.")] = None,
     recipe_args: Annotated[str | None, Option(help="Its variables: a=1,b=2 or JSON.")] = None,
     shrink: Annotated[bool, Option("--shrink", help="Cut out the pruned channels.")] = False,
@@ -84,6 +89,24 @@ def export(
         raise UserError("--onnx-opset, --convert-qat and --portable do not apply to a compact file")
     if num_samples > 0:
         warn("--num-samples: DeepSparse's sample folders are not written")
+
+    if (source.expanduser() / "config.json").is_file() and not (arch_key or model):
+        from recipemgr.tasks.exporting import export_to_folder
+
+        for_images = (dataset, one_shot, shrink, labels_to_class_mapping, interpolation)
+        if any((*for_images, img_resize_size, img_crop_size, rgb_mean, rgb_std)) or (
+            file.name != "model.onnx"
+        ):
+            raise UserError(
+                "a Transformers model is exported as it is, to model.onnx in a folder: give "
+                "only --output FOLDER, --dataset-path and the flags for ONNX"
+            )
+        folder = file.parent if output or save_dir else file.parent / "exported"
+        data = dataset_path and dataset_path.expanduser()
+        report = export_to_folder(source.expanduser(), data, folder, overwrite, onnx_options)
+        kind = "quantized" if report.quantized else "float"
+        print(printable(f"Wrote {folder}: {report.sparsity:.1%} sparsity, {kind}"))
+        return
 
     require("torchvision", "vision")
     from recipemgr.tasks.images.deploy import ExportOptions, deploy
