@@ -25,15 +25,22 @@ from recipemgr.utils.progress import Reporter
 _DENSE_COST = 0.35  # a dense layer takes as long as a sparse one that keeps this share
 _LOADING = 8  # fetching a weight takes as long as so many multiplications with it
 _LEAST_SHARE = 1 / 3  # of the density that all layers have on average
+_MOST_DENSITY = 0.25  # a model that keeps more gains little speed
 _CHOICES = 60
 _HELD_OUT = 0.25
 
 
 def share_out_time(
-    model: nn.Module, loader: Iterable[Any], sparsity: float, pattern: str, names: Sequence[str]
+    model: nn.Module,
+    loader: Iterable[Any],
+    sparsity: float,
+    pattern: str,
+    names: Sequence[str],
+    max_sensitivity: float | None = None,
 ) -> dict[str, float]:
     """Choose the least harmful sparsities that are as fast as ``sparsity`` in every layer.
 
+    Where that would add up to more than ``max_sensitivity``, the model keeps more weights.
     Of the weights in ``names``, only those of the model's body are pruned, and those that stay
     dense are left out of the result. The model must be in eval mode, and is left as it was.
     """
@@ -60,5 +67,13 @@ def share_out_time(
         )
         for name, time in times.items()
     }
-    chosen = least_sensitive(options, (1 - sparsity) * sum(times.values()))
+    density = 1 - sparsity
+    while True:
+        chosen = least_sensitive(options, density * sum(times.values()))
+        sensitivity = sum(options[name][1][index] for name, index in chosen.items())
+        if (
+            sensitivity <= (max_sensitivity or math.inf)
+            or (density := density * 1.1) > _MOST_DENSITY
+        ):
+            break
     return {name: sparsities[index] for name, index in chosen.items() if index < _CHOICES}

@@ -10,6 +10,7 @@ __metadata__:
     crop_scale: 0.15
     amp: true
     allocate_sparsity: true
+    max_sensitivity: 4
     distill_teacher: self
     distill_features: true
 

@@ -5,6 +5,9 @@
 #   recipemgr train --recipe mobilenet-v2 --arch-key mobilenet_v2 --pretrained \
 #     --dataset-path FOLDER -b 256 --weight-decay 4e-5
 
+__metadata__:
+  train_flags: {opt: relative_adamw, lr_layer_decay: 1}
+
 num_epochs: 100
 init_lr: 0.01
 sparsity: 0.7
@@ -17,17 +20,24 @@ training_modifiers:
     end_epoch: eval(num_epochs)
 
   - !LearningRateFunctionModifier
+    lr_func: linear
+    init_lr: eval(init_lr / 20)
+    final_lr: eval(init_lr)
+    start_epoch: 0
+    end_epoch: eval(num_epochs / 20)
+
+  - !LearningRateFunctionModifier
     lr_func: cosine
     init_lr: eval(init_lr)
     final_lr: 0
-    start_epoch: 0
+    start_epoch: eval(num_epochs / 20)
     end_epoch: eval(num_epochs)
 
 pruning_modifiers:
   - !GlobalMagnitudePruningModifier
     params:
-      - re:features\.([2-9]|1[0-7])\.conv\.(0\.0|2)\.weight
-      - features.18.0.weight
+      - re:(features\.([2-9]|1[0-7])\.conv\.(0\.0|2)|blocks\.[1-6]\.\d\.conv_pwl?)\.weight
+      - re:(features\.18\.0|conv_head)\.weight
     init_sparsity: eval(min(0.05, sparsity))
     final_sparsity: eval(sparsity)
     start_epoch: 0

@@ -6,6 +6,9 @@
 # A layer needs a multiple of 4 inputs, which rules out a stem and depthwise convolutions.
 # `params` suits ResNets, small_cnn and lenet_300_100; override it for other models.
 
+__metadata__:
+  train_flags: {opt: relative_adamw, lr_layer_decay: 1}
+
 num_epochs: 10
 init_lr: 0.01
 params: ['re:(layer.*(conv\d|downsample\.0)|conv[2-9]|fc\d?)\.weight']
@@ -16,10 +19,17 @@ training_modifiers:
     end_epoch: eval(num_epochs)
 
   - !LearningRateFunctionModifier
+    lr_func: linear
+    init_lr: eval(init_lr / 20)
+    final_lr: eval(init_lr)
+    start_epoch: 0
+    end_epoch: eval(num_epochs / 20)
+
+  - !LearningRateFunctionModifier
     lr_func: cosine
     init_lr: eval(init_lr)
     final_lr: 0
-    start_epoch: 0
+    start_epoch: eval(num_epochs / 20)
     end_epoch: eval(num_epochs)
 
 pruning_modifiers:

@@ -4,6 +4,9 @@
 #
 #   recipemgr train --recipe resnet50 --arch-key resnet50 --pretrained --dataset-path FOLDER -b 256
 
+__metadata__:
+  train_flags: {opt: relative_adamw, lr_layer_decay: 1}
+
 num_epochs: 100
 init_lr: 0.02
 sparsity: 0.9
@@ -16,10 +19,17 @@ training_modifiers:
     end_epoch: eval(num_epochs)
 
   - !LearningRateFunctionModifier
+    lr_func: linear
+    init_lr: eval(init_lr / 20)
+    final_lr: eval(init_lr)
+    start_epoch: 0
+    end_epoch: eval(num_epochs / 20)
+
+  - !LearningRateFunctionModifier
     lr_func: cosine
     init_lr: eval(init_lr)
     final_lr: 0
-    start_epoch: 0
+    start_epoch: eval(num_epochs / 20)
     end_epoch: eval(num_epochs)
 
 pruning_modifiers:

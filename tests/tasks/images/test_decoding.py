@@ -82,3 +82,9 @@ def test_12_bits_of_colour_in_16_are_refused(tmp_path):
         write(str(path), np.full((8, 8, 3), 4000 + int(path.stem), np.uint16))
     with pytest.raises(UserError, match="white is 4,095 in these images"):
         short(dataset_path=tmp_path)
+
+
+def test_a_large_jpeg_is_decoded_no_larger_than_needed(tmp_path):
+    Image.new("RGB", (1600, 800), "red").save(tmp_path / "a.jpg")
+    assert read_image(tmp_path / "a.jpg").size == (1600, 800)
+    assert read_image(tmp_path / "a.jpg", least_side=150).size == (400, 200)

@@ -1,18 +1,25 @@
 """The demo and the notebooks, as a user runs them."""
 
+import os
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.tasks.images.runs import needs_fashion_mnist
+from tests.tasks.images.runs import album, needs_fashion_mnist
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[3] / "integrations" / "torchvision"
+
+
+@pytest.fixture(autouse=True)
+def command_on_path(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 def executed(name, folder, **parameters):
@@ -57,18 +64,39 @@ def test_meet_a_goal(tmp_path):
     assert plots == 1
 
 
-@needs_fashion_mnist
-def test_sparse_transfer(tmp_path):
-    hub = pytest.importorskip("huggingface_hub")
+def needs_weights(name):
     try:
-        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        pytest.importorskip("huggingface_hub").hf_hub_download(name, "model.safetensors")
     except OSError as error:
         pytest.skip(f"needs pretrained weights from Hugging Face: {error}")
-    small = {"IMAGES": 320, "TEST_IMAGES": 64, "SIZE": 16}
-    text, plots = executed(
-        "sparse_transfer.ipynb", tmp_path, **small, PRUNING_EPOCHS=1, TRANSFER_EPOCHS=1
-    )
+
+
+@pytest.mark.slow
+def test_sparse_transfer(tmp_path):
+    needs_weights("timm/resnet18.a1_in1k")
+    album(tmp_path / "mine", count=10)
+    small = {"FOLDER": "mine", "SIZE": 32, "EPOCHS": 2, "SPARSE_EPOCHS": 3}
+    text, plots = executed("sparse_transfer.ipynb", tmp_path, **small)
     assert "zeros revived: 0\n" in text
-    assert "sparsity 90.0%, quantized" in text
-    assert re.search(r"sparsity \(%\) +0\.00 +0\.00 +90\.0", text)
+    assert re.search(r"dense INT8 +[\d.]+ +[\d.]+ +11\.\d+ +[\d.]+ +1\.00", text)
+    assert float(re.search(r"fine-tune-sparse +[\d.]+ +([\d.]+)", text)[1]) > 70
     assert plots == 3
+
+
+@pytest.mark.slow
+def test_sparse_text_classifier(tmp_path):
+    needs_weights(name := "distilbert/distilbert-base-uncased")
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(dim=32, hidden_dim=64, n_heads=2)
+    transformers.DistilBertModel(config).save_pretrained(tmp_path / "tiny")
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "tiny")
+    rows = [
+        f"{word} film {n}\t{int(word == 'good')}" for word in ("good", "bad") for n in range(32)
+    ]
+    for part in ("train", "dev"):
+        (tmp_path / f"{part}.tsv").write_text("\n".join(["sentence\tlabel", *rows]))
+    small = {"FOLDER": ".", "MODEL": "tiny", "EPOCHS": 1, "SPARSE_EPOCHS": 7}
+    text, plots = executed("../transformers/sparse_sst2.ipynb", tmp_path, **small)
+    assert "predicted label" in text
+    assert re.search(r"sparse INT8( +[\d.]+){5}", text)
+    assert plots == 1

@@ -9,13 +9,12 @@ from recipemgr.adapters.torchvision import (
     Images,
     Splits,
     build_model,
-    evaluate,
     load_classifier,
     train,
 )
+from recipemgr.compression.time_shares import share_out_time
 from recipemgr.errors import UserError
 from recipemgr.tasks.images.preprocessing import Preprocessing
-from recipemgr.tasks.images.training.head import fit_head
 from recipemgr.tasks.images.training.precision import Precision
 from recipemgr.tasks.images.training.teacher import _convert
 from tests.tasks.images.runs import assert_same, few_digits, saved, short
@@ -66,12 +65,13 @@ def test_the_size_of_the_weights_makes_no_difference(dense, parity, tmp_path):
     assert losses[0] == pytest.approx(losses[1], abs=0.01)
 
 
-def test_a_new_head_is_fitted_to_the_features(finished, parity):
-    found = load_classifier(finished / "checkpoint-best-pruned.pth")
-    found.model.fc = nn.Linear(120, 2)
-    images = found.preprocessing.normalize(parity.train.pixels)
-    fit_head(found.model, batches := [(images, parity.train.labels)])
-    assert evaluate(found.model, batches).top1 > 90
+def test_a_new_head_is_fitted_to_the_features_that_training_sees(parity, tmp_path):
+    """A new model's batch norms know nothing of the images, as in another domain."""
+    torch.manual_seed(0)
+    torch.save(build_model("small_cnn").state_dict(), path := tmp_path / "weights.pth")
+    result = short(checkpoint_path=path, dataset=parity, opt="relative_adamw", lr=0, epochs=1)
+    assert result.history[0]["train_top1"] > 85
+    assert max(result.losses) < 0.6
 
 
 def test_fine_tune_sparse_ends_sparse_in_int8_and_resumes(dense, parity, tmp_path):
@@ -89,9 +89,20 @@ def test_fine_tune_sparse_ends_sparse_in_int8_and_resumes(dense, parity, tmp_pat
     assert list(distiller.student_layer_names) == ["bn3"]
 
     early = tmp_path / "checkpoint-best-pruned.pth"
-    assert saved(early)["run"]["progress"]["epoch"] < 4
+    assert not saved(early)["run"]["progress"]["finalized"]
     resumed = train(resume=early, dataset=parity, output_dir=tmp_path / "again", quiet=True)
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_a_model_that_cannot_bear_the_zeros_keeps_more_weights(finished):
+    found = load_classifier(finished / "checkpoint-best-dense.pth")
+    batches, names = [*found.loader(batch_size=16, limit=32)], ["conv2.weight", "conv3.weight"]
+    bold, careful = (
+        share_out_time(found.model, batches, 0.95, "unstructured", names, limit)
+        for limit in (None, 1e-9)
+    )
+    assert min(bold.values()) > 0.85
+    assert all(careful.get(name, 0) < bold[name] for name in names)
 
 
 @pytest.mark.parametrize("flags", ["{model: 'os:system'}", "{distill_teacher: a.pth}", "3"])

@@ -5,6 +5,7 @@ So a run repeats and resumes exactly, in mid-epoch too, with any number of worke
 
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,9 @@ class BatchBuilder:
     ) -> None:
         if isinstance(images, Files):
             images = replace(images, white_level=preprocessing.white_level)
+            if training and preprocessing.augment == "crop":  # enough for the smallest crop
+                side = preprocessing.train_crop_size / math.sqrt(0.75 * preprocessing.crop_scale)
+                images = replace(images, least_side=math.ceil(side))
         self.images = images
         self._preprocessing = preprocessing
         self._training = training

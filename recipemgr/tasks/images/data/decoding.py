@@ -37,12 +37,17 @@ class Findings(NamedTuple):
     is_grey: bool
 
 
-def read_image(source: StrPath | Image.Image, white_level: int | None = None) -> Image.Image:
+def read_image(
+    source: StrPath | Image.Image, white_level: int | None = None, least_side: int | None = None
+) -> Image.Image:
     """Return the image upright, in 8-bit RGB, and white where it is transparent.
 
-    ``white_level`` is white in a grey image of 16 or 32 bits. By default that is 65,535.
+    ``white_level`` is white in a grey image of 16 or 32 bits. By default that is 65,535. With
+    ``least_side``, a large JPEG may come up to 8 times smaller, which is much quicker.
     """
     with _opened(source) as image:
+        if least_side:
+            image.draft("RGB", (least_side, least_side))
         return _in_8_bits(image, white_level)
 
 

@@ -28,12 +28,14 @@ class Files:
     is_part: bool = False  # whether some of the images there are left out
     class_names: Sequence[str] = ()
     white_level: int | None = None
+    least_side: int | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return read_image(self.paths[index], self.white_level), int(self.labels[index])
+        image = read_image(self.paths[index], self.white_level, self.least_side)
+        return image, int(self.labels[index])
 
     def __str__(self) -> str:
         return f"{'' if self.is_part else 'all '}{len(self):,} of the images in {self.root}"

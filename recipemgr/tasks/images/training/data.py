@@ -78,5 +78,11 @@ def _make_loader(
 ) -> Loader:
     workers = flags.workers
     if workers is None:  # slicing a tensor is quicker than fetching the slice from a worker
-        workers = 0 if builder.is_vectorized else min(_MOST_WORKERS, usable_cores() - 1)
+        workers = 0 if builder.is_vectorized else min(_MOST_WORKERS, _spare_cores(ranks.device))
     return Loader(builder, specs, ranks.device, min(workers, len(specs)))
+
+
+def _spare_cores(device: torch.device) -> int:
+    """On a CPU, a worker that takes a core from one of torch's threads stalls all the others."""
+    cores = usable_cores()
+    return max(cores - torch.get_num_threads(), cores // 4) if device.type == "cpu" else cores - 1

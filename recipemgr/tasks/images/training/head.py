@@ -12,24 +12,31 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.model.calling import evaluating
+from recipemgr.model.torch_compat import BatchNorm
 from recipemgr.tasks.images import models
 
-_IMAGES_A_CLASS, _LEAST_IMAGES, _MOST_IMAGES = 32, 512, 4096
+BATCH_SIZE = 32
+_LEAST_BATCHES, _MOST_BATCHES = 16, 128
 _PENALTY = 0.05  # on the squared weights, for features of variance 1
 
 
-def images_for_head(classes: int) -> int:
-    """Say how many images are enough to fit a head on."""
-    return min(max(_IMAGES_A_CLASS * classes, _LEAST_IMAGES), _MOST_IMAGES)
+def batches_for_head(classes: int) -> int:
+    """Say how many batches of ``BATCH_SIZE`` are enough to fit a head on."""
+    return min(max(classes, _LEAST_BATCHES), _MOST_BATCHES)
 
 
 def fit_head(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Set the weights of the model's head by logistic regression on its inputs."""
+    """Set the weights of the model's head by logistic regression on its inputs.
+
+    Batch norms run as they will in training, and so also adapt their statistics to the images.
+    """
     _, head = models.head(model)
     inputs: list[Tensor] = []
     features, labels = [], []
     with evaluating(model), head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
-        for images, classes in batches:
+        for norm in (module for module in model.modules() if isinstance(module, BatchNorm)):
+            norm.train()
+        for images, classes in (batch for batch in batches if len(batch[0]) > 1):
             model(images)
             found = inputs[-1] if isinstance(head, nn.Conv2d) else inputs[-1].movedim(-1, 1)
             inputs.clear()
@@ -37,6 +44,8 @@ def fit_head(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> None
                 return  # the head is no linear function of one vector an image
             features.append(found.reshape(*found.shape[:2], -1).float().mean(2))
             labels.append(classes)
+    if not features:
+        return
     with torch.autocast(head.weight.device.type, enabled=False):
         weight, bias = _regress(torch.cat(features), torch.cat(labels), len(head.weight))
     if head.bias is not None and weight.isfinite().all() and weight.any():

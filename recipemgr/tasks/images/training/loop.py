@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.quantization import is_quantized
 from recipemgr.report import sparsity_report
 from recipemgr.tasks.images.evaluation import Scores, totals
 from recipemgr.tasks.images.outputs import Outputs
@@ -161,7 +162,10 @@ class Loop:
         trainer = self.trainer
         trainer.ranks.share_buffers(trainer.model)
         batches = ((trainer.precision.laid_out(x), labels) for x, labels in trainer.data.val)
-        return Scores.of(trainer.ranks.total(totals(trainer.model, batches)))
+        # The last score, and that of a model which rounds, is that of the model as it is saved.
+        is_exact = trainer.progress.finalized or is_quantized(trainer.model)
+        with nullcontext() if is_exact else trainer.precision.autocast():
+            return Scores.of(trainer.ranks.total(totals(trainer.model, batches)))
 
     def _epoch_row(self) -> dict[str, Any]:
         trainer, progress = self.trainer, self.trainer.progress

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -189,8 +188,8 @@ class Trainer:
         """Fit a new head to the data, and the recipe to the model."""
         flags, data = self.flags, self.data
         if has_new_head and flags.opt == "relative_adamw":
-            count = math.ceil(head.images_for_head(len(data.class_names)) / flags.batch_size)
-            batches = data.sample(flags.seed, flags.batch_size, count)
+            count = head.batches_for_head(len(data.class_names))
+            batches = data.sample(flags.seed, head.BATCH_SIZE, count)
             with self.precision.autocast():
                 head.fit_head(self.model, ((self.precision.laid_out(x), y) for x, y in batches))
         manager = self.manager
