@@ -29,7 +29,7 @@ CHOICES = {
     "activation": ("erf", "tanh", "gated"),
     "mask": ("none", "keys", "fill", "causal", "by head"),
     "attention": ("plain", "fused", "merged", "rotary", "rare"),
-    "head": ("states", "first", "last", "mean", "max", "classes"),
+    "head": ("states", "first", "last", "mean", "max", "learnt", "classes"),
 }
 
 
@@ -188,7 +188,10 @@ class Encoder:
             weights = shaped(weights, [-1], length, length)
         mixed = net.MatMul(self.rounded(weights, 1 / 255, 0), self.rounded(v))
         mixed = net.Transpose(shaped(mixed, batch, [self.heads], length, [-1]), perm=[0, 2, 1, 3])
-        return self.linear(net.Reshape(mixed, [0, 0, width]), width, width)
+        leading = (
+            net.Shape("x0") if self.attention == "fused" and self.embeddings != "given" else [0, 0]
+        )
+        return self.linear(shaped(mixed, leading, [width]), width, width)
 
     def rotated(self, x):
         net, half = self.net, self.depth // 2
@@ -221,6 +224,8 @@ class Encoder:
         if self.head == "mean":
             weights = net.Cast(net.Expand(keep, net.Shape(x)), to=onnx.TensorProto.FLOAT)
             return self.with_axes("ReduceSum", net.Mul(x, weights), 1)
+        if self.head == "learnt":
+            return self.with_axes("ReduceSum", net.Mul(x, self.with_axes("ReduceL2", x, 2)), 1)
         if self.head == "max":
             return self.with_axes("ReduceMax", net.Where(net.Equal(keep, 0), F(-9), x), 1)
         return self.linear(x, self.width, 5) if self.head == "classes" else x

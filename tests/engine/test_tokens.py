@@ -1,5 +1,7 @@
 """Transformers run by one plan for all shapes, against ONNX Runtime."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnx
 import pytest
@@ -9,10 +11,10 @@ from recipemgr.engine import Engine
 from recipemgr.engine.kernels.jit import assembly, compiled
 from recipemgr.engine.kernels.targets import TARGETS as ALL_TARGETS
 from recipemgr.engine.planning.plans import Planner
-from recipemgr.engine.tokens import choice, plan
+from recipemgr.engine.tokens import choice, plan, rules
 from recipemgr.engine.tokens.patterns import fused_forms
 from tests.engine.encoders import VOCABULARY, Encoder, run_guarded, token_plan_of
-from tests.engine.graphs import INTEGER_TARGETS, TARGETS, in_runtime
+from tests.engine.graphs import INTEGER_TARGETS, TARGETS, Net, in_runtime
 
 QUICK = 6
 
@@ -62,6 +64,7 @@ def test_masks_that_are_not_padding_on_the_right(mask):
         (Encoder(head="first"), False, 48),
         (Encoder(head="states"), True, 48),
         (Encoder(head="states"), False, 160),
+        (Encoder(head="learnt", attention="fused"), True, 160),
         (Encoder(head="mean", mask="none"), True, 160),
         (Encoder(head="mean", precision="dynamic"), False, 160),
     ],
@@ -112,6 +115,18 @@ def test_a_second_plan_leaves_the_constants_of_the_first_alone():
     check(encoder, model, first, encoder.feeds([5]))
 
 
+def test_thousands_of_tiny_weights_still_count_in_integers():
+    net, x = Net(), np.zeros((1, 3000, 8), np.float32)
+    x[..., 0], x[0, 0, :2], x[0, 1:, 2] = 1, (8, 0), 8  # every query attends to the first token
+    codes = net.rounded(net.input(x, [1, "length", 8]), 1, np.uint8(0))
+    h = net.MatMul(codes, net.DequantizeLinear(np.eye(8, dtype=np.int8), np.float32(1)))
+    keys = net.Transpose(net.Mul(h, np.float32([1.7, *[0] * 7])), perm=[0, 2, 1])
+    model = net.model(net.MatMul(net.Softmax(net.MatMul(h, keys)), h))
+    (theirs,) = in_runtime(model, net.feeds)
+    assert theirs[0, 1, 2] > 0.1
+    np.testing.assert_allclose(run_guarded(token_plan_of(model), net.feeds), theirs, atol=2e-3)
+
+
 def test_each_fusion_is_found():
     found = set()
     for activation in ("erf", "tanh"):
@@ -140,6 +155,32 @@ def test_no_shape_is_planned_or_compiled_for_and_no_call_changes_another(opened,
         engine.run(None, encoder.feeds([length] * (1 + length % 3), seed=length))
     assert compiled.cache_info().misses == compilations
     np.testing.assert_array_equal(engine.run(None, first)[0], before)
+
+
+def test_calls_from_several_threads_give_what_each_gives_alone(opened):
+    encoder = Encoder(precision="static", head="mean")
+    engine = opened(encoder.model(), threads=2)
+    calls = [encoder.feeds([1 + 7 * number % 60, 5], seed=number) for number in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda feeds: engine(**feeds), calls))
+    np.testing.assert_array_equal(together, [engine(**feeds) for feeds in calls])
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_quick_gelu_is_within_its_stated_error(approximate):
+    net, x = Net(20), np.linspace(-9, 9, 20_000, dtype=np.float32)
+    (exact,) = in_runtime(net.model(net.Gelu(net.input(x), approximate=approximate)), net.feeds)
+    expression = rules._quick_gelu(x, rules._GELU_FITS[approximate.encode()])
+    steps = {"at_least": np.maximum, "at_most": np.minimum, "add": np.add, "multiply": np.multiply}
+
+    def value(node):
+        return (
+            node
+            if isinstance(node, np.ndarray)
+            else steps[node.operation](*map(value, node.arguments))
+        )
+
+    assert np.abs(value(expression) - exact).max() < 2.3e-4
 
 
 def test_calls_that_do_not_fit_the_plan_fare_as_in_onnx_runtime(opened):

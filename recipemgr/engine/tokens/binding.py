@@ -125,8 +125,8 @@ class Binder:
         actual = self._actual(values)
         fixed, addends = self._by_shapes(feeds, values, actual)
         values |= fixed
-        for name, size in lowering.sizes.guesses.items():
-            if values[name].tolist() != [concrete(size, actual)]:
+        for (name, at, length), size in lowering.sizes.guesses.items():
+            if values[name].shape != (length,) or values[name][at] != concrete(size, actual):
                 raise ShapeMismatch(f"{name!r} is not the size that the engine took it for")
 
         own = {
@@ -219,7 +219,10 @@ class Binder:
 
 def set_import(binding: Binding, number: int, array: Import, value: Array) -> None:
     """Enter a value from outside the body in the header, if it fits."""
-    if value.dtype != array.dtype and not np.can_cast(value.dtype, array.dtype):
+    if value.dtype != array.dtype and (value.dtype, array.dtype) != (
+        np.dtype(np.int32),
+        np.dtype(np.int64),
+    ):
         raise ShapeMismatch(f"{array.name!r} is {value.dtype}, and not {array.dtype}")
     try:
         rows = by_token(np.asarray(value, array.dtype), array.axes, binding.actual)

@@ -59,7 +59,7 @@ class TokenLowering:
         self.is_quantized = 2 * sum(layer.is_integer for layer in layers.values()) > len(layers)
         self.mixes_tokens = False
         self.may_pick, self.picked = may_pick, set[int]()
-        self.sizes = Sizes(graph)
+        self.sizes = Sizes(graph, shapes)
         self.values: dict[str, Tokens] = {}
         self.entries: dict[str, Result] = {}
         self.arrays: dict[Import | Bias | str, int] = {}

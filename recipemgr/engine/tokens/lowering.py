@@ -194,7 +194,9 @@ def _body(
     readers: dict[str, list[Reader | None]] = {n: [None] for n in graph.outputs if n in inside}
     for name, nodes in consumers_in(outside).items():
         if name in inside:
-            readers.setdefault(name, []).extend(reader_of(lowering, node, name) for node in nodes)
+            readers.setdefault(name, []).extend(
+                reader_of(lowering, node, name, dependent) for node in nodes
+            )
     weights = {node: math.prod(layer.shape) for node, layer in lowering.layers.items()}
     total, after = sum(weights.values()), sum(weights.get(node, 0) for node in outside)
     within = sum(size for node, size in weights.items() if node.outputs[0] in lowering.values)

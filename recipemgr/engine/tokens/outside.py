@@ -46,7 +46,7 @@ class Outside:
 
     def run(self, values: dict[str, Array]) -> None:
         """Read the inputs from ``values``, and add the wanted values to it."""
-        values.update(self._constants)
+        values.update((name, array.copy()) for name, array in self._constants.items())
         if self.nodes:
             feeds = {name: values[name] for name in self.inputs}
             results = run_session(self._session, self._outputs, feeds)
@@ -76,7 +76,7 @@ class Outsides:
         read = [
             *(reader.mask for reader in readers if reader and reader.mask),
             *(name for name in imports if name not in fed and name not in body.islands),
-            *lowering.sizes.guesses,
+            *(size.name for size in lowering.sizes.guesses),
             *body.shared,
         ]
         self.only_biases, read = set(terms) - set(read), [*terms, *read]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from recipemgr.engine.graph.nodes import Node
@@ -23,9 +23,12 @@ class Reader(NamedTuple):
         return cls(slice(position, position + 1 or None))
 
 
-def reader_of(lowering: TokenLowering, node: Node, name: str) -> Reader:
-    """Tell which tokens a node reads of a tensor: all of them, unless it shows otherwise."""
-    if reader := pooling_reader(lowering, node):
+def reader_of(lowering: TokenLowering, node: Node, name: str, dependent: Container[str]) -> Reader:
+    """Tell which tokens a node reads of a tensor: all of them, unless it shows otherwise.
+
+    A mask that is ``dependent`` on the body shows nothing, as it is not known beforehand.
+    """
+    if (reader := pooling_reader(lowering, node)) and reader.mask not in dependent:
         return reader
     x = lowering.values[name]
     given = [lowering.constant(each) for each in node.inputs[1:]]

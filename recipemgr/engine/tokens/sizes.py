@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Hashable, Sequence
-from typing import Any
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -77,19 +77,26 @@ def _with_stand_ins(node: Node, inputs: Sequence[Any]) -> Array | None:
     return moved(node, x, others) if node.op in MOVES else None
 
 
+class Unknown(NamedTuple):
+    """One of the ``length`` sizes in a value of the prelude."""
+
+    name: str
+    at: int
+    length: int
+
+
 class Sizes:
     """The arithmetic on shapes that exporters write around each ``Reshape``.
 
     Attributes:
         of_shapes: The outputs of the ``Shape`` nodes that read the body's tensors.
-        guesses: The size that each of some values of the prelude is taken to hold. They come from
-            shapes outside the body, so each call checks them.
+        guesses: What some sizes from outside the body are taken to be. Each call checks them.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, shapes: Mapping[str, Dimensions]) -> None:
+        self._graph, self._shapes = graph, shapes
         self.of_shapes: dict[str, Array] = {}
-        self.guesses: dict[str, int] = {}
+        self.guesses: dict[Unknown, int] = {}
         self._known: dict[str, Array] = {}
         self._first_equal: dict[str, str] = {}
         self._first_by_key: dict[Hashable, str] = {}
@@ -135,14 +142,14 @@ class Sizes:
     def reshaped(self, axes: Axes, node: Node) -> Axes:
         """Give the axes after a ``Reshape``, guessing any size that comes from the prelude."""
         entries = self._entries(node.inputs[1])
-        unknown = list(dict.fromkeys(entry for entry in entries if isinstance(entry, str)))
+        unknown = list(dict.fromkeys(entry for entry in entries if isinstance(entry, Unknown)))
         old, total = shape_of(axes), math.prod(shape_of(axes))
         if not node.attributes.get("allowzero"):
             entries = [old[at] if e == 0 and at < len(old) else e for at, e in enumerate(entries)]
         factors = [factor.size for factor in token_factors(axes)]
         for sizes in itertools.combinations(factors, len(unknown)):
             guess = dict(zip(unknown, sizes, strict=True))
-            shape = [guess[entry] if isinstance(entry, str) else entry for entry in entries]
+            shape = [guess[entry] if isinstance(entry, Unknown) else entry for entry in entries]
             rest = total // max(abs(math.prod(shape)), 1)
             if -1 in shape:
                 shape[shape.index(-1)] = rest
@@ -151,19 +158,19 @@ class Sizes:
                 shape[entries.index(unknown[-1])] *= rest
             if (result := regrouped(axes, shape)) is not None:
                 self.guesses |= guess
-                self._known |= {name: np.array([size]) for name, size in guess.items()}
                 return result
         raise Unsupported("it splits the tokens, or its shape depends on the data")
 
-    def _entries(self, name: str) -> list[int | str]:
-        """List a shape's sizes. Where one is not known, the name of its value stands instead."""
+    def _entries(self, name: str) -> list[int | Unknown]:
+        """List a shape's sizes. Those from outside the body are unknown until they are guessed."""
         if (value := self.value(name)) is not None:
             return list(value.ravel().tolist())
         node = self._graph.producers.get(name)
         if node and node.op == "Concat":
             return [entry for part in node.inputs for entry in self._entries(part)]
-        first = self.first_equal(name)
-        return [self.guesses.get(first, first)]
+        first, length = self.first_equal(name), (*self._shapes.get(name, ()), None)[0] or 1
+        sizes = (Unknown(first, at, length) for at in range(length))
+        return [self.guesses.get(size, size) for size in sizes]
 
     def first_equal(self, name: str) -> str:
         """Name the first value seen that is computed as this one is. Exporters repeat masks."""

@@ -309,13 +309,20 @@ class _Writer:
             largest.value = largest.value.at_least(score)
 
     def _round_weights(self, scores: Value, keys: Value, factor: Value) -> None:
-        """Pack the weights of each two keys into a cell, in place."""
+        """Pack the weights of each two keys into a cell, in place.
+
+        It is their running total that is rounded, so that thousands of tiny weights are not lost.
+        """
         code = self.code
         code.store(factor.like(0), scores + keys * self.step)
+        total, rounded = Variable(factor.like(0)), Variable(code.constant(code.integers, 0))
         for key in code.range(0, keys, 2):
-            both = (code.load(code.floats, scores + (key + at) * self.step) for at in (0, 1))
-            low, high = (nearest_integer(weight * factor) for weight in both)
-            code.store(low ^ (high << 16), scores + (key >> 1) * self.step)
+            low, high = (code.load(code.floats, scores + (key + at) * self.step) for at in (0, 1))
+            before, middle = rounded.value, nearest_integer(total.value + low * factor)
+            total.value += (low + high) * factor
+            rounded.value = nearest_integer(total.value)
+            cell = (middle - before) ^ ((rounded.value - middle) << 16)
+            code.store(cell, scores + (key >> 1) * self.step)
 
     def _mix(self, head: _Head, width: int, sequence: Value, low: Value, number: Value) -> None:
         """Multiply the weights by the values, and store the lanes that belong to the sequence."""

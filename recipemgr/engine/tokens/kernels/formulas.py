@@ -17,11 +17,11 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.code import F32, I32, Code, Value, Variable
-from recipemgr.engine.kernels.formulas import Access, Instruction
+from recipemgr.engine.kernels.formulas import Instruction
 from recipemgr.engine.kernels.functions import OPERATIONS
 from recipemgr.engine.tokens.kernels.frame import Frame
 
@@ -127,9 +127,8 @@ class FormulaWriter:
         """Give each instruction's values at some channels. Their steps alternate, to overlap."""
         found: list[list[Value]] = []
         for (operation, source), leaf in zip(self._formula.instructions, leaves, strict=True):
-            assert not isinstance(source, Access)
             if isinstance(source, tuple):
-                operands = zip(*(found[index] for index in source), strict=True)
+                operands = zip(*(found[cast(int, index)] for index in source), strict=True)
                 values = [OPERATIONS[operation](*each) for each in operands]
             elif operation == "result":
                 values = [result.view(_ELEMENTS[source]) for result in results]
