@@ -65,6 +65,10 @@ class CandidateBuilder:
         self.seconds_a_sample = (time.monotonic() - start) / sum(self.samples.choosing.sizes)
         if not self.reference.metrics:
             raise UserError("nothing to measure: the model's outputs are not finite floats")
+        if validation is None:
+            self.samples = self.samples.like_new_texts(self.reference)
+        if self.samples.choosing is not self.reference.calibration:
+            self.reference = self.reference.over(self.samples.choosing)
         self._latest = self._dense = Built(DENSE, self.model, [])
 
     def name(self, plan: CompressionPlan) -> str:

@@ -9,9 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
+from recipemgr.model.augmentation import is_text, varied
 from recipemgr.model.calibration import (
     DEFAULT_BATCHES,
     Calibration,
@@ -20,15 +22,17 @@ from recipemgr.model.calibration import (
     inputs_of,
     slice_batch,
 )
-from recipemgr.model.calling import batches_from, tensors_in
+from recipemgr.model.calling import batches_from, split_batch, tensors_in
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.model.names import Targets
+from recipemgr.model.outputs import Reference
 from recipemgr.utils.progress import Reporter
 
 # The samples to fit and to hold out: as many as take so many multiplications, within these bounds.
 _FITTING, _HELD_OUT = (300e9, 96, 512), (1000e9, 256, 2048)
 _MOST_TRAINED, _MOST_BYTES = 20_000, 2**31
 _CHOOSING = 192  # samples at most, as they only steer
+_LEAST_DOUBT = 0.012  # a classifier that expects fewer errors has probably seen the samples
 _PIECE = 16  # the most samples in a held-out batch
 
 
@@ -88,6 +92,31 @@ class Samples:
     @property
     def held_out(self) -> Calibration:
         return replace(self.choosing, batches=[*self.choosing.batches, *self.confirming.batches])
+
+    def like_new_texts(self, reference: Reference) -> Samples:
+        """Swap a few tokens in half the held-out texts, if a classifier knows them by heart.
+
+        On its training texts a classifier is never in doubt, and so seems to lose several times
+        less than it does on new ones. A text with a tenth of its tokens swapped is new to it.
+        """
+        model, metric = self.choosing.model, next(iter(reference.metrics.values()))
+        if reference.kind != "logits" or not is_text(self.first_input()):
+            return self
+        rows = torch.cat([next(iter(batch.values())).values for batch in reference.expected])
+        chances = rows if metric.are_probabilities else rows.softmax(1)
+        if len(rows) != sum(self.choosing.sizes) or chances.amax(1).mean() < 1 - _LEAST_DOUBT:
+            return self
+        generator = torch.Generator().manual_seed(0)
+
+        def renewed(part: Calibration) -> Calibration:
+            batches = list(part.batches)
+            for place in range(0, len(batches), 2):
+                inputs, target = split_batch(model, batch := batches[place])
+                inputs = varied(inputs, generator)
+                batches[place] = {**batch, **inputs} if is_text(batch) else (inputs, target)
+            return replace(part, batches=batches)
+
+        return replace(self, choosing=renewed(self.choosing), confirming=renewed(self.confirming))
 
     def first_input(self) -> Any:
         """Return the first sample, as a batch of one."""

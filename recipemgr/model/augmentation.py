@@ -32,7 +32,7 @@ def training_batches(calibration: Calibration, size: int, random: Generator) -> 
             yield from _shuffled(calibration.batches, random)
             continue
         for group in _shuffled(_grouped(_shuffled(samples, random), size), random):
-            yield _varied(_joined(group), random), None
+            yield varied(_joined(group), random), None
 
 
 def _shuffled(items: Sequence[Any], random: Generator) -> list[Any]:
@@ -53,14 +53,14 @@ def _samples(calibration: Calibration) -> list[Any] | None:
     return samples
 
 
-def _is_text(inputs: Any) -> bool:
+def is_text(inputs: Any) -> bool:
     if not isinstance(inputs, Mapping) or not {"input_ids", "attention_mask"} <= inputs.keys():
         return False
     return all(t.dim() == 2 and t.shape == inputs["input_ids"].shape for t in tensors_in(inputs))
 
 
 def _trimmed(sample: Any) -> Any:
-    if not _is_text(sample) or not sample["attention_mask"].any():
+    if not is_text(sample) or not sample["attention_mask"].any():
         return sample
     length = int(sample["attention_mask"][0].nonzero().max()) + 1
     return map_tensors(sample, lambda tensor: tensor[:, :length])
@@ -68,7 +68,7 @@ def _trimmed(sample: Any) -> Any:
 
 def _grouped(samples: list[Any], size: int) -> list[list[Any]]:
     """Group samples of one shape, or texts of like lengths with about as many tokens in all."""
-    if not all(map(_is_text, samples)):
+    if not all(map(is_text, samples)):
         by_shape = defaultdict(list)
         for sample in samples:
             by_shape[tuple(tensor.shape for tensor in tensors_in(sample))].append(sample)
@@ -85,7 +85,7 @@ def _grouped(samples: list[Any], size: int) -> list[list[Any]]:
 
 def _joined(samples: Sequence[Any]) -> Any:
     columns = zip(*(tensors_in(sample) for sample in samples), strict=True)
-    if _is_text(samples[0]):
+    if is_text(samples[0]):
         rows = ([tensor[0] for tensor in column] for column in columns)
         joined = (torch.nn.utils.rnn.pad_sequence(own, batch_first=True) for own in rows)
     else:
@@ -93,9 +93,9 @@ def _joined(samples: Sequence[Any]) -> Any:
     return map_tensors(samples[0], lambda _: next(joined))
 
 
-def _varied(inputs: Any, random: Generator) -> Any:
+def varied(inputs: Any, random: Generator) -> Any:
     """Vary a text or a lone float input. Inputs that must agree with others stay the same."""
-    if _is_text(inputs):
+    if is_text(inputs):
         ids = _with_swapped_tokens(inputs["input_ids"], inputs["attention_mask"], random)
         return {**inputs, "input_ids": ids}
     first, *others = tensors_in(inputs)

@@ -45,6 +45,29 @@ def test_batches_of_any_kind_lose_their_labels():
     assert {name: value.shape for name, value in first.items()} == {"ids": (1, 5), "mask": (1, 5)}
 
 
+class Counting(nn.Module):
+    """Tells texts of mostly even tokens from those of mostly odd ones."""
+
+    def __init__(self, sureness):
+        super().__init__()
+        self.sureness = sureness
+
+    def forward(self, input_ids, attention_mask):
+        odd = (input_ids % 2 - 0.5).mean(1, keepdim=True)
+        return self.sureness * torch.cat([-odd, odd], 1)
+
+
+@pytest.mark.parametrize(("sureness", "is_changed"), [(20, True), (2, False)])
+def test_texts_that_a_classifier_knows_by_heart_are_made_new(sureness, is_changed):
+    labels = torch.arange(16) % 2
+    texts = {"input_ids": labels[:, None].expand(-1, 30), "attention_mask": torch.ones(16, 30)}
+    samples = Samples.draw(Counting(sureness), [(texts, labels)] * 24)
+    samples = samples.like_new_texts(Reference.of(samples.choosing, "logits"))
+    changed = [(x["input_ids"] != y[:, None]).any() for x, y in samples.confirming.batches]
+    assert sum(changed) == is_changed * len(changed) / 2
+    assert all(x is texts for x, _ in samples.training.batches)
+
+
 @pytest.mark.parametrize("count", [100, 400])
 def test_the_interval_holds_where_few_samples_lose_much(count):
     torch.manual_seed(0)
