@@ -6,7 +6,6 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -19,6 +18,7 @@ from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.planning import batching
 from recipemgr.engine.planning.memory import Workspaces
 from recipemgr.engine.planning.plans import ExecutionPlan, Planner, whole_file
+from recipemgr.engine.runtime.helpers import Helpers
 from recipemgr.engine.runtime.programs import ShapeMismatch, run_on_threads
 from recipemgr.engine.runtime.regions import open_in_runtime, run_session
 from recipemgr.engine.tokens.choice import token_plan
@@ -62,7 +62,7 @@ class Dispatcher:
     def __init__(self, planner: Planner, threads: int, skip_padding: bool = False) -> None:
         self.planner, self._threads = planner, threads
         self.workspaces = Workspaces(threads)
-        self._helpers: dict[int, ThreadPoolExecutor] = {}
+        self._helpers: dict[int, Helpers] = {}
         self._batch_plans = OrderedDict[tuple[TensorType, ...], BatchPlan]()  # the last used last
         self._plans = WeakValueDictionary[object, ExecutionPlan]()
         self._failed_once: set[tuple[TensorType, ...]] = set()
@@ -74,10 +74,10 @@ class Dispatcher:
             )
 
     @property
-    def helpers(self) -> ThreadPoolExecutor:
+    def helpers(self) -> Helpers:
         """Give the pool of a call's other threads. A forked process gets its own."""
         if (process := os.getpid()) not in self._helpers:
-            self._helpers[process] = ThreadPoolExecutor(max(self._threads - 1, 1), "recipemgr")
+            self._helpers[process] = Helpers(max(self._threads - 1, 1))
         return self._helpers[process]
 
     @property
