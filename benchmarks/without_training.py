@@ -43,7 +43,9 @@ def pruned(sparsity: float, tag: str = "SparseGPTModifier") -> str:
 ROWS = {
     "resnet-dense": Row(resnet, None),
     "resnet-50": Row(resnet, pruned(0.5), 77.5),
-    "resnet-one-shot": Row(resnet, "one-shot", 77, variables={"calibration_batches": 20}),
+    "resnet-one-shot": Row(
+        resnet, "one-shot", 77, variables={"calibration_batches": 20, "sparsity": 0.5}
+    ),
     "resnet-70": Row(resnet, pruned(0.7), 74.5),
     "distilbert-dense": Row(distilbert, None),
     "distilbert-50": Row(distilbert, pruned(0.5), 90),

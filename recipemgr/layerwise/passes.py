@@ -10,7 +10,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -93,10 +93,16 @@ def in_float(calibration: Calibration) -> Iterator[None]:
         yield
 
 
+def lending(calibration: Calibration) -> AbstractContextManager[Any]:
+    """Compute on the calibration's device, if it has one, although the model is elsewhere."""
+    if calibration.device is None:
+        return nullcontext()
+    return Watching(Weights(calibration, {}), lambda uses: None)
+
+
 def first_outputs(calibration: Calibration, watching: Watching | None = None) -> list[Tensor]:
     """Return the float model's floating-point outputs on the first batch."""
-    watching = watching or Watching(Weights(calibration, {}), lambda uses: None)
-    with in_float(calibration), watching:
+    with in_float(calibration), watching or lending(calibration):
         output = calibration.output(calibration.batches[0])
     floats = (tensor for tensor in tensors_in(output) if tensor.is_floating_point())
     return [tensor.float().nan_to_num(0, 0, 0) for tensor in floats]

@@ -98,9 +98,9 @@ def _fastest(
     calibration: Calibration, layers: Sequence[Layer]
 ) -> tuple[Calibration, AbstractContextManager[Any]]:
     """Run a large model in bfloat16 and channels-last, if that hardly changes its outputs."""
-    device = calibration.device or layers[0].weight.device
+    device, is_plain = layers[0].weight.device, not calibration.function and not calibration.device
     is_large = sum(layer.weight.numel() for layer in layers) >= _LEAST_ROUGH_WEIGHTS
-    if is_large and device.type == "cpu" and has_fast_bfloat16(device) and not calibration.function:
+    if is_large and is_plain and device.type == "cpu" and has_fast_bfloat16(device):
         autocast = partial(torch.autocast, "cpu", torch.bfloat16, cache_enabled=False)
         fast = replace(calibration, batches=map_tensors(list(calibration.batches), _channels_last))
         reference = Reference.of(calibration.samples(0, 2))

@@ -125,5 +125,6 @@ def shut_down_workers(batches: Any) -> None:
 def cpu_has_bfloat16() -> bool:
     """Tell whether the CPU multiplies in bfloat16 itself. On x86, oneDNN would also emulate it."""
     if platform.machine() in ("aarch64", "arm64"):
-        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        is_available = torch.backends.mkldnn.is_available()
+        return bool(is_available and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return torch.cpu._is_avx512_bf16_supported()

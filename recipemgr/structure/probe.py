@@ -87,6 +87,9 @@ class Probe:
         }
         self.model = copy_model(model, "shrinking", stand_ins).to("cpu", torch.float32)
         self.layers = dict(named_modules(self.model))
+        for hook in (vars(layer).get("_hf_hook") for layer in self.layers.values()):
+            if getattr(hook, "execution_device", None) is not None:  # Accelerate moves the inputs
+                vars(hook)["execution_device"] = "cpu"
         self._weighted = {
             name: layer
             for name, layer in self.layers.items()

@@ -165,6 +165,6 @@ def test_a_large_model_is_pruned_as_well_in_bfloat16(monkeypatch):
     dense = nn.Sequential(nn.Conv2d(128, 512, 3), nn.ReLU(), nn.Conv2d(512, 1024, 1))
     x, fields = torch.randn(16, 128, 8, 8), {"sparsity": 0.8, "targets": ["0", "2"]}
     rough = applied(copy.deepcopy(dense), [x], "SparseGPTModifier", fields)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    monkeypatch.setattr("recipemgr.model.precision.cpu_has_bfloat16", lambda: False)
     exact = applied(copy.deepcopy(dense), [x], "SparseGPTModifier", fields)
     assert error(rough(x), dense(x)) == pytest.approx(error(exact(x), dense(x)), rel=0.03)

@@ -89,7 +89,7 @@ class Step(Action[L]):
         if self.context.purpose != "structure":
             refuse_offloaded({name: layer.weight for name, layer in layers.items()}, "compress")
         raise_together(self._obstacles())
-        _device(self.context.options)
+        computing_device(self.context.options)
         self.context.layerwise.append(self)
 
     def _cannot_act_without_data(self) -> bool:
@@ -161,7 +161,8 @@ class Step(Action[L]):
         self._has_acted = self.last_update is not None
 
 
-def _device(options: Mapping[str, Any]) -> torch.device | None:
+def computing_device(options: Mapping[str, Any]) -> torch.device | None:
+    """Check the keyword ``device``, and return it if it was given."""
     if (given := options.get("device")) is None:
         return None
     try:
@@ -183,7 +184,7 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
     count = max(step.spec.most_batches for step in steps)
     batches = draw_batches(model, loader, count) if count and loader is not None else []
     reporter = Reporter(bool(options.get("quiet")))
-    calibration = Calibration(model, batches, function, _device(options), reporter)
+    calibration = Calibration(model, batches, function, computing_device(options), reporter)
 
     # Ranges that were observed will be out of date, and a step's own quantizers have none yet.
     ranges = (observed for q in _quantizers_on(model) for observed in q.ranges().values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BeforeValidator, model_validator
@@ -16,7 +16,7 @@ from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
 from recipemgr.layerwise.statistics import Statistics
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.names import ALL_PRUNABLE
-from recipemgr.model.ranks import broadcast_
+from recipemgr.model.ranks import broadcast_, world_size
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, register
 from recipemgr.modifiers.fields import Fraction, Many, Params, Positive
@@ -262,6 +262,12 @@ class _Prune(Step[P], MaskHolder[P]):
 
 class _Reconstruct(_Prune[SparseGPTModifier]):
     needs_gram = takes_rough_statistics = True
+
+    def _obstacles(self) -> Iterator[RecipeError]:
+        yield from super()._obstacles()
+        if not self._must_prune and self.context.purpose == "training" and world_size() > 1:
+            problem = "the ranks would choose different layers: apply the recipe before training"
+            yield RecipeError(problem, field="max_distance")
 
     def prepare(self, calibration: Calibration) -> list[Layer]:
         layers = super().prepare(calibration)

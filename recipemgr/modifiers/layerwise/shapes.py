@@ -19,6 +19,7 @@ from recipemgr.layerwise.passes import in_float
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
 from recipemgr.model.calibration import Calibration, inputs_of
+from recipemgr.model.calling import device_of
 from recipemgr.model.names import ALL_PRUNABLE, Targets, named_modules
 from recipemgr.model.ranks import broadcast_
 from recipemgr.modifiers.action import Action, Context
@@ -233,7 +234,10 @@ class _Remove(Step[S], MaskHolder[S]):
         if self._cuts_out:
             self.cut_out(cuts)
             return
-        broadcast_([keep.view(dtype=torch.uint8) for _, keep in cuts])
+        device = device_of(self.context.model)
+        for _, keep in cuts:  # each rank has seen other data
+            broadcast_([shared := keep.to(device, torch.uint8)])
+            keep.copy_(shared)
         modules = self.context.targets.modules
         for path, kept in by_layer(modules, cuts).items():
             for attribute, mask in masks(modules[path], kept).items():

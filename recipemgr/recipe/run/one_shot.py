@@ -11,13 +11,14 @@ from typing import Any
 from torch import nn
 
 from recipemgr.errors import warn
+from recipemgr.layerwise.passes import lending
 from recipemgr.model.calibration import Calibration, draw_batches
 from recipemgr.model.names import Targets
 from recipemgr.model.outputs import SCORE_NAMES, WRECKED, Reference
 from recipemgr.model.ranks import reshard
 from recipemgr.model.snapshot import Snapshot
 from recipemgr.modifiers import Context, LayerPruningModifier, Modifier, RecoveryModifier
-from recipemgr.modifiers.layerwise.base import LayerwiseModifier
+from recipemgr.modifiers.layerwise.base import LayerwiseModifier, computing_device
 from recipemgr.modifiers.layerwise.shapes import ShapeModifier
 from recipemgr.recipe.run.attachment import Run
 from recipemgr.utils.clock import Clock, reached
@@ -77,9 +78,16 @@ def _reference(run: Run) -> Reference | None:
     steps = (getattr(m, "num_calibration_steps", None) for m in run.context.modifiers)
     if loader is None or all(count == 0 for count in steps):
         return None
-    calibration = Calibration(model, draw_batches(model, loader, 1), function)
+    lends = any(isinstance(modifier, LayerwiseModifier) for modifier in run.context.modifiers)
+    calibration = Calibration(
+        model,
+        draw_batches(model, loader, 1),
+        function,
+        computing_device(options) if lends else None,
+    )
     try:
-        return Reference.of(calibration.first(_COMPARED_SAMPLES))
+        with lending(calibration):
+            return Reference.of(calibration.first(_COMPARED_SAMPLES))
     except Exception:  # a modifier that runs the batches will report it, and others need not
         return None
     finally:
@@ -88,7 +96,8 @@ def _reference(run: Run) -> Reference | None:
 
 def _report(run: Run, reference: Reference) -> None:
     model, modifiers = run.context.model, run.context.modifiers
-    comparison = reference.compare(model)
+    with lending(reference.calibration):
+        comparison = reference.compare(model)
     reshard(model)
     if not comparison.shapes_match:
         return

@@ -82,7 +82,9 @@ class Recovery:
         """Compress the model both in one shot and by training, and leave it as the better one."""
         model, given = self._model, self._options.get("distillation_teacher")
         teacher = copy_model(unwrap(given) if isinstance(given, nn.Module) else model, "recovery")
-        teacher.to(device_of(model)).requires_grad_(False)
+        if device_of(teacher) != device_of(model):
+            teacher.to(device_of(model))
+        teacher.requires_grad_(False)
         reference = Reference.of(self._held_out.on(teacher), self._spec.output_kind)
         span = min(epoch, max(recipe.max_epochs, 0))
         first, during, last = _phases(recipe, epoch, span)
@@ -185,7 +187,7 @@ def _split(every: Calibration) -> tuple[Calibration, Calibration]:
     """Hold out samples from all over the data, which may be sorted by class."""
     total = sum(every.sizes)
     share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / total)
-    fitting, held_out, owed = [], [], 0.5
+    fitting, held_out, owed = list[Any](), list[Any](), 0.5
     for batch, size in zip(every.batches, every.sizes, strict=True):
         owed += share * size
         count = min(int(owed), size)
@@ -237,7 +239,7 @@ def _keeping_zeros(model: nn.Module) -> list[Modifier]:
     """Hold the zeros of every weight that has more than chance explains."""
     weights = Targets(model).parameters.items()
     names = [name for name, w in weights if w.requires_grad and w.dim() > 1 and _is_sparse(w)]
-    return [ConstantPruningModifier(params=names)] if names else []
+    return [ConstantPruningModifier(params=tuple(names))] if names else []
 
 
 def _is_sparse(weight: torch.Tensor) -> bool:
