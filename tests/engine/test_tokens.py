@@ -11,8 +11,9 @@ from recipemgr.engine import Engine
 from recipemgr.engine.kernels.jit import assembly, compiled
 from recipemgr.engine.kernels.targets import TARGETS as ALL_TARGETS
 from recipemgr.engine.planning.plans import Planner
-from recipemgr.engine.tokens import choice, plan, rules
+from recipemgr.engine.tokens import choice, plan
 from recipemgr.engine.tokens.patterns import fused_forms
+from recipemgr.engine.tokens.rules import arithmetic
 from tests.engine.encoders import VOCABULARY, Encoder, run_guarded, token_plan_of
 from tests.engine.graphs import INTEGER_TARGETS, TARGETS, Net, in_runtime
 
@@ -170,7 +171,7 @@ def test_calls_from_several_threads_give_what_each_gives_alone(opened):
 def test_the_quick_gelu_is_within_its_stated_error(approximate):
     net, x = Net(20), np.linspace(-9, 9, 20_000, dtype=np.float32)
     (exact,) = in_runtime(net.model(net.Gelu(net.input(x), approximate=approximate)), net.feeds)
-    expression = rules._quick_gelu(x, rules._GELU_FITS[approximate.encode()])
+    expression = arithmetic._quick_gelu(x, arithmetic._GELU_FITS[approximate.encode()])
     steps = {"at_least": np.maximum, "at_most": np.minimum, "add": np.add, "multiply": np.multiply}
 
     def value(node):

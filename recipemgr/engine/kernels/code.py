@@ -196,6 +196,13 @@ class Code:
     def lane_numbers(self) -> Value:
         return self.constant(self.integers, list(range(self.target.lanes)))
 
+    def each_of_four(self, element: Type, address: Value) -> Iterator[Value]:
+        """Give each of four numbers in every lane, by one load and a shuffle for each."""
+        lanes = range(self.target.lanes)
+        four = self.load(vector_of(element, 4), address).shuffle(lane % 4 for lane in lanes)
+        four = self.in_register(four)
+        return (four.shuffle(lane // 4 * 4 + number for lane in lanes) for number in range(4))
+
     def pointer(self, address: Value, pointee: Type = None) -> Value:
         return Value(self, self.builder.inttoptr(address.raw, ir.PointerType(pointee)))
 

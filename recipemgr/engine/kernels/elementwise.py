@@ -15,7 +15,6 @@ two activations, which is a sum along an axis of a broadcast product. Its terms:
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -33,13 +32,12 @@ from recipemgr.engine.kernels.formulas import (
     substituted,
     views_in,
 )
-from recipemgr.engine.kernels.functions import OPERATIONS
+from recipemgr.engine.kernels.functions import NEUTRAL, OPERATIONS, across_lanes
 from recipemgr.engine.kernels.jit import KernelCall
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, Array, Layout, Shape, View, ceil_div, constant
 
 Combine = Literal["add", "at_least", "at_most"]
-_NEUTRAL = {"add": 0.0, "at_least": -math.inf, "at_most": math.inf}
 
 
 class Reduction(NamedTuple):
@@ -254,7 +252,7 @@ class ElementwiseKernel:
         length: Value,
     ) -> list[list[Value]]:
         """Reduce a tile in which each lane has an output of its own."""
-        neutral = code.constant(code.floats, _NEUTRAL[combine])
+        neutral = code.constant(code.floats, NEUTRAL[combine])
         totals = [[Variable(neutral) for _ in range(self.width)] for _ in rows]
         for index in code.range(0, length):
             for row, own in zip(rows, totals, strict=True):
@@ -269,15 +267,12 @@ def _along(
 ) -> Value:
     """Reduce terms that lie side by side in the lanes, and give the result in every lane."""
     lanes, join = code.target.lanes, OPERATIONS[combine]
-    neutral = code.constant(code.floats, _NEUTRAL[combine])
+    neutral = code.constant(code.floats, NEUTRAL[combine])
     total = Variable(neutral)
     for index in code.range(0, length, lanes):
         inside = code.lane_numbers() < (length - index).to(code.integers.element).splat()
         total.value = join(total.value, inside.select(terms((*position, index), 0, None), neutral))
-    result = total.value
-    for bit in range(lanes.bit_length() - 1):
-        result = join(result, result.shuffle(lane ^ (1 << bit) for lane in range(lanes)))
-    return result
+    return across_lanes(combine, total.value)
 
 
 def _nested(

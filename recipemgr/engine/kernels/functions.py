@@ -101,3 +101,12 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "less": _comparison("<"),
     "where": lambda condition, x, y: condition.compare("!=", 0).select(x, y),
 }
+NEUTRAL = {"add": 0.0, "at_least": -math.inf, "at_most": math.inf}
+"""The operations that can reduce, each with the value that a reduction starts from."""
+
+
+def across_lanes(combine: str, x: Value) -> Value:
+    """Reduce the lanes of a vector, and give the result in each."""
+    for bit in range(x.lanes.bit_length() - 1):
+        x = OPERATIONS[combine](x, x.shuffle(lane ^ (1 << bit) for lane in range(x.lanes)))
+    return x

@@ -234,11 +234,11 @@ def _separate_entries(
     places, counts = np.flatnonzero(occupied), occupied.sum(axis=-1).ravel()
     offsets, weights = offsets[places % len(offsets)], cells.ravel()[places]
     if encoding.terms > 1:
-        offsets, weights, counts = _in_fours(offsets, weights.view(np.int8), counts, can_saturate)
+        offsets, weights, counts = in_fours(offsets, weights.view(np.int8), counts, can_saturate)
     # Each row of a record is filled up with zeros to the length of the longest.
     sizes = counts.reshape(-1, encoding.rows).max(axis=1)
-    first_slots = (_starts(sizes)[:, None] * encoding.rows + np.arange(encoding.rows)).ravel()
-    slots = np.repeat(first_slots - encoding.rows * _starts(counts), counts)
+    first_slots = (run_starts(sizes)[:, None] * encoding.rows + np.arange(encoding.rows)).ravel()
+    slots = np.repeat(first_slots - encoding.rows * run_starts(counts), counts)
     slots += encoding.rows * np.arange(len(weights))
     entries = np.empty(sizes.sum(), encoding.entry(is_shared=False))
     for name, items in (("offsets", offsets), ("cells", weights)):
@@ -248,17 +248,18 @@ def _separate_entries(
     return entries, sizes
 
 
-def _starts(counts: Array) -> Array:
+def run_starts(counts: Array) -> Array:
+    """Give where each run begins, if runs of these lengths follow one another."""
     starts: Array = np.cumsum(counts) - counts
     return starts
 
 
-def _in_fours(
+def in_fours(
     offsets: Array, weights: Array, counts: Array, can_saturate: bool
 ) -> tuple[Array, Array, Array]:
     """Join each row's single bytes into cells of four, and their offsets into 64 bits."""
     sizes = -(-counts // 4)
-    places = np.repeat(4 * _starts(sizes) - _starts(counts), counts) + np.arange(len(offsets))
+    places = np.repeat(4 * run_starts(sizes) - run_starts(counts), counts) + np.arange(len(offsets))
 
     def spread(items: Array) -> Array:
         filled = np.zeros(4 * sizes.sum(), items.dtype)
@@ -281,7 +282,7 @@ def _paired_by_sign(weights: Array, counts: Array) -> Array:
 
     Weights of opposite signs cannot saturate a pair's sum, and those left over are the smallest.
     """
-    start, size = np.repeat(_starts(counts), counts), np.repeat(counts, counts)
+    start, size = np.repeat(run_starts(counts), counts), np.repeat(counts, counts)
     ascending = np.argsort(start * 256 + weights, kind="stable")
     pair, is_second = np.divmod(np.arange(len(start)) - start, 2)
     return np.asarray(ascending[start + np.where(is_second, size - 1 - pair, pair)])

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recipemgr.engine.kernels import int8
-from recipemgr.engine.kernels.code import F32, I16, I32, I64, Code, Value, Variable, vector_of
+from recipemgr.engine.kernels.code import F32, I16, I32, I64, Code, Value, Variable
 from recipemgr.engine.kernels.epilogue import Epilogue, Finisher
 from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.jit import Argument, KernelCall
@@ -279,10 +279,7 @@ class SpmmKernel:
         element = I32 if self.encoding.is_integer else F32
         is_short_of_loads = self.encoding.terms and self.encoding.rows == 4
         if is_short_of_loads and code.target.quick_shuffles:
-            lanes = range(code.target.lanes)
-            four = code.load(vector_of(element, 4), cells).shuffle(lane % 4 for lane in lanes)
-            four = code.in_register(four)
-            return (four.shuffle(lane // 4 * 4 + row for lane in lanes) for row in range(4))
+            return code.each_of_four(element, cells)
         return (code.load(element, cells + 4 * row).splat() for row in range(self.encoding.rows))
 
     def _multiply(

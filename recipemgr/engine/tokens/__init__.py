@@ -8,7 +8,7 @@ ONNX Runtime runs the little that is left: the *prelude*, such as masks and posi
 
     patterns   the table of fusions
     anchor     where the body begins
-    lowering   from the graph's nodes to expressions, by the rules of ``rules`` and ``attention``
+    lowering   from the graph's nodes to expressions, by the ``rules`` of the operators
     schedule   from expressions to phases, each of which is a list of kernel calls
     packing    which tokens a call needs, and the tables that the kernels find them by
     outside    the prelude, the postlude, and any *islands* amid the body that no rule takes

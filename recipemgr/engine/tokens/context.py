@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -193,3 +193,6 @@ def permuted(node: Node, expression: Expression, channels: Array) -> Expression:
     return Permuted(
         channels.size, node=node, operands=[expression], dtype=dtype, channels=channels
     ).view()
+
+
+Rule = Callable[[TokenLowering, Node], Tokens | list[Tokens]]

@@ -20,7 +20,6 @@ from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
 from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.lowering.algebra import to_float
-from recipemgr.engine.tokens import attention, rules
 from recipemgr.engine.tokens.anchor import (
     Anchor,
     find_anchor,
@@ -41,11 +40,10 @@ from recipemgr.engine.tokens.context import TokenLowering, permuted
 from recipemgr.engine.tokens.kernels.rows import ExportKernel
 from recipemgr.engine.tokens.patterns import fused_forms
 from recipemgr.engine.tokens.readers import Reader, pooling_reader, reader_of
+from recipemgr.engine.tokens.rules import RULES
 from recipemgr.engine.tokens.sizes import ancestors, inferred_shapes
 from recipemgr.engine.tokens.sources import Result
 from recipemgr.engine.tokens.values import FLOAT, Bias, Import, Tokens
-
-RULES = rules.RULES | attention.RULES
 
 # The fractions of the weights that must be in the body, and that may lie after or amid it.
 _LEAST_INSIDE, _MOST_AFTER = 0.5, 0.15

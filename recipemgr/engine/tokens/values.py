@@ -15,6 +15,7 @@ from recipemgr.engine.tokens.axes import Axes, channel_shape
 from recipemgr.engine.tokens.sources import width_of
 
 FLOAT: np.dtype[Any] = np.dtype(np.float32)
+BYTES = np.uint8, np.int8
 
 
 class Import(NamedTuple):

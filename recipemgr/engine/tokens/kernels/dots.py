@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from recipemgr.engine.kernels import int8
-from recipemgr.engine.kernels.code import F32, I16, I32, Code, Type, Value, Variable
+from recipemgr.engine.kernels.code import F32, I32, Code, Type, Value, Variable
 from recipemgr.engine.kernels.targets import Target
 
 Arithmetic = Literal["float", "INT16", "INT8"]
@@ -52,13 +52,7 @@ def multiply_add(arithmetic: Arithmetic, sum_: Variable, tokens: Value, weights:
     elif arithmetic == "INT8":
         sum_.value = int8.add_dot4(code, sum_.value, tokens, weights)
     else:
-        operands = tokens.view(I16), weights.view(I16)
-        if code.target.dot == "vnni":
-            name = f"llvm.x86.avx512.vpdpwssd.{8 * code.target.vector_bytes}"
-            sum_.value = code.intrinsic(name, code.integers, sum_.value, *operands)
-        else:
-            name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[tokens.lanes]
-            sum_.value += code.intrinsic(name, code.integers, *operands)
+        sum_.value = int8.add_dot2(code, sum_.value, tokens, weights)
 
 
 def add_step(

@@ -14,7 +14,6 @@ as ``bytes`` for an INT8 layer, or reduce it over the channels, as in ``add`` or
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -22,12 +21,11 @@ from typing import Any, NamedTuple, cast
 from recipemgr.engine.kernels import int8
 from recipemgr.engine.kernels.code import F32, I32, Code, Value, Variable
 from recipemgr.engine.kernels.formulas import Instruction
-from recipemgr.engine.kernels.functions import OPERATIONS
+from recipemgr.engine.kernels.functions import NEUTRAL, OPERATIONS, across_lanes
 from recipemgr.engine.tokens.kernels.frame import Frame
 
 FAMILY = "elementwise, by token"
 UNROLL = 4  # the channels of a step. Slots and constants are padded to a multiple of it.
-_NEUTRAL = {"add": 0.0, "at_least": -math.inf, "at_most": math.inf}
 _ELEMENTS = {"float32": F32, "int32": I32}
 
 
@@ -83,9 +81,9 @@ class FormulaWriter:
         addresses = [slot.at(vector) for slot in self._outputs]
         totals = {}
         for number, (kind, _) in enumerate(self._formula.outputs):
-            if kind in _NEUTRAL:
+            if kind in NEUTRAL:
                 addresses[number] += group * size
-                first = code.constant(code.floats, _NEUTRAL[kind])
+                first = code.constant(code.floats, NEUTRAL[kind])
                 if resumes is not None:
                     first = resumes.select(code.load(code.floats, addresses[number]), first)
                 totals[number] = Variable(first)
@@ -188,12 +186,10 @@ class TotalKernel:
     def write(self, code: Code) -> None:
         frame, join = Frame(code), OPERATIONS[self.combine]
         source, destination = frame.slot(), frame.slot()
-        total = Variable(code.constant(code.floats, _NEUTRAL[self.combine]))
+        total = Variable(code.constant(code.floats, NEUTRAL[self.combine]))
         for vector in code.range(0, frame.vectors):
             term = code.load(code.floats, source.origin + vector * source.stride)
             total.value = join(total.value, term)
-        result, lanes = total.value, code.target.lanes
-        for bit in range(lanes.bit_length() - 1):
-            result = join(result, result.shuffle(lane ^ (1 << bit) for lane in range(lanes)))
+        result = across_lanes(self.combine, total.value)
         for vector in code.range(0, frame.count):
             code.store(result, destination.at(vector))

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from recipemgr.engine.kernels import int8
-from recipemgr.engine.kernels.code import I8, I32, I64, Code, Value, Variable, vector_of
+from recipemgr.engine.kernels.code import I8, I32, I64, Code, Value, Variable
 from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, ceil_div, round_up
@@ -160,9 +160,7 @@ class LinearKernel:
         target = code.target
         if not target.quick_shuffles or (target.dot == "pairs" and self.arithmetic != "float"):
             return (code.load(I32, address + 4 * number).splat() for number in range(4))
-        four = code.load(vector_of(I32, 4), address).shuffle(at % 4 for at in range(target.lanes))
-        four = code.in_register(four)
-        return (four.shuffle(at - at % 4 + n for at in range(target.lanes)) for n in range(4))
+        return code.each_of_four(I32, address)
 
     def _begin(self, code: Code, addresses: Sequence[Value], width: int, resumes: Value) -> Sums:
         sums = dots.zero_sums(code, self.arithmetic, len(addresses), width)

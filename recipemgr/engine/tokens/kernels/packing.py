@@ -26,6 +26,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recipemgr.engine.kernels.packing import in_fours, run_starts, without_saturation
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, View, ceil_div, constant, round_up
 from recipemgr.engine.tokens.kernels.dots import TILE, dense_rows
@@ -57,11 +58,11 @@ class PackedLinear:
 
 
 class _Sparse(NamedTuple):
-    """The cells of one block: for each its output, its inputs' rows in the block, its weights."""
+    """A block's cells, output by output. Gathered cells have their four offsets in 64 bits."""
 
-    outputs: Array
-    inputs: Array
+    offsets: Array
     cells: Array
+    counts: Array
 
 
 def pack_linear(matrix: Array, target: Target) -> PackedLinear:
@@ -70,24 +71,23 @@ def pack_linear(matrix: Array, target: Target) -> PackedLinear:
     by_pairs = matrix.dtype == np.int8 and target.dot == "pairs"
     terms = _fastest_form(cells, matrix.dtype == np.int8, target)
     step = (4 if terms == 4 else TILE) * target.vector_bytes  # of a block's inputs, for each cell
-    depth, outputs = cells.shape
+    depth = len(cells)
     block = ceil_div(depth, ceil_div(depth, min(target.cache * 3 // 4, 2**16) // step))
     dense, sparse = [], []
     for start in range(0, depth, block):
-        part = cells[start : start + block]
-        if terms:
-            found = _gathered(part) if terms == 4 else _not_zero(part)
-            sparse.append(_without_saturation(found) if by_pairs else found)
+        part, offsets = cells[start : start + block], np.arange(4 * block, dtype=np.uint16)
+        offsets = offsets[: len(part) * max(terms, 1)] * np.uint16(target.vector_bytes)
+        if terms == 4:
+            singles = _not_zero(part.T.copy().view(np.int8), offsets)
+            sparse.append(_Sparse(*in_fours(*singles, by_pairs)))
             continue
-        if by_pairs:
-            rest = np.zeros_like(part)
-            risky = _can_saturate(part)
-            part[risky], rest[risky] = _halves(part[risky])
-            sparse.append(_not_zero(rest))
-        dense.append(part.reshape(len(part), -1, dense_rows(target)).swapaxes(0, 1))
-    terms = terms or int(by_pairs)
-    streams = dense, [_stream(each, outputs, target) for each in sparse]
-    return PackedLinear(_joined(streams[0]), _joined(streams[1]), terms, depth, block)
+        parts = [*without_saturation(part)] if by_pairs else [part]
+        if not terms:
+            dense.append(parts.pop(0).reshape(len(part), -1, dense_rows(target)).swapaxes(0, 1))
+        if parts:
+            sparse.append(_not_zero(np.concatenate(parts).T.copy(), np.tile(offsets, len(parts))))
+    streams = _joined(dense), _joined(list(map(_stream, sparse)))
+    return PackedLinear(*streams, terms or int(by_pairs), depth, block)
 
 
 def _fastest_form(cells: Array, is_integer: bool, target: Target) -> int:
@@ -121,76 +121,28 @@ def _cells(matrix: Array) -> Array:
     return cells.view(np.uint32)[..., 0]
 
 
-def _not_zero(block: Array) -> _Sparse:
-    by_output = block.T.copy()
-    found = np.flatnonzero(by_output != 0)
-    outputs, inputs = np.divmod(found, by_output.shape[1])
-    return _Sparse(outputs, inputs[:, None], by_output.ravel()[found])
+def _not_zero(block: Array, offsets: Array) -> _Sparse:
+    """List the elements of a block that are not zero, given the offset of each of its columns."""
+    found = np.flatnonzero(block != 0)
+    counts = np.bincount(found // len(offsets), minlength=len(block))
+    return _Sparse(offsets[found % len(offsets)], block.ravel()[found], counts)
 
 
-def _gathered(block: Array) -> _Sparse:
-    """Put each output's weights into cells, with its lowest beside its highest, and so on inwards.
-
-    A pair of products whose weights have opposite signs cannot saturate.
-    """
-    by_output = block.T.copy().view(np.int8)
-    found = np.flatnonzero(by_output != 0)
-    outputs, weights = found // by_output.shape[1], by_output.ravel()[found]
-    order = (outputs * 256 + weights).argsort(kind="stable")
-    counts = np.bincount(outputs, minlength=len(by_output))
-    sizes, rank = -(-counts // 4), np.arange(len(found)) - _starts(counts)[outputs]
-    places = 4 * _starts(sizes)[outputs] + np.minimum(2 * rank, 2 * (counts[outputs] - rank) - 1)
-    inputs, cells = np.zeros(4 * sizes.sum(), np.int64), np.zeros(4 * sizes.sum(), np.int8)
-    inputs[places], cells[places] = found[order] % by_output.shape[1], weights[order]
-    return _Sparse(
-        np.arange(len(sizes)).repeat(sizes), inputs.reshape(-1, 4), cells.view(np.uint32)
-    )
-
-
-def _starts(counts: Array) -> Array:
-    starts: Array = np.cumsum(counts) - counts
-    return starts
-
-
-def _can_saturate(cells: Array) -> Array:
-    """Mark the cells in which 255 times the sum of a pair of weights overflows 16 bits."""
-    weights = cells.view(np.int8).reshape(*cells.shape, 4)
-    first, second = (weights[..., at].astype(np.int16) + weights[..., at + 1] for at in (0, 2))
-    risky: Array = np.maximum(np.abs(first), np.abs(second)) > 128
-    return risky
-
-
-def _halves(cells: Array) -> tuple[Array, Array]:
-    half = cells.view(np.int8) // 2
-    return half.view(np.uint32), (cells.view(np.int8) - half).view(np.uint32)
-
-
-def _without_saturation(sparse: _Sparse) -> _Sparse:
-    """Split each cell that could saturate into two halves."""
-    risky = _can_saturate(sparse.cells)
-    outputs, inputs, cells = (np.repeat(part, 1 + risky, axis=0) for part in sparse)
-    first = _starts(1 + risky)[risky]
-    cells[first], cells[first + 1] = _halves(cells[first])
-    return _Sparse(outputs, inputs, cells)
-
-
-def _stream(sparse: _Sparse, outputs: int, target: Target) -> Array:
+def _stream(sparse: _Sparse) -> Array:
     """Lay one block's cells out in groups."""
-    terms = sparse.inputs.shape[1]
-    counts, size = np.bincount(sparse.outputs, minlength=outputs), entry_bytes(terms)
-    by_group = np.lexsort((counts, np.arange(outputs) // BAND)).reshape(-1, GROUP)
+    counts, terms = sparse.counts, sparse.offsets.itemsize // 2
+    size, outputs = entry_bytes(terms), np.arange(len(counts))
+    by_group = np.lexsort((counts, outputs // BAND)).reshape(-1, GROUP)
     sizes = counts[by_group[:, -1]] * size
-    starts = _starts(sizes + HEADER_BYTES)
+    starts = run_starts(sizes + HEADER_BYTES)
 
     words = np.zeros((starts[-1] + sizes[-1] + HEADER_BYTES) // 4, np.uint32)
     words[starts // 4] = (by_group % BAND).astype(np.uint8).view(np.uint32).ravel()
     words[starts // 4 + 1] = sizes
     group, member = np.divmod(by_group.ravel().argsort(), GROUP)
     # Where the entries would begin if all the cells before an output's own were in its group.
-    origins = starts[group] + HEADER_BYTES - _starts(counts) * size
-    entries = origins[sparse.outputs] + np.arange(len(sparse.outputs)) * size
-    member = member[sparse.outputs]
-    places = (entries // 2 + member * terms)[:, None] + np.arange(terms)
-    words.view(np.uint16)[places] = sparse.inputs * target.vector_bytes
+    origins = starts[group] + HEADER_BYTES - run_starts(counts) * size
+    entries, member = origins.repeat(counts) + np.arange(counts.sum()) * size, member.repeat(counts)
+    words.view(sparse.offsets.dtype)[entries // (2 * terms) + member] = sparse.offsets
     words[(entries + size) // 4 - GROUP + member] = sparse.cells
     return words

@@ -5,12 +5,13 @@ An embedding table is such an array too: a token's row is then the one that its 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from recipemgr.engine.kernels.code import I8, I32, I64, Code, Value, vector_of
+from recipemgr.engine.kernels.int8 import in_column_order
 from recipemgr.engine.tokens.kernels.frame import ERROR, ORIGIN, POSITION, SEQUENCE, Frame, Strided
 
 FAMILY = "copy, by token"
@@ -30,7 +31,7 @@ def load_rows(frame: Frame, dtype: str, channels: Value, destination: Value, pit
     for channel in code.range(0, whole, lanes):
         starts = (_row(frame, lane) + channel * size for lane in range(lanes))
         rows = [code.load(vector_of(element, lanes), start).to(I32, signed) for start in starts]
-        for number, vector in enumerate(_transposed(rows)):
+        for number, vector in enumerate(in_column_order(rows, lanes)):
             code.store(vector, destination + channel * pitch + number * pitch)
     for channel in code.range(whole, channels):
         for lane in code.range(0, channel.like(lanes)):
@@ -40,18 +41,6 @@ def load_rows(frame: Frame, dtype: str, channels: Value, destination: Value, pit
 
 def _row(frame: Frame, lane: Value | int) -> Value:
     return frame.code.load(I64, frame.spare + lane * 8)
-
-
-def _transposed(rows: Sequence[Value]) -> Sequence[Value]:
-    """Transpose a square of vectors, by interleaving its two halves again and again."""
-    lanes, half = len(rows), len(rows) // 2
-    for _ in range(lanes.bit_length() - 1):
-        rows = [
-            first.shuffle((start + lane // 2 + lane % 2 * lanes for lane in range(lanes)), second)
-            for first, second in zip(rows[:half], rows[half:], strict=True)
-            for start in (0, half)
-        ]
-    return rows
 
 
 def _token_row(frame: Frame, array: Strided, vector: Value, lane: Value) -> Value:
@@ -109,7 +98,7 @@ class ExportKernel:
             for channel in code.range(0, whole, lanes):
                 start = source.at(vector) + channel * size
                 vectors = [code.load(code.integers, start + n * size) for n in range(lanes)]
-                for number, row in enumerate(_transposed(vectors)):
+                for number, row in enumerate(in_column_order(vectors, lanes)):
                     code.store(row, _row(frame, number) + channel * 4)
             for channel in code.range(whole, channels):
                 for lane in code.range(0, channel.like(lanes)):

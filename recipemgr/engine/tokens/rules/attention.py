@@ -16,9 +16,8 @@ from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.formulas import Apply, Expression, in_order
 from recipemgr.engine.kernels.views import View
 from recipemgr.engine.lowering.algebra import multiply, real, without_factor
-from recipemgr.engine.tokens import rules
 from recipemgr.engine.tokens.axes import channel_axis, channel_shape, token_factors
-from recipemgr.engine.tokens.context import TokenLowering
+from recipemgr.engine.tokens.context import Rule, TokenLowering
 from recipemgr.engine.tokens.kernels.attention import (
     AttentionKernel,
     HeadsKernel,
@@ -27,6 +26,8 @@ from recipemgr.engine.tokens.kernels.attention import (
 )
 from recipemgr.engine.tokens.kernels.dots import Arithmetic, dense_rows
 from recipemgr.engine.tokens.kernels.formulas import Formula
+from recipemgr.engine.tokens.rules.arithmetic import arithmetic, where
+from recipemgr.engine.tokens.rules.linear import linear
 from recipemgr.engine.tokens.sources import (
     FormulaBuilder,
     Permuted,
@@ -51,7 +52,7 @@ def _anew(node: Node, x: Tokens, scores: Scores) -> Tokens:
 
 def _product(lowering: TokenLowering, node: Node) -> Tokens:
     if node.inputs[1] not in lowering.values:
-        return rules.linear(lowering, node)
+        return linear(lowering, node)
     if scores := _scores_in(lowering, node.inputs[0]):
         return _attend(lowering, node, scores)
     queries, keys = (lowering.tokens(name).real() for name in node.inputs)
@@ -92,7 +93,7 @@ def _add(lowering: TokenLowering, node: Node) -> Tokens:
                     source.inputs if source and source.op == "Add" else [other],
                 )
                 return _biased(node, x, *(BiasTerm(name, x.axes) for name in names))
-    return rules.arithmetic(lowering, node)
+    return arithmetic(lowering, node)
 
 
 def _where(lowering: TokenLowering, node: Node) -> Tokens:
@@ -106,7 +107,7 @@ def _where(lowering: TokenLowering, node: Node) -> Tokens:
                 return _biased(
                     node, x, BiasTerm(lowering.sizes.first_equal(condition), x.axes, fill)
                 )
-    return rules.where(lowering, node)
+    return where(lowering, node)
 
 
 def _softmax(lowering: TokenLowering, node: Node) -> Tokens:
@@ -142,17 +143,17 @@ def _attend(lowering: TokenLowering, node: Node, scores: Scores) -> Tokens:
         raise Unsupported("it is not the last product of an attention that the kernel can do")
     heads = math.prod(channel_shape(leading))
     has_pairs = lowering.target.is_x86 and depth % 2 == value_depth % 2 == 0
-    arithmetic: Arithmetic = "INT16" if lowering.is_quantized and has_pairs else "float"
+    kind: Arithmetic = "INT16" if lowering.is_quantized and has_pairs else "float"
     roles: dict[Role, Tokens] = {"queries": scores.queries, "keys": scores.keys, "values": values}
     size = lowering.target.vector_bytes
-    operands = [_by_head(node, role, x, heads, arithmetic, size) for role, x in roles.items()]
+    operands = [_by_head(node, role, x, heads, kind, size) for role, x in roles.items()]
 
     bias = Bias(scores.terms, bool(scores.terms) and isinstance(scores.formulas[1], View))
     (before, after, last), arguments = zip(
         *map(_of_result, (*scores.formulas, weights.expression)), strict=True
     )
     kernel = AttentionKernel(
-        arithmetic,
+        kind,
         bool(bias.terms),
         before,
         after,
@@ -181,17 +182,17 @@ def _keeps_zero(step: Apply) -> bool:
 
 
 def _by_head(
-    node: Node, role: Role, x: Tokens, heads: int, arithmetic: Arithmetic, vector_bytes: int
+    node: Node, role: Role, x: Tokens, heads: int, kind: Arithmetic, vector_bytes: int
 ) -> Expression:
     expression, channels = x.expression, x.channels.ravel()
     if isinstance(term := term_of(expression), Permuted):
         expression, channels = term.operands[0], term.channels[channels]
     depth = channels.size // heads
     return Result(
-        head_channels(heads, depth, arithmetic),
+        head_channels(heads, depth, kind),
         node=node,
         operands=[expression],
-        kernel=HeadsKernel(role, arithmetic, math.gcd(depth, 8)),
+        kernel=HeadsKernel(role, kind, math.gcd(depth, 8)),
         arguments=[by_channel(channels * vector_bytes, np.int32), heads, depth],
     ).view()
 
@@ -202,7 +203,7 @@ def _of_result(expression: Expression) -> tuple[Formula, list[np.generic]]:
     return Formula(tuple(builder.instructions)), builder.arguments
 
 
-RULES: dict[str, rules.Rule] = {
+RULES: dict[str, Rule] = {
     "Add": _add,
     "MatMul": _product,
     "Softmax": _softmax,
