@@ -12,7 +12,8 @@ import pytest
 
 from recipemgr import UserError
 from recipemgr.engine import Engine
-from recipemgr.engine.graph import shapes
+from recipemgr.engine.graph import overflow, shapes
+from recipemgr.engine.graph.reading import Graph
 from recipemgr.utils.onnx_runtime import onnxruntime, open_session
 from tests.engine.graphs import assert_close, sparse
 
@@ -156,6 +157,32 @@ def test_weights_that_have_a_second_link_run_in_the_engine(opened, tmp_path):
 
     assert_as_runtime(engine, model_of())
     assert layers_of(engine)[0].runs_in == "engine"
+
+
+PRODUCTS = {
+    "QDQ": """q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+        u = DequantizeLinear(v, s) y = MatMul(d, u)""",
+    "QOperator": "q = QuantizeLinear(x, s, z) y = QLinearMatMul(q, s, z, v, s, o, s, z)",
+    "integer": "q = QuantizeLinear(x, s, z) y = MatMulInteger(q, v, z)",
+    "dynamic": "q, t, p = DynamicQuantizeLinear(x) y = MatMulInteger(q, v, p, o)",
+}
+
+
+@pytest.mark.parametrize("zero", [np.uint8(128), np.int8(0)])
+@pytest.mark.parametrize("form", PRODUCTS)
+def test_the_guard_on_what_is_handed_over_changes_no_sum(form, zero, monkeypatch):
+    codes = (np.eye(256) * 127).astype(np.int8)  # which cannot overflow, on any CPU
+    model = model_of(PRODUCTS[form], v=codes, s=real(1 / 32), z=zero, o=np.int8(0))
+    handed_over = []
+    for overflows in (False, True):
+        monkeypatch.setattr(overflow, "int8_overflows", lambda answer=overflows: answer)
+        handed_over.append(Graph(model).original())
+
+    plain, guarded = (open_session(each.SerializeToString()) for each in handed_over)
+
+    is_needed = zero.dtype == np.uint8 or form in ("QDQ", "dynamic")
+    assert (handed_over[0] != handed_over[1]) == is_needed
+    assert_close(guarded.run(None, {"x": X / 8}), plain.run(None, {"x": X / 8}))
 
 
 def test_what_it_tells_of_the_file_is_a_copy(opened):

@@ -107,8 +107,12 @@ def _add_guard(graph: onnx.GraphProto) -> None:
     overridable = {value.name for value in graph.input}
     stored = {t.name: t for t in graph.initializer if t.name not in overridable}
     groups = dict(filter(None, map(_groups_by_weights, graph.node)))
+    unsigned = _unsigned_values(graph)
     for node in graph.node:
         weight_at, zero_at = _WEIGHTS.get(node.op_type, (0, 0))
+        # Products with int8 activations are exact, and have no kernel for uint8 weights.
+        if weight_at and unsigned.isdisjoint(node.input[:3:2]):
+            continue
         weights = stored.get(node.input[weight_at]) if zero_at else None
         if weights is None or weights.data_type != onnx.TensorProto.INT8 or len(weights.dims) < 2:
             continue
@@ -127,6 +131,18 @@ def _add_guard(graph: onnx.GraphProto) -> None:
         for position, signed in ((weight_at, codes), (zero_at, zero)):
             node.input[position] = name = f"{node.output[0]}/unsigned{position}"
             graph.initializer.append(numpy_helper.from_array(_shifted(signed, np.uint8), name))
+
+
+def _unsigned_values(graph: onnx.GraphProto) -> set[str]:
+    """Name the values that are plainly uint8, as an activation or its zero point always is."""
+    uint8 = onnx.TensorProto.UINT8
+    names = {tensor.name for tensor in graph.initializer if tensor.data_type == uint8}
+    names |= {value.name for value in graph.input if value.type.tensor_type.elem_type == uint8}
+    for node in graph.node:
+        has_no_zero_point = node.op_type == "QuantizeLinear" and len(node.input) < 3
+        if node.op_type == "DynamicQuantizeLinear" or (has_no_zero_point and not node.attribute):
+            names.update(node.output)
+    return names
 
 
 def _groups_by_weights(node: onnx.NodeProto) -> tuple[str, int] | None:
