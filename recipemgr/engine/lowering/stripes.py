@@ -31,7 +31,8 @@ from recipemgr.engine.lowering.context import KernelStep, Lowering, Value
 from recipemgr.engine.lowering.resampling import copy_planes
 from recipemgr.engine.lowering.windows import image_layout, window_of
 
-_FEWEST_ROWS, _FEWEST_PIXELS = 4, 96  # of a stripe
+_FEWEST_ROWS = 3  # of a stripe
+_FEWEST_PIXELS = 10  # of a stripe, times the threads, as each of them reads all the weights
 _POOLS = ("MaxPool", "AveragePool")
 _LAYOUT = image_layout(4)
 
@@ -100,7 +101,7 @@ class Stripes:
         shape, count = whole.shape(node.outputs[0]), len(self._stripes)
         if len(shape) != 4 or shape[0] > 1:
             return False
-        if shape[2] // count < max(_FEWEST_ROWS, _FEWEST_PIXELS / shape[3]):
+        if shape[2] // count < max(_FEWEST_ROWS, _FEWEST_PIXELS * count / shape[3]):
             return False
         images = [name for name in node.reads if self._is_image(name)]
         if any(len(whole.shape(name)) != 4 for name in images):
