@@ -85,8 +85,8 @@ def fill_of(source: Source, adjacent: int, target: Target) -> tuple[Fill, list[A
     listed = 1 if source.in_fours else adjacent
     flips = is_integer and (dtype == np.int8) != int8.takes_signed_activations(target)
     optional = (view or source.inputs for view in (source.masks, source.padding))
-    arguments = [source.matrix, source.matrix.strides[0], source.inputs, *optional]
-    return Fill(is_integer, adjacent, listed, source.masks is not None, flips), list(arguments)
+    arguments: list[Argument] = [source.matrix, source.matrix.strides[0], source.inputs, *optional]
+    return Fill(is_integer, adjacent, listed, source.masks is not None, flips), arguments
 
 
 class Filler:
