@@ -30,6 +30,7 @@ else:
 
 __all__ = ["RecipeCallback"]
 
+_DEFAULT_EPOCHS = 1000
 _OWN_KEYS = ("format_version", *Structure._fields, NAMES)
 
 
@@ -61,6 +62,7 @@ class RecipeCallback(Callback):
         self._bridge = TrainerBridge(recipe, attach_kwargs)
         self._saved: dict[str, Any] | None = None  # loaded, and not yet resumed from
         self._layout: Any = None  # of the same checkpoint
+        self._thresholds: dict[Any, float | None] = {}  # of early stopping, while they must wait
 
     @property
     def manager(self) -> ScheduledModifierManager:
@@ -73,6 +75,8 @@ class RecipeCallback(Callback):
         _stop_intercepting(pl_module)
         if len(trainer.optimizers) != 1:
             raise UserError(f"a recipe follows one optimizer, not {len(trainer.optimizers)}")
+        if trainer.max_epochs == _DEFAULT_EPOCHS and trainer.max_steps < 0:
+            trainer.fit_loop.max_epochs = math.ceil(self._bridge.epochs_instead_of(_DEFAULT_EPOCHS))
         if getattr(trainer.strategy, "_start_method", "popen") != "popen":
             self._refuse_what_spawning_loses(pl_module)
 
@@ -124,6 +128,11 @@ class RecipeCallback(Callback):
     ) -> None:
         if not self._bridge.was_fully_compressed:
             _forget_scores(trainer)
+            for stopper in cast(list[Any], trainer.early_stopping_callbacks):
+                self._thresholds.setdefault(stopper, stopper.stopping_threshold)
+                stopper.stopping_threshold = None
+        else:
+            self._restore_thresholds()
         before, after = (
             self._clock_step(trainer, batch_idx, 0),
             self._clock_step(trainer, batch_idx, 1),
@@ -133,6 +142,10 @@ class RecipeCallback(Callback):
             self._bridge.run.make_due_updates()
         if self._bridge.run.may_remove_layers:  # averages pair their tensors up by position
             self._compress_averages(trainer, pl_module)
+
+    def _restore_thresholds(self) -> None:
+        while self._thresholds:
+            stopper, stopper.stopping_threshold = self._thresholds.popitem()
 
     def _clock_step(self, trainer: Trainer, batch_idx: int, more: int) -> int:
         """Where the clock belongs ``more`` batches after the start of this one."""
@@ -162,6 +175,7 @@ class RecipeCallback(Callback):
         pl_module.log("sparsity", self._bridge.sparsity(), sync_dist=trainer.world_size > 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restore_thresholds()
         self._bridge.finalize()
         self._compress_averages(trainer, pl_module)
 

@@ -88,6 +88,11 @@ class PerRow(Pattern):
     def units(self, shape: Shape) -> int:
         return math.prod(shape[1:])
 
+    def units_to_prune(self, targets: Sequence[tuple[Shape, float]]) -> int:
+        """Count them for a single tensor. Below a sparsity of 1, each row keeps a weight."""
+        ((shape, sparsity),) = targets
+        return min(super().units_to_prune(targets), self.units(shape) - (0 < sparsity < 1))
+
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         _refuse_nan_scores(ranked, shards)
         for scores, keep in ranked:

@@ -685,7 +685,7 @@ class ScheduledModifierManager:
         if run is None or run.ended or run.context.optimizer is None:
             self._to_resume = state_dict
             if stepper := self._stepper:
-                stepper.warn_at_next_step(_LOADED_LATE)
+                stepper.refuse_steps(_LOADED_LATE)
 
     @property
     def epoch(self) -> float:

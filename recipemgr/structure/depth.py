@@ -53,10 +53,15 @@ def _shallower_configs(model: Any, kept: _Kept) -> Iterator[Any]:
         for (name, places), (path, field) in zip(kept.items(), fields, strict=True):
             part = getattr(config, path) if path else config
             for key, value in list(vars(part).items()):
-                if "layer" in key and isinstance(value, list) and len(value) == depths[name]:
+                is_by_block = "layer" in key or "window" in key
+                if is_by_block and isinstance(value, list) and len(value) == depths[name]:
                     setattr(part, key, [value[place] for place in places])
             setattr(part, field, len(places))
-        if _blocks(_skeleton(model, config), {}) == _blocks(whole, kept):
+        try:
+            shallower = _skeleton(model, config)
+        except Exception:  # an architecture's own code checks the config, and may raise anything
+            continue
+        if _blocks(shallower, {}) == _blocks(whole, kept):
             yield config
 
 

@@ -160,6 +160,18 @@ def test_a_repeated_key_that_would_lose_modifiers_is_refused(text):
     assert "whose modifiers would be lost" in str(refusal(text))
 
 
+def test_a_repeated_group_of_quantized_layers_is_refused():
+    groups = ", ".join(f"group_0: {{targets: [{name}], weights: {{num_bits: 4}}}}" for name in "ab")
+    text = f"modifiers:\n  GPTQModifier: {{config_groups: {{{groups}}}}}\n"
+    assert "whose group would be lost" in str(refusal(text))
+
+
+@pytest.mark.parametrize("lost", ["{GPTQModifier: {}}", "{a_modifier: {GPTQModifier: {}}}"])
+def test_untagged_modifiers_under_a_misspelt_key_are_refused(lost):
+    text = f"quant_modifier: {lost}\nmodifiers:\n  SparseGPTModifier: {{sparsity: 0.5}}\n"
+    assert "GPTQModifier is outside any group" in str(refusal(text))
+
+
 @pytest.mark.parametrize("keys", [("0.5", "0.5"), ("eval(s)", "eval(s)"), ("eval(s)", "0.5")])
 def test_the_parameters_under_a_repeated_sparsity_are_joined(keys):
     def with_map(entries):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stderr
 from io import StringIO
@@ -13,12 +14,46 @@ import transformers
 from torch import Tensor, nn
 
 from recipemgr.adapters.transformers import integers
+from recipemgr.adapters.transformers.probing import first_output
 from recipemgr.adapters.transformers.rounded import RoundedWeights, own_tensors
 from recipemgr.adapters.transformers.settings import quietly
+from recipemgr.model.calling import copy_sharing_tensors
+from recipemgr.quantization import remove_quantizers
 from recipemgr.quantization.coverage import Use
 from recipemgr.quantization.install import quantizers
 from recipemgr.storage.packing import rounded
+from recipemgr.structure.depth import without_gaps
 from recipemgr.structure.shapes import shrunk_layout
+
+
+def shallower_if_alike(model: Any) -> Any:
+    """Return a copy with its blocks numbered again, unless that would change its outputs.
+
+    A model's code may treat a block by its number, as DeBERTa adds a convolution to the first.
+    """
+    twin = without_gaps(model)
+    if shrunk_layout(model) and (shrunk_layout(twin) or not _runs_alike(model, twin)):
+        return copy_sharing_tensors(model, "saving a model")
+    return twin
+
+
+def _runs_alike(model: Any, twin: Any) -> bool:
+    """Compare the model, in float, with the one that the config and weights of ``twin`` build."""
+    in_float = copy_sharing_tensors(model, "saving a model").eval()
+    remove_quantizers(in_float)
+    if (expected := first_output(in_float)) is None:
+        return True
+    tensors = {key: t.detach().to("cpu", copy=True) for key, t in own_tensors(twin).items()}
+    options = {"config": copy.deepcopy(twin.config), "state_dict": tensors, "dtype": model.dtype}
+    try:
+        found = first_output(_open(model, None, **options)) or []
+    except Exception:  # an architecture's own code runs here, and may raise anything
+        return False
+    tolerance = max(1e-3, 4 * torch.finfo(model.dtype).eps)
+    return [t.shape for t in found] == [t.shape for t in expected] and all(
+        (ours - theirs).norm() <= tolerance * ours.norm()
+        for ours, theirs in zip(expected, found, strict=True)
+    )
 
 
 def undescribed(model: nn.Module, schemes: Mapping[str, Any]) -> str | None:
@@ -70,8 +105,7 @@ def _differing(
     model: Any, rounding: RoundedWeights, folder: Path, variant: str | None
 ) -> dict[str, Use | None]:
     """Find the tensors that come back otherwise than the model uses them, with their rounding."""
-    with quietly(), redirect_stderr(StringIO()), torch.random.fork_rng(devices=[]):
-        opened = type(model).from_pretrained(folder, variant=variant)
+    opened = _open(model, folder, variant=variant)
     found, layers, wrong = opened.state_dict(), dict(opened.named_modules()), {}
     for key, tensor in own_tensors(model).items():
         name, _, attribute = key.rpartition(".")
@@ -82,6 +116,11 @@ def _differing(
         if theirs is None or not _is_close(theirs, ours.cpu(), opened.dtype):
             wrong[key] = use
     return wrong
+
+
+def _open(model: Any, folder: Path | None, **options: Any) -> Any:
+    with quietly(), redirect_stderr(StringIO()), torch.random.fork_rng(devices=[]):
+        return type(model).from_pretrained(folder, **options)
 
 
 def _is_close(theirs: Tensor, ours: Tensor, dtype: torch.dtype) -> bool:

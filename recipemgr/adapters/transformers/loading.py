@@ -25,6 +25,7 @@ from recipemgr.adapters.transformers.state import (
     STATE,
     adapter_folder,
     read_state,
+    refuse_other_weights,
 )
 from recipemgr.errors import UserError, warn
 from recipemgr.model.history import remember_recipes
@@ -108,6 +109,7 @@ def _load_model(folder: Path, saved: SavedModel | None, model_class: Any, kwargs
         if saved is None:
             model, found = _load_plainly(folder, config, model_class, kwargs)
         else:
+            refuse_other_weights(folder, saved)
             model, found, saved = _load_in_float(folder, config, saved, model_class, kwargs)
     is_as_saved = any(kind.__name__ == name for kind in type(model).__mro__)
     if saved is not None:
@@ -141,7 +143,8 @@ def _load_in_float(
     options.pop("name_or_path", None)
     if "trust_remote_code" in kwargs:
         options["trust_remote_code"] = kwargs["trust_remote_code"]
-    is_packed = integers.is_packed(fields)
+    # Without quantizers of ours, the integers are those that the model came with.
+    is_packed = integers.is_packed(fields) and bool(saved.structure.quantization)
     _drop_fields(config, REFUSAL, *[integers.FIELD] * is_packed)
     untied = saved.saved.get("untied", {})
     if not (is_packed or resized or untied):

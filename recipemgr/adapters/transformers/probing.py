@@ -1,7 +1,4 @@
-"""Running a model on made-up input, to see which weights it reads without calling their layer.
-
-Such a read passes the layer's quantizer by, as in the convolutions of Mamba's relatives.
-"""
+"""Running a model on made-up input, to see what its weights and its config do not tell."""
 
 from __future__ import annotations
 
@@ -21,8 +18,19 @@ from recipemgr.model.calling import copy_model, tensors_in
 from recipemgr.quantization import remove_quantizers
 
 
+def first_output(model: Any) -> list[Tensor] | None:
+    """Run the model, and return the tensors of its main output. Return None if no input suits."""
+    for inputs in _made_up_inputs(model):
+        with suppress(Exception), torch.no_grad(), quietly(), torch.random.fork_rng(devices=[]):
+            return [tensor.float().cpu() for tensor in tensors_in(model(**inputs)[0])]
+    return None
+
+
 def reads_of(model: Any, layers: Mapping[Tensor, set[nn.Module]]) -> dict[Tensor, set[bool]]:
-    """For each read of each weight, tell whether it happened within a call of one of its layers."""
+    """For each read of each weight, tell whether it happened within a call of one of its layers.
+
+    Any other read passes the layer's quantizer by, as in the convolutions of Mamba's relatives.
+    """
     # The copy's weights are zeros that take no memory, so the model's own cannot be changed.
     blanks = {p: nn.Parameter(p.new_zeros(()).expand(p.shape), False) for p in model.parameters()}
     twin = copy_model(model, "saving a model", {id(p): blank for p, blank in blanks.items()})
@@ -65,10 +73,16 @@ def _made_up_inputs(model: Any) -> Iterator[dict[str, Tensor]]:
     vision = getattr(model.config, "vision_config", model.config)
     side = getattr(vision, "image_size", 224)
     sides = side if isinstance(side, (list, tuple)) else (side, side)
-    tokens = torch.ones(1, 4, dtype=torch.long, device=model.device)
-    blank = partial(torch.zeros, dtype=model.dtype, device=model.device)
-    known = {"input_ids": tokens, "decoder_input_ids": tokens, "input_values": blank(1, 4000)}
-    known["pixel_values"] = blank(1, getattr(vision, "num_channels", 3), *sides)
+    tokens = torch.tensor([[3, 1, 4, 2]], device=model.device)
+
+    def noise(*shape: int) -> Tensor:
+        values = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
+        return values.to(model.device, model.dtype)
+
+    known = {"input_ids": tokens, "decoder_input_ids": tokens, "input_values": noise(4000)}
+    known["pixel_values"] = noise(getattr(vision, "num_channels", 3), *sides)
+    frames = 2 * getattr(model.config, "max_source_positions", 100)
+    known["input_features"] = noise(getattr(model.config, "num_mel_bins", 80), frames)
     taken = inspect.signature(type(model).forward).parameters
     inputs = {name: value for name, value in known.items() if name in taken}
     yield inputs

@@ -40,7 +40,6 @@ from recipemgr.quantization.install import quantizers
 from recipemgr.report import sparsity_report
 from recipemgr.storage.compact import pin_unstable_grids
 from recipemgr.storage.structure import Structure
-from recipemgr.structure.depth import without_gaps
 from recipemgr.structure.saving import is_peft_model, is_transformers_model
 from recipemgr.utils.files import StrPath
 
@@ -92,7 +91,7 @@ def write(model: Any, folder: Path, kwargs: dict[str, Any], *, pack: bool = Fals
     if is_peft_model(model):
         write_as_it_is(model, folder, kwargs)
         return
-    twin = without_gaps(model)
+    twin = checking.shallower_if_alike(model)
     if not is_quantized(twin):  # quantizers that never came on are left out
         remove_quantizers(twin)
     # Only the format of packed layers can say that their inputs are quantized.

@@ -7,13 +7,14 @@ cannot say. ``recipe.yaml`` is there for people to read.
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from recipemgr.errors import warn
+from recipemgr.errors import UserError, warn
 from recipemgr.model.history import recipes_followed
 from recipemgr.quantization import is_quantizer_key
 from recipemgr.storage import weights
@@ -30,6 +31,7 @@ CONFIG, ADAPTER_CONFIG, BASE = "config.json", "adapter_config.json", "base"
 REFUSAL = "transformers_weights"
 # A folder of version 1 gives no number, and has the weights of its resized layers in the state.
 _VERSION = 2
+_SAMPLES, _SAMPLE_BYTES = 256, 4096  # by which a file of weights is known again
 _HEADER = (
     "# The model in this folder has followed this recipe. Saving it again replaces this file.\n"
 )
@@ -39,6 +41,7 @@ def write_state(model: nn.Module, folder: Path, **about: Any) -> None:
     """Write the model's structure, quantizers and recipes, and anything else in ``about``."""
     recipes = recipes_followed(model)
     about |= {"folder_version": _VERSION, **Structure.of(model).to_dict(), "recipes": recipes}
+    about["weight_files"] = _fingerprints(folder)
     state = {key: t for key, t in weights.state_of(model).items() if is_quantizer_key(key)}
     write_tensors(folder / STATE, state, about)
     _write_recipes(recipes, folder)
@@ -51,6 +54,31 @@ def read_state(folder: Path) -> SavedModel | None:
     saved = read(folder / STATE, "compact")
     check_version(folder, saved.saved.get("folder_version", 1), _VERSION)
     return saved
+
+
+def refuse_other_weights(folder: Path, saved: SavedModel) -> None:
+    """Refuse to give one model's quantizers and gaps to another, which was saved over it."""
+    own, found = saved.saved.get("weight_files"), _fingerprints(folder)
+    if own and found and any(saved.structure):
+        matches = [own[name] == found[name] for name in own.keys() & found.keys()]
+        if not (matches and all(matches)):
+            raise UserError(
+                f"the weights in {folder} are damaged, or were replaced after {STATE} was "
+                "written. If you saved another model there, delete that file"
+            )
+
+
+def _fingerprints(folder: Path) -> dict[str, int]:
+    """Compute a checksum of each file of weights, from samples so that it takes no time."""
+    found = {}
+    for path in folder.glob("model*.safetensors"):
+        checksum = size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(start)
+                checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum % 2**32)
+        found[path.name] = checksum
+    return found
 
 
 def _write_recipes(recipes: list[str], folder: Path) -> None:

@@ -138,7 +138,8 @@ def _export_as_asked(exporter: Any, network: Any) -> str:
     for name in ("dynamic", "max_det", "agnostic_nms"):
         if hasattr(theirs := exporter.model.model[-1], name):
             setattr(head, name, getattr(theirs, name))
-    # Ultralytics' description holds the path of the training data.
+    # Ultralytics' description and its argument `data` hold the path of the data.
+    exporter.metadata["args"].pop("data", None)
     metadata = {key: str(value) for key, value in exporter.metadata.items()}
     del metadata["description"], metadata["end2end"]
     options: dict[str, Any] = {"metadata": metadata, "dynamic_batch": bool(args.dynamic)}

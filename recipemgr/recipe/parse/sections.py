@@ -47,6 +47,9 @@ def _section(keys: dict[object, tuple[Node, Node]], faults: Faults, is_root: boo
         elif GROUP in name:
             groups[name] = key_node.line
             section.modifiers += _group(node, name, faults)
+        elif tag := _written_without_tag(node):
+            problem = f"{tag} is outside any group: modifiers belong under a key with {GROUP!r}"
+            faults.add(problem, key_node.line, name)
         else:
             section.variables[name] = node
     for name, line in groups.items() if section.stages else ():
@@ -54,6 +57,17 @@ def _section(keys: dict[object, tuple[Node, Node]], faults: Faults, is_root: boo
         problem = f"a group at the root cannot be mixed with stages such as {stage_name!r}"
         faults.add(f"{problem}; move it into a stage", line, name)
     return section
+
+
+def _written_without_tag(node: Node) -> str | None:
+    """Find a modifier that is a key of this mapping, or of one in it, as in a misspelt group."""
+    value = node.target.value
+    if type(value) is not Pairs or node.target.tag:
+        return None
+    names = (key.target.value for key, _ in value)
+    own = (name for name in names if isinstance(name, str) and name in REGISTRY)
+    inner = (_written_without_tag(part) for _, part in value)
+    return next(own, None) or next(filter(None, inner), None)
 
 
 def _as_stage(node: Node, faults: Faults) -> dict[object, tuple[Node, Node]] | None:

@@ -100,6 +100,8 @@ def _repeated(key: Node, value: Node, first_key: Node, first: Node, faults: Faul
     if _names_modifier(key) or _holds_modifiers(first):
         problem = f"{repeats}, whose modifiers would be lost; join the two, or rename one"
         faults.add(problem, key.line, str(name))
+    elif first != value and _is_quantization_group(first):
+        faults.add(f"{repeats}, whose group would be lost; rename one", key.line, str(name))
     elif first != value:
         if (both := joined(name, first.target.value, value.target.value)) is not None:
             return Node(both, value.line, size=first.size + value.size, height=value.height)
@@ -111,6 +113,11 @@ def joined(key: Any, first: Any, second: Any) -> list[Any] | None:
     """Join two lists that stand under one sparsity. Return None for any other repeated key."""
     is_sparsity = type(key) in (int, float) or str(key).startswith("eval(")
     return first + second if is_sparsity and type(first) is type(second) is list else None
+
+
+def _is_quantization_group(node: Node) -> bool:
+    value = node.target.value
+    return type(value) is Pairs and any(key.target.value == "targets" for key, _ in value)
 
 
 def _holds_modifiers(node: Node) -> bool:

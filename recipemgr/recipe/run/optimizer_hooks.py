@@ -86,7 +86,7 @@ class Stepper:
             self._remove_hooks()
             self._outside.close()
         if self.run.withdrawn:
-            self.warn_at_next_step(
+            self.refuse_steps(
                 "its manager has since been attached anew. A manager follows one model at a "
                 "time, so load one for each. Several optimizers of one model must be given to it "
                 "before the first step, and share no parameter"
@@ -96,16 +96,14 @@ class Stepper:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def warn_at_next_step(self, reason: str) -> None:
-        """Once the run has ended: warn if the optimizer steps before another ``modify``."""
-        unsaid = [f"this optimizer no longer follows its recipe, as {reason}"]
+    def refuse_steps(self, reason: str) -> None:
+        """Keep the optimizer from training without its recipe, until another ``modify``."""
 
-        def say(*_: Any) -> None:
-            if unsaid:  # a hook cannot remove itself while torch goes through them
-                warn(unsaid.pop())
+        def refuse(*_: Any) -> None:
+            raise UserError(f"this optimizer no longer follows its recipe, as {reason}")
 
         self._remove_hooks()
-        self._hooks.append(self._optimizer.register_step_pre_hook(uncompiled(say)))
+        self._hooks.append(self._optimizer.register_step_pre_hook(uncompiled(refuse)))
 
     def admits(self, other: Optimizer) -> bool:
         """Whether ``other`` trains another part of the model, rather than taking over."""
@@ -164,6 +162,8 @@ class Stepper:
         self._depth = 0
         if not optimizer.state and _only_creates_state(optimizer):
             return None
+        if not self.steps_taken and (problem := next(audit.replaced(self.run, self._known), None)):
+            raise UserError(problem)
         self._depth = 1
         self._watch_rate()
         if self.run.clock.step >= self._next_audit:

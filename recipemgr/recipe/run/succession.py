@@ -13,6 +13,8 @@ from recipemgr.recipe.run import audit
 from recipemgr.recipe.run.attachment import Run
 from recipemgr.recipe.run.optimizer_hooks import stepper_of
 
+_COMPRESSING = ("pruning", "quantization", "distillation")
+
 
 def succeed(
     build: Callable[[], Run],
@@ -32,6 +34,14 @@ def succeed(
             "a recipe acts on another model that this optimizer trains, and would stop: to cover "
             "both, call modify once, on an nn.ModuleDict of the two; or else finalize the first"
         )
+    for old in (old for old in earlier if old is not own):
+        kinds = {kind for action in old.actions for kind in action.spec.kinds}
+        if lost := [kind for kind in _COMPRESSING if kind in kinds and not recipe.of_kind(kind)]:
+            raise UserError(
+                f"this optimizer follows another recipe, whose {lost[0]} would stop: to follow "
+                "both, put their modifiers in one recipe; otherwise end the other first, with "
+                "optimizer.wrapped_manager.finalize()"
+            )
     # A fault must leave the earlier runs going, unless they hide layers from the check.
     if earlier and not any(old.may_remove_layers for old in earlier):
         build()

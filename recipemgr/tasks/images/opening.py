@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -53,8 +54,31 @@ class ImageBatches(Sequence[tuple[Tensor, Tensor | None]]):
 def sampled(listed: Listed, most: int) -> Listed:
     """Pick at most so many images, in a random but fixed order."""
     order = random.Random(0).sample(range(len(listed.images)), min(most, len(listed.images)))
-    labels = None if listed.labels is None else [listed.labels[place] for place in order]
-    return Listed([listed.images[place] for place in order], labels)
+    return _at(listed, order)
+
+
+def distinct(train: Listed, val: Listed | None) -> tuple[Listed, Listed | None]:
+    """Keep one copy of each file, so that no score comes from an image that was trained on."""
+    seen: set[bytes] = set()
+
+    def is_new(image: Any) -> bool:
+        if not isinstance(image, (str, bytes)):
+            return True
+        contents = Path(image).read_bytes() if isinstance(image, str) else image
+        is_seen = (digest := hashlib.sha256(contents).digest()) in seen
+        seen.add(digest)
+        return not is_seen
+
+    def new_part(listed: Listed) -> Listed:
+        return _at(listed, [place for place, image in enumerate(listed.images) if is_new(image)])
+
+    train, val = new_part(train), val and new_part(val)
+    return train, val if val and val.images else None
+
+
+def _at(listed: Listed, places: Sequence[int]) -> Listed:
+    labels = None if listed.labels is None else [listed.labels[place] for place in places]
+    return Listed([listed.images[place] for place in places], labels)
 
 
 def images_of(source: Source) -> tuple[Listed, Listed | None]:
@@ -75,8 +99,10 @@ def image_job(
     save: Callable[[Path, Compressed], About],
 ) -> Job:
     """Put the parts together. Labels are class numbers by now."""
-    train, val = images
-    batches = ImageBatches(sampled(train, source.num_samples), preprocessor)
+    train, val = distinct(
+        sampled(images[0], source.num_samples), images[1] and sampled(images[1], MOST_SCORED)
+    )
+    batches = ImageBatches(train, preprocessor)
     first = batches.listed.images[0]
 
     def example(side: int | None, count: int) -> Tensor:
@@ -87,7 +113,7 @@ def image_job(
         "output_kind": output_kind,
     }
     if val is not None:
-        options["validation_dataloader"] = ImageBatches(sampled(val, MOST_SCORED), preprocessor)
+        options["validation_dataloader"] = ImageBatches(val, preprocessor)
     if source.preprocessing.get("val_crop_size") is None:
         sides = _lower_sides(model, preprocessor.val_crop_size)
         options["resolutions"] = [side for side in sides if _takes(model, example(side, 1))]

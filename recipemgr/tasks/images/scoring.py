@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import torch
+
 from recipemgr.errors import UserError
 from recipemgr.tasks.images.classifier import (
     Classifier,
 )
+from recipemgr.tasks.images.data.batches import BatchBuilder, sample_batches
 from recipemgr.tasks.images.data.datasets import load_dataset
 from recipemgr.tasks.images.data.images import Labelled
 from recipemgr.tasks.images.evaluation import Scores, totals
 from recipemgr.tasks.images.flags import TEST, flags_with
 from recipemgr.tasks.images.launch import Ranks
 from recipemgr.tasks.images.loading import may_be_trained, open_classifier
+from recipemgr.tasks.images.normalization import check_guess, is_guessed
 from recipemgr.tasks.images.request import Request
 from recipemgr.tasks.images.training.data import validation_loader
 
@@ -31,6 +35,9 @@ def score_weights(request: Request, ranks: Ranks) -> tuple[Classifier, Labelled,
     pretrained = flags.pretrained and weights is None  # a resumed run may have started from those
     classifier = open_classifier(weights, flags.arch_key, pretrained, data, vars(flags))
     images = classifier.images(data or folder)
+    if weights and not (flags.rgb_mean or flags.rgb_std) and is_guessed(classifier, False, {}):
+        builder = BatchBuilder(images, classifier.preprocessing)
+        check_guess(classifier, *next(iter(sample_batches(builder, torch.device("cpu"), 0, 64, 1))))
     loader = validation_loader(images, classifier.preprocessing, flags, ranks)
     model = classifier.model.to(ranks.device)
     return classifier, images, Scores.of(ranks.total(totals(model, loader)))

@@ -8,7 +8,7 @@ import transformers as hf
 
 from recipemgr import ScheduledModifierManager, UserError
 from recipemgr.adapters.transformers import load_pretrained, save_pretrained
-from tests.adapters.transformers.architectures import ARCHITECTURES, build, inputs_for, output
+from tests.adapters.transformers.architectures import ARCHITECTURES, TEXT, build, inputs_for, output
 from tests.toys import entry
 
 pytest.importorskip("compressed_tensors")
@@ -149,3 +149,40 @@ def test_a_model_with_fewer_heads_opens_with_them(name, recipe, tmp_path):
     if name.startswith("Bert"):
         with pytest.warns(UserWarning, match="lacks pooler"):
             assert_alike(load_pretrained(folder, hf.AutoModel), model.bert, inputs)
+
+
+def test_blocks_keep_their_numbers_where_the_code_reads_them(tmp_path):
+    model, inputs = build("DebertaV2ForTokenClassification", conv_kernel_size=3)
+    recipe = entry("LayerPruningModifier", layers=["deberta.encoder.layer.0"])
+    ScheduledModifierManager.from_yaml(recipe).apply(model)
+    save_pretrained(model, tmp_path)
+    assert_alike(load_pretrained(tmp_path), model, inputs)
+    with pytest.raises(ValueError, match=REFUSED):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_a_list_of_windows_loses_that_of_a_removed_block(tmp_path):
+    model = hf.LongformerModel(hf.LongformerConfig(**TEXT, attention_window=[2, 4])).eval()
+    recipe = entry("LayerPruningModifier", layers=["encoder.layer.0"])
+    ScheduledModifierManager.from_yaml(recipe).apply(model)
+    save_pretrained(model, tmp_path)
+    assert_alike(plain := type(model).from_pretrained(tmp_path), model, inputs_for(model))
+    assert plain.config.attention_window == [4]
+
+
+def test_a_model_that_is_saved_over_another_does_not_get_its_quantizers(tmp_path):
+    saved("BertForSequenceClassification", WEIGHTS, tmp_path)
+    dense, inputs = build("BertForSequenceClassification")
+    dense.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="were replaced after"):
+        load_pretrained(tmp_path)
+    (tmp_path / "recipemgr.state").unlink()
+    assert_alike(load_pretrained(tmp_path), dense, inputs)
+
+
+def test_a_model_that_transformers_has_opened_in_integers_is_saved_again(tmp_path):
+    model, inputs = saved("BertForSequenceClassification", "int8", tmp_path / "first")
+    plain = type(model).from_pretrained(tmp_path / "first")
+    expected = output(plain, inputs)
+    save_pretrained(plain, tmp_path / "second")
+    torch.testing.assert_close(output(load_pretrained(tmp_path / "second"), inputs), expected)

@@ -416,7 +416,7 @@ def test_a_folder_that_lost_its_state_or_a_weight_is_refused(tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     del tensors["transformer.ln_f.bias"]
     save_file({key: t.clone() for key, t in tensors.items()}, tmp_path / "model.safetensors")
-    with pytest.raises(UserError, match=r"damaged: it lacks transformer\.ln_f\.bias"):
+    with pytest.raises(UserError, match="are damaged, or were replaced"):
         load_pretrained(tmp_path)
     (tmp_path / "recipemgr.state").unlink()
     with pytest.raises(UserError, match=r"has no recipemgr\.state"):

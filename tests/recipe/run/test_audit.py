@@ -1,5 +1,6 @@
 """A run ends with what its recipe promised, or says why not."""
 
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -33,10 +34,19 @@ QUANTIZE = entry("QuantizationModifier", start_epoch=0)
 def test_a_second_recipe_on_one_optimizer_is_said_at_both_ends():
     run = Training(ALL).until(1)
     with pytest.warns(UserWarning, match="replaces another"):
-        load(falling_rate()).modify(run.model, run.optimizer, STEPS)
+        load(ALL + falling_rate()).modify(run.model, run.optimizer, STEPS)
     run.step()
     with pytest.warns(UserWarning, match=r"stopped acting at epoch 0\.25"):
         run.manager.finalize()
+
+
+@pytest.mark.parametrize(("first", "second"), [(ALL, QUANTIZE), (QUANTIZE, ALL)])
+def test_a_second_recipe_may_not_end_a_kind_of_compression(first, second):
+    run = Training(first).until(1)
+    with pytest.raises(UserError, match="would stop"):
+        load(second).modify(run.model, run.optimizer, STEPS)
+    run.step()
+    assert run.optimizer.wrapped_steps == 2
 
 
 def test_a_cell_that_runs_again_gets_no_warning():
@@ -50,16 +60,18 @@ def test_a_cell_that_runs_again_gets_no_warning():
 def test_a_manager_may_move_on_to_another_model_but_not_follow_two():
     run, other = Training(ALL), MLP()
     run.manager.modify(other, sgd(other), STEPS)
-    with pytest.warns(UserWarning, match="one model at a time"):
-        run.step()
+    for _ in range(2):
+        with pytest.raises(UserError, match="one model at a time"):
+            run.step()
+    load(ALL).modify(run.model, run.optimizer, STEPS)
     run.step()
 
 
 @pytest.mark.parametrize("recipe", [ALL, QUANTIZE])
-def test_a_replaced_layer_is_named_at_the_first_step(recipe):
+def test_a_replaced_layer_is_refused_at_the_first_step(recipe):
     run = Training(recipe)
     run.model.fc2 = nn.Linear(32, 4)
-    with pytest.warns(UserWarning, match=r"fc2\.weight was replaced"):
+    with pytest.raises(UserError, match=r"fc2\.weight was replaced"):
         run.optimizer.step()
 
 
@@ -82,7 +94,7 @@ def test_a_state_that_is_loaded_after_finalize_needs_modify():
     run = Training(ALL).until(1)
     saved = run.save()
     run.until(2 * STEPS).manager.finalize()
-    with pytest.warns(UserWarning, match="call modify again"):
+    with pytest.raises(UserError, match="call modify again"):
         run.load(saved).step()
     with pytest.warns(UserWarning, match="call modify again"):
         run.manager.finalize()
@@ -103,6 +115,13 @@ def test_global_pruning_empties_no_layer_and_stays_exact(mask_type):
     assert sum(kept) == (6400 + 1600 + 16) // 4
     if mask_type == "unstructured":
         assert torch.equal(model[1].weight != 0, faint >= faint.flatten().topk(20).values[-1])
+
+
+def test_pruning_by_rows_leaves_a_weight_in_each():
+    model, recipe = nn.Linear(4, 8), entry("WandaPruningModifier", sparsity=0.9, targets=["re:.*"])
+    with warnings.catch_warnings(action="ignore"):  # that the outputs have moved
+        load(recipe).apply(nn.Sequential(model), calibration_dataloader=[torch.randn(16, 4)])
+    assert model.weight.count_nonzero(1).tolist() == [1] * 8
 
 
 def test_a_layer_that_is_pruned_away_as_asked_is_named():
@@ -198,7 +217,7 @@ def with_dropout(model):
 def test_a_weight_that_arrives_under_a_new_name_is_named(recipe, change, name):
     run = Training(recipe)
     change(run.model)
-    with pytest.warns(UserWarning, match=f"{name} was replaced") if name else nullcontext():
+    with pytest.raises(UserError, match=f"{name} was replaced") if name else nullcontext():
         run.optimizer.step()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from recipemgr import UserError, load
-from recipemgr.adapters.torchvision import load_classifier, predict
+from recipemgr.adapters.torchvision import load_classifier, predict, train
 from recipemgr.storage.reading import read
 from recipemgr.tasks.images.normalization import check_guess
 from tests.tasks.images.runs import album, short
@@ -48,3 +48,14 @@ def test_batch_norm_shows_a_wrong_guess(plain):
         found.model.train()(images)
     found.model.eval()
     check_guess(found, images, None)
+
+
+def test_no_score_is_given_under_a_guess_that_the_data_shows_wrong(plain):
+    flags = {"checkpoint_path": "plain.pth", "arch_key": "small_cnn", "dataset_path": "album"}
+    flags |= {"test_only": True, "val_crop_size": 16, "workers": 0}
+    assert train(**flags, **OWN).top1 == 100
+    state = torch.load("plain.pth")
+    first = next(key for key in state if state[key].dim() == 4)
+    torch.save(state | {first: state[first] / 255}, "plain.pth")  # as if trained on 0 to 255
+    with pytest.raises(UserError, match=r"perhaps 0 0 0 and 0\.003922"):
+        train(**flags)
