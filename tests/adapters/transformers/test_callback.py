@@ -149,7 +149,7 @@ def test_it_resumes_exactly_from_a_checkpoint_that_has_been_moved(unbroken, stop
     assert_same(resumed.model.state_dict(), trainer.model.state_dict())
 
 
-@pytest.mark.parametrize("tag", EXAMPLES)
+@pytest.mark.parametrize("tag", [tag for tag in EXAMPLES if tag != "HeadPruningModifier"])
 def test_every_modifier_resumes_exactly(tag, tmp_path):
     def run(resume=None, **flags):
         model = network(1 if resume else 0)

@@ -44,7 +44,7 @@ def test_a_model_whose_adapters_were_merged_gets_the_zeros_back():
     model = peft.get_peft_model(MLP(), config)
     manager = ScheduledModifierManager.from_yaml(pruning(params=["fc1.weight"]))
     manager.apply(model)
-    merged = model.merge_and_unload()
+    merged = model.base_model.merge_and_unload()  # peft's own
     assert merged.fc1.weight.all()
     manager.apply_masks(merged)
     assert sparsity(merged.fc1.weight) == 0.75
