@@ -5,7 +5,7 @@ import pytest
 
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
-from tests.engine.graphs import Net, assert_close, in_runtime, plan_of, run_plan, sparse
+from tests.engine.graphs import Net, assert_close, in_kernels, in_runtime, plan_of, run_plan, sparse
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 real = np.float32
@@ -83,3 +83,14 @@ def test_parameters_that_do_not_broadcast_are_left_for_onnx_runtime_to_refuse():
     model = net.model(net.LayerNormalization(x, np.ones(7, real), axis=1))
 
     assert "do not broadcast" in str(plan_of(model, net.feeds).refused)
+
+
+@pytest.mark.parametrize("operator", ["ReduceMax", "ReduceMin", "GlobalMaxPool"])
+@pytest.mark.parametrize("place", [0, 7, 35])
+def test_a_reduction_keeps_nan_wherever_it_lies(operator, place):
+    net, x = Net(), np.ones((1, 2, 6, 6), real)
+    x.flat[place] = np.nan
+    axes = [] if operator == "GlobalMaxPool" else [[2, 3]]
+    model = net.model(getattr(net, operator)(net.input(x), *axes))
+
+    np.testing.assert_array_equal(in_kernels(model, net.feeds)[0].ravel(), [np.nan, 1])

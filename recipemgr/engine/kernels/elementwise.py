@@ -37,7 +37,7 @@ from recipemgr.engine.kernels.jit import KernelCall
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, Array, Layout, Shape, View, ceil_div, constant
 
-Combine = Literal["add", "at_least", "at_most"]
+Combine = Literal["add", "at_least", "at_most", "maximum", "minimum"]
 
 
 class Reduction(NamedTuple):

@@ -78,6 +78,11 @@ def _comparison(relation: str) -> Callable[[Value, Value], Value]:
     return lambda left, right: left.compare(relation, right).to(I32, signed=False)
 
 
+def _keeping_nan(bounded: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """Make a maximum or a minimum that is NaN if either operand is. A bound keeps only its own."""
+    return lambda x, other: other.compare("!=", other).select(other, bounded(x, other))
+
+
 OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -85,6 +90,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "divide": operator.truediv,
     "at_least": Value.at_least,
     "at_most": Value.at_most,
+    "maximum": _keeping_nan(Value.at_least),
+    "minimum": _keeping_nan(Value.at_most),
     "absolute": lambda x: _llvm("fabs", x),
     "sqrt": lambda x: _llvm("sqrt", x),
     "round": lambda x: _llvm("roundeven", x),
@@ -101,7 +108,11 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "less": _comparison("<"),
     "where": lambda condition, x, y: condition.compare("!=", 0).select(x, y),
 }
-NEUTRAL = {"add": 0.0, "at_least": -math.inf, "at_most": math.inf}
+NEUTRAL = {
+    "add": 0.0,
+    **dict.fromkeys(("at_least", "maximum"), -math.inf),
+    **dict.fromkeys(("at_most", "minimum"), math.inf),
+}
 """The operations that can reduce, each with the value that a reduction starts from."""
 
 

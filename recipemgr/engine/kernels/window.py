@@ -22,6 +22,7 @@ import numpy as np
 from recipemgr.engine.kernels.code import F32, I32, Code, Value, Variable
 from recipemgr.engine.kernels.epilogue import Epilogue, Finisher
 from recipemgr.engine.kernels.formulas import Work, load_lanes
+from recipemgr.engine.kernels.functions import OPERATIONS
 from recipemgr.engine.kernels.geometry import SlidingWindow, grid_offsets, strides_of
 from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.targets import Target
@@ -241,8 +242,7 @@ class WindowKernel:
                 vector = code.load(code.floats, top + row * self.pitch)
                 for result, tap in uses[row]:
                     if self.takes_maximum:
-                        is_nan = vector.compare("!=", vector)
-                        result.value = is_nan.select(vector, result.value.at_least(vector))
+                        result.value = OPERATIONS["maximum"](result.value, vector)
                     else:
                         weight = code.load(F32, weights + column * height + 4 * tap)
                         result.value += vector * weight.splat()

@@ -58,13 +58,11 @@ def _power(x: Expression, exponent: Expression) -> Expression:
     return apply("sqrt", x) if power == 0.5 else functools.reduce(multiply, [x] * int(power))
 
 
-def _bounded(operation: str) -> Callable[..., Expression]:
+def _bounded(by_constant: str, by_tensor: str) -> Callable[..., Expression]:
     def bounded(*operands: Expression) -> Expression:
         x, *bounds = sorted(operands, key=lambda operand: isinstance(operand, np.ndarray))
         for bound in bounds:
-            x = apply(operation, x, bound)
-            if not isinstance(bound, np.ndarray):  # a NaN on either side is the result
-                x = apply("where", apply("unequal", bound, bound), bound, x)
+            x = apply(by_constant if isinstance(bound, np.ndarray) else by_tensor, x, bound)
         return x
 
     return bounded
@@ -81,8 +79,8 @@ OF_FLOATS: dict[str, Callable[..., Expression]] = {
     "HardSwish": lambda x: multiply(x, _hard_sigmoid(x, 1 / 6)),
     "IsNaN": lambda x: apply("unequal", x, x),
     "LeakyRelu": lambda x, alpha=0.01: _leaky(x, real(alpha)),
-    "Max": _bounded("at_least"),
-    "Min": _bounded("at_most"),
+    "Max": _bounded("at_least", "maximum"),
+    "Min": _bounded("at_most", "minimum"),
     "Mul": multiply,
     "Neg": lambda x: multiply(x, real(-1)),
     "Pow": _power,

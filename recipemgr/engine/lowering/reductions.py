@@ -113,10 +113,10 @@ def _reduce(lowering: Lowering, node: Node) -> Value:
 
 _COMBINE: dict[str, Combine | None] = {
     "GlobalAveragePool": None,
-    "GlobalMaxPool": "at_least",
-    "ReduceMax": "at_least",
+    "GlobalMaxPool": "maximum",
+    "ReduceMax": "maximum",
     "ReduceMean": None,
-    "ReduceMin": "at_most",
+    "ReduceMin": "minimum",
     "ReduceSum": "add",
 }
 

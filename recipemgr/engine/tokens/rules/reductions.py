@@ -45,9 +45,9 @@ def _mean(node: Node, x: Tokens, terms: Expression | None = None) -> Tokens:
 
 _COMBINE = {
     "GlobalAveragePool": "",
-    "ReduceMax": "at_least",
+    "ReduceMax": "maximum",
     "ReduceMean": "",
-    "ReduceMin": "at_most",
+    "ReduceMin": "minimum",
     "ReduceSum": "add",
 }
 
