@@ -19,8 +19,8 @@ Method = Literal["minmax", "percentile", "mse"]
 
 _TAIL = 1e-5  # the share of the values that ``percentile`` cuts off at each end
 # The most rounding noise, as a share of a token's power, for which a static range is preferred.
-# Up to this, DistilBERT's logits and SmolLM2's perplexity are as they are with a range per token.
-_HARMLESS_NOISE = 1e-2
+# Up to this, MiniLM's embeddings are as close as with a range per token. At 1%, they are not.
+_HARMLESS_NOISE = 3e-3
 
 # A value's bin is the leading bits of its float32: bins are 1.6% wide, and need no known range.
 _DROPPED_BITS = 17
