@@ -16,7 +16,8 @@ from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
 from recipemgr.layerwise.statistics import Statistics
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.names import ALL_PRUNABLE
-from recipemgr.model.ranks import broadcast_, world_size
+from recipemgr.model.ranks import broadcast_, count_zeros, world_size
+from recipemgr.model.snapshot import Snapshot
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Kind, register
 from recipemgr.modifiers.fields import Fraction, Many, Params, Positive
@@ -34,6 +35,7 @@ from recipemgr.utils.text import counted, few
 _UNSTRUCTURED = "0:0"
 # The sparsities to choose from. With fewer zeros than the first, the engine gains too little.
 _LEVELS = (0.6, 0.7, 0.8)
+_LEAST_WORTHWHILE = 0.25  # of all its weights. Fewer zeros cost accuracy for hardly any speed
 
 
 def _not_implemented(value: Any) -> None:
@@ -276,6 +278,9 @@ class _Reconstruct(_Prune[SparseGPTModifier]):
             self.importance = importance_of(calibration, layers)
         self._budget = self.spec.max_distance or 0.0
         self._weights_left = sum(layer.weight.numel() for layer in layers)
+        # Undoing its work would also undo that of any other step in the same pass.
+        is_alone = sum(not step.reshapes for step in self.context.layerwise) == 1
+        self._dense = Snapshot(self.context.model) if is_alone and not self._must_prune else None
         return layers if self._must_prune else [x for x in layers if x.name in self.importance]
 
     def compress(
@@ -309,10 +314,18 @@ class _Reconstruct(_Prune[SparseGPTModifier]):
         return chosen
 
     def conclude(self) -> None:
+        if self._dense is not None:
+            with self._dense as dense:
+                weights = [layer.weight for layer in self.layers.values()]
+                if sum(map(count_zeros, weights)) < _LEAST_WORTHWHILE * sum(
+                    map(Tensor.numel, weights)
+                ):
+                    dense.restore()
+                    self.release()
         super().conclude()
         if not self._must_prune and all(self.mask(name) is None for name in self.layers):
             warn(
-                f"{self.spec.tag} makes no zeros, as it finds no layer that can spare enough to "
+                f"{self.spec.tag} makes no zeros, as the model cannot spare enough of them to "
                 "run faster: give it a sparsity and add a RecoveryModifier, or let compress choose"
             )
 

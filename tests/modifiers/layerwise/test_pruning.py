@@ -202,3 +202,14 @@ def test_missing_data_and_a_missing_device_are_refused():
         manager.apply(MLP(), calibration_dataloader=[])
     with pytest.raises(UserError, match="device: cannot compute on 'gpu'"):
         manager.apply(MLP(), calibration_dataloader=[torch.ones(1, 16)], device="gpu")
+
+
+def test_by_default_one_shot_makes_no_zeros_if_they_would_be_too_few_to_pay():
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(5)))
+    for layer in model:
+        nn.init.orthogonal_(layer.weight)
+    model[0].weight.data[:, 16:] *= 0.01
+    before = snapshot(model)
+    with pytest.warns(UserWarning, match="makes no zeros"):
+        applied(model, [torch.randn(2048, 64)], "one-shot")
+    assert_same(dict(model.named_parameters()), before)
