@@ -33,7 +33,7 @@ class RelativeAdamW(Optimizer):
         lr: float = 0.01,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
-        factors: Mapping[Tensor, float] | None = None,
+        factors: Mapping[Any, float] | None = None,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
         self._factors = dict(factors or {})

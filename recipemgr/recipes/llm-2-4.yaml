@@ -1,5 +1,6 @@
 # Prunes a language model's blocks to 2:4 with no training. Sparse tensor cores can use that
 # pattern. A small model loses much by it, and should be fine-tuned afterwards.
+# Measured with DistilBERT on SST-2, and SmolLM2 on WikiText-2: see docs/figures.md.
 #
 #   manager = ScheduledModifierManager.from_yaml("llm-2-4")
 #   manager.apply(model, calibration_dataloader=batches)

@@ -1,6 +1,6 @@
 # Prunes a pretrained ResNet-50 to 90% and ends with INT8 training. The stem and the head
-# stay dense. It fits torchvision's other ResNets too. The rate is meant for ImageNet and
-# batches of 256. Its accuracy was not measured.
+# stay dense. It fits torchvision's other ResNets too. Its 100 epochs are meant for ImageNet,
+# and need a GPU: for a few thousand images, give --rescale-epochs 20. Its accuracy was not measured.
 #
 #   recipemgr train --recipe resnet50 --arch-key resnet50 --pretrained --dataset-path FOLDER -b 256
 

@@ -1,5 +1,6 @@
 # Fine-tunes a sparse model on new data, keeps every zero that it has, and ends with INT8
-# training. Measured with ResNet-18 in the transfer notebook: see docs/figures.md.
+# training. It has the rates of `transfer`, and integrations/torchvision/sparse_transfer.ipynb
+# scores it on photographs of flowers.
 #
 #   recipemgr train --recipe transfer-quantize --checkpoint-path SPARSE --dataset-path FOLDER
 

@@ -107,7 +107,7 @@ def _is_deep_colour(image: Image.Image) -> bool:
 
 def _deep_values(image: Image.Image) -> np.ndarray:
     """Return the pixels, unless they have a range in which black and white are unknown."""
-    values = np.nan_to_num(np.asarray(image))
+    values: np.ndarray = np.nan_to_num(np.asarray(image))
     low, high = values.min(), values.max()
     if low < -_OVERSHOOT or (image.mode == "F" and high > 1 + _OVERSHOOT):
         raise ValueError(

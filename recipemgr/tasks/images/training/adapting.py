@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -40,7 +41,7 @@ def keeping_zeros(manager: Manager, model: nn.Module) -> Manager:
         return manager
     first = next(name for name, stage in manager.recipe.stages.items() if stage)
     stages = dict(manager.recipe.stages)
-    stages[first] += (ConstantPruningModifier(params=sparse),)
+    stages[first] += (ConstantPruningModifier(params=tuple(sparse)),)
     return Manager(replace(manager.recipe, stages=stages))
 
 
@@ -65,7 +66,8 @@ def allocated(manager: Manager, model: nn.Module, data: TrainingData) -> Manager
         raise UserError(
             "the recipe prunes no layer of the model's body", setting="allocate_sparsity"
         )
-    fields = pruner.written() | {"params": [], "final_sparsity": dict(sorted(targets.items()))}
+    fields: dict[str, Any] = pruner.written()
+    fields |= {"params": [], "final_sparsity": dict(sorted(targets.items()))}
     fields = {k: v for k, v in fields.items() if k not in ("sparsity_strategy", "global_sparsity")}
     is_global = isinstance(pruner, GlobalMagnitudePruningModifier)
     own = (GMPruningModifier if is_global else type(pruner))(**fields)
