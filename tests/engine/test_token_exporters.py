@@ -9,7 +9,7 @@ import pytest
 from recipemgr.engine import Engine
 from recipemgr.utils.onnx_runtime import open_session
 from tests.engine.encoders import run_guarded, token_plan_of
-from tests.engine.graphs import Net, in_runtime
+from tests.engine.graphs import Net, in_runtime, plan_of, run_plan, sparse
 
 WIDTH, HEADS, F = 32, 4, np.float32
 MS = {"domain": "com.microsoft"}
@@ -65,6 +65,17 @@ def test_the_fused_operators_of_onnx_runtimes_optimizer(opset, is_quantized):
     assert not plan.outsides.postlude.nodes
     tolerance = 1e-2 if is_quantized else 1e-5
     assert_near(run_guarded(plan, net.feeds), in_runtime(model, net.feeds)[0], tolerance)
+
+
+def test_a_fused_attention_whose_mask_has_ends_and_starts():
+    net, random = Net(), np.random.default_rng(0)
+    x = net.input(random.standard_normal((1, 6, WIDTH), F), ["batch", "length", WIDTH])
+    mask, bias = net.input(np.int32([5, 2]), ["bounds"]), np.zeros(3 * WIDTH, F)
+    x = net.MatMul(x, np.eye(WIDTH, dtype=F))
+    y = net.Attention(x, sparse(random, (WIDTH, 3 * WIDTH)), bias, mask, num_heads=HEADS, **MS)
+    model = net.model(y)
+    (ours,) = run_plan(plan_of(model, net.feeds), model, net.feeds)
+    assert_near(ours, in_runtime(model, net.feeds)[0], 1e-5)
 
 
 SIZES = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "intermediate_size": 64}

@@ -189,7 +189,8 @@ def with_fusions_expanded(
     """Write out the fused operators of a float32 graph, and add their constants to ``arrays``."""
     if opset < 11 or any(array.dtype == np.float16 for array in arrays.values()):
         return list(nodes)
-    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.input}
+    # An input of one axis may hold where each sequence starts, after the lengths.
+    ranks = {value.name: 2 for value in graph.input if len(value.type.tensor_type.shape.dim) == 2}
     read = {name for node in nodes for name in node.reads} | {value.name for value in graph.output}
     expanded: list[Node] = []
     for node in nodes:
