@@ -1,5 +1,8 @@
 """Machine code on disk: it saves compiling, and nothing that happens to it changes a result."""
 
+import runpy
+import shutil
+
 import numpy as np
 import pytest
 
@@ -70,3 +73,12 @@ def test_only_the_latest_versions_are_kept(run, tmp_path):
     assert run() > 0
     assert len(list(tmp_path.glob("kernels/*"))) == code_cache._KEPT_VERSIONS
     assert run() == 0
+
+
+def test_the_version_is_that_of_the_imported_code(tmp_path):
+    (module := tmp_path / "engine/kernels/code_cache.py").parent.mkdir(parents=True)
+    shutil.copy(code_cache.__file__, module)
+    running = runpy.run_path(str(module))
+    (tmp_path / "engine/upgraded.py").write_text("TILE = 4")
+
+    assert running["_version"]() != runpy.run_path(str(module))["_version"]()

@@ -55,6 +55,7 @@ def _own_folder(cache: Path) -> Path:
     return own
 
 
+@functools.cache
 def _version() -> str:
     """Hash all that decides a kernel's code besides its key: the engine's source, and LLVM."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
@@ -64,3 +65,8 @@ def _version() -> str:
     for source in sources:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
+
+
+# An upgrade may replace the files while this process, which has the old code, has yet to compile.
+with contextlib.suppress(OSError):
+    _version()
