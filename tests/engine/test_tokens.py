@@ -14,8 +14,8 @@ from recipemgr.engine.planning.plans import Planner
 from recipemgr.engine.tokens import choice, plan
 from recipemgr.engine.tokens.patterns import fused_forms
 from recipemgr.engine.tokens.rules import arithmetic
-from tests.engine.encoders import VOCABULARY, Encoder, run_guarded, token_plan_of
-from tests.engine.graphs import INTEGER_TARGETS, TARGETS, Net, in_runtime
+from tests.engine.encoders import LOWEST, VOCABULARY, Encoder, run_guarded, token_plan_of
+from tests.engine.graphs import INTEGER_TARGETS, TARGETS, Net, assert_close, in_runtime
 
 QUICK = 6
 
@@ -126,6 +126,40 @@ def test_thousands_of_tiny_weights_still_count_in_integers():
     (theirs,) = in_runtime(model, net.feeds)
     assert theirs[0, 1, 2] > 0.1
     np.testing.assert_allclose(run_guarded(token_plan_of(model), net.feeds), theirs, atol=2e-3)
+
+
+def one_attention(masked):
+    """Its scores reach some hundreds, and so are not lost in a sum with -1e9."""
+    net, random = Net(), np.random.default_rng(0)
+    x = net.input(random.standard_normal((2, 6, 8), np.float32), ["batch", 6, 8])
+    padding = net.input(np.arange(6) < np.array([3, 6])[:, None, None], ["batch", 1, 6])
+    h = net.MatMul(x, random.standard_normal((8, 8), np.float32) * 2)
+    scores = masked(net, net.MatMul(h, net.Transpose(h, perm=[0, 2, 1])), padding)
+    return net.model(net.MatMul(net.Softmax(scores), h)), net.feeds
+
+
+@pytest.mark.parametrize("low", [np.float32(-1e9), LOWEST])
+@pytest.mark.parametrize("steps", ["fill", "fill fill", "add fill", "fill add"])
+def test_a_query_that_sees_no_key_under_masks_that_replace_scores(steps, low):
+    def masked(net, scores, padding):
+        for step, mask in zip(steps.split(), [padding, ~np.tri(6, dtype=bool)], strict=False):
+            if step == "fill":
+                scores = net.Where(mask, low, scores)
+            else:
+                scores = net.Add(scores, net.Where(mask, LOWEST, np.float32(0)))
+        return scores
+
+    model, feeds = one_attention(masked)
+    check(Encoder(), model, token_plan_of(model), feeds)
+
+
+def test_tokens_that_are_picked_before_any_attention(opened):
+    net, random = Net(), np.random.default_rng(0)
+    x = net.input(random.standard_normal((3, 5, 8), np.float32), ["batch", "length", 8])
+    h = net.LayerNormalization(x, np.ones(8, np.float32))
+    first = net.Gather(net.MatMul(h, random.standard_normal((8, 8), np.float32)), 0, axis=1)
+    model = net.model(first, net.Softmax(net.MatMul(first, net.Transpose(first))))
+    assert_close(opened(model).run(None, net.feeds), in_runtime(model, net.feeds))
 
 
 def test_each_fusion_is_found():

@@ -179,7 +179,7 @@ class Binder:
         fixed = {
             name: given[name] for name in part.wanted if name not in self._outsides.only_biases
         }
-        arrays = [*fixed.values(), *(array for addend in addends.values() for array in addend)]
+        arrays = [*fixed.values(), *(array for addend in addends.values() for array in addend[:3])]
         self._fixed.keep(key, (fixed, addends), arrays)
         return fixed, addends
 

@@ -27,11 +27,13 @@ class Addend(NamedTuple):
 
     Attributes:
         low: The least that it adds to each key of each sequence, and ``high`` the most.
+        replaces: Whether, where it is not zero, it takes the place of the terms before it.
     """
 
     array: Array
     low: Array
     high: Array
+    replaces: bool
 
 
 def addend_of(term: BiasTerm, value: Array, actual: Sequence[int]) -> Addend:
@@ -47,14 +49,20 @@ def addend_of(term: BiasTerm, value: Array, actual: Sequence[int]) -> Addend:
     own = whole[tuple(slice(None if stride else 1) for stride in whole.strides[:3])]
     low, high = own.min(axis=(1, 2)), own.max(axis=(1, 2))
     is_by_key = np.array_equal(low, high)  # as a padding mask is, however far it was expanded
-    return Addend(
-        np.array(low[:, None, None] if is_by_key else own, np.float32, order="C"), low, high
-    )
+    array = np.array(low[:, None, None] if is_by_key else own, np.float32, order="C")
+    return Addend(array, low, high, term.fill is not None)
 
 
 def _total(arrays: Iterable[Array]) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):  # two masks may make minus infinity
         return functools.reduce(np.add, arrays)
+
+
+def _combined(addends: Sequence[Addend]) -> Array:
+    total = addends[0].array
+    for array, _, _, replaces in addends[1:]:
+        total = np.where(array, array, total) if replaces else _total([total, array])
+    return total
 
 
 def visible_keys(biases: Mapping[Bias, Sequence[Addend]], actual: Sequence[int]) -> Array:
@@ -63,22 +71,22 @@ def visible_keys(biases: Mapping[Bias, Sequence[Addend]], actual: Sequence[int])
     if not biases or not all(bias.can_mask for bias in biases):
         return everything
     for addends in biases.values():
-        arrays, lows, highs = zip(*addends, strict=True)
+        _, lows, highs, _ = zip(*addends, strict=True)
         visible |= ~(_total(highs) < _HIDDEN)
         if visible.all():
             return everything
         if not (_total(lows) > _VISIBLE).any(axis=1).all():
             # A query that sees no key at all attends to all of them alike.
-            visible |= ~(_total(arrays).max(axis=3) > _VISIBLE).all(axis=(1, 2))[:, None]
+            visible |= ~(_combined(addends).max(axis=3) > _VISIBLE).all(axis=(1, 2))[:, None]
     up_to_last = np.logical_or.accumulate(visible[:, ::-1], axis=1)[:, ::-1]
     run: Array = np.logical_or.accumulate(visible, axis=1) & up_to_last
     return run
 
 
 def kernel_bias(addends: Sequence[Addend], keys: Array) -> Array | None:
-    """Add up the terms that are not zero for every key that is left, if there are any."""
-    arrays = [each.array for each in addends if (np.logical_or(each.low, each.high) & keys).any()]
-    return np.ascontiguousarray(_total(arrays)) if arrays else None
+    """Combine the terms that are not zero for every key that is left, if there are any."""
+    used = [each for each in addends if (np.logical_or(each.low, each.high) & keys).any()]
+    return np.ascontiguousarray(_combined(used)) if used else None
 
 
 def read_tokens(reader: Reader, values: Mapping[str, Array], actual: Sequence[int]) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
-from recipemgr.engine.graph.reading import Graph
+from recipemgr.engine.graph.reading import Graph, Unsupported
 from recipemgr.engine.kernels.jit import Argument, KernelCall, compiled
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import (
@@ -94,6 +94,8 @@ class TokenPlan:
         )
         results = [*(export.result for export in body.exports.values()), *body.islands.values()]
         self._schedule = schedule(results, may_select, target)
+        if body.lowering.picked and not self._schedule.selects:
+            raise Unsupported("no attention leads to the tokens that it picks")
         self.binder = Binder(body, self.outsides, self._schedule.selects, skip_padding)
 
         calls = [call for phase in self._schedule.phases for call in phase]

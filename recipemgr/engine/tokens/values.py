@@ -35,7 +35,8 @@ class BiasTerm(NamedTuple):
     """A value from outside the body that is added to scores which have ``axes``.
 
     Attributes:
-        fill: If the value is a condition, what is added where it is true and where it is false.
+        fill: If the value is a condition, what replaces the score where it is true and where it is
+            false. A zero leaves the score as it is.
     """
 
     name: str

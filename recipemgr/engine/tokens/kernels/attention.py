@@ -38,6 +38,7 @@ from recipemgr.engine.tokens.kernels.rows import load_rows, point_at_rows
 
 Role = Literal["queries", "keys", "values"]
 
+HIGHEST_FILL = -1e9  # of a mask that replaces scores
 _LENGTH = 32_000.0  # of a head in integers, and the sum of a query's weights
 _SHORTEST = 1e-15  # so that a head of zeros has a scale
 _KEY_STEP = 8  # the keys are rounded up to it in scratch memory
@@ -138,6 +139,7 @@ class AttentionKernel:
     Then come the heads, the channels of a query and of a value, and the formulas' arguments.
 
     Attributes:
+        fills: Whether a bias of at most ``HIGHEST_FILL`` replaces the score, and is not added.
         before_bias: A formula of the scores, such as their scale. ``after_bias`` is another.
         of_weights: A formula of the softmax's result, such as a rounding, if there is any.
         allows_empty: Whether a query with every key at minus infinity gives zeros, and not NaN.
@@ -145,6 +147,7 @@ class AttentionKernel:
 
     arithmetic: Arithmetic
     has_bias: bool
+    fills: bool
     before_bias: Formula
     after_bias: Formula
     of_weights: Formula | None
@@ -303,7 +306,10 @@ class _Writer:
                 score *= query_scale * code.load(F32, head.key_scales + key * 4).splat()
             score = self.formulas[0].of_result(score)
             if biases is not None:
-                score += code.load(code.floats, biases + key * self.step)
+                bias = code.load(code.floats, biases + key * self.step)
+                score += bias
+                if self.kernel.fills:
+                    score = (bias > HIGHEST_FILL).select(score, bias)
             score = self.formulas[1].of_result(score)
             code.store(score, address)
             largest.value = largest.value.at_least(score)

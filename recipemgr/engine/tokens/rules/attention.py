@@ -19,6 +19,7 @@ from recipemgr.engine.lowering.algebra import multiply, real, without_factor
 from recipemgr.engine.tokens.axes import channel_axis, channel_shape, token_factors
 from recipemgr.engine.tokens.context import Rule, TokenLowering
 from recipemgr.engine.tokens.kernels.attention import (
+    HIGHEST_FILL,
     AttentionKernel,
     HeadsKernel,
     Role,
@@ -37,8 +38,6 @@ from recipemgr.engine.tokens.sources import (
     term_of,
 )
 from recipemgr.engine.tokens.values import FLOAT, Bias, BiasTerm, Scores, Tokens
-
-_ABSORBING = -1e9  # a score that is added to so low a fill is lost in it, as if it were replaced
 
 
 def _scores_in(lowering: TokenLowering, name: str) -> Scores | None:
@@ -97,12 +96,12 @@ def _add(lowering: TokenLowering, node: Node) -> Tokens:
 
 
 def _where(lowering: TokenLowering, node: Node) -> Tokens:
-    """Take a mask that replaces scores, as ``masked_fill`` does, for one that is added."""
+    """Make a term of the bias of a mask that replaces scores, as ``masked_fill`` does."""
     condition, *choices = node.inputs
     for own, other in (choices, choices[::-1]):
         if _scores_in(lowering, own) and condition not in lowering.values:
             x, value = lowering.values[own], lowering.constant(other)
-            if value is not None and value.size == 1 and (low := value.item()) <= _ABSORBING:
+            if value is not None and value.size == 1 and (low := value.item()) <= HIGHEST_FILL:
                 fill = (0.0, low) if own == choices[0] else (low, 0.0)
                 return _biased(
                     node, x, BiasTerm(lowering.sizes.first_equal(condition), x.axes, fill)
@@ -155,6 +154,7 @@ def _attend(lowering: TokenLowering, node: Node, scores: Scores) -> Tokens:
     kernel = AttentionKernel(
         kind,
         bool(bias.terms),
+        any(term.fill for term in bias.terms),
         before,
         after,
         last if operations else None,
