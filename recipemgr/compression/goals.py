@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from recipemgr.compression import search
 from recipemgr.compression.plan import DENSE, CompressionPlan
 from recipemgr.compression.progress import OutOfTime
 from recipemgr.compression.recipe_text import sparse_weights
 from recipemgr.compression.result import Compressed
-from recipemgr.compression.trials import Trials
+from recipemgr.compression.trials import ShapeError, Trials
 from recipemgr.errors import UserError, warn
+
+T = TypeVar("T")
 
 _AS_FAST = 1.02  # a smaller gain may be noise, and is not worth any accuracy
 _HARMLESS = 0.02  # no layer is measured if the base is fast enough, and its distance is less
@@ -29,13 +33,13 @@ def meet(
     progress.may_stop, chosen = True, None
     with suppress(OutOfTime):
         if speedup is not None:
-            chosen = _for_speedup(trials, speedup)
+            chosen = _persisting(trials, lambda: _for_speedup(trials, speedup))
     with suppress(OutOfTime):
         if chosen is not None and recovers and chosen not in (DENSE, profiler.base):
             chosen = _recovered(trials, chosen)
     if max_drop is not None and (chosen is None or trials.usage(chosen) > 1):
         with suppress(OutOfTime):
-            _for_budget(trials, recovers)
+            _persisting(trials, lambda: _for_budget(trials, recovers))
         chosen = None
     progress.finish()
     if chosen is None:
@@ -51,6 +55,16 @@ def meet(
         trials.confirm(chosen)
     _warn_of_shortfalls(trials, chosen, max_drop)
     return trials.result(chosen)
+
+
+def _persisting(trials: Trials, look: Callable[[], T]) -> T:
+    """Search, and start again without the levers whose shapes the model turns out not to bear."""
+    while True:
+        try:
+            return look()
+        except ShapeError as error:
+            warn(f"the search goes on without changing the {error}: {error.__cause__}")
+            trials.profiler.give_up(error.levers)
 
 
 def _for_speedup(trials: Trials, speedup: float) -> CompressionPlan:
@@ -106,12 +120,12 @@ def _for_budget(trials: Trials, recovers: bool) -> None:
 
 
 def _fastest_accepted(trials: Trials) -> CompressionPlan:
-    """Time the best candidate, and take a lighter one if the clock finds that as fast."""
-    trials.latency(trials.best.plan)
-    accepted = [t for t in trials.tried.values() if t.verdict.usage <= 1]
-    timed = [tried for tried in accepted if tried.timing or tried.plan == DENSE]
-    enough = _AS_FAST * min(tried.latency for tried in timed)
-    return min((t for t in timed if t.latency <= enough), key=lambda t: t.verdict.drop).plan
+    """Return the best candidate, or the unpruned model if the clock finds that as fast."""
+    enough = _AS_FAST * trials.tried[trials.best.plan].latency
+    plain = (trials.tried[plan] for plan in (DENSE, trials.profiler.base))
+    return next(
+        (t.plan for t in plain if t.verdict.usage <= 1 and t.latency <= enough), trials.best.plan
+    )
 
 
 def _warn_of_shortfalls(trials: Trials, chosen: CompressionPlan, max_drop: float | None) -> None:

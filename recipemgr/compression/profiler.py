@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import platform
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -35,6 +36,7 @@ from recipemgr.utils.version import __version__
 
 _IN_LAYERS = 0.9  # the share of a model's time that its layers take, where they cannot be timed
 _LEAST_SHARE = 0.001  # of the whole time, for each layer, so that float is never free
+_ROUNDING_PASSES = 10  # enough, as a layer that INT8 harms stands out by orders of magnitude
 _FINISHING = 2.5  # exports' worth of time: to time the result, and for the caller to write it
 
 
@@ -119,9 +121,6 @@ class Profiler:
             self._export(built, path)
             self._exported = built.plan
         return path
-
-    def has_exported(self, plan: CompressionPlan) -> bool:
-        return plan in (self.base, self._exported)
 
     def exported(self, built: Built) -> ExportedModel:
         """Open a candidate's file, to run batches through it."""
@@ -216,8 +215,13 @@ class Profiler:
         scale = min(whole / sum(layers.values()), 1)  # a layer is slower alone than among others
         layers = {name: scale * own for name, own in layers.items()}
         layers[REST] = max(whole - sum(layers.values()), 0.02 * whole)
-        self._timers.pop(not self.quantizes, None)  # it holds all weights, and has done its work
+        self._timers.clear()  # each holds all weights several times
         return CostTable(layers, options, [lever.name for lever in self.levers if lever.reshapes])
+
+    def give_up(self, levers: Collection[str]) -> None:
+        """Take levers out of the table."""
+        options = {part: own for part, own in self.table.options.items() if part[0] not in levers}
+        self.table = replace(self.table, options=options)
 
     def _timer(self, is_int8: bool) -> LayerTimer:
         if is_int8 not in self._timers:
@@ -252,7 +256,7 @@ class Profiler:
         def measure() -> dict[str, float]:
             self.progress.step("Measuring each layer's sensitivity to INT8", TIMING)
             held_out = self.reference.calibration.on(self.builder.build(self.int8).model)
-            return rounding_sensitivities(held_out, self.reference.metrics)
+            return rounding_sensitivities(held_out, self.reference.metrics, _ROUNDING_PASSES)
 
         return self.cache.value("rounding", measure)
 

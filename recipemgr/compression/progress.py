@@ -55,7 +55,8 @@ class Progress:
         """Announce the next step. One of weight 0 is not counted."""
         if weight and self._done >= 2 * EXPORT:
             self._pace = self.elapsed / self._done
-        self.check(self._pace * weight)
+        if weight > EXPORT:  # the reserve pays for the short steps
+            self.check(self._pace * weight)
         if self._pace and math.isinf(self._limit):
             self._expected = self.elapsed + self._pace * max(_WHOLE - self._done, weight + EXPORT)
         self._done, self._text = self._done + weight, text

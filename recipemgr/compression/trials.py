@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,17 +12,37 @@ from torch import nn
 
 from recipemgr.compression.budget import EvaluateJudge, Export, Judge, Verdict
 from recipemgr.compression.candidates import Built
+from recipemgr.compression.levers import LEVERS
 from recipemgr.compression.levers.resolution import side_of
 from recipemgr.compression.plan import DENSE, CompressionPlan
 from recipemgr.compression.profiler import Profiler, Timing
 from recipemgr.compression.progress import EXPORT, TRIAL
 from recipemgr.compression.result import Candidate, Compressed
-from recipemgr.errors import warn
+from recipemgr.errors import UserError, warn
 from recipemgr.export.runtime import RUNTIME_NAMES
 
 _STEP = 64  # a step of recovery takes at most about as long as running so many samples
 _LEAST_STEPS = 20
 _SPARE = 0.9  # of the time that is planned for training, as its pace varies
+
+
+class ShapeError(Exception):
+    """The model does not run, or cannot be exported, with the shapes that ``levers`` gave it."""
+
+    def __init__(self, levers: list[str]) -> None:
+        super().__init__(" and ".join(levers))
+        self.levers = levers
+
+
+@contextmanager
+def _blaming_shapes(plan: CompressionPlan) -> Iterator[None]:
+    """A model's code may count on a width or a depth in ways that only show once it is changed."""
+    try:
+        yield
+    except (UserError, RuntimeError, ValueError, LookupError, AssertionError) as error:
+        if levers := [lever.name for lever in LEVERS if lever.reshapes and plan.of(lever.name)]:
+            raise ShapeError(levers) from error
+        raise
 
 
 @dataclass
@@ -56,13 +78,13 @@ class Trials:
             name, start = self._builder.name(plan), self.progress.elapsed
             is_light = plan == self.profiler.int8
             self.progress.step(f"Trying {name}", 0 if plan.steps else EXPORT if is_light else TRIAL)
-            built = self._builder.build(plan, self.progress.check)
-            verdict = self._judge.verdict(*self._to_judge(built))
-            self.tried[plan] = Tried(plan, verdict, self.progress.elapsed - start)
+            with _blaming_shapes(plan):
+                built = self._builder.build(plan, self.progress.check)
+                verdict = self._judge.verdict(*self._to_judge(built))
+                timing = self._timing(built) if verdict.usage <= 1 else None
+            self.tried[plan] = Tried(plan, verdict, self.progress.elapsed - start, timing)
             outcome = "" if verdict.usage <= 1 else ", which may be too much on new data"
             self.progress.say(f"{name} loses {verdict.drop:.3g}{outcome}")
-            if verdict.usage <= 1 and self.profiler.has_exported(plan):
-                self.latency(plan)
             self._consider(plan)
         return self.tried[plan].verdict.usage
 
@@ -92,10 +114,13 @@ class Trials:
         """Try a plan, and time its exported file."""
         self.usage(plan)
         if (tried := self.tried[plan]).timing is None:
-            profiler = self.profiler
-            is_base = plan == profiler.base
-            tried.timing = profiler.base_timing if is_base else profiler.timing(self._built(plan))
+            with _blaming_shapes(plan):
+                tried.timing = self._timing(self._built(plan))
         return tried.latency
+
+    def _timing(self, built: Built) -> Timing:
+        profiler = self.profiler
+        return profiler.base_timing if built.plan == profiler.base else profiler.timing(built)
 
     def _built(self, plan: CompressionPlan) -> Built:
         return self.best if plan == self.best.plan else self._builder.build(plan)

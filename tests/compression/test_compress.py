@@ -175,6 +175,17 @@ def test_minutes_allow_training_that_the_recipe_repeats(digits):
 
 
 @pytest.mark.slow
+def test_shapes_that_the_model_does_not_bear_are_given_up(wide):
+    def evaluate(candidate):
+        assert candidate[2].weight.shape == (256, 256), "my code needs its 256 features"
+        return 0.0
+
+    with pytest.warns(UserWarning, match="without changing the channels: my code needs"):
+        result = compress(*wide, None, evaluate, max_drop=1, quiet=True)
+    assert sparsity_report(result.model).sparsity > 0.5
+
+
+@pytest.mark.slow
 def test_a_lower_resolution_is_taken_where_it_costs_nothing():
     torch.manual_seed(0)
     convs = nn.Conv2d(3, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 1), nn.AdaptiveAvgPool2d(1)
