@@ -187,7 +187,8 @@ class CostTable:
         shapes = {part: own[0] for part, own in parts.items()}
         losses = [o.sensitivity for own in parts.values() for o in own if o.sensitivity > 0]
         found = [(dict(shapes), self._latency_at(0.0, shapes))]
-        for price in np.geomspace(min(losses), 1e3 * max(losses), _PRICES) if losses else ():
+        prices = np.geomspace(min(losses, default=1), 1e3 * max(losses, default=1), _PRICES)
+        for price in prices if parts else ():
             for part, own in parts.items():
                 others = self._kept([option for p, option in shapes.items() if p != part])
                 totals = np.array([option.sensitivity for option in own])
