@@ -244,3 +244,22 @@ def test_the_profile_says_why_a_layer_gains_nothing(reason, opened):
 
     assert reason in layer.note
     assert (layer.sparsity > 0.9) == (reason != "not enough zeros")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_lack_of_memory_neither_ends_the_process_nor_is_blamed_on_the_file(opened):
+    path = opened(model_of("y = Add(h, v)", v=np.ones((500, 1, 64, 256), real)))._model_path
+    script = f"""
+import contextlib, resource, numpy
+from recipemgr.engine import Engine
+engine, x = Engine({path!r}), numpy.ones((1, 64, 256), "float32")
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 20 * 2**20, -1))
+with contextlib.suppress(Exception):
+    engine(x)
+try:
+    engines = [Engine({path!r}) for _ in range(9)]
+except MemoryError:
+    print("no memory")
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "no memory\n"

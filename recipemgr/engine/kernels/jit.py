@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import io
+import mmap
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +18,7 @@ from recipemgr.engine.kernels.code_cache import cached
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import View
 
-_LLVM_BYTES = 2**26  # more than compiling any kernel takes
+_SPARE_BYTES = 2**27  # more than compiling a kernel takes, or the buffers of numpy's BLAS
 
 Argument = int | np.generic | View
 """An integer, a 32-bit scalar, or the address of a view."""
@@ -78,8 +79,16 @@ def _key(kernel: Kernel, target: Target) -> bytes:
     return stream.getvalue()
 
 
+def require_spare_memory() -> None:
+    """Raise a ``MemoryError`` now, where LLVM or BLAS would later end the process."""
+    try:
+        mmap.mmap(-1, _SPARE_BYTES).close()
+    except OSError as error:
+        raise MemoryError("there is too little memory left to plan a model") from error
+
+
 def _object_file(kernel: Kernel, target: Target) -> bytes:
-    np.empty(_LLVM_BYTES, np.uint8)  # raises a MemoryError, where LLVM would end the process
+    require_spare_memory()
     module, machine = _optimized(kernel, target)
     gc.collect(0)  # llvmlite's instructions form cycles, and planning pauses the collector
     return bytes(machine.emit_object(module))

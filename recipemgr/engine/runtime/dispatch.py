@@ -14,6 +14,7 @@ import numpy as np
 
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
+from recipemgr.engine.kernels.jit import require_spare_memory
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.planning import batching
 from recipemgr.engine.planning.memory import Workspaces
@@ -124,6 +125,7 @@ class Dispatcher:
                 self._batch_plans.popitem(last=False)
 
     def _new_batch_plan(self, inputs: Mapping[str, TensorType]) -> BatchPlan:
+        require_spare_memory()
         pieces = batching.pieces(ShapeInfo(self.planner.graph, inputs), self._threads)
         at_once = self._threads if len(pieces) >= self._threads else 1
         plans = {piece: self._plan(piece, self._threads // at_once) for piece in set(pieces)}
