@@ -98,8 +98,8 @@ def _fastest_form(cells: Array, is_integer: bool, target: Target) -> int:
     by_pairs = is_integer and target.dot == "pairs"
     times = {0: cells.size, 1: np.count_nonzero(cells) * (1.2 if by_pairs else 1.45)}
     if is_integer:
-        shuffles = 1.9 if target.quick_shuffles else 3.6
-        each = 1.1 + shuffles / (2 if by_pairs else 1)
+        quick, slow = (1.65, 2.9) if by_pairs else (3.0, 4.7)
+        each = quick if target.quick_shuffles else slow
         times[4] = (np.count_nonzero(cells.view(np.uint8)) / 4 + cells.size / 150) * each
     return min(times, key=times.__getitem__)
 
