@@ -1,5 +1,7 @@
 """Transformers run by one plan for all shapes, against ONNX Runtime."""
 
+import dataclasses
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -106,6 +108,14 @@ def test_a_rare_attention_is_an_island_between_layers_that_stay_in_the_engine(pr
     assert len(token_plan.body.islands) == 2
     assert len(token_plan.body.lowering.layers.keys() - token_plan.kernels) == 1  # the head
     check(encoder, model, token_plan, encoder.feeds([20, 7]))
+
+
+def test_an_int8_model_normalizes_values_far_from_zero():
+    encoder = Encoder(precision="static", embeddings="given", norm="pre")
+    model, feeds = encoder.model(), encoder.feeds([9])
+    feeds["x0"] += 3000
+    ours, (theirs,) = run_guarded(token_plan_of(model), feeds), in_runtime(model, feeds)
+    assert_like(ours - 3000, theirs - 3000, encoder, slack=4)
 
 
 def test_a_second_plan_leaves_the_constants_of_the_first_alone():
@@ -245,7 +255,9 @@ def test_the_self_check_passes(is_quantized):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALL_TARGETS)
 def test_every_kernel_compiles_for_every_instruction_set(name, monkeypatch):
-    target, texts = ALL_TARGETS[name], []
+    """It compiles for Windows, which calls a library to probe a frame of 4 KiB or more."""
+    triple = f"{'x86_64' if ALL_TARGETS[name].is_x86 else 'aarch64'}-pc-windows-msvc"
+    target, texts = dataclasses.replace(ALL_TARGETS[name], triple=triple), []
 
     def as_text(kernel, _):
         texts.append(assembly(kernel, target))
@@ -257,4 +269,4 @@ def test_every_kernel_compiles_for_every_instruction_set(name, monkeypatch):
         precision = "token" if target.dot else "float"
         token_plan_of(Encoder(precision=precision, sparsity=sparsity, head="first").model(), target)
     assert any(("sdot" if target.dot == "sdot" else "fm") in text for text in texts)
-    assert not any(call in text for text in texts for call in ("memcpy", "memset", "rintf"))
+    assert not re.search(r"\t(call\w*|blr?)\t", "".join(texts))

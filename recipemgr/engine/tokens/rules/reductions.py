@@ -10,7 +10,7 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.formulas import Expression, apply
 from recipemgr.engine.kernels.views import round_up
-from recipemgr.engine.lowering.algebra import add, clip, multiply, real, subtract
+from recipemgr.engine.lowering.algebra import add, multiply, real, subtract
 from recipemgr.engine.tokens.axes import (
     token_factors,
 )
@@ -79,19 +79,13 @@ def _norm(lowering: TokenLowering, node: Node) -> Tokens:
         result, expressions = lowering.aligned(node, operands)
         return result.replace(expression=how(*expressions))
 
-    def mean_square(x: Tokens) -> Tokens:
-        return _mean(node, x, multiply(x.expression, x.expression))
+    def centered() -> Tokens:
+        """Subtract the mean anew for each use, which is quicker than to store the difference."""
+        return x if mean is None else combined(subtract, x, mean)
 
-    if node.op == "RMSNormalization":
-        variance = mean_square(x)
-    else:
-        mean = _mean(node, x)
-        if lowering.is_quantized:  # which saves a pass, and loses digits that INT8 has no use for
-            excess = combined(subtract, mean_square(x), combined(multiply, mean, mean))
-            variance = excess.replace(expression=clip(excess.expression, real(0), None))
-        else:
-            variance = mean_square(combined(subtract, x, mean))
-        x = combined(subtract, x, mean)  # anew, which is quicker than to store the difference
+    mean = None if node.op == "RMSNormalization" else _mean(node, x)
+    first, x = centered(), centered()
+    variance = _mean(node, first, multiply(first.expression, first.expression))
     deviation = apply("sqrt", add(variance.expression, epsilon))
     x = combined(multiply, x, variance.replace(expression=apply("divide", real(1), deviation)))
     for how, parameter in zip((multiply, add), parameters, strict=False):
