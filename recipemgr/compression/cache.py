@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import weakref
 from collections.abc import Callable
@@ -10,11 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from recipemgr.errors import warn
-from recipemgr.model.calling import leaves_in
+from recipemgr.model.repeats import digest
 from recipemgr.utils.files import StrPath, replacing
 
 T = TypeVar("T")
@@ -71,15 +69,3 @@ def _write(path: Path, values: dict[str, Any]) -> None:
         files = path.parent.glob(f"{_PREFIX}{'[0-9a-f]' * 32}.json")
         for old in sorted(files, key=lambda file: -file.stat().st_mtime)[_MOST_KEPT:]:
             old.unlink()
-
-
-def digest(value: Any) -> str:
-    """Hash nested containers, with the contents of their tensors."""
-    hasher = hashlib.sha256()
-    for place, leaf in leaves_in(value):
-        if isinstance(leaf, Tensor):
-            contents = leaf.detach().cpu().flatten().contiguous().view(torch.uint8)
-            hasher.update(contents.numpy().data)
-            leaf = (leaf.dtype, leaf.shape)
-        hasher.update(repr((place, leaf)).encode())
-    return hasher.hexdigest()[:32]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from recipemgr.model.augmentation import is_text, varied
 from recipemgr.model.calibration import (
     DEFAULT_BATCHES,
     Calibration,
-    batch_size,
     draw_batches,
     inputs_of,
     slice_batch,
@@ -26,6 +25,7 @@ from recipemgr.model.calling import batches_from, split_batch, tensors_in
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.model.names import Targets
 from recipemgr.model.outputs import Reference
+from recipemgr.model.repeats import fingerprints, without_repeats
 from recipemgr.utils.progress import Reporter
 
 # The samples to fit and to hold out: as many as take so many multiplications, within these bounds.
@@ -38,15 +38,15 @@ _PIECE = 16  # the most samples in a held-out batch
 
 @dataclass(frozen=True)
 class Samples:
-    """The parts of a model's data. No held-out sample is fitted or trained on.
+    """The parts of a model's data. No held-out sample is a copy of another, held out or not.
 
     Attributes:
         training: The loader's leading batches, so that a recipe can name them by their number.
         fitting: The first of those, which the methods without training use.
         choosing: Up to a third of the held-out samples. They rank the layers and steer the search.
         confirming: The other held-out samples, which only accept or reject a candidate.
-        count: How many samples there are in all.
-        is_cut: Whether the loader's only batch had to be cut in two.
+        count: How many distinct samples there are in all.
+        is_cut: Whether ``training`` ends within one of the loader's batches.
     """
 
     training: Calibration
@@ -68,25 +68,32 @@ class Samples:
         batches = _batches_of(loader, "calibration_dataloader")
         first = draw_batches(model, batches, 1)
         to_fit, to_hold, to_train = _counts(model, first[0])
-        held_out = []
+        to_keep, batches = max(to_fit, to_train * trains), chain(first, batches)
+        drawn = draw_batches(model, batches, None, to_keep)
+        every = Calibration(model, drawn, reporter=Reporter(quiet=True))
+        known, held_out = fingerprints(every), replace(every, batches=[])
         if validation is not None:
             given = _batches_of(validation, "validation_dataloader")
-            held_out = draw_batches(model, given, None, to_hold)
-        to_hold *= sum(batch_size(model, batch) for batch in held_out) < _HELD_OUT[1] / 2
-        enough = max(to_fit, to_train * trains) + to_hold
-        drawn = draw_batches(model, itertools.chain(first, batches), None, enough)
-        training = every = Calibration(model, drawn, reporter=Reporter(quiet=True))
+            held_out = replace(every, batches=draw_batches(model, given, None, to_hold))
+            held_out = without_repeats(held_out, known)
+        to_hold *= sum(held_out.sizes) < _HELD_OUT[1] / 2
+        if (missing := to_keep + to_hold - len(known)) > 0 and (more := [*islice(batches, 1)]):
+            more = draw_batches(model, chain(more, batches), None, missing)
+            known += fingerprints(replace(every, batches=more))
+            every = replace(every, batches=[*drawn, *more])
 
-        total, is_cut = sum(every.sizes), False
-        if to_hold and total > 1:
+        stop = len(known)
+        if to_hold and (total := len(set(known))) > 1:
             # Few samples are split evenly. Of many, fitting needs only some, and training all.
             kept = max(total - to_hold, total * 2 // 3 if trains else min(total // 2, to_fit))
-            count, is_cut = min(_leading(every, kept), len(drawn) - 1), len(drawn) == 1
-            training, last = every.hold_out(total - (sum(every.sizes[:count]) or kept))
-            held_out = [*held_out, *last.batches]
+            stop = _boundary(every, known, kept)
+            last = every.samples(stop, len(known)).batches
+            held_out = replace(every, batches=[*held_out.batches, *last])
+            held_out = without_repeats(held_out, known[:stop])
+        training, is_cut = every.samples(0, stop), stop not in accumulate(every.sizes)
         fitting = training.batches[: min(_leading(training, to_fit), DEFAULT_BATCHES)]
-        choosing, confirming = _divided(replace(every, batches=held_out or drawn))
-        count = sum(training.sizes) + sum(batch_size(model, batch) for batch in held_out)
+        choosing, confirming = _divided(held_out if held_out.batches else every)
+        count = len(set(known[:stop])) + sum(held_out.sizes)
         return cls(training, replace(every, batches=fitting), choosing, confirming, count, is_cut)
 
     @property
@@ -111,9 +118,9 @@ class Samples:
         def renewed(part: Calibration) -> Calibration:
             batches = list(part.batches)
             for place in range(0, len(batches), 2):
-                inputs, target = split_batch(model, batch := batches[place])
-                inputs = varied(inputs, generator)
-                batches[place] = {**batch, **inputs} if is_text(batch) else (inputs, target)
+                inputs = varied(inputs_of(model, batch := batches[place]), generator)
+                target, is_named = split_batch(model, batch)[1], isinstance(batch, Mapping)
+                batches[place] = {**batch, **inputs} if is_named else (inputs, target)
             return replace(part, batches=batches)
 
         return replace(self, choosing=renewed(self.choosing), confirming=renewed(self.confirming))
@@ -142,7 +149,16 @@ def _counts(model: nn.Module, batch: Any) -> tuple[int, int, int]:
 
 def _leading(calibration: Calibration, samples: int) -> int:
     """Count the leading batches that hold at most so many samples, and at least one batch."""
-    return max(bisect.bisect(list(itertools.accumulate(calibration.sizes)), samples), 1)
+    return max(bisect.bisect(list(accumulate(calibration.sizes)), samples), 1)
+
+
+def _boundary(every: Calibration, known: Sequence[str], kept: int) -> int:
+    """Find where ``kept`` distinct samples end: with a batch, unless too few would be left."""
+    distinct = list(dict.fromkeys(known))
+    exact = known.index(distinct[kept])
+    whole = sum(every.sizes[: _leading(every, exact)])
+    left = len(distinct) - len(set(known[:whole]))
+    return whole if 2 * left >= len(distinct) - kept else exact
 
 
 def _divided(held_out: Calibration) -> Sequence[Calibration]:

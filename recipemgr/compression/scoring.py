@@ -159,10 +159,15 @@ class Scorer:
 def _smooth_drops(
     reference: Reference, found: Sequence[Mapping[str, Rows]], sharpness: float
 ) -> Tensor:
-    metrics = {
-        name: _Smoothed(**vars(metric), sharpness=sharpness) if metric.kind == "logits" else metric
-        for name, metric in reference.metrics.items()
-    }
+    metrics = dict(reference.metrics)
+    for name, metric in reference.metrics.items():
+        if metric.kind == "logits":
+            pairs = [
+                (_logits(metric, theirs[name].values), _logits(metric, ours[name].values))
+                for theirs, ours in zip(reference.expected, found, strict=True)
+                if name in theirs and name in ours
+            ]
+            metrics[name] = _Smoothed(**vars(metric), sharpness=sharpness, gain=_gain(pairs))
     return (100 - replace(reference, metrics=metrics).compare_rows(found).scores).clamp_min(0)
 
 
@@ -178,21 +183,27 @@ class _Smoothed(Metric):
     """
 
     sharpness: float = 1.0
+    gain: float = 1.0
 
     def scores(self, expected: Tensor, found: Tensor) -> Tensor:
         theirs, ours = (_logits(self, rows) for rows in (expected.to(found), found))
-        # Logits that all shrink alike keep their order, so that part of the change is taken out.
-        is_real = theirs > _MASKED
-        spreads = [_spread(rows, is_real) for rows in (theirs, ours)]
-        ours = ours * (spreads[0] / spreads[1]).nan_to_num(1).clamp(0.5, 2)
-        before, after = ((self.sharpness * rows).softmax(1) for rows in (theirs, ours))
+        before, after = ((self.sharpness * x).softmax(1) for x in (theirs, self.gain * ours))
         both = before.topk(min(before.shape[1], 2)).values.sum(1)
         return 100 * (1 - (0.75 * (before - after).square().sum(1) / both).clamp_max(1))
 
 
-def _spread(logits: Tensor, is_real: Tensor) -> Tensor:
-    logits = logits.where(is_real, torch.nan)
-    return (logits - logits.nanmean(1, keepdim=True)).square().nanmean().sqrt()
+def _gain(pairs: Sequence[tuple[Tensor, Tensor]]) -> float:
+    """Find the factor that gives a candidate's logits the spread of the dense model's.
+
+    Logits that all shrink alike keep their order, so that part of the change is taken out. It is
+    one factor for all batches, as one that is fitted to a small batch would hide its errors too.
+    """
+    squares = torch.zeros(2, dtype=torch.float64)
+    for theirs, ours in pairs:
+        if theirs.shape == ours.shape:
+            both = torch.stack([theirs, ours.to(theirs)]).where(theirs > _MASKED, torch.nan)
+            squares += (both - both.nanmean(2, keepdim=True)).square().nansum((1, 2))
+    return float((squares[0] / squares[1]).sqrt().nan_to_num(1).clamp(0.5, 2))
 
 
 def _logits(metric: Metric, rows: Tensor) -> Tensor:

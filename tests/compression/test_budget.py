@@ -7,6 +7,7 @@ from torch import nn
 from recipemgr.compression.budget import EvaluateJudge, Judge, interval_of
 from recipemgr.compression.samples import Samples
 from recipemgr.compression.scoring import Score, Scorer
+from recipemgr.model.calibration import Calibration
 from recipemgr.model.outputs import Reference
 
 LINEAR = nn.Linear(1, 1)
@@ -27,6 +28,32 @@ def test_no_sample_has_two_jobs(count, size, trains):
     assert len(trained | chose | confirmed) == len(trained) + len(chose) + len(confirmed)
     assert len(confirmed) >= len(chose) > 0
     assert numbers(samples.fitting) <= trained == set(range(len(trained)))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("order", ["again", "shuffled", "as validation"])
+def test_no_copy_of_a_sample_is_held_out(order, trains):
+    x = torch.arange(300.0)[:, None]
+    twice = torch.cat([x, x])[torch.randperm(600) if order == "shuffled" else slice(None)]
+    data = (x.split(25), x.split(30)) if order == "as validation" else (twice.split(25), None)
+    samples = Samples.draw(LINEAR, *data, trains=trains)
+    held_out = numbers(samples.held_out)
+    assert held_out.isdisjoint(numbers(samples.training))
+    assert len(held_out) == sum(samples.held_out.sizes) >= 100
+    assert samples.count == 300
+
+
+def test_a_text_is_the_same_however_it_is_padded():
+    def batch(padding):
+        ids = nn.functional.pad(torch.arange(1, 41).view(20, 2), (0, padding))
+        return {"input_ids": ids, "attention_mask": ids.sign()}
+
+    assert Samples.draw(Counting(1), [batch(0), batch(3)]).count == 20
+
+
+def test_a_short_last_batch_is_not_all_that_is_held_out():
+    samples = Samples.draw(LINEAR, torch.arange(260.0)[:, None].split(256))
+    assert samples.is_cut and numbers(samples.held_out) == set(range(130, 260))
 
 
 def test_validation_samples_are_the_ones_that_judge():
@@ -52,20 +79,24 @@ class Counting(nn.Module):
         super().__init__()
         self.sureness = sureness
 
-    def forward(self, input_ids, attention_mask):
+    def forward(self, input_ids, attention_mask, labels=None):
         odd = (input_ids % 2 - 0.5).mean(1, keepdim=True)
         return self.sureness * torch.cat([-odd, odd], 1)
 
 
+@pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize(("sureness", "is_changed"), [(20, True), (2, False)])
-def test_texts_that_a_classifier_knows_by_heart_are_made_new(sureness, is_changed):
-    labels = torch.arange(16) % 2
-    texts = {"input_ids": labels[:, None].expand(-1, 30), "attention_mask": torch.ones(16, 30)}
-    samples = Samples.draw(Counting(sureness), [(texts, labels)] * 24)
-    samples = samples.like_new_texts(Reference.of(samples.choosing, "logits"))
-    changed = [(x["input_ids"] != y[:, None]).any() for x, y in samples.confirming.batches]
-    assert sum(changed) == is_changed * len(changed) / 2
-    assert all(x is texts for x, _ in samples.training.batches)
+def test_texts_that_a_classifier_knows_by_heart_are_made_new(sureness, is_changed, is_named):
+    labels, batches = torch.arange(16) % 2, []
+    for ids in torch.arange(16 * 24).view(24, 16, 1).expand(-1, -1, 30):
+        texts = {"input_ids": ids, "attention_mask": torch.ones(16, 30)}
+        batches.append({**texts, "labels": labels} if is_named else (texts, labels))
+    samples = Samples.draw(Counting(sureness), batches)
+    samples = samples.like_new_texts(reference := Reference.of(samples.choosing, "logits"))
+    ids = [(b if is_named else b[0])["input_ids"] for b in samples.confirming.batches]
+    assert sum((x != x[:, :1]).any() for x in ids) == is_changed * len(ids) / 2
+    assert all(x is y for x, y in zip(samples.training.batches, batches, strict=False))
+    assert Scorer(reference.over(samples.choosing), samples.confirming, None).uses_labels
 
 
 @pytest.mark.parametrize("count", [100, 400])
@@ -115,6 +146,16 @@ def test_the_smooth_drop_is_the_true_one_and_the_budget_holds_on_new_data():
     assert sum(heavy.usage <= 1 for _, heavy in verdicts) <= 2
     mean = sum(heavy.drop for _, heavy in verdicts) / len(verdicts)
     assert mean == pytest.approx(float(dense - others[1]), rel=0.25)
+
+
+def test_the_drop_is_the_same_in_batches_of_one():
+    torch.manual_seed(0)
+    x = torch.randn(300, 2, 2) * torch.tensor([[4.0], [0.3]])
+    drops = []
+    for size in (1, 300):
+        data = Calibration(Noisy(0), x.split(size))
+        drops.append(Scorer(Reference.of(data, "logits"), data, None).choosing(Noisy(1)).smooth)
+    torch.testing.assert_close(*drops, rtol=1e-3, atol=1e-4)
 
 
 def test_labels_count_only_if_they_are_the_model_s_classes():

@@ -22,6 +22,7 @@ from recipemgr.model.names import Targets, unwrap
 from recipemgr.model.outputs import SCORE_NAMES, Reference
 from recipemgr.model.precision import has_fast_bfloat16
 from recipemgr.model.relative_adam import RelativeAdamW
+from recipemgr.model.repeats import fingerprints, without_repeats
 from recipemgr.model.roles import roles_of
 from recipemgr.model.snapshot import Snapshot
 from recipemgr.model.training_mode import store_for_speed, trainable
@@ -72,6 +73,9 @@ class Recovery:
             )
         self._spec, self._model = spec, model
         self._fitting, self._held_out = _split(every)
+        if every.function is None:
+            unseen = without_repeats(self._held_out, fingerprints(self._fitting))
+            self._held_out = unseen if unseen.batches else self._held_out
         self._options = {
             **options,
             "calibration_dataloader": self._fitting.batches[:DEFAULT_BATCHES],
