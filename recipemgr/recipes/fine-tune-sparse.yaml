@@ -13,14 +13,14 @@ __metadata__:
     crop_scale: 0.15
     amp: true
     allocate_sparsity: true
-    max_sensitivity: 4
+    max_sensitivity: 13
     distill_teacher: self
     distill_features: true
 
 num_epochs: 32
 init_lr: 0.008
 sparse_lr: 0.03
-sparsity: 0.96
+sparsity: 0.93
 pruning_start: eval(num_epochs * 3 / 16)
 pruning_end: eval(num_epochs * 5 / 8)
 quantization_start: eval(num_epochs * 31 / 32)
@@ -61,6 +61,7 @@ training_modifiers:
 pruning_modifiers:
   - !GMPruningModifier
     params: __ALL_PRUNABLE__
+    mask_type: block4
     sparsity_strategy: erdos_renyi_kernel
     init_sparsity: eval(sparsity / 3)
     final_sparsity: eval(sparsity)

@@ -84,7 +84,7 @@ def test_fine_tune_sparse_ends_sparse_in_int8_and_resumes(dense, parity, tmp_pat
     assert targets.keys() <= {"conv2.weight", "conv3.weight"}
     for name, share in targets.items():
         assert (whole.model.get_parameter(name) == 0).float().mean() == pytest.approx(
-            share, abs=1e-3
+            share, abs=2e-3
         )
     assert list(distiller.student_layer_names) == ["bn3"]
 
