@@ -1,7 +1,7 @@
 # Goes from dense pretrained weights to a sparse INT8 model of your classes, in one run: it
 # fine-tunes, prunes while the dense model teaches, and quantizes. `train` gives each layer its own
 # sparsity, as fast in all as `sparsity` in every layer. Other trainers share it out by shape.
-# What it reached with ResNet-18 on photographs of flowers is in docs/figures.md.
+# Its speed with ResNet-18 on flowers, and the accuracy of trials like it, are in docs/figures.md.
 #
 #   recipemgr train --recipe fine-tune-sparse --arch-key timm/resnet18.a1_in1k --pretrained \
 #     --dataset-path FOLDER --output-dir run
