@@ -17,6 +17,7 @@ from recipemgr.storage import onnx_file, packing, torch_file
 from recipemgr.storage.saved import CHECKPOINT_VERSION, WRAPPERS, Kind, SavedModel
 from recipemgr.storage.weights import plain_key
 from recipemgr.utils.files import StrPath
+from recipemgr.utils.onnx_metadata import is_onnx, is_safetensors
 from recipemgr.utils.version import check_version
 
 _DESCRIPTIONS: dict[Kind, str] = {
@@ -54,14 +55,14 @@ def read(path: StrPath, *kinds: Kind) -> SavedModel:
 
 
 def _parse(path: Path, start: bytes) -> SavedModel:
-    if start[8:] == b"{":  # safetensors: the length of a JSON header, then the header
+    if is_safetensors(start):
         with safetensors.safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
             metadata = file.metadata() or {}
         if packing.FORMAT in metadata:
             return SavedModel(path, *packing.decode(tensors, metadata, path), "compact")
         return _plain_weights(path, dict(sorted(tensors.items())))
-    if start[:1] == b"\x08" or path.suffix.lower() == ".onnx":  # 8 opens ONNX's IR version
+    if is_onnx(path, start):
         about, layers = onnx_file.read(path)
         return SavedModel(path, {}, about, "onnx", layers)
 

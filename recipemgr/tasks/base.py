@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -120,7 +121,7 @@ class Task(ABC):
 
 def check_count(count: object, setting: str, least: int = 1) -> int:
     """Return a setting that must be a whole number."""
-    if isinstance(count, bool) or not isinstance(count, int) or count < least:
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
         problem = f"must be a whole number of at least {least}, not {count!r:.80}"
         raise UserError(problem, setting=setting)
-    return count
+    return int(count)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from recipemgr.tasks.base import About, Answer
+
+T = TypeVar("T")
 
 _NEIGHBOURS = 10
 
@@ -23,6 +25,11 @@ def as_embeddings(
 
 def embedding_as_answer(vector: np.ndarray) -> Answer:
     return {"embedding": vector.tolist()}, " ".join(f"{value:.6g}" for value in vector.tolist())
+
+
+def unfitted(samples: Sequence[T], most: int) -> Sequence[T]:
+    """Take samples from the last third, as the search fits its weights to the leading ones."""
+    return samples[2 * len(samples) // 3 :][-most:]
 
 
 def neighbours_kept(dense: np.ndarray, compressed: np.ndarray) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from recipemgr.export.runtime import best_runtime, open_file
 from recipemgr.tasks import task_named
 from recipemgr.tasks.base import check_count
 from recipemgr.utils.files import StrPath
-from recipemgr.utils.onnx_metadata import read_about
+from recipemgr.utils.onnx_metadata import is_onnx, read_about
 
 __all__ = ["load"]
 
@@ -59,8 +59,8 @@ def onnx_in(path: StrPath) -> Path | None:
     file = file / ONNX if file.is_dir() else file
     if not file.is_file():
         return None
-    with file.open("rb") as contents:  # the byte 8 opens ONNX's version
-        return file if file.suffix.lower() == ".onnx" or contents.read(1) == b"\x08" else None
+    with file.open("rb") as contents:
+        return file if is_onnx(file, contents.read(9)) else None
 
 
 def _open(file: Path, threads: int) -> Any:

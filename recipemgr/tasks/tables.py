@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import itertools
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -16,13 +15,13 @@ from recipemgr.errors import UserError, nearest, require
 from recipemgr.utils.text import abridged
 
 _LABELS = ("label", "labels", "label_text", "class", "category", "target", "sentiment")
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _MOST_TITLE_ROWS = 10
 
 
 @dataclass(frozen=True)
-class Table:
+class DataFile:
     """The columns of a file, by name. Those of a file with no header are named 1, 2 and so on."""
 
     path: Path
@@ -61,7 +60,7 @@ class Table:
         return [name for name in self.columns if _key(name) in keys]
 
 
-def read_table(path: Path, usual: Collection[str], given: Sequence[str] = ()) -> Table:
+def read_table(path: Path, usual: Collection[str], given: Sequence[str] = ()) -> DataFile:
     """Read a file by its suffix. A header is known by a ``given`` name, or else a ``usual`` one.
 
     Numbers in ``given`` say that there is no header. Rows with nothing in them are left out.
@@ -91,8 +90,12 @@ def _quoted(names: Sequence[str]) -> str:
 
 
 def _text(path: Path) -> str:
-    library = require("charset_normalizer", "transformers")
-    text = library.from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1).best()
+    contents = path.read_bytes()
+    try:
+        text = contents.decode()  # a detector may take valid UTF-8 for something else
+    except UnicodeError:
+        library = require("charset_normalizer", "transformers")
+        text = library.from_bytes(contents, cp_isolation=_ENCODINGS, threshold=1).best()
     if text is None or "\0" in str(text):
         raise UserError(
             f"{path} is binary, or in an unknown encoding: save it as CSV or text, in UTF-8"
@@ -100,10 +103,10 @@ def _text(path: Path) -> str:
     return io.StringIO(str(text).lstrip("\ufeff").rstrip("\x1a"), newline=None).read()
 
 
-def _parquet(path: Path) -> Table:
+def _parquet(path: Path) -> DataFile:
     parquet = require("pyarrow.parquet", "transformers")
     try:
-        return Table(path, parquet.read_table(path).to_pydict())
+        return DataFile(path, parquet.read_table(path).to_pydict())
     except (OSError, ValueError) as error:
         raise UserError(f"{path} is damaged, or not Parquet: {error}") from error
 
@@ -117,11 +120,21 @@ def _json_values(path: Path, text: str) -> Iterator[Any]:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path} is not valid JSON: {error}") from error
+        if is_json and not text[:start].strip() and not text[end:].strip():
+            value = _by_rows(value)
         is_list = isinstance(value, list) and (is_json or all(isinstance(v, dict) for v in value))
         yield from value if is_list else [value]
 
 
-def _records(path: Path, values: Iterator[Any]) -> Table:
+def _by_rows(value: Any) -> Any:
+    """Turn an object of columns, as in ``{"text": ["a", "b"]}``, into a list of rows."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if all(isinstance(each, list) for each in columns) and len({*map(len, columns)}) == 1:
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return value
+
+
+def _records(path: Path, values: Iterator[Any]) -> DataFile:
     rows = list(values)
     has_header = any(isinstance(row, dict) for row in rows)
     records = [
@@ -130,19 +143,19 @@ def _records(path: Path, values: Iterator[Any]) -> Table:
         if row is not None and row != {}
     ]
     names = dict.fromkeys(name for record in records for name in record)
-    return Table(path, {name: [row.get(name) for row in records] for name in names}, has_header)
+    return DataFile(path, {name: [row.get(name) for row in records] for name in names}, has_header)
 
 
 def _numbered(cells: Sequence[Any]) -> dict[str, Any]:
     return {str(number): cell for number, cell in enumerate(cells, 1)}
 
 
-def _delimited(path: Path, text: str, names: Collection[str], given: Sequence[str]) -> Table:
+def _delimited(path: Path, text: str, names: Collection[str], given: Sequence[str]) -> DataFile:
     is_table = path.suffix.lower() in _DELIMITERS
     delimiters = _DELIMITERS.get(path.suffix.lower(), "\t,;|" if given else "\t")
     lines = text.split("\n")
     headers = [
-        (len(cells) > 1, -number, len(cells), delimiter)
+        (len(cells) > 1 and _goes_on(lines, number, delimiter), -number, len(cells), delimiter)
         for number, line in enumerate(lines[: _MOST_TITLE_ROWS if is_table or given else 1])
         for delimiter in delimiters
         if len(cells := _cells(line, delimiter)) > 1 or is_table or given
@@ -173,7 +186,13 @@ def _delimited(path: Path, text: str, names: Collection[str], given: Sequence[st
         name += " " * sum(other.rstrip() == name for other in columns)  # namesakes stay apart
         if name.strip():
             columns[name] = [row[place] if place < len(row) else "" for _, row in body]
-    return Table(path, columns)
+    return DataFile(path, columns)
+
+
+def _goes_on(lines: Sequence[str], number: int, delimiter: str) -> bool:
+    """Tell a header from a text that happens to hold the delimiter, by the lines below it."""
+    below = [line for line in lines[number + 1 : number + 1 + _MOST_TITLE_ROWS] if line.strip()]
+    return 2 * sum(delimiter in line for line in below) > len(below)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -183,16 +202,21 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _rows(path: Path, text: str, delimiter: str, above: int) -> list[tuple[int, list[str]]]:
     """Parse the rows that hold something, each with the number of its last line."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    # TSV proper, as in GLUE, gives no meaning to quotes.
+    plain = [
+        (line, cells.split(delimiter)) for line, cells in enumerate(text.split("\n"), above + 1)
+    ]
     usual_limit = csv.field_size_limit(2**31 - 1)
     try:
         rows = [(above + reader.line_num, row) for row in reader]
     except csv.Error as error:
         if delimiter not in "\t\x1f":
             raise UserError(f"{path}:{above + reader.line_num} is not CSV: {error}") from error
-        # TSV proper, as in GLUE, gives no meaning to quotes.
-        cells = (line.split(delimiter) for line in text.split("\n"))
-        rows = list(zip(itertools.count(above + 1), cells))
+        rows = plain
     finally:
         csv.field_size_limit(usual_limit)
+    if delimiter == "\t" and any("\n" in cell for _, row in rows for cell in row):
+        widths = {len(row) for _, row in plain if any(row)}
+        rows = plain if len(widths) == 1 else rows  # two stray quotes would join whole rows
     stripped = ((line, [cell.strip() for cell in row]) for line, row in rows)
     return [(line, row) for line, row in stripped if any(row)]

@@ -1,9 +1,10 @@
-"""The metadata that recipemgr writes into ONNX files."""
+"""Recognizing ONNX files, and the metadata that recipemgr writes into them."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from recipemgr.errors import UserError
@@ -15,6 +16,16 @@ ZEROS = "recipemgr.zeros"  # of an initializer with zero points: how many of its
 
 _VERSION = 2
 _UNSTATED = {"version": 1, "task": "image-classification"}  # release 0.1.0 wrote neither
+
+
+def is_onnx(path: Path, start: bytes) -> bool:
+    """Tell ONNX by a file's name or its first nine bytes. The byte 8 opens ONNX's IR version."""
+    return not is_safetensors(start) and (start[:1] == b"\x08" or path.suffix.lower() == ".onnx")
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Recognize the length of a JSON header, which may begin with an 8 too, and then the header."""
+    return start[8:] == b"{"
 
 
 def about_entry(task: str, about: Mapping[str, Any]) -> dict[str, str]:

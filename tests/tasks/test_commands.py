@@ -11,12 +11,14 @@ import numpy as np
 import onnx
 import pytest
 import transformers
+from safetensors.numpy import save
 
 import recipemgr
 from recipemgr import UserError, sparsity_report
 from recipemgr.adapters.torchvision import load_classifier, predict
 from recipemgr.compression.result import Candidate, Compressed, Interrupted
 from recipemgr.tasks import TASKS
+from recipemgr.tasks.loading import onnx_in
 from tests.tasks.images.runs import album, short
 from tests.tasks.tiny import ODD_TEXTS, assert_alike, bert, dense, lines, pictures, sentences, vit
 
@@ -59,6 +61,7 @@ def test_each_task_goes_through_the_two_commands(cli, tmp_path, task):
     flags = ("--dataset-path", data, "--speedup", 1, "--cache-dir", "cache", "--json")
     report = cli("compress", folder, *flags).data
     assert (report["task"], report["goal"]["speedup"], report["samples"] > 30) == (task, 1, True)
+    assert report.get("neighbours_among", 0) <= report["samples"] * 3 / 2  # none was fitted
     moved = (tmp_path / "compressed").rename(tmp_path / "moved")
     assert sorted(file.name for file in moved.iterdir()) == report["files"]
     assert not [file for file in moved.iterdir() if str(tmp_path).encode() in file.read_bytes()]
@@ -128,6 +131,19 @@ def test_a_folder_of_version_2_predicts(cli, tmp_path):
     assert re.fullmatch(
         r"\\x1b: \w+ [\d.]+%, \w+ [\d.]+%\n", cli("predict", folder, "\x1b", "--top", 2).out
     )
+
+
+def test_a_whole_table_is_not_taken_for_its_texts():
+    model, columns = recipemgr.load(Path(__file__).parent / "version-2"), {"text": ["a", "b"]}
+    for table in (columns, pytest.importorskip("pandas").DataFrame(columns)):
+        with pytest.raises(UserError, match=r"must be a text|one column"):
+            model(table)
+
+
+def test_safetensors_that_start_as_onnx_does_are_not_taken_for_it(tmp_path):
+    files = (save({"w" * length: np.zeros(1)}) for length in range(1, 257))
+    (file := tmp_path / "model.safetensors").write_bytes(next(f for f in files if f[0] == 8))
+    assert onnx_in(file) is None
 
 
 @pytest.mark.parametrize(

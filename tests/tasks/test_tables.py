@@ -57,6 +57,21 @@ def test_parquet_lines_and_files_with_no_header(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "contents", "texts"),
+    [
+        ("a.txt", "€5\n", ["€5"]),
+        ("a.tsv", 'text\tlabel\n" a\t0\nb\t1\nc "\t1\n', ['" a', "b", 'c "']),
+        ("a.tsv", 'text\tlabel\n"a"\t0\n"two\nlines"\t1\n', ["a", "two\nlines"]),
+        ("a.csv", "text\nhello\nno, comment\nbye\n", ["hello", "no, comment", "bye"]),
+        ("a.csv", "Review\ntext,label\na,1\n", ["a"]),
+        ("a.json", '{"text": ["a b", "c"], "label": [0, 1]}', ["a b", "c"]),
+    ],
+)
+def test_no_text_is_lost_or_garbled(tmp_path, name, contents, texts):
+    assert read(tmp_path, name, contents)[0] == texts
+
+
+@pytest.mark.parametrize(
     ("name", "contents", "columns"),
     [
         ("a.txt", "who\tAnna\n", ()),

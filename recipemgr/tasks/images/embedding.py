@@ -10,7 +10,7 @@ import numpy as np
 
 from recipemgr.errors import require
 from recipemgr.tasks.base import Answer, Job, Source, Task
-from recipemgr.tasks.embeddings import as_embeddings, embedding_as_answer, neighbours_kept
+from recipemgr.tasks.embeddings import as_embeddings, embedding_as_answer, neighbours_kept, unfitted
 from recipemgr.tasks.images.base import ImageTask, name_of
 
 _REVIEWED = 192
@@ -44,7 +44,7 @@ class ImageEmbedding(ImageTask):
         job = image_job(source, model, preprocessor, (found, None), "embeddings", save)
 
         def review(compressed: Task) -> dict[str, Any]:
-            images = sampled(found, source.num_samples).images[-_REVIEWED:]
+            images = unfitted(sampled(found, source.num_samples).images, _REVIEWED)
             return neighbours_kept(embed(model, preprocessor, images), compressed(images))
 
         return dataclasses.replace(job, review=review)

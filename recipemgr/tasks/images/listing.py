@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from recipemgr.errors import UserError
 from recipemgr.tasks.images.data import layout
-from recipemgr.tasks.tables import Table, read_table
+from recipemgr.tasks.tables import DataFile, read_table
 
 _USUAL = ("image", "img", "path", "image_path", "file", "filename", "file_name", "file_path")
 
@@ -57,7 +57,7 @@ def _in_table(path: Path, columns: Sequence[str], label_column: str | None) -> L
     return Listed([_image(cell, table) for cell in cells], table.labels(label_column))
 
 
-def _image(cell: Any, table: Table) -> bytes | str:
+def _image(cell: Any, table: DataFile) -> bytes | str:
     """Find the image that a cell names. Hugging Face's Parquet files hold the bytes themselves."""
     cell = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
     if isinstance(cell, bytes):

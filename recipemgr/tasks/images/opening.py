@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -54,31 +53,8 @@ class ImageBatches(Sequence[tuple[Tensor, Tensor | None]]):
 def sampled(listed: Listed, most: int) -> Listed:
     """Pick at most so many images, in a random but fixed order."""
     order = random.Random(0).sample(range(len(listed.images)), min(most, len(listed.images)))
-    return _at(listed, order)
-
-
-def distinct(train: Listed, val: Listed | None) -> tuple[Listed, Listed | None]:
-    """Keep one copy of each file, so that no score comes from an image that was trained on."""
-    seen: set[bytes] = set()
-
-    def is_new(image: Any) -> bool:
-        if not isinstance(image, (str, bytes)):
-            return True
-        contents = Path(image).read_bytes() if isinstance(image, str) else image
-        is_seen = (digest := hashlib.sha256(contents).digest()) in seen
-        seen.add(digest)
-        return not is_seen
-
-    def new_part(listed: Listed) -> Listed:
-        return _at(listed, [place for place, image in enumerate(listed.images) if is_new(image)])
-
-    train, val = new_part(train), val and new_part(val)
-    return train, val if val and val.images else None
-
-
-def _at(listed: Listed, places: Sequence[int]) -> Listed:
-    labels = None if listed.labels is None else [listed.labels[place] for place in places]
-    return Listed([listed.images[place] for place in places], labels)
+    labels = None if listed.labels is None else [listed.labels[place] for place in order]
+    return Listed([listed.images[place] for place in order], labels)
 
 
 def images_of(source: Source) -> tuple[Listed, Listed | None]:
@@ -99,8 +75,9 @@ def image_job(
     save: Callable[[Path, Compressed], About],
 ) -> Job:
     """Put the parts together. Labels are class numbers by now."""
-    train, val = distinct(
-        sampled(images[0], source.num_samples), images[1] and sampled(images[1], MOST_SCORED)
+    train, val = (
+        sampled(images[0], source.num_samples),
+        images[1] and sampled(images[1], MOST_SCORED),
     )
     batches = ImageBatches(train, preprocessor)
     first = batches.listed.images[0]

@@ -34,6 +34,8 @@ class TextTask(Task):
 
     def _texts(self, inputs: Any) -> tuple[list[Text], bool]:
         """Check what the user has passed, and tell whether it is a lone input."""
+        if hasattr(inputs, "columns"):  # a data frame would give the names of its columns
+            raise UserError("give one column of the table, or a list of pairs, and not all of it")
         is_lone = isinstance(inputs, (str, bytes, Mapping)) or not isinstance(inputs, Iterable)
         given = [inputs] if is_lone else list(inputs)
         if self.pairs == "always" and len(given) == 2 and all(isinstance(t, str) for t in given):
@@ -41,10 +43,8 @@ class TextTask(Task):
         return [self._checked(text, place) for place, text in enumerate(given)], is_lone
 
     def _checked(self, text: Any, place: int) -> Text:
-        if isinstance(text, Mapping):  # as a Transformers pipeline takes it
-            text = (
-                (text.get("text"), text["text_pair"]) if "text_pair" in text else text.get("text")
-            )
+        if isinstance(text, Mapping) and isinstance(text.get("text"), str):  # as in a pipeline
+            text = (text["text"], text["text_pair"]) if "text_pair" in text else text["text"]
         if isinstance(text, str) and self.pairs != "always":
             return text
         is_pair = isinstance(text, (tuple, list, np.ndarray)) and len(text) == 2

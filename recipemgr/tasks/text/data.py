@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from recipemgr.errors import UserError
-from recipemgr.tasks.tables import Table, read_table
+from recipemgr.tasks.tables import DataFile, read_table
 from recipemgr.tasks.text.tokens import Text
 
 Pairs = Literal["never", "maybe", "always"]  # whether a task takes pairs of texts
@@ -25,7 +25,7 @@ _PAIRS = (
 _USUAL = {*_QUERIES, *_DOCUMENTS, *_TEXTS, *(name for pair in _PAIRS for name in pair)}
 
 
-def read_texts(path: Path, given: Sequence[str], pairs: Pairs) -> tuple[list[Text], Table]:
+def read_texts(path: Path, given: Sequence[str], pairs: Pairs) -> tuple[list[Text], DataFile]:
     """Read a sample from each row, from the ``given`` columns or those with the usual names."""
     if len(given) > (1 if pairs == "never" else 2):
         raise UserError(
@@ -42,7 +42,7 @@ def read_texts(path: Path, given: Sequence[str], pairs: Pairs) -> tuple[list[Tex
     return list(zip(*texts, strict=True)) if len(texts) == 2 else list(texts[0]), table
 
 
-def _usual_columns(table: Table, pairs: Pairs) -> list[list[Any]]:
+def _usual_columns(table: DataFile, pairs: Pairs) -> list[list[Any]]:
     if not table.has_header and len(table.columns) <= (1 if pairs == "never" else 2):
         return list(table.columns.values())
     usual = [] if pairs == "never" else [([first], [second]) for first, second in _PAIRS]
@@ -58,7 +58,7 @@ def _usual_columns(table: Table, pairs: Pairs) -> list[list[Any]]:
     raise table.ambiguous(problem, "text_column")
 
 
-def _split_at_tabs(table: Table, lines: Sequence[Any]) -> list[list[Any]]:
+def _split_at_tabs(table: DataFile, lines: Sequence[Any]) -> list[list[Any]]:
     rows = [str(line).split("\t") for line in lines]
     if table.has_header or any(len(row) != 2 for row in rows):
         found = table.listed if table.has_header else "a line without exactly one tab"
@@ -69,7 +69,7 @@ def _split_at_tabs(table: Table, lines: Sequence[Any]) -> list[list[Any]]:
     return [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
 
 
-def _text(cell: Any, table: Table) -> str:
+def _text(cell: Any, table: DataFile) -> str:
     """Join a list of words, as datasets of entities have them."""
     if isinstance(cell, list) and all(isinstance(word, str) for word in cell):
         return " ".join(cell)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from recipemgr.tasks.base import Answer, Job, Source, Task
-from recipemgr.tasks.embeddings import as_embeddings, embedding_as_answer, neighbours_kept
+from recipemgr.tasks.embeddings import as_embeddings, embedding_as_answer, neighbours_kept, unfitted
 from recipemgr.tasks.text.base import BATCH_SIZE, TextTask
 
 _REVIEWED = 1000
@@ -40,7 +40,7 @@ class TextEmbedding(TextTask):
         job = text_job(source, model, encoder, samples.texts, about, {"output_kind": "embeddings"})
 
         def review(compressed: Task) -> dict[str, Any]:
-            texts = samples.texts[-_REVIEWED:]
+            texts = unfitted(samples.texts, _REVIEWED)
             dense = np.array([row.numpy() for row in outputs_of(model, encoder, texts)])
             return neighbours_kept(dense, compressed(texts))
 

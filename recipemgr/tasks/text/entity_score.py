@@ -14,7 +14,7 @@ from recipemgr.compression.scoring import Score
 from recipemgr.errors import UserError
 from recipemgr.tasks.classes import ignore_labels
 from recipemgr.tasks.text.entities import Entity, entities_in
-from recipemgr.tasks.text.opening import Samples, outputs_of
+from recipemgr.tasks.text.opening import SampledTexts, outputs_of
 from recipemgr.tasks.text.tokens import TextEncoder
 from recipemgr.utils.text import few
 
@@ -25,7 +25,7 @@ _COUNTED = 256  # the texts on which the usual number of entities is counted
 def entity_score(
     model: nn.Module,
     encoder: TextEncoder,
-    samples: Samples,
+    samples: SampledTexts,
     names: Sequence[str],
     column: str | None,
 ) -> Score:
@@ -70,7 +70,9 @@ def entity_score(
     return Score("F1" if tags is not None else "F1 against the dense model", points)
 
 
-def _tags(samples: Samples, names: Sequence[str], column: str | None) -> list[list[str]] | None:
+def _tags(
+    samples: SampledTexts, names: Sequence[str], column: str | None
+) -> list[list[str]] | None:
     """Return a tag for each word. Numbers are no tags, as datasets and models order them unlike."""
     if (cells := samples.of(samples.table.labels(column, _TAGS))) is None:
         return None

@@ -17,7 +17,7 @@ from recipemgr.errors import UserError, require
 from recipemgr.tasks.base import About, Job, Source
 from recipemgr.tasks.hub import ModelFiles
 from recipemgr.tasks.pretrained import load_part
-from recipemgr.tasks.tables import Table
+from recipemgr.tasks.tables import DataFile
 from recipemgr.tasks.text.data import Pairs, read_texts
 from recipemgr.tasks.text.tokens import TOKENIZER, Text, TextEncoder, groups
 
@@ -30,24 +30,24 @@ Inputs = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampledTexts:
     """Distinct texts in a random but fixed order, and the row of the table that each is from."""
 
     files: ModelFiles
     texts: list[Text]
     rows: list[int]
-    table: Table
+    table: DataFile
 
     def of(self, column: Sequence[Any] | None) -> list[Any] | None:
         """Pick the cells of a column that go with the texts."""
         return None if column is None else [column[row] for row in self.rows]
 
-    def where(self, kept: Sequence[bool]) -> Samples:
+    def where(self, kept: Sequence[bool]) -> SampledTexts:
         texts, rows = itertools.compress(self.texts, kept), itertools.compress(self.rows, kept)
-        return Samples(self.files, list(texts), list(rows), self.table)
+        return SampledTexts(self.files, list(texts), list(rows), self.table)
 
 
-def read_samples(source: Source, pairs: Pairs) -> Samples:
+def read_samples(source: Source, pairs: Pairs) -> SampledTexts:
     """Read the data, which comes first as it is quicker to refuse than the model is to load."""
     if source.files is None:
         raise UserError("a task for texts needs a Transformers model: give its folder or Hub id")
@@ -58,15 +58,15 @@ def read_samples(source: Source, pairs: Pairs) -> Samples:
     if given := [name for name, value in source.preprocessing.items() if value is not None]:
         raise UserError("this is for images, and the model takes texts", setting=given[0])
     texts, table = read_texts(source.dataset_path, source.columns, pairs)
-    # A copy of a text that the search has fitted on would not test it.
+    # Copies would use up `num_samples`, and tell the search nothing new.
     rows = list({text: row for row, text in enumerate(texts) if any(text)}.values())
     if not rows:
         raise UserError(f"{table.path} holds only empty texts")
     rows = random.Random(0).sample(rows, min(len(rows), source.num_samples))
-    return Samples(source.files, [texts[row] for row in rows], rows, table)
+    return SampledTexts(source.files, [texts[row] for row in rows], rows, table)
 
 
-def encoder_for(samples: Samples, model: Any, *more_inputs: str) -> TextEncoder:
+def encoder_for(samples: SampledTexts, model: Any, *more_inputs: str) -> TextEncoder:
     """Set up the model's tokenizer so that it needs nothing of Transformers, and check it."""
     files, settings = samples.files, samples.files.sentence_config
     if "message" in settings.get("modality_config", ()) or any(map(settings.get, _PLAIN_SETTINGS)):
@@ -81,7 +81,8 @@ def encoder_for(samples: Samples, model: Any, *more_inputs: str) -> TextEncoder:
     tokenizer.enable_truncation(longest, direction=own.truncation_side)
 
     if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds its last token by it
-        model.config.pad_token_id = own.pad_token_id or own.eos_token_id or 0
+        pad_id = own.eos_token_id if own.pad_token_id is None else own.pad_token_id
+        model.config.pad_token_id = pad_id or 0
     takes = inspect.signature(model.forward).parameters
     types = [name for name in ["token_type_ids"] if name in own.model_input_names and name in takes]
     encoder = TextEncoder(
