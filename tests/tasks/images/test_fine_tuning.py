@@ -15,7 +15,7 @@ from recipemgr.adapters.torchvision import (
 from recipemgr.compression.time_shares import share_out_time
 from recipemgr.errors import UserError
 from recipemgr.tasks.images.preprocessing import Preprocessing
-from recipemgr.tasks.images.training.precision import Precision
+from recipemgr.tasks.images.training.precision import MixedPrecision
 from recipemgr.tasks.images.training.teacher import _convert
 from tests.tasks.images.runs import assert_same, few_digits, saved, short
 
@@ -118,8 +118,8 @@ def test_a_model_that_needs_the_usual_layout_keeps_it():
             return super().forward(x).view(len(x), -1)
 
     images = torch.ones(1, 3, 8, 8)
-    assert not Precision.choose(True, Viewing(3, 4, 3), images).is_channels_last
-    assert Precision.choose(
+    assert not MixedPrecision.choose(True, Viewing(3, 4, 3), images).is_channels_last
+    assert MixedPrecision.choose(
         True, build_model("small_cnn", shape=(3, 8, 8)), images
     ).is_channels_last
 

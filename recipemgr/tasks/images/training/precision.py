@@ -14,7 +14,7 @@ from recipemgr.model.precision import has_fast_bfloat16
 
 
 @dataclass(frozen=True)
-class Precision:
+class MixedPrecision:
     """How a run computes. Weights and optimizer always stay in float32, in their own layout."""
 
     device: torch.device
@@ -22,7 +22,7 @@ class Precision:
     is_channels_last: bool = False
 
     @classmethod
-    def choose(cls, amp: bool, model: nn.Module, example: Tensor) -> Precision:
+    def choose(cls, amp: bool, model: nn.Module, example: Tensor) -> MixedPrecision:
         """Choose what is fastest for the model on the device of ``example``, if ``amp`` allows."""
         device = example.device
         if not amp:

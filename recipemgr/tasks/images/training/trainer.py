@@ -28,7 +28,7 @@ from recipemgr.tasks.images.training.data import TrainingData
 from recipemgr.tasks.images.training.defaults import with_defaults
 from recipemgr.tasks.images.training.ema import Average
 from recipemgr.tasks.images.training.optimizers import build_optimizer
-from recipemgr.tasks.images.training.precision import Precision
+from recipemgr.tasks.images.training.precision import MixedPrecision
 from recipemgr.tasks.images.training.schedule import adapted, flag_warnings, load_schedule
 from recipemgr.tasks.images.training.splits import find_images
 from recipemgr.tasks.images.training.teacher import load_teacher
@@ -64,7 +64,7 @@ class Trainer:
         preprocessing, has_new_head = self._build_model(source)
         self._prepare_data(preprocessing)
         self._check_model()
-        self.precision = Precision.choose(self.flags.amp, self.model, self.data.example)
+        self.precision = MixedPrecision.choose(self.flags.amp, self.model, self.data.example)
         self._teacher = load_teacher(self.manager, self.data)
         if request.resumed is None:
             self._fit_to_task(source, has_new_head)
