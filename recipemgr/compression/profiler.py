@@ -18,7 +18,7 @@ from recipemgr.compression.candidates import Built, CandidateBuilder
 from recipemgr.compression.exported import ExportedModel, feeds_of
 from recipemgr.compression.latency import Feeds, FileTimer, LayerTimer
 from recipemgr.compression.levers import LEVERS, Lever
-from recipemgr.compression.levers.precision import INT8, Precision
+from recipemgr.compression.levers.precision import Precision, integers_for
 from recipemgr.compression.levers.resolution import side_of
 from recipemgr.compression.levers.zeros import Zeros
 from recipemgr.compression.plan import DENSE, REST, CompressionPlan, CostTable
@@ -86,7 +86,10 @@ class Profiler:
         machine = (platform.uname(), __version__, onnxruntime().__version__, runtime, threads)
         subject = (str(self.model), self.model.state_dict(), data, machine)
         self.cache = Cache(cache_dir, owner, subject)
-        self.int8 = CompressionPlan({Precision.name: dict.fromkeys(self.targets.prunable, INT8)})
+        weights = self.targets.prunable
+        in_convolutions = sum(work for name, work in self.work.items() if weights[name].dim() > 2)
+        self.is_convolutional = in_convolutions > self.work.total() / 2
+        self.int8 = CompressionPlan({Precision.name: dict.fromkeys(weights, integers_for(self))})
         self._folder = tempfile.TemporaryDirectory(prefix="recipemgr-")
         self._files: dict[bool, Path] = {}
         self._exported = DENSE
@@ -141,12 +144,9 @@ class Profiler:
     def _baseline(self) -> list[Run]:
         """ONNX Runtime's own dense INT8, if its quantizer can do this model."""
         timer, path = self._file_timer, Path(self._folder.name, "baseline.onnx")
-        weights = self.targets.prunable
-        in_convolutions = sum(work for name, work in self.work.items() if weights[name].dim() > 2)
         self.progress.step("Quantizing with ONNX Runtime, to compare with", TIMING)
         try:
-            is_convolutional = in_convolutions > self.work.total() / 2
-            dense_int8(self._file(False), timer.stopwatch.feeds, is_convolutional, path)
+            dense_int8(self._file(False), timer.stopwatch.feeds, self.is_convolutional, path)
             (run := timer.run_of(path, "onnxruntime"))()
         except Exception as error:  # it has no type of its own for the models that it refuses
             self.progress.say(f"ONNX Runtime cannot quantize this model: {error}")

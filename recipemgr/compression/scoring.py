@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import LABELS, split_batch
 from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_of
 
 _MASKED = -1e3  # a lower logit only rules its class out
+_RIVALS = 3  # the classes among which a decision is taken to fall
 _CHUNK = 64  # samples, after which the scoring may end
 _SHARPNESSES = torch.logspace(-0.5, 1, 16, base=2)  # the factors on logits that labels may choose
 
@@ -188,8 +190,12 @@ class _Smoothed(Metric):
     def scores(self, expected: Tensor, found: Tensor) -> Tensor:
         theirs, ours = (_logits(self, rows) for rows in (expected.to(found), found))
         before, after = ((self.sharpness * x).softmax(1) for x in (theirs, self.gain * ours))
-        both = before.topk(min(before.shape[1], 2)).values.sum(1)
-        return 100 * (1 - (0.75 * (before - after).square().sum(1) / both).clamp_max(1))
+        # What moves among a thousand unlikely classes turns no decision.
+        rivals = (before + after).topk(min(before.shape[1], _RIVALS)).indices
+        mass = before.gather(1, rivals).sum(1)
+        before, after = (normalize(p.gather(1, rivals), p=1) for p in (before, after))
+        both = before.topk(min(before.shape[1], 2)).values.sum(1).clamp_min(0.5)
+        return 100 * (1 - (0.75 * mass * (before - after).square().sum(1) / both).clamp_max(1))
 
 
 def _gain(pairs: Sequence[tuple[Tensor, Tensor]]) -> float:

@@ -132,8 +132,8 @@ def _next_sensitivity(trials: list[Trial], first_step: float = _LONGEST_FIRST_ST
     over = next((point for point in points if point[1] > 1), None)
     under = next((p for p in reversed(points) if p[1] <= 1 and (not over or p < over)), None)
     if under and over and under[0] < over[0]:
-        # A plan that loses next to nothing says little of the slope, which is known to be near 1.
-        slope = min(max(math.log(over[1] / under[1]) / math.log(over[0] / under[0]), 0.5), 2)
+        # A plan that loses next to nothing says little of the slope, which is at least about 1.
+        slope = min(max(math.log(over[1] / under[1]) / math.log(over[0] / under[0]), 1), 2)
         start = min(under, over, key=lambda point: abs(math.log(point[1])))
         return _between(start[0] * (_AIM / start[1]) ** (1 / slope), under[0], over[0])
     sensitivity, usage = over or points[-1]

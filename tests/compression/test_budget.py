@@ -158,6 +158,12 @@ def test_the_drop_is_the_same_in_batches_of_one():
     torch.testing.assert_close(*drops, rtol=1e-3, atol=1e-4)
 
 
+def test_a_change_among_many_unlikely_classes_costs_nothing():
+    x = torch.zeros(200, 2, 1000)
+    x[:, 0, 0], x[:, 1, 0] = 7, torch.tensor([1.0, -1.0]).repeat(100)  # from 29% to 75% sure
+    assert Judge(scorer_of(x), 1).verdict(Noisy(1)).drop < 0.01
+
+
 def test_labels_count_only_if_they_are_the_model_s_classes():
     torch.manual_seed(0)
     x, labels = calibrated(600)
