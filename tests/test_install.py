@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 TRAIN = "train --recipe prune-quantize --dataset digits --arch-key small_cnn"
@@ -24,8 +26,6 @@ TRAIN = "train --recipe prune-quantize --dataset digits --arch-key small_cnn"
 CORE_ONLY = """
 import importlib.util, torch, recipemgr
 from recipemgr import *
-
-pytestmark = pytest.mark.slow
 
 assert "site-packages" in recipemgr.__file__
 assert not any(map(importlib.util.find_spec, ["torchvision", "onnx", "matplotlib", "sklearn"]))
