@@ -176,6 +176,7 @@ class RecipeCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore_thresholds()
+        self._bridge.run.context.masks.apply()  # hooks may have written weights since the last step
         self._bridge.finalize()
         self._compress_averages(trainer, pl_module)
 

@@ -152,7 +152,7 @@ def test_calibration_cycles_through_the_users_function():
 
     recipe = qat(num_calibration_steps=5)
     one_shot(recipe, MLP(), calibration_dataloader=[1, 2], calibration_function=feed)
-    assert seen == [1, 2, 1, 2, 1]
+    assert seen == [1, *[1, 2, 1, 2, 1], 1]  # apply compares the first batch, before and after
 
 
 def test_offloaded_weights_are_refused():

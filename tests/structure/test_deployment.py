@@ -136,7 +136,7 @@ def test_the_first_version_of_the_layout_opens():
         ({"resized": {"inner.0": {"out": 6}, "fc": {"in": 64}}}, "its fc.* cannot narrow"),
         ({"resized": {"stem": {"out": 4}}}, "(?s)its stem.* cannot narrow"),
         ({"resized": [1]}, "damaged"),
-        ({"version": 2}, "version 2.*upgrade"),
+        ({"version": 3}, "version 3.*upgrade"),
     ],
 )
 def test_a_layout_that_does_not_fit_changes_nothing(change, message):

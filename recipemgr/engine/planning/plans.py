@@ -126,7 +126,9 @@ class Planner:
                 stages.insert(0, region := Region(part, needed, info, sessions))
                 needed.update(region.inputs)
         known = {name: info.value(name) for name in self.graph.outputs if info.is_known(name)}
-        kernels = {step.node: step.family for step in _steps(parts)}
+        # Copying a layer's input or output around is not what it should be known by.
+        steps = sorted(_steps(parts), key=lambda step: step.family != "resample")
+        kernels = {step.node: step.family for step in steps}
         return ExecutionPlan(stages, arena, refused, kernels, known, lowering.packed)
 
     def _is_worth_threads(self, native: set[Node], info: ShapeInfo) -> bool:

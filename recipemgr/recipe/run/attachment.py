@@ -33,6 +33,7 @@ class Run:
         self.withdrawn = False  # whether it ended because another attach replaced it
         self.position: Position | None = None  # the finished batches, under reconcile
         self.open_batch: Position | None = None  # the position that the next step reaches
+        self.step_is_open = False  # it stays true if the optimizer raises
         self.on_clock_change: Callable[[], None] = lambda: None
         self.on_step: Callable[[Context], None] = lambda context: None  # before the clock moves
         self._limit = math.inf  # the step at which the clock waits
@@ -134,7 +135,9 @@ class Run:
         if not emulated:
             _call(self._before_optimizer)
             context.masks.before_step(context.optimizer)
+            self.step_is_open = True
             yield  # the optimizer updates the weights
+        self.step_is_open = False
         context.masks.apply()
         _call(self._after_step)
         while context.deferred:

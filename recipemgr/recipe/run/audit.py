@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Set
 
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from recipemgr.errors import RecipeError, UserError
 from recipemgr.model.layers import is_prunable, is_weight
@@ -122,6 +123,9 @@ def replaced(run: Run, known: Set[Tensor]) -> Iterator[str]:
     for pruner, _ in run.pruning_effects:
         entries += getattr(pruner, "params", [*run.pruned]) or [ALL_PRUNABLE]
     selected = now.select(entries, strict=False)
+    # An average gets the zeros and quantizers of its original, and none of its own.
+    averages = (part for part in now.modules.values() if isinstance(part, AveragedModel))
+    known = {*known, *(param for average in averages for param in average.parameters())}
     # The weight of `fc` may give way to `fc.1.weight`, or to those of a parametrization.
     vacated = tuple(n.rpartition(".")[0] + "." for n in run.pruned if n not in now.parameters)
     names = [
@@ -143,7 +147,7 @@ def replaced(run: Run, known: Set[Tensor]) -> Iterator[str]:
 
 def replaced_values(run: Run) -> list[str]:
     """Name the weights that have values under their masks, as when earlier ones were loaded."""
-    if run.context.optimizer is None:
+    if run.context.optimizer is None or run.step_is_open:
         return []
     masked = ((n, w, keep) for n, w in run.pruned.items() for keep in run.context.masks.of(n))
     names = (name for name, w, keep in masked if count_zeros(w * keep.to(w)) > count_zeros(w))

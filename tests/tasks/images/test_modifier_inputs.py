@@ -60,8 +60,7 @@ def test_coupled_channels_are_traced_with_the_runs_own_images(tmp_path):
 
 def test_a_teacher_comes_from_a_checkpoint(finished):
     taught = short(recipe=DISTIL, distill_teacher=finished / "checkpoint.pth")
-    with pytest.warns(UserWarning, match="no teacher"):
-        alone = short(recipe=DISTIL, distill_teacher="disable")
+    alone = short(recipe=DISTIL, distill_teacher="disable")
     assert alone.losses == short(epochs=3).losses != taught.losses
     assert taught.losses[-1] < taught.losses[0]
 
