@@ -145,7 +145,8 @@ class RecipeCallback(Callback):
 
     def _restore_thresholds(self) -> None:
         while self._thresholds:
-            stopper, stopper.stopping_threshold = self._thresholds.popitem()
+            stopper, threshold = self._thresholds.popitem()
+            stopper.stopping_threshold = threshold
 
     def _clock_step(self, trainer: Trainer, batch_idx: int, more: int) -> int:
         """Where the clock belongs ``more`` batches after the start of this one."""

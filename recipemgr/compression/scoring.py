@@ -229,7 +229,7 @@ def _are_among(labels: Tensor, classes: int) -> bool:
 
 
 def _hits(outputs: Sequence[Mapping[str, Rows]], data: Calibration) -> Tensor:
-    return 100.0 * (_only_output(outputs).argmax(1) == _labels(data))
+    return _only_output(outputs).argmax(1).eq(_labels(data)) * 100.0
 
 
 def _labels(data: Calibration) -> Tensor | None:

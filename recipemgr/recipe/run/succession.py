@@ -8,12 +8,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from recipemgr.errors import UserError, warn
+from recipemgr.modifiers.base import Kind
 from recipemgr.recipe import Recipe
 from recipemgr.recipe.run import audit
 from recipemgr.recipe.run.attachment import Run
 from recipemgr.recipe.run.optimizer_hooks import stepper_of
 
-_COMPRESSING = ("pruning", "quantization", "distillation")
+_COMPRESSING: tuple[Kind, ...] = ("pruning", "quantization", "distillation")
 
 
 def succeed(
