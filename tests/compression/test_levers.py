@@ -47,9 +47,10 @@ def test_levers_combine_in_one_recipe(build, levers):
     with closing(Profiler(builder, model, Progress(Reporter(quiet=True)))) as profiler:
         table, used = profiler.table, set()
         assert {lever for lever, _ in table.options} == {"channels", "zeros", "precision", *levers}
-        for share in (0.6, 0.35, 0):
-            plan = table.within_latency(share * profiler.base_timing.latency)
+        plans = [table.within_latency(share * profiler.base_timing.latency) for share in (0.5, 0)]
+        profiler.give_up(["blocks"])  # a small model may lose all its blocks, and leave no layers
+        for plan in (*plans, profiler.table.fastest):
             assert builder.reference.compare(builder.build(plan).model).shapes_match
             used |= plan.settings.keys()
-        assert {"channels", "zeros", "blocks"} <= used
+        assert {"channels", "zeros", *levers} <= used
         assert profiler.measured_latency(plan) < 1

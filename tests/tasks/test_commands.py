@@ -61,7 +61,7 @@ def test_each_task_goes_through_the_two_commands(cli, tmp_path, task):
     flags = ("--dataset-path", data, "--speedup", 1, "--cache-dir", "cache", "--json")
     report = cli("compress", folder, *flags).data
     assert (report["task"], report["goal"]["speedup"], report["samples"] > 30) == (task, 1, True)
-    assert report.get("neighbours_among", 0) <= report["samples"] * 3 / 2  # none was fitted
+    assert report.get("neighbours_among", 0) < 70  # only the last third, which is not fitted
     moved = (tmp_path / "compressed").rename(tmp_path / "moved")
     assert sorted(file.name for file in moved.iterdir()) == report["files"]
     assert not [file for file in moved.iterdir() if str(tmp_path).encode() in file.read_bytes()]
