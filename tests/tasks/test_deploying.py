@@ -100,7 +100,7 @@ def test_it_installs_and_predicts_without_torch(root, tmp_path):
     released = ROOT / "tests/releases/0.1.0/classifier.onnx"
     assert re.fullmatch(r".*0.png: \d \d+.\d%\n", command("predict", released, image))
     assert "times as fast" in command("benchmark", released, "--seconds", "0.1")
-    assert "pip install ." in command("compress", "sparse", "--max-drop", "1")
+    assert "pip install ." in command("compress", "sparse", "--max-drop=1", "--output-dir=new")
     assert sum(file.lstat().st_size for file in (tmp_path / "env").rglob("*")) < 500e6
 
 
