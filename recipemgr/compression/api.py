@@ -15,9 +15,9 @@ from recipemgr.compression.budget import EvaluateJudge, Judge, check_enough
 from recipemgr.compression.candidates import CandidateBuilder
 from recipemgr.compression.goals import meet
 from recipemgr.compression.profiler import Profiler
-from recipemgr.compression.progress import Progress
+from recipemgr.compression.progress import SearchProgress
 from recipemgr.compression.result import Compressed, Interrupted
-from recipemgr.compression.scoring import Score, Scorer
+from recipemgr.compression.scoring import SampleScorer, Score
 from recipemgr.compression.trials import Trials
 from recipemgr.errors import UserError
 from recipemgr.export.runtime import Runtime
@@ -101,7 +101,7 @@ def compress(
     for side in resolutions:
         if isinstance(side, bool) or not isinstance(side, int) or side < 1:
             raise UserError(f"must be whole numbers of pixels, not {side!r}", setting="resolutions")
-    progress, trials = Progress(Reporter(quiet), minutes), None
+    progress, trials = SearchProgress(Reporter(quiet), minutes), None
     try:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
@@ -126,7 +126,7 @@ def compress(
                 resolutions=resolutions,
             )
             stack.callback(profiler.close)
-            scorer = Scorer(builder.reference, builder.samples.confirming, score)
+            scorer = SampleScorer(builder.reference, builder.samples.confirming, score)
             judge: Judge | EvaluateJudge = Judge(scorer, max_drop)
             if evaluate is not None:
                 judge = EvaluateJudge(scorer, max_drop, evaluate, builder.model)

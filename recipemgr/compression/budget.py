@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.compression.samples import Samples
-from recipemgr.compression.scoring import Function, Losses, Scorer
+from recipemgr.compression.scoring import Function, Losses, SampleScorer
 from recipemgr.errors import UserError
 from recipemgr.model.calling import copy_model
 from recipemgr.utils.text import counted
@@ -55,7 +55,7 @@ class Judge:
     pass by luck.
     """
 
-    def __init__(self, scorer: Scorer, max_drop: float | None) -> None:
+    def __init__(self, scorer: SampleScorer, max_drop: float | None) -> None:
         self._scorer, self._max_drop, self._confirmed = scorer, max_drop, 0
         self.score_name = scorer.name
         # A model that is just over its budget loses about this much on a sample that it turns.
@@ -113,7 +113,7 @@ class EvaluateJudge:
     score_name = "score"
 
     def __init__(
-        self, scorer: Scorer, max_drop: float | None, evaluate: Evaluate, dense: nn.Module
+        self, scorer: SampleScorer, max_drop: float | None, evaluate: Evaluate, dense: nn.Module
     ) -> None:
         self._scorer, self._max_drop, self._evaluate = scorer, max_drop, evaluate
         self._seen: list[tuple[float, float]] = []
@@ -144,7 +144,7 @@ class EvaluateJudge:
             raise UserError(problem, setting="evaluate") from None
 
 
-def check_enough(samples: Samples, scorer: Scorer) -> None:
+def check_enough(samples: Samples, scorer: SampleScorer) -> None:
     """Refuse samples that are too few to tell a drop from noise."""
     needed = _LEAST_DECISIONS if scorer.is_of_decisions else _LEAST_SAMPLES
     if samples.count < needed:

@@ -16,7 +16,7 @@ from recipemgr.compression.levers.precision import Precision, is_quantized
 from recipemgr.compression.levers.zeros import Zeros
 from recipemgr.compression.plan import CompressionPlan, least_sensitive
 from recipemgr.compression.profiler import Profiler
-from recipemgr.compression.progress import Progress
+from recipemgr.compression.progress import SearchProgress
 from recipemgr.compression.recipe_text import sparse_weights
 from recipemgr.compression.samples import Samples
 from recipemgr.compression.sensitivity import UNSTRUCTURED, interpolated, pruning_sensitivities
@@ -110,7 +110,9 @@ def for_speedup(
     # Training masks channels and does not cut them, so blocks of zeros would not line up.
     levers = [Zeros() if runtime == "engine" else Channels(), Precision()]
     place: dict[str, Any] = {"runtime": runtime, "threads": threads, "cache_dir": cache_dir}
-    with closing(Profiler(builder, model, Progress(reporter), levers=levers, **place)) as profiler:
+    with closing(
+        Profiler(builder, model, SearchProgress(reporter), levers=levers, **place)
+    ) as profiler:
 
         def verified(plan: CompressionPlan) -> float:
             is_simulated = plan.of(Zeros.name) and plan.of(Precision.name) == precisions

@@ -22,7 +22,7 @@ from recipemgr.compression.levers.precision import Precision, integers_for
 from recipemgr.compression.levers.resolution import side_of
 from recipemgr.compression.levers.zeros import Zeros
 from recipemgr.compression.plan import DENSE, REST, CompressionPlan, CostTable
-from recipemgr.compression.progress import EXPORT, MEASURING, TIMING, Progress
+from recipemgr.compression.progress import EXPORT, MEASURING, TIMING, SearchProgress
 from recipemgr.compression.recipe_text import sparse_weights
 from recipemgr.compression.sensitivity import LayerPruning, pruning_sensitivities
 from recipemgr.errors import UserError, nearest, require, warn
@@ -62,7 +62,7 @@ class Profiler:
         self,
         builder: CandidateBuilder,
         owner: nn.Module,
-        progress: Progress,
+        progress: SearchProgress,
         *,
         runtime: Runtime = "engine",
         threads: int = 1,

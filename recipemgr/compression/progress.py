@@ -18,7 +18,7 @@ class OutOfTime(Exception):
     """The search must end with what it has, or it would run past its minutes."""
 
 
-class Progress:
+class SearchProgress:
     """Announces the steps of a search, and extrapolates their time from those that are done.
 
     Attributes:

@@ -51,7 +51,7 @@ class Losses(NamedTuple):
         return cls(*(torch.cat(field).double() for field in zip(*parts, strict=True)))
 
 
-class Scorer:
+class SampleScorer:
     """Compares models with the dense one. It runs that only on the samples that are asked for.
 
     Args:
@@ -229,7 +229,9 @@ def _are_among(labels: Tensor, classes: int) -> bool:
 
 
 def _hits(outputs: Sequence[Mapping[str, Rows]], data: Calibration) -> Tensor:
-    return _only_output(outputs).argmax(1).eq(_labels(data)) * 100.0
+    labels = _labels(data)
+    assert labels is not None  # `uses_labels` has checked every batch
+    return 100.0 * (_only_output(outputs).argmax(1) == labels)
 
 
 def _labels(data: Calibration) -> Tensor | None:

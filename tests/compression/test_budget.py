@@ -6,7 +6,7 @@ from torch import nn
 
 from recipemgr.compression.budget import EvaluateJudge, Judge, interval_of
 from recipemgr.compression.samples import Samples
-from recipemgr.compression.scoring import Score, Scorer
+from recipemgr.compression.scoring import SampleScorer, Score
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.outputs import Reference
 
@@ -96,7 +96,7 @@ def test_texts_that_a_classifier_knows_by_heart_are_made_new(sureness, is_change
     ids = [(b if is_named else b[0])["input_ids"] for b in samples.confirming.batches]
     assert sum((x != x[:, :1]).any() for x in ids) == is_changed * len(ids) / 2
     assert all(x is y for x, y in zip(samples.training.batches, batches, strict=False))
-    assert Scorer(reference.over(samples.choosing), samples.confirming, None).uses_labels
+    assert SampleScorer(reference.over(samples.choosing), samples.confirming, None).uses_labels
 
 
 @pytest.mark.parametrize("count", [100, 400])
@@ -123,7 +123,7 @@ class Noisy(nn.Module):
 def scorer_of(x, labels=None, score=None):
     batches = x.split(32) if labels is None else zip(x.split(32), labels.split(32), strict=True)
     samples = Samples.draw(Noisy(0), batches)
-    return Scorer(Reference.of(samples.choosing, "logits"), samples.confirming, score)
+    return SampleScorer(Reference.of(samples.choosing, "logits"), samples.confirming, score)
 
 
 def calibrated(count):
@@ -154,7 +154,9 @@ def test_the_drop_is_the_same_in_batches_of_one():
     drops = []
     for size in (1, 300):
         data = Calibration(Noisy(0), x.split(size))
-        drops.append(Scorer(Reference.of(data, "logits"), data, None).choosing(Noisy(1)).smooth)
+        drops.append(
+            SampleScorer(Reference.of(data, "logits"), data, None).choosing(Noisy(1)).smooth
+        )
     torch.testing.assert_close(*drops, rtol=1e-3, atol=1e-4)
 
 

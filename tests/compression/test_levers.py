@@ -10,7 +10,7 @@ import transformers
 
 from recipemgr.compression.candidates import CandidateBuilder
 from recipemgr.compression.profiler import Profiler
-from recipemgr.compression.progress import Progress
+from recipemgr.compression.progress import SearchProgress
 from recipemgr.utils.progress import Reporter
 
 
@@ -44,7 +44,7 @@ def test_levers_combine_in_one_recipe(build, levers):
     torch.manual_seed(0)
     model, batches = build()
     builder = CandidateBuilder(model, batches, batches[1])
-    with closing(Profiler(builder, model, Progress(Reporter(quiet=True)))) as profiler:
+    with closing(Profiler(builder, model, SearchProgress(Reporter(quiet=True)))) as profiler:
         table, used = profiler.table, set()
         assert {lever for lever, _ in table.options} == {"channels", "zeros", "precision", *levers}
         plans = [table.within_latency(share * profiler.base_timing.latency) for share in (0.5, 0)]

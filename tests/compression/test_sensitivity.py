@@ -9,7 +9,7 @@ from torch import nn
 from recipemgr.compression.candidates import CandidateBuilder
 from recipemgr.compression.plan import CompressionPlan
 from recipemgr.compression.profiler import Profiler
-from recipemgr.compression.progress import Progress
+from recipemgr.compression.progress import SearchProgress
 from recipemgr.compression.sensitivity import (
     BLOCK4,
     UNSTRUCTURED,
@@ -48,7 +48,7 @@ class Twins(nn.Module):
 def test_layers_are_matched_to_their_nodes_by_name():
     model = Twins()
     builder = CandidateBuilder(model, torch.randn(4, 1024, 128).split(1))
-    with closing(Profiler(builder, model, Progress(Reporter(quiet=True)))) as profiler:
+    with closing(Profiler(builder, model, SearchProgress(Reporter(quiet=True)))) as profiler:
         for is_int8 in (False, True):
             latencies = profiler.unpruned_latencies(is_int8)
             assert latencies.keys() == {"busy.weight", "idle.weight"}
