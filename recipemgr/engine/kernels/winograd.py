@@ -175,6 +175,8 @@ class WinogradKernel:
         finish = Finisher(code, self.epilogue)
         pitch, pairs = (WIDEST + 1) * code.target.vector_bytes, (inputs + 1) >> 1
         sums, padding = code.scratch + place_size * PLACES, code.load(I8, padding).splat()
+        # Both transforms share it, which keeps the frame under the size that Windows probes.
+        halfway = code.local_bytes(PLACES * code.target.vector_bytes)
 
         for group in code.range(groups, groups + group_count * 4, 4):
             first, end = (runs + code.load_offset(I32, group + offset) for offset in (0, 4))
@@ -182,16 +184,16 @@ class WinogradKernel:
                 own = (pair * 2, (pair * 2 + 1).at_most(inputs - 1))
                 planes = [images + channel * channel_stride for channel in own]
                 for run in code.range(first, end, _RUN.itemsize, is_never_empty=True):
-                    rows = self._read(code, run, planes, row_stride, masks, padding)
+                    self._read(code, run, planes, row_stride, masks, padding, halfway)
                     start = code.scratch + pair * pitch + code.load_offset(I32, run + 4)
-                    self._spread(code, rows, start, place_size)
+                    self._spread(code, halfway, start, place_size)
 
             for strip in code.range(first_strip, end_strip):
                 self._multiply(code, weights + strip * strip_size, pairs, place_size, sums)
                 for row in code.range(0, (channels - strip * STRIP).at_most(STRIP)):
                     own_sums, channel = sums + row * (PLACES * pitch), strip * STRIP + row
                     for run in code.range(first, end, _RUN.itemsize, is_never_empty=True):
-                        self._finish_run(code, run, own_sums, channel, width, finish)
+                        self._finish_run(code, run, own_sums, channel, width, finish, halfway)
 
     def _read(
         self,
@@ -201,10 +203,11 @@ class WinogradKernel:
         row_stride: Value,
         masks: Value,
         padding: Value,
-    ) -> Value:
-        """Transform each of a run's six rows, and give the address of the 36 results."""
+        results: Value,
+    ) -> None:
+        """Transform each of a run's six rows, and store the 36 ``results``."""
         size, words = code.target.vector_bytes, 2 * code.target.lanes
-        results, source = code.local_bytes(PLACES * size), code.load_offset(I32, run)
+        source = code.load_offset(I32, run)
         for row in code.range(0, run.like(6), is_never_empty=True):
             first, second = (plane + source + row * row_stride for plane in planes)
             mask, pixels = masks + code.load_offset(I32, run + 20 + row * 4), list[Value]()
@@ -219,7 +222,6 @@ class WinogradKernel:
                 pixels += [both & 255, both >> 8]
             for column, value in enumerate(_from_inputs(pixels)):
                 code.store(value, results + row * size + column * 6 * size)
-        return results
 
     def _spread(self, code: Code, rows: Value, panel: Value, place_size: Value) -> None:
         """Transform down each column of a run, and store the results at their places."""
@@ -266,10 +268,17 @@ class WinogradKernel:
         return totals
 
     def _finish_run(
-        self, code: Code, run: Value, sums: Value, channel: Value, width: Value, finish: Finisher
+        self,
+        code: Code,
+        run: Value,
+        sums: Value,
+        channel: Value,
+        width: Value,
+        finish: Finisher,
+        halfway: Value,
     ) -> None:
         size = code.target.vector_bytes
-        pitch, halfway = (WIDEST + 1) * size, code.local_bytes(24 * size)
+        pitch = (WIDEST + 1) * size
         place, column, rows, is_whole = (code.load_offset(I32, run + 4 * i) for i in range(1, 5))
         for across in code.range(0, run.like(6), is_never_empty=True):
             start = code.in_register(sums + place + across * pitch)
