@@ -2,6 +2,7 @@
 
 import copy
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,10 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from recipemgr import ScheduledModifierManager, UserError, compress, sparsity_report
+from recipemgr.compression.candidates import CandidateBuilder
+from recipemgr.compression.plan import CompressionPlan
 from recipemgr.compression.result import Interrupted
+from recipemgr.compression.sensitivity import LayerPruning
 from recipemgr.recipe.preview.review import review
 from tests.toys import assert_same, snapshot
 
@@ -164,14 +168,24 @@ def test_ctrl_c_gives_the_best_so_far(digits):
 
 
 @pytest.mark.slow
-def test_minutes_allow_training_that_the_recipe_repeats(digits):
+def test_a_search_that_is_out_of_minutes_returns_what_it_has(digits):
     model, batches = digits
-    result = compress(model, batches, batches[0][0], speedup=5, minutes=0.6, quiet=True)
-    assert any("RecoveryModifier" in each.recipe for each in result.candidates)
+    result = compress(model, batches, batches[0][0], max_drop=1, minutes=1e-4, quiet=True)
+    assert {each.name for each in result.candidates} == {"dense float", "dense INT8"}
     assert result.score_name == "top-1 (%)"
-    assert result.interval[0] <= result.drop <= result.interval[1]
+    assert result.interval[0] <= result.drop <= result.interval[1] <= 1
     assert f"{result.speedup_over_int8:.2f} times as fast as dense INT8" in str(result)
-    assert_same(reproduced(result, model, batches).state_dict(), result.model.state_dict())
+
+
+def test_recovery_wins_accuracy_back_and_its_recipe_repeats_it(digits):
+    model, batches = digits
+    builder = CandidateBuilder(model, batches, trains=True)
+    settings = {"zeros": {"2.weight": LayerPruning("block4", 0.97)}}
+    before, after = (builder.build(CompressionPlan(settings, steps=n)) for n in (0, 100))
+    distances = [builder.reference.compare(each.model).distance for each in (before, after)]
+    assert distances[1] < 0.7 * distances[0]
+    result = SimpleNamespace(recipe=builder.recipe(after.plan))
+    assert_same(reproduced(result, model, batches).state_dict(), after.model.state_dict())
 
 
 @pytest.mark.slow

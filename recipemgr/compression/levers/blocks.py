@@ -28,7 +28,10 @@ class Blocks(Lever):
 
     def options(self, profiler: Profiler) -> Mapping[str, Sequence[Option]]:
         options = {}
-        for name, loss in profiler.cache.value("blocks", lambda: _sensitivities(profiler)).items():
+        losses = profiler.cache.value("blocks", lambda: _sensitivities(profiler))
+        # Each was tried while the others stood in for it, so half of them must stay.
+        for name in sorted(losses, key=losses.__getitem__)[: max(len(losses) // 2, 1)]:
+            loss = losses[name]
             inside = [
                 weight for weight in profiler.targets.prunable if weight.startswith(f"{name}.")
             ]
