@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from recipemgr import UserError
-from recipemgr.engine import Engine
+from recipemgr.engine import Engine, session
 from recipemgr.engine.kernels.jit import assembly, compiled
 from recipemgr.engine.kernels.targets import TARGETS as ALL_TARGETS
 from recipemgr.engine.planning.plans import Planner
@@ -270,3 +270,15 @@ def test_every_kernel_compiles_for_every_instruction_set(name, monkeypatch):
         token_plan_of(Encoder(precision=precision, sparsity=sparsity, head="first").model(), target)
     assert any(("sdot" if target.dot == "sdot" else "fm") in text for text in texts)
     assert not re.search(r"\t(call\w*|blr?)\t", "".join(texts))
+
+
+def test_with_amx_a_dense_transformer_is_handed_over_and_never_planned(opened, monkeypatch):
+    monkeypatch.setattr(choice, "_AMX_SPARSITY", 1)
+    with_amx = dataclasses.replace(INTEGER_TARGETS[0], amx=True)
+    monkeypatch.setattr(session, "host_targets", lambda: [with_amx])
+    encoder = Encoder(precision="static", head="mean")
+    engine, feeds = opened(model := encoder.model()), encoder.feeds([9, 4])
+    monkeypatch.delattr(Planner, "plan")
+    assert not engine.packs_tokens
+    assert_like(engine.run(None, feeds)[0], in_runtime(model, feeds)[0], encoder)
+    assert "with AMX" in str(engine.profile(**feeds))

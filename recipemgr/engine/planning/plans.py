@@ -74,7 +74,7 @@ class Planner:
         is_sound: Callable[[str, Target], bool] = lambda *_: True,
         everything: bool = False,
     ) -> None:
-        self.graph, self.target, self._everything = graph, target, everything
+        self.graph, self.target, self.everything = graph, target, everything
         self._is_sound = is_sound
         self.layers, self._refused_layers = find_layers(graph)
         self._sessions = {count: Sessions(count) for count in (1, threads)}
@@ -82,7 +82,7 @@ class Planner:
     def with_layers(self, layers: dict[Node, WeightLayer], everything: bool) -> Planner:
         """Make a planner for the same graph with other weights."""
         twin = copy.copy(self)
-        twin.layers, twin._everything = layers, everything
+        twin.layers, twin.everything = layers, everything
         return twin
 
     def plan(self, info: ShapeInfo, threads: int) -> ExecutionPlan:
@@ -91,7 +91,7 @@ class Planner:
         refused |= self._refused_layers
         # A rule refuses a node only when it sees its inputs, and that can move the best cuts.
         while native := placement.place(
-            nodes, info, self.layers, refused, self.target, self._everything
+            nodes, info, self.layers, refused, self.target, self.everything
         ):
             used = threads if self._is_worth_threads(native, info) else 1
             fusable = fusable_values(nodes, native, info)
@@ -136,7 +136,7 @@ class Planner:
             costs.engine_cycles(self.layers[node], self.layers[node].positions(info), self.target)
             for node in native & self.layers.keys()
         ]
-        return self._everything or costs.is_worth_threads(cycles)
+        return self.everything or costs.is_worth_threads(cycles)
 
 
 def whole_file(refused: dict[Node, str]) -> ExecutionPlan:

@@ -22,7 +22,7 @@ from recipemgr.engine.planning.plans import ExecutionPlan, Planner, whole_file
 from recipemgr.engine.runtime.helpers import Helpers
 from recipemgr.engine.runtime.programs import ShapeMismatch, run_on_threads
 from recipemgr.engine.runtime.regions import open_in_runtime, run_session
-from recipemgr.engine.tokens.choice import token_plan
+from recipemgr.engine.tokens.choice import FasterInRuntime, token_plan
 from recipemgr.engine.tokens.plan import TokenPlan
 from recipemgr.errors import UserError, warn
 from recipemgr.utils.garbage import collection_paused
@@ -69,10 +69,12 @@ class Dispatcher:
         self._failed_once: set[tuple[TensorType, ...]] = set()
         self._session: Any = None
         self.token_plan: TokenPlan | None = None
+        self._for_all_shapes: BatchPlan | None = None
         with _PLANNING, suppress(Unsupported):
-            self.token_plan = token_plan(
-                planner.graph, planner.layers, planner.target, threads, skip_padding
-            )
+            try:
+                self.token_plan = token_plan(planner, threads, skip_padding)
+            except FasterInRuntime as reason:
+                self._for_all_shapes = self._fallback(str(reason))
 
     @property
     def helpers(self) -> Helpers:
@@ -93,6 +95,8 @@ class Dispatcher:
 
     def batch_plan(self, feeds: Mapping[str, Array]) -> BatchPlan:
         """Find the plan for a call's shapes, or make it."""
+        if self._for_all_shapes:
+            return self._for_all_shapes
         key = _types_of(feeds)
         if batch_plan := self._batch_plans.get(key):
             with suppress(KeyError):  # another thread has just dropped it

@@ -17,6 +17,7 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.planning.memory import Workspaces
+from recipemgr.engine.planning.plans import Planner
 from recipemgr.engine.tokens.plan import TokenPlan
 from recipemgr.errors import warn
 
@@ -32,23 +33,20 @@ _AS_INTEGERS = """codes = QuantizeLinear(x, one)  inputs = DequantizeLinear(code
     dense = DequantizeLinear(first, step)  sparse = DequantizeLinear(second, step)"""
 
 
-def token_plan(
-    graph: Graph,
-    layers: Mapping[Node, WeightLayer],
-    target: Target,
-    threads: int,
-    skip_padding: bool,
-) -> TokenPlan:
-    """Make the graph's token plan.
+class FasterInRuntime(Unsupported):
+    """The graph is a transformer that ONNX Runtime should run whole, with no plan for any shape."""
+
+
+def token_plan(planner: Planner, threads: int, skip_padding: bool) -> TokenPlan:
+    """Make the token plan of the planner's graph.
 
     Raises:
         Unsupported: If it should have none.
     """
-    layers = with_offset_layers(graph, layers)
+    graph, target = planner.graph, planner.target
+    layers = with_offset_layers(graph, planner.layers)
     sizes = [math.prod(layer.shape) * layer.is_integer for layer in layers.values()]
     zeros = sum(size * layer.sparsity for size, layer in zip(sizes, layers.values(), strict=True))
-    if target.amx and zeros < _AMX_SPARSITY * sum(sizes):
-        raise Unsupported("ONNX Runtime multiplies such dense layers faster, with AMX")
     try:
         plan = TokenPlan(graph, layers, target, threads, skip_padding)
     except (Unsupported, MemoryError):
@@ -59,6 +57,8 @@ def token_plan(
             "and ONNX Runtime runs what that leaves"
         )
         raise Unsupported("the engine failed to plan it") from error
+    if target.amx and not planner.everything and zeros < _AMX_SPARSITY * sum(sizes):
+        raise FasterInRuntime("ONNX Runtime multiplies such dense layers faster, with AMX")
     if not passes(plan.body.lowering.is_quantized, target):
         raise Unsupported("the kernels for tokens failed their check")
     return plan
