@@ -32,7 +32,7 @@ def own_batch(model, number):
 
 class Parallel(Training):
     def __init__(self, recipe, seed=0, wrap_first=True, accumulation=1, optimizer=sgd, **options):
-        self.plain = model = fresh_model(10 * seed + dist.get_rank())
+        self.plain = model = fresh_model(10 * seed + dist.get_rank(), recipe)
         for param in model.parameters():  # so that many weights tie
             param.detach().mul_(10).round_().div_(10)
 

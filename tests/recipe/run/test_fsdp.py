@@ -30,6 +30,8 @@ REFUSED = {
     "WandaPruningModifier",
     "GPTQModifier",
     "SmoothQuantModifier",
+    "HeadPruningModifier",
+    "ChannelPruningModifier",
 }
 
 
@@ -98,7 +100,7 @@ def modifier(_, tag):
         assert_like_one_process(example(tag), partial(fresh_model, 0), **options)
         return
     with pytest.raises(UserError, match=f"sharded.*{tag}|{tag}.*sharded"):
-        Training(example(tag), sharded(fresh_model(0)), **options)
+        Training(example(tag), sharded(fresh_model(0, tag)), **options)
 
 
 def refusal(_, recipe, words, shard=sharded, **options):

@@ -59,7 +59,7 @@ def test_your_own_loop(tmp_path):
 def test_meet_a_goal(tmp_path):
     small = {"MODEL": {"arch_key": "small_cnn", "workers": 0}, "GOAL": {"speedup": 1.1}}
     text, plots = executed("meet_a_goal.ipynb", tmp_path, **small, IMAGES=200, EPOCHS=1)
-    assert float(re.search(r"([\d.]+) times as fast as dense float, top-1", text)[1]) >= 1.1
+    assert float(re.search(r"([\d.]+) times as fast as dense float, and ", text)[1]) >= 1.1
     assert len(re.findall(r"\.png: [A-Z][\w -]+ \d+%", text)) >= 5
     assert plots == 1
 
