@@ -1,5 +1,5 @@
 # Prunes a trained model to the 2:4 pattern at once, then fine-tunes it. Sparse tensor cores
-# can use that pattern; a CPU cannot. Neither accuracy nor speed was measured.
+# can use that pattern; a CPU cannot. Its accuracy on flowers is in docs/figures.md.
 #
 #   recipemgr train --recipe prune-2-4 --checkpoint-path DENSE --dataset-path FOLDER
 #
