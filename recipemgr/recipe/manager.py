@@ -565,6 +565,7 @@ class ScheduledModifierManager:
             context = Context(model, Targets(model), clock, purpose, options, optimizer)
             audit.refuse_lazy(self._recipe.ordered, context.targets)
             run = Run(self._recipe.ordered, context)
+            audit.refuse_foreign_optimizer(run)
             state.matched(resumed or {}, self._recipe, run)
             return run
 

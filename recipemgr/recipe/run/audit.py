@@ -41,7 +41,6 @@ def likely_mistakes(recipe: Recipe, run: Run) -> Iterator[RecipeError]:
     """What to warn of as a run starts. Without training, neither rates nor freezing matter."""
     trains = run.context.optimizer is not None
     if trains:
-        refuse_foreign_optimizer(run)
         yield from lints(recipe, run.context.targets)
     yield from _passed_over(run)
     if trains:
