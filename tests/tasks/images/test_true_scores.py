@@ -87,11 +87,11 @@ def test_only_args_json_holds_paths(tmp_path):
     home = tmp_path / "private-home"
     photos, run = album(home / "photos", count=4), home / "run"
     (home / "recipe.yaml").write_text("- !DistillationModifier {}")
-    (home / "own_net.py").write_text(
+    (home / "private_net.py").write_text(
         "from recipemgr.adapters.torchvision import build_model\n"
         "def make(): return build_model('small_cnn', 2, shape=(3, 8, 8))"
     )
-    own = {"model": f"{home}/own_net.py:make", "arch_key": None}
+    own = {"model": f"{home}/private_net.py:make", "arch_key": None}
     first = trained(photos, output_dir=home / "first", **own).checkpoint
     taught = {"distill_teacher": first, "teacher_arch_key": own["model"]}
     trained(
