@@ -33,6 +33,7 @@ class Rounding:
     symmetric: bool = False
     axis: int | None = None
     per_token: bool = False
+    narrow: bool = False
 
     @property
     def is_dynamic(self) -> bool:
@@ -182,7 +183,7 @@ def mark(model: nn.Module) -> Markers:
 def _rounding(activation: rounding.Activation) -> Rounding:
     form, axis, grid = activation
     if grid is None:
-        return Rounding((), (), form.bits, form.symmetric, per_token=form.per_token)
+        return Rounding((), (), form.bits, form.symmetric, None, form.per_token, form.narrow)
     scale, zero = grid.scale.flatten().tolist(), grid.zero.flatten().int().tolist()
     return Rounding(tuple(scale), tuple(zero), form.bits, form.symmetric, axis)
 

@@ -13,6 +13,7 @@ from recipemgr.quantization.description import describe, rebuild
 from recipemgr.quantization.forward import Quantizer
 from recipemgr.quantization.grid import has_seen_data, normalized
 from recipemgr.quantization.install import install, is_quantizer_key, policies, quantizers
+from recipemgr.quantization.plan import ON
 from recipemgr.quantization.policy import Policy
 from recipemgr.quantization.rounding import Rounding
 
@@ -30,8 +31,9 @@ def switch_on(
         held = quantizer.active is not None and not quantizer.active.plan.bystander
         if chosen is None or (chosen.plan.bystander and held):
             continue
+        on = -ON if quantizer.active is chosen and quantizer.is_narrow else ON
         for setup in quantizer.setups:
-            flags = [True, ranges_fixed, statistics_fixed] if setup is chosen else [False] * 3
+            flags = [on, ranges_fixed, statistics_fixed] if setup is chosen else [0] * 3
             quantizer.buffer(setup.key).copy_(torch.tensor(flags))
         quantizer.refresh(force=True)
 

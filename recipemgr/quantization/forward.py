@@ -7,11 +7,11 @@ averages of the model carry it.
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import threading
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -42,7 +42,7 @@ def quantizer_of(module: nn.Module) -> Quantizer | None:
     return module.__dict__.get(ATTRIBUTE)
 
 
-@dataclass
+@dataclasses.dataclass
 class Setup:
     """An installed plan. The buffer ``key`` holds its flags, which say whether it is on."""
 
@@ -62,6 +62,7 @@ class Quantizer:
     # During a training run: by site, the extremes of the latest batch that it saw in eval mode.
     seen_in_eval: dict[str, Tensor] | None = None
     _uncalibrated: tuple[str, ...] = ()  # adaptive sites that have no range, and so are dynamic
+    is_narrow = True  # see ``plan.ON``
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -129,7 +130,7 @@ class Quantizer:
         for setup, flag in zip(self.setups, flags, strict=True):
             on, ranges, statistics = [0, 0, 0] if flag.is_meta else flag.tolist()
             if on:
-                self.active = setup
+                self.active, self.is_narrow = setup, on > 0
                 self.ranges_fixed, self.statistics_fixed = ranges > 0, statistics > 0
         sites = self.active.plan.sites if self.active else {}
         adaptive = [name for name, site in sites.items() if site.format.adaptive]
@@ -144,7 +145,9 @@ class Quantizer:
 
     def format_of(self, name: str) -> Format:
         form = self.setup.plan.sites[name].format
-        return form.by_token() if name in self._uncalibrated else form
+        form = form.by_token(symmetric=self.is_narrow) if name in self._uncalibrated else form
+        is_narrow = self.is_narrow and form.dynamic and form.symmetric
+        return dataclasses.replace(form, narrow=True) if is_narrow else form
 
     def range_of(self, name: str) -> Tensor:
         return self.buffer(range_key(name, self.setup.plan.sites[name]))

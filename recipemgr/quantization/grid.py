@@ -149,12 +149,16 @@ def _needs_gradient(values: Tensor) -> bool:
     return values.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
 
+def _straight_through(values: Tensor, rounded: Tensor) -> Tensor:
+    rounded = rounded.to(values.dtype)
+    return _StraightThrough.apply(values, rounded, None) if _needs_gradient(values) else rounded
+
+
 def round_weight(weight: Tensor, grid: Grid, clamps: bool = True) -> Tensor:
     """Fake-quantize with a gradient of 1. A symmetric grid that spans the values never clamps."""
     exact, grid = weight.detach().float(), grid.spread(weight)
     steps = grid.steps(exact) if clamps else (exact / grid.scale).round_()
-    rounded = steps.mul_(grid.scale).to(weight.dtype)
-    return _StraightThrough.apply(weight, rounded, None) if _needs_gradient(weight) else rounded
+    return _straight_through(weight, steps.mul_(grid.scale))
 
 
 def round_activation(values: Tensor, grid: Grid) -> Tensor:
@@ -174,13 +178,19 @@ def round_activation(values: Tensor, grid: Grid) -> Tensor:
 
 
 def round_dynamically(values: Tensor, form: Format) -> Tensor:
-    """Fake-quantize on a grid that spans the present values, or those of each token."""
-    exact = values.detach()
+    """Fake-quantize on a grid that spans the present values, or those of each token.
+
+    The steps are those of compressed-tensors, in its order, so that a Hugging Face folder gives
+    the same bits in plain Transformers.
+    """
+    exact = values.detach().float()
     if form.per_token:
-        low, high = exact.amin(-1, keepdim=True).float(), exact.amax(-1, keepdim=True).float()
+        low, high = exact.amin(-1, keepdim=True), exact.amax(-1, keepdim=True)
     else:
         low, high = extremes(exact, None)
-    return round_weight(values, _spanning(low, high, form), clamps=not form.symmetric)
+    scale, zero, least, most, *_ = (_spanning if form.narrow else grid_between)(low, high, form)
+    codes = (exact / scale).add_(zero).clamp_(least, most).round_()
+    return _straight_through(values, codes.sub_(zero).mul_(scale))
 
 
 # A range is three rows: w * minimum, w * maximum and w, which is 0 until it has seen data and

@@ -14,6 +14,9 @@ PER_CHANNEL = "_channels"
 OUT_PROJ = "input_of_out_proj"  # the place inside a MultiheadAttention
 LATER_CALL = "_call"
 PINNED = ("weight_scale", "weight_zero_point")  # how the keys of ``pin_keys`` end
+# The flag of a plan that is on. Release 0.1.0 stored 1, and what it stored still rounds as it did
+# then, on narrow grids. The two differ in their sign, which a moving average of the buffers keeps.
+ON = -1
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,10 @@ class Format:
     per_token: bool = False  # and of each vector along the last axis
     # Where tokens differ too much for one static range, the quantizer may go by token instead.
     adaptive: bool = field(default=False, compare=False)
+    narrow: bool = False  # a symmetric dynamic grid does without its least code
 
-    def by_token(self) -> Format:
-        return Format(self.bits, symmetric=True, dynamic=True, per_token=True)
+    def by_token(self, symmetric: bool) -> Format:
+        return Format(self.bits, symmetric, dynamic=True, per_token=True)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from recipemgr.utils.version import check_version
 
 Parts = dict[str, Tensor]
 
-FORMAT, _VERSION = "recipemgr.compact", 2
+FORMAT, _VERSION = "recipemgr.compact", 3
 
 
 def metadata_for(tensors: Parts, about: Mapping[str, Any]) -> dict[str, str]:

@@ -88,6 +88,13 @@ def test_a_convolution_with_no_quantizer_behind_it(last, path):
         {"input_activations": {"dynamic": True}},
         {"input_activations": {"dynamic": True, "num_bits": 6}},
         {"input_activations": {"strategy": "token"}},
+        {"input_activations": {"strategy": "token", "symmetric": False}},
+        {"input_activations": {"strategy": "token", "num_bits": 4}},
+        {"input_activations": {"dynamic": True, "symmetric": True}},
+        {
+            "input_activations": {"strategy": "token", "symmetric": False, "num_bits": 6},
+            "weights": {"group_size": 6},
+        },
         {"weights": {"strategy": "group", "group_size": 8, "num_bits": 4}},
         None,
     ],

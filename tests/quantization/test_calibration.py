@@ -108,6 +108,18 @@ def test_a_transformer_goes_by_token_only_where_one_range_fails():
     assert_same(fresh.eval()(x), int8(x))
 
 
+def test_tokens_round_asymmetrically_unless_the_state_is_from_the_first_release():
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16))
+    x, recipe = torch.randn(9, 16).exp(), qat(scheme={"weights": None})
+    normed, layer = model[0](x).detach(), copy.deepcopy(model[1])
+    step = (normed.amax(1, True) - normed.amin(1, True)) / 255
+    torch.testing.assert_close(one_shot(recipe, model)(x), layer((normed / step).round() * step))
+
+    model.load_state_dict(model.state_dict() | {"1.quantizer_flags": torch.tensor([1.0, 0, 0])})
+    step = normed.abs().amax(1, True) / 127
+    torch.testing.assert_close(one_shot(recipe, model)(x), layer((normed / step).round() * step))
+
+
 def test_a_massive_activation_in_the_residual_stream_harms_nothing():
     model, x = llama().eval(), sentences()
     model.model.embed_tokens.weight.data[1, 0], x["input_ids"][:, 0] = 50, 1

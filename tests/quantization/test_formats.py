@@ -22,8 +22,8 @@ def rounded_inputs(x, **form):
 
 def test_each_token_has_a_symmetric_scale_of_its_own():
     x = torch.randn(2, 3, 8) * torch.tensor([0.0, 1, 1000]).view(3, 1)
-    scale = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo().eps)
-    assert_same(rounded_inputs(x, strategy="token"), (x / scale).round() * scale)
+    scale = (x.abs().amax(-1, keepdim=True) / 127.5).clamp(min=torch.finfo().eps)
+    assert_same(rounded_inputs(x, strategy="token"), (x / scale).round().clamp(max=127) * scale)
 
 
 def test_a_dynamic_range_spans_the_present_values_and_zero():

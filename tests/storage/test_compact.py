@@ -156,7 +156,7 @@ def rewritten(path, **metadata):
         (lambda path: path.read_bytes()[:-1] + b"\xa5", "checksum"),
         (lambda path: b"some text, not tensors", "not a compact file"),
         (lambda path: safetensors.torch.save(MLP().state_dict()), "state dict, not a compact file"),
-        (lambda path: rewritten(path, **{"recipemgr.compact": "3"}), "version 3.*upgrade"),
+        (lambda path: rewritten(path, **{"recipemgr.compact": "4"}), "version 4.*upgrade"),
     ],
 )
 def test_a_bad_file_is_named(spoil, message, path):
@@ -191,3 +191,13 @@ def test_version_2_opens():
     assert [layer.bits for layer in sparsity_report(model).layers] == [3, 3, 4]
     outputs = predict(model, torch.linspace(-2, 2, 144).view(1, 4, 6, 6))
     assert outputs[0].tolist() == pytest.approx([-0.0830, -0.3566, -0.1378, 0.3561], abs=2e-3)
+
+
+def with_tokens():
+    return nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 3))
+
+
+def test_version_3_opens():
+    model = load_compact(with_tokens(), Path(__file__).with_name("version-3.safetensors"))
+    outputs = predict(model, torch.linspace(-1, 2, 6).exp()[None])
+    assert outputs[0].tolist() == pytest.approx([-0.080543, -0.655367, 1.398965], abs=1e-5)

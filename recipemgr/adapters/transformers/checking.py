@@ -63,9 +63,7 @@ def undescribed(model: nn.Module, schemes: Mapping[str, Any]) -> str | None:
     for name, quantizer in quantizers(model):
         for site, (form, *_) in quantizer.activations().items():
             has_inputs = name in schemes and schemes[name].input_activations is not None
-            # The library spreads a symmetric dynamic range over one more step than we do.
-            is_other_grid = form.dynamic and form.symmetric and form.bits < 8
-            if site != "input0" or not has_inputs or is_other_grid:
+            if site != "input0" or not has_inputs or form.narrow:
                 return f"the folder's format cannot quantize the activations of {name or 'it'}"
     return None
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
+from torch import Tensor
 
 from recipemgr.export import graph_edits
 from recipemgr.export.graph_edits import attribute, before, operand, stored
@@ -14,20 +15,29 @@ from recipemgr.quantization.grid import EPSILON
 
 
 class Codes(NamedTuple):
-    """The values ``(codes - zero) * scale``, times a ``factor`` that is found at run time."""
+    """The values ``(codes - zero) * scale``, less a ``shift`` and times a ``factor``.
+
+    Those two are found at run time. The shift is a zero point for each token, which ONNX Runtime's
+    integer products do not take.
+    """
 
     codes: ir.Value
     scale: ir.Value
     zero: ir.Value
     rounding: Rounding
     factor: ir.Value | None = None
+    shift: ir.Value | None = None
 
     def unscaled(self, node: ir.Node) -> ir.Value:
-        """Dequantize the codes, without multiplying them by ``factor``."""
+        """Dequantize the codes, without ``shift`` and ``factor``."""
         axis = {} if self.rounding.axis is None else {"axis": self.rounding.axis}
         return before(node, "DequantizeLinear", self.codes, self.scale, self.zero, **axis)
 
-    def times_factor(self, node: ir.Node, values: ir.Value) -> ir.Value:
+    def finished(self, node: ir.Node, values: ir.Value, totals: Tensor | None = None) -> ir.Value:
+        """Finish the unscaled values, or their product with weights that sum to ``totals``."""
+        if self.shift is not None:
+            shift = self.shift if totals is None else before(node, "Mul", self.shift, totals)
+            values = before(node, "Sub", values, shift)
         return values if self.factor is None else before(node, "Mul", values, self.factor)
 
 
@@ -62,35 +72,45 @@ def _static(mark: ir.Node, rounding: Rounding, signed: bool) -> Codes:
 
 def _dynamic(mark: ir.Node, rounding: Rounding) -> Codes:
     """Divide by the present scale, so that the codes have a constant scale of 1."""
-    values, half = operand(mark), 2 ** (rounding.bits - 1)
+    values, most = operand(mark), 2.0**rounding.bits - 1
     high = _extreme(mark, "ReduceMax", rounding.per_token)
     depth = before(mark, "Neg", _extreme(mark, "ReduceMin", rounding.per_token))
     if rounding.symmetric:
-        span, steps = before(mark, "Max", high, depth), half - 1
+        span, steps = before(mark, "Max", high, depth), (most - rounding.narrow) / 2
     else:
         high, depth = before(mark, "Relu", high), before(mark, "Relu", depth)
-        span, steps = before(mark, "Add", high, depth), 2 * half - 1
-    factor = before(mark, "Max", before(mark, "Div", span, float(steps)), EPSILON)
-    one = stored(mark, "unit_scale", torch.tensor(1.0))
+        span, steps = before(mark, "Add", high, depth), most
+    factor = before(mark, "Max", before(mark, "Div", span, steps), EPSILON)
     if rounding.symmetric:
-        zero = stored(mark, "middle_zero_point", torch.tensor(half, dtype=torch.uint8))
-        return Codes(_by_row(mark, factor, zero), one, zero, rounding, factor)
-    values = before(mark, "Div", values, factor)
-    offset = before(mark, "Round", before(mark, "Div", depth, factor))
-    shifted = before(mark, "Add", before(mark, "Round", values), offset)
-    steps_from_zero = before(mark, "Clip", shifted, 0.0, float(steps))
-    zero = before(mark, "Cast", offset, to=ir.DataType.UINT8)
-    codes = before(mark, "Cast", steps_from_zero, to=ir.DataType.UINT8)
-    return Codes(codes, one, zero, rounding, factor)
+        offset = stored(mark, "middle_code", torch.tensor((most + 1) / 2))
+        zero = stored(mark, "middle_zero_point", torch.tensor((most + 1) / 2).byte())
+    else:
+        offset = before(mark, "Round", before(mark, "Div", depth, factor))
+        zero = before(mark, "Cast", offset, to=ir.DataType.UINT8)
+    if rounding.bits < 8:
+        top = before(mark, "Mul", before(mark, "Sub", most, offset), factor)
+        values = before(mark, "Min", values, top)
+    one = stored(mark, "unit_scale", torch.tensor(1.0))
+    if not rounding.per_token:
+        codes = before(mark, "QuantizeLinear", values, factor, zero)
+        return Codes(codes, one, zero, rounding, factor)
+    codes = _by_row(mark, values, factor, zero)
+    if rounding.symmetric:
+        return Codes(codes, one, zero, rounding, factor)
+    none = stored(mark, "no_zero_point", torch.tensor(0).byte())
+    return Codes(codes, one, none, rounding, factor, offset)
 
 
-def _by_row(mark: ir.Node, factor: ir.Value, zero: ir.Value) -> ir.Value:
+def _by_row(mark: ir.Node, values: ir.Value, factor: ir.Value, zero: ir.Value) -> ir.Value:
     """Divide and round in one pass. QuantizeLinear takes its scales along a single axis."""
     scales = before(mark, "Reshape", factor, [-1])
-    zeros = before(mark, "Expand", zero, before(mark, "Shape", scales))
-    rows = before(mark, "Flatten", operand(mark), axis=-1)
+    if zero.is_initializer():
+        zeros = before(mark, "Expand", zero, before(mark, "Shape", scales))
+    else:
+        zeros = before(mark, "Reshape", zero, [-1])
+    rows = before(mark, "Flatten", values, axis=-1)
     codes = before(mark, "QuantizeLinear", rows, scales, zeros, axis=0)
-    return before(mark, "Reshape", codes, before(mark, "Shape", operand(mark)))
+    return before(mark, "Reshape", codes, before(mark, "Shape", values))
 
 
 def _extreme(mark: ir.Node, op_type: str, per_token: bool) -> ir.Value:

@@ -83,7 +83,7 @@ def _linear(layer: QuantizedLayer, rank: int | None) -> ir.Value:
         stored = layer.store(weight)
         sums = layer.add("MatMulInteger", source.codes, stored.codes(), source.zero, stored.zero())
         product = _scaled(layer, sums, stored.scale())
-    product = source.times_factor(layer.node, product)
+    product = source.finished(layer.node, product, weight.values().sum(0))
     return product if layer.bias is None else layer.add("Add", product, layer.bias)
 
 
@@ -145,7 +145,7 @@ def _grouped_convolution(layer: QuantizedLayer) -> ir.Value:
     zero = torch.tensor(128).byte() if stored.guarded else None
     inputs = source.codes, stored.codes(), source.zero, zero
     sums = layer.add("ConvInteger", *inputs, **layer.node.attributes)
-    result = source.times_factor(layer.node, _scaled(layer, sums, layer.weight.scale[:, 0]))
+    result = source.finished(layer.node, _scaled(layer, sums, layer.weight.scale[:, 0]))
     if layer.bias is None:
         return result
     shape = list(layer.weight.scale[:, 0].shape)

@@ -74,7 +74,7 @@ class _Lowering:
             for user in value.consumers():
                 if user.op_type == "Shape" and source.rounding.is_plain:
                     user.replace_input_with(0, source.codes)
-        graph_edits.replace(mark, source.times_factor(mark, source.unscaled(mark)))
+        graph_edits.replace(mark, source.finished(mark, source.unscaled(mark)))
 
     def in_float(self, node: ir.Node) -> ir.Value:
         """Write in float a quantized weight that no integer kernel has taken."""

@@ -19,8 +19,8 @@ Method = Literal["minmax", "percentile", "mse"]
 
 _TAIL = 1e-5  # the share of the values that ``percentile`` cuts off at each end
 # The most rounding noise, as a share of a token's power, for which a static range is preferred.
-# Up to this, MiniLM's embeddings are as close as with a range per token. At 1%, they are not.
-_HARMLESS_NOISE = 3e-3
+# It is low because a few outlier channels hold much of that power, and little of the meaning.
+_HARMLESS_NOISE = 5e-4
 
 # A value's bin is the leading bits of its float32: bins are 1.6% wide, and need no known range.
 _DROPPED_BITS = 17
@@ -60,8 +60,9 @@ class Statistics:
         found = cls(low, high)
         if site.format.adaptive:
             tokens = values.float().reshape(-1, values.shape[-1])
-            power, peak = tokens.square().mean(1), tokens.abs().amax(1)
-            noise = (peak / (2 ** (site.format.bits - 1) - 1)).square() / 12 / power
+            step = grid.grid_between(tokens.amin(1), tokens.amax(1), site.format).scale
+            power = tokens.square().mean(1)
+            noise = step.square() / 12 / power
             found.powers, found.noises = (_histogram(t[power > 0]).cpu() for t in (power, noise))
         elif method != "minmax" and site.axis is None:
             found.values = _histogram(values).cpu()

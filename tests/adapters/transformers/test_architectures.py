@@ -54,10 +54,9 @@ def test_plain_loading_is_refused_only_for_the_activations_of_other_layers(name,
     if recipe == "int8" and (has_others or "pixel_values" in inputs):
         with pytest.raises(ValueError, match=REFUSED):
             type(model).from_pretrained(tmp_path)
-    else:  # the library's steps for a token are a little smaller than ours
-        is_by_token = '"strategy": "token"' in (tmp_path / "config.json").read_text()
+    else:
         found, wanted = (output(m, inputs) for m in (type(model).from_pretrained(tmp_path), model))
-        assert (found - wanted).norm() <= (0.02 if is_by_token else 1e-5) * wanted.norm()
+        assert (found - wanted).norm() <= 1e-5 * wanted.norm()
 
 
 @pytest.mark.parametrize("name", ["BartForConditionalGeneration", "T5ForConditionalGeneration"])

@@ -149,12 +149,13 @@ def test_plain_from_pretrained_reads_the_integers(recipe, stored, tmp_path):
     assert_loads(tmp_path, model)
 
 
-def test_plain_from_pretrained_rounds_by_token_on_its_own_grid(tmp_path):
-    model = compressed(llama(), quantization({"symmetric": True}, BY_TOKEN))
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(("strategy", "bits"), [("token", 8), ("token", 4), ("tensor", 8)])
+def test_plain_from_pretrained_rounds_dynamically_as_we_do(strategy, bits, symmetric, tmp_path):
+    inputs = {"strategy": strategy, "dynamic": True, "num_bits": bits, "symmetric": symmetric}
+    model = compressed(llama(), quantization({"symmetric": True}, inputs))
     save_pretrained(model, tmp_path)
-    loaded = plain(model, tmp_path)
-    assert loaded.model.layers[0].mlp.up_proj.quantization_scheme.input_activations.dynamic
-    assert (logits(loaded) - logits(model)).norm() < 0.05 * logits(model).norm()
+    torch.testing.assert_close(logits(plain(model, tmp_path)), logits(model))
 
 
 @pytest.mark.parametrize("build", [llama, bfloat16])
@@ -164,7 +165,7 @@ def test_plain_from_pretrained_rounds_by_token_on_its_own_grid(tmp_path):
         (["llm-2-4"], 0),
         (["llm-2-4", entry("GPTQModifier", scheme={"weights": INT4})], 1e-5),
         ([entry("GPTQModifier", scheme={"weights": INT4 | {"symmetric": False}})], 1e-5),
-        (["llm-w8a8"], 0.05),
+        (["llm-w8a8"], 1e-5),
     ],
 )
 def test_a_model_from_sparsegpt_or_gptq_loads_both_ways(build, recipes, tolerance, tmp_path):
@@ -257,8 +258,11 @@ def test_the_models_own_method_keeps_the_quantization(recipe, tmp_path):
         torch.testing.assert_close(base(IDS)[0], model.model(IDS)[0])
 
 
-def test_coarse_ranges_by_token_are_refused_by_plain_loading(tmp_path):
-    model = compressed(llama(), quantization(INT4, BY_TOKEN | {"num_bits": 4}))
+def test_the_narrow_grids_of_an_old_model_are_refused_by_plain_loading(tmp_path):
+    model = compressed(llama(), quantization(INT4, BY_TOKEN))
+    model.load_state_dict(
+        {k: t.abs() if "flags" in k else t for k, t in model.state_dict().items()}
+    )
     save_pretrained(model, tmp_path)
     assert_loads(tmp_path, model)
     assert_refused(model, tmp_path)
