@@ -17,7 +17,7 @@ from recipemgr.utils.text import counted, one_line
 
 
 def benchmark(
-    file: Annotated[Path, Argument(help="An ONNX file.")],
+    file: Annotated[Path, Argument(help="An ONNX file, or a folder of compress.")],
     batch_size: Annotated[
         int | None, Option("--batch-size", "-b", min=1, help="[default: 1]")
     ] = None,
@@ -43,10 +43,11 @@ def benchmark(
     recipemgr benchmark text.onnx --input-shape input_ids=1,64 --json
     """
     from recipemgr.engine import Engine, compare, made_up_inputs
+    from recipemgr.tasks.loading import onnx_in
 
     if not math.isfinite(seconds):
         raise UserError(f"--seconds must be a finite number, not {seconds}")
-    file = file.expanduser()
+    file = onnx_in(file) or file.expanduser()
     engine = Engine(file, threads)
     shapes = _shapes(input_shape or [], [value.name for value in engine.get_inputs()])
     feeds = made_up_inputs(engine.get_inputs(), batch_size, shapes)

@@ -124,6 +124,8 @@ def compress(
     if (kept := report.get("neighbours_kept")) is not None:
         among = report["neighbours_among"]
         lines.append(f"Among {among:,} samples, it keeps {kept:.1f}% of the 10 nearest neighbours.")
+    if preferred := report["goal"].get("preferred_drop"):
+        lines.append(f"For the neighbours' sake it aimed at a drop of {preferred:g} at most.")
     if was_stopped:
         lines.append("The search was stopped, so this is the best result so far.")
     lines.append(f"Wrote {', '.join(report['files'])} in {output_dir}")

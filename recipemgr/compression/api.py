@@ -37,6 +37,7 @@ def compress(
     max_drop: float | None = None,
     *,
     minutes: float | None = None,
+    preferred_drop: float | None = None,
     validation_dataloader: Iterable[Any] | None = None,
     output_kind: Kind | None = None,
     score: Score | None = None,
@@ -66,6 +67,7 @@ def compress(
             is the fastest model within that.
         minutes: How long the whole search may take. With it, candidates are also trained to give
             the dense model's outputs, which needs no labels. Without it nothing is trained.
+        preferred_drop: A lower drop to stay within. If INT8 alone loses more, that is the limit.
         validation_dataloader: Batches to judge by, such as those that the model was not trained on.
         output_kind: ``"logits"``, ``"embeddings"``, ``"values"`` or ``"ranking"``, if it is not
             to be guessed.
@@ -96,8 +98,8 @@ def compress(
         raise UserError(f"must be a torch.nn.Module, not a {type(model).__name__}", setting="model")
     if evaluate is not None and not callable(evaluate):
         raise UserError("must be a function from a model to its score", setting="evaluate")
-    if evaluate is not None and score is not None:
-        raise UserError("give `evaluate` or `score`, not both")
+    if evaluate is not None and (score, preferred_drop) != (None, None):
+        raise UserError("give `evaluate` or `score` and `preferred_drop`, not both")
     for side in resolutions:
         if isinstance(side, bool) or not isinstance(side, int) or side < 1:
             raise UserError(f"must be whole numbers of pixels, not {side!r}", setting="resolutions")
@@ -127,7 +129,7 @@ def compress(
             )
             stack.callback(profiler.close)
             scorer = SampleScorer(builder.reference, builder.samples.confirming, score)
-            judge: Judge | EvaluateJudge = Judge(scorer, max_drop)
+            judge: Judge | EvaluateJudge = Judge(scorer, max_drop, preferred_drop)
             if evaluate is not None:
                 judge = EvaluateJudge(scorer, max_drop, evaluate, builder.model)
             elif max_drop is not None:

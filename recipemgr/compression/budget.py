@@ -55,8 +55,11 @@ class Judge:
     pass by luck.
     """
 
-    def __init__(self, scorer: SampleScorer, max_drop: float | None) -> None:
+    def __init__(
+        self, scorer: SampleScorer, max_drop: float | None, preferred_drop: float | None = None
+    ) -> None:
         self._scorer, self._max_drop, self._confirmed = scorer, max_drop, 0
+        self._preferred_drop = preferred_drop
         self.score_name = scorer.name
         # A model that is just over its budget loses about this much on a sample that it turns.
         budget = 1 if max_drop is None else max_drop
@@ -66,6 +69,15 @@ class Judge:
         self, model: nn.Module, export: Export = lambda: None, is_final: bool = False
     ) -> Verdict:
         """Judge a model. Without a budget, only the final one needs the confirming samples."""
+        verdict = self._judged(model, export, is_final)
+        if self._preferred_drop is None or not self._max_drop or not verdict.worst:
+            return verdict
+        # The first model that loses anything is the base, which stays accepted if it was.
+        lower, self._preferred_drop = max(self._preferred_drop, verdict.worst), None
+        self._max_drop = min(self._max_drop, lower)
+        return verdict._replace(usage=max(verdict.usage, _usage(verdict.worst, self._max_drop)))
+
+    def _judged(self, model: nn.Module, export: Export, is_final: bool) -> Verdict:
         if not is_final:
             verdict = self._verdict(self._scorer.choosing(model))
             if self._max_drop is None or verdict.usage > 1:

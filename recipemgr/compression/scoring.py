@@ -27,10 +27,13 @@ class Score(NamedTuple):
     """A task's own score.
 
     ``fn(batch, dense_output, output)`` gives a number for each sample of the batch, in points.
+    If that rests on labels, ``smooth`` may be a less noisy score that needs none. It then steers
+    the search, and the labels have a veto.
     """
 
     name: str
     fn: Callable[[Any, Any, Any], Tensor]
+    smooth: Callable[[Any, Any, Any], Tensor] | None = None
 
 
 class Losses(NamedTuple):
@@ -140,11 +143,12 @@ class SampleScorer:
                 found.append({name: _on_cpu(own) for name, own in rows.items()})
                 if self._score is not None:
                     dense = self._dense_output(reference.calibration, batch)
-                    both = [self._score.fn(batch, dense, each) for each in (dense, output)]
-                    points.append(torch.stack(both).cpu())
+                    scores = self._score.fn, self._score.smooth or self._score.fn
+                    each = [fn(batch, dense, own) for fn in scores for own in (dense, output)]
+                    points.append(torch.stack(each).cpu())
         if points:
-            theirs, ours = torch.cat(points, 1)
-            return Losses(theirs - ours, theirs, theirs - ours)
+            theirs, ours, smooth_theirs, smooth_ours = torch.cat(points, 1)
+            return Losses(smooth_theirs - smooth_ours, theirs, theirs - ours)
         smooth = _smooth_drops(reference, found, self._sharpness)
         if not self.uses_labels:
             return Losses(smooth, torch.full_like(smooth, 100), smooth)
@@ -248,7 +252,9 @@ def _labels(data: Calibration) -> Tensor | None:
 
 
 def _in_chunks(data: Calibration) -> Iterator[Calibration]:
-    total = sum(data.sizes)
-    count = max(total // _CHUNK, 1)
+    """Keep each batch whole, as a score may compare its samples with each other."""
+    total = len(data.batches)
+    count = min(max(sum(data.sizes) // _CHUNK, 1), total)
     for number in range(count):
-        yield data.samples(total * number // count, total * (number + 1) // count)
+        part = slice(total * number // count, total * (number + 1) // count)
+        yield replace(data, batches=data.batches[part])

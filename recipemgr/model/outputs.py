@@ -249,7 +249,7 @@ class Reference:
         if self.kind == "ranking" and shapes_match:
             name = next(iter(self.metrics))
             both = (torch.cat([b[name].values[:, -1] for b in x]) for x in (self.expected, found))
-            scores = [_rank_scores(*both)]
+            scores = [rank_scores(*both)]
         errors = [(lost / whole).nan_to_num(torch.inf) for lost, whole in powers.values() if whole]
         error = float(max(errors, default=0.0)) ** 0.5
         return Comparison(torch.cat(distances), torch.cat(scores), error, shapes_match)
@@ -277,7 +277,8 @@ def _by_sample(rows: Tensor, owners: Tensor | None, size: int) -> Tensor:
     return (sums / counts).where(counts > 0, overall)
 
 
-def _rank_scores(expected: Tensor, found: Tensor) -> Tensor:
+def rank_scores(expected: Tensor, found: Tensor) -> Tensor:
+    """Give each value its term of Spearman's rank correlation, times 100."""
     theirs, ours = (values.cpu().argsort(stable=True).argsort() for values in (expected, found))
     scores: Tensor = 100 * (1 - 6 * (theirs - ours).square() / max(len(ours) ** 2 - 1, 1))
     return scores

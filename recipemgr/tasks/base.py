@@ -61,6 +61,8 @@ class Job:
         save: Writes the task's own ``files`` into a folder, and returns what the ONNX file is to
             say about itself.
         review: Measures the finished model, for figures that the report holds beside the score.
+        point: Measures how much of the score a point of ``max_drop`` should stand for, if a whole
+            one would do much harm.
     """
 
     model: nn.Module
@@ -69,6 +71,7 @@ class Job:
     export_options: Callable[[Compressed], Mapping[str, Any]]
     save: Callable[[Path, Compressed], About]
     review: Callable[[Task], Mapping[str, Any]] = lambda model: {}
+    point: Callable[[], float] = lambda: 1.0
 
 
 class Task(ABC):

@@ -83,10 +83,10 @@ def class_numbers(labels: Sequence[Any] | None, about: About, is_named: bool) ->
     if labels is None:
         return None
     names = about["class_names"]
-    texts = list(map(_spelled, labels))
+    texts = list(map(spelled, labels))
     # ImageNet's names list synonyms, as in "tench, Tinca tinca".
     by_name = {name.partition(",")[0].casefold(): index for index, name in enumerate(names)}
-    by_name |= {_spelled(name): index for index, name in enumerate(names)}
+    by_name |= {spelled(name): index for index, name in enumerate(names)}
     by_number = {str(index): index for index in range(len(names))} | {"false": 0, "true": 1}
     if output_kind(about) != "logits":
         problem = "the model does not choose one class"
@@ -101,10 +101,10 @@ def class_numbers(labels: Sequence[Any] | None, about: About, is_named: bool) ->
 
 
 def is_missing(label: Any) -> bool:
-    return _spelled(label) in ("", "nan", "n/a", "na", "null", "-") or label is None
+    return spelled(label) in ("", "nan", "n/a", "na", "null", "-") or label is None
 
 
-def _spelled(label: Any) -> str:
+def spelled(label: Any) -> str:
     """Spell a label in one way, as a spreadsheet may write 1 as 1.0 or 1,00."""
     text = str(label).strip().casefold()
     with contextlib.suppress(ValueError):

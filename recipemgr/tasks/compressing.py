@@ -56,6 +56,8 @@ def compress_to_folder(
     check_goal(goal["speedup"], goal["max_drop"], goal["minutes"])
     job, was_stopped = kind.open(source), False
     with results.staging(folder, overwrite) as staged:
+        if goal["max_drop"] and goal["speedup"] is None and (point := job.point()) < 1:
+            goal = {**goal, "preferred_drop": float(f"{point * goal['max_drop']:.2g}")}
         try:
             options = {"cache_dir": cache_dir, "quiet": quiet, **job.options, **goal}
             result = compress(job.model, job.batches, **options)

@@ -73,6 +73,10 @@ class ModelFiles:
     def architecture(self) -> str:
         return str((self.config.get("architectures") or [""])[0])
 
+    def is_text_model_for(self, head: str) -> bool:
+        """Tell whether it takes texts, and has a head such as ``TokenClassification``."""
+        return self.takes_texts and self.architecture.endswith(f"For{head}")
+
     @property
     def class_count(self) -> int:
         return len(self.config.get("id2label", ())) or int(self.config.get("num_labels", 2))
@@ -102,6 +106,6 @@ def _download(name: str, *patterns: str) -> Path:
             return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # the Hub's client has many kinds
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{name} is no file, folder or architecture, and the Hub does not give it: {reason}"
-        ) from error
+        hint = "" if "/" in name else f" (its ids start with the owner, as in OWNER/{name})"
+        problem = f"{name} is no file, folder or architecture, and the Hub does not give it"
+        raise UserError(f"{problem}{hint}: {reason}") from error

@@ -24,6 +24,8 @@ def load_part(files: ModelFiles, auto_class: str, **options: Any) -> Any:
         if "trust_remote_code" in str(error) and not files.trust_remote_code:
             raise _untrusted(files) from error
         reason = str(error).strip().partition("\n")[0]
+        if "model.safetensors" in reason:  # as for a repository that holds only ONNX
+            reason += " Compressing needs the PyTorch weights: give the original model"
         raise UserError(f"{auto_class} cannot load {files.name}: {reason}") from error
 
 

@@ -64,9 +64,10 @@ def _is_architecture(name: str) -> bool:
 
     try:
         return bool(models.known(name))
-    except UserError:
+    except UserError as error:
         if "-" in name:  # as in the Hub's older ids, such as bert-base-uncased
             return False
+        error.setting = None  # the name came as MODEL, and not by a flag
         raise
 
 

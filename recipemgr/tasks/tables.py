@@ -65,7 +65,7 @@ def read_table(path: Path, usual: Collection[str], given: Sequence[str] = ()) ->
 
     Numbers in ``given`` say that there is no header. Rows with nothing in them are left out.
     """
-    if not path.is_file():
+    if path.is_dir() or not path.exists():  # it may be a pipe, such as /dev/stdin
         raise UserError(f"{path} is not a file")
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):

@@ -180,6 +180,14 @@ def test_a_task_s_score_is_compared_sample_by_sample():
     assert (judge.score_name, verdict.dense_score, verdict.drop) == ("closeness", 90, 0.5)
 
 
+@pytest.mark.parametrize(("base", "limit"), [(0.1, 0.25), (0.5, 0.5), (2, 1)])
+def test_a_preferred_drop_holds_unless_the_base_loses_more(base, limit):
+    score = Score("closeness", lambda batch, dense, output: -(output - dense).abs().amax(1))
+    judge = Judge(scorer_of(torch.ones(300, 2, 5), score=score), 1, preferred_drop=0.25)
+    usages = [judge.verdict(Noisy(share)).usage for share in (base, 0.95 * limit, 1.05 * limit)]
+    assert [usage <= 1 for usage in usages] == [base <= 1, True, False]
+
+
 def test_evaluate_has_the_last_word_but_its_luck_does_not():
     torch.manual_seed(0)
     scorer, drops = scorer_of(calibrated(600)[0]), {0: 0, 0.1: 0.9, 0.7: 3, 0.6: 0.1, 9: 0}

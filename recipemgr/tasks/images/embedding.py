@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from recipemgr.errors import require
-from recipemgr.tasks.base import Answer, Job, Source, Task
-from recipemgr.tasks.embeddings import as_embeddings, embedding_as_answer, neighbours_kept, unfitted
+from recipemgr.tasks.base import Answer, Job, Source
+from recipemgr.tasks.embeddings import (
+    as_embeddings,
+    embedding_as_answer,
+    refuse_labels,
+    with_neighbours,
+)
 from recipemgr.tasks.images.base import ImageTask, name_of
 
 _REVIEWED = 192
@@ -32,6 +37,7 @@ class ImageEmbedding(ImageTask):
 
     @classmethod
     def open(cls, source: Source) -> Job:
+        refuse_labels(source)
         require("torchvision", "vision")
         from recipemgr.tasks.images.backbones import embed, load_backbone
         from recipemgr.tasks.images.listing import Listed
@@ -42,12 +48,8 @@ class ImageEmbedding(ImageTask):
         about = {"dimensions": embed(model, preprocessor, found.images[:1]).shape[1]}
         save = saving(about, preprocessor)
         job = image_job(source, model, preprocessor, (found, None), "embeddings", save)
-
-        def review(compressed: Task) -> dict[str, Any]:
-            images = unfitted(sampled(found, source.num_samples).images, _REVIEWED)
-            return neighbours_kept(embed(model, preprocessor, images), compressed(images))
-
-        return dataclasses.replace(job, review=review)
+        images = sampled(found, source.num_samples).images
+        return with_neighbours(job, images, _REVIEWED, partial(embed, model, preprocessor))
 
     def encode(
         self, inputs: Any, batch_size: int | None = None, normalize_embeddings: bool = False

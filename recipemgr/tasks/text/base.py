@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -30,6 +31,9 @@ class TextTask(Task):
     def inputs_from(
         self, arguments: Sequence[str], file: Path | None, columns: Sequence[str]
     ) -> list[Any]:
+        for argument in arguments:
+            if os.path.isfile(argument) and Path(argument).suffix:  # noqa: PTH113 (any text will do)
+                raise UserError(f"{argument} is a file: to read its texts, give --input-file")
         return [*arguments, *(read_texts(file, columns, self.pairs)[0] if file else ())]
 
     def _texts(self, inputs: Any) -> tuple[list[Text], bool]:

@@ -18,10 +18,7 @@ class TextClassification(TextTask):
 
     @classmethod
     def recognizes(cls, source: Source) -> bool:
-        files = source.files
-        if files is None or not files.takes_texts:
-            return False
-        return files.architecture.endswith("ForSequenceClassification")
+        return bool(source.files and source.files.is_text_model_for("SequenceClassification"))
 
     @classmethod
     def open(cls, source: Source) -> Job:

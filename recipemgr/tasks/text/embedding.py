@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from recipemgr.tasks.base import Answer, Job, Source, Task
-from recipemgr.tasks.embeddings import as_embeddings, embedding_as_answer, neighbours_kept, unfitted
+from recipemgr.tasks.base import Answer, Job, Source
+from recipemgr.tasks.embeddings import (
+    as_embeddings,
+    embedding_as_answer,
+    refuse_labels,
+    with_neighbours,
+)
 from recipemgr.tasks.text.base import BATCH_SIZE, TextTask
 
 _REVIEWED = 1000
@@ -30,6 +35,7 @@ class TextEmbedding(TextTask):
 
     @classmethod
     def open(cls, source: Source) -> Job:
+        refuse_labels(source)
         from recipemgr.tasks.text.opening import encoder_for, outputs_of, read_samples, text_job
         from recipemgr.tasks.text.pooling import load_embedder
 
@@ -38,13 +44,8 @@ class TextEmbedding(TextTask):
         encoder = encoder_for(samples, model.model, *([] if model.pools_prompt else ["pooled"]))
         about = {"dimensions": len(outputs_of(model, encoder, samples.texts[:1])[0])}
         job = text_job(source, model, encoder, samples.texts, about, {"output_kind": "embeddings"})
-
-        def review(compressed: Task) -> dict[str, Any]:
-            texts = unfitted(samples.texts, _REVIEWED)
-            dense = np.array([row.numpy() for row in outputs_of(model, encoder, texts)])
-            return neighbours_kept(dense, compressed(texts))
-
-        return dataclasses.replace(job, review=review)
+        embed = partial(outputs_of, model, encoder)
+        return with_neighbours(job, samples.texts, _REVIEWED, embed)
 
     def encode(
         self,

@@ -121,13 +121,13 @@ def as_inputs(encoder: TextEncoder, encodings: Sequence[Any], prompt: str) -> In
 
 
 def in_batches(
-    encoder: TextEncoder, texts: Sequence[Text], prompts: Sequence[str] = ()
+    encoder: TextEncoder, texts: Sequence[Text], prompts: Sequence[str] = (), window: int = _WINDOW
 ) -> Iterator[tuple[Inputs, list[int]]]:
     """Yield batches of like lengths, each with the places of its texts. Prompts take turns."""
     prompts = prompts or [encoder.prompt()]
-    for turn, start in enumerate(range(0, len(texts), _WINDOW)):
+    for turn, start in enumerate(range(0, len(texts), window)):
         prompt = prompts[turn % len(prompts)]
-        encodings = encoder.encode(texts[start : start + _WINDOW], prompt)
+        encodings = encoder.encode(texts[start : start + window], prompt)
         batches = list(groups([len(each) for each in encodings], _BATCH_SIZE, pads_for_free=True))
         for group in random.Random(turn).sample(batches, len(batches)):
             inputs = as_inputs(encoder, [encodings[place] for place in group], prompt)
@@ -151,15 +151,19 @@ def text_job(
     texts: Sequence[Text],
     about: About,
     options: Mapping[str, Any],
-    labels: Sequence[int] | None = None,
+    labels: Sequence[float] | None = None,
+    window: int = _WINDOW,
 ) -> Job:
-    """Put the parts together. The model is timed on real texts, and exported for any length."""
+    """Put the parts together. The model is timed on real texts, and exported for any length.
+
+    No batch mixes the texts of one ``window`` with those of the next.
+    """
     if hasattr(config := getattr(model, "config", None), "use_cache"):
         config.use_cache = False  # type: ignore[union-attr]
     prompts = list(dict.fromkeys([encoder.prompt(), *encoder.settings["prompts"].values()]))
     batches = [
         (inputs, None if labels is None else torch.tensor([labels[place] for place in places]))
-        for inputs, places in in_batches(encoder, texts, prompts)
+        for inputs, places in in_batches(encoder, texts, prompts, window)
     ]
     encodings = encoder.encode(texts[:1024], prompts[0])
     timed = [as_inputs(encoder, each, prompts[0]) for each in _timed(encodings, source.batch_size)]

@@ -19,10 +19,7 @@ class TokenClassification(TextTask):
 
     @classmethod
     def recognizes(cls, source: Source) -> bool:
-        files = source.files
-        if files is None or not files.takes_texts:
-            return False
-        return files.architecture.endswith("ForTokenClassification")
+        return bool(source.files and source.files.is_text_model_for("TokenClassification"))
 
     @classmethod
     def open(cls, source: Source) -> Job:

@@ -109,7 +109,7 @@ def test_groups_hold_each_text_once_and_pad_little():
 
 def f1(job, model):
     with torch.no_grad():
-        name, points = job.options["score"]
+        name, points, _ = job.options["score"]
         each = [points(b, job.model(**b[0]), model(**b[0])) for b in job.batches]
     return name, float(torch.cat(each).mean())
 
@@ -146,3 +146,29 @@ def test_a_folder_that_has_lost_heads_is_opened_as_it_was_saved(tmp_path, texts)
     save_pretrained(job.model, folder)
     inputs = job.batches[0][0]
     torch.testing.assert_close(opened(folder, texts)[1].model(**inputs)[0], job.model(**inputs)[0])
+
+
+def test_a_reranker_is_scored_within_each_query(tmp_path):
+    folder = bert(tmp_path / "m", "ForSequenceClassification", ["score"])
+    passages = list(dict.fromkeys(sentences(40)))
+    rows = [
+        f"{' '.join(text.split()[:3])} {'a ' * n}\t{text}" for n, text in enumerate(passages[:6])
+    ]
+    rows += [f"paris\t{text}" for text in passages[6:]]
+    _, job = opened(folder, lines(tmp_path / "pairs.txt", rows))
+    assert len(job.batches) == 6 + 3  # 34 passages make three lists
+    for inputs, labels in job.batches:
+        assert labels is None and inputs["input_ids"].unique(dim=0).shape[0] == 16
+        assert inputs["input_ids"][:, :2].unique(dim=0).shape[0] == 1
+
+    name, points, _ = job.options["score"]
+    theirs = {"logits": torch.arange(4.0)[:, None]}
+    swapped = {"logits": torch.tensor([[10.0], [11], [13], [12]])}
+    assert (name, points(None, theirs, swapped).mean()) == ("rank correlation", 80)
+
+    table = ["query,passage,label", "a,the plot,TRUE", "a,the film,0", "anna,paris,2"]
+    _, job = opened(folder, lines(tmp_path / "pairs.csv", table))
+    assert sorted(sorted(labels.tolist()) for _, labels in job.batches) == [[0, 0, 1], [0, 0, 2]]
+    name, points, _ = job.options["score"]
+    found = points((None, torch.tensor([0.0, 0, 0, 1])), theirs, swapped).mean()
+    assert (name, found) == ("nDCG", pytest.approx(100 / np.log2(3)))
