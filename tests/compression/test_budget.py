@@ -120,10 +120,10 @@ class Noisy(nn.Module):
         return x[:, 0] + self.share * x[:, 1]
 
 
-def scorer_of(x, labels=None, score=None):
+def scorer_of(x, labels=None, score=None, kind="logits"):
     batches = x.split(32) if labels is None else zip(x.split(32), labels.split(32), strict=True)
     samples = Samples.draw(Noisy(0), batches)
-    return SampleScorer(Reference.of(samples.choosing, "logits"), samples.confirming, score)
+    return SampleScorer(Reference.of(samples.choosing, kind), samples.confirming, score)
 
 
 def calibrated(count):
@@ -183,7 +183,9 @@ def test_a_task_s_score_is_compared_sample_by_sample():
 @pytest.mark.parametrize(("base", "limit"), [(0.1, 0.25), (0.5, 0.5), (2, 1)])
 def test_a_preferred_drop_holds_unless_the_base_loses_more(base, limit):
     score = Score("closeness", lambda batch, dense, output: -(output - dense).abs().amax(1))
-    judge = Judge(scorer_of(torch.ones(300, 2, 5), score=score), 1, preferred_drop=0.25)
+    judge = Judge(
+        scorer_of(torch.ones(300, 2, 5), score=score, kind="values"), 1, preferred_drop=0.25
+    )
     usages = [judge.verdict(Noisy(share)).usage for share in (base, 0.95 * limit, 1.05 * limit)]
     assert [usage <= 1 for usage in usages] == [base <= 1, True, False]
 
