@@ -58,11 +58,15 @@ class Pattern:
         return math.prod(shape)
 
     def units_to_prune(self, targets: Sequence[tuple[Shape, float]]) -> int:
-        """How many units go, given the shape and sparsity of each tensor in one ranking."""
+        """Count the units that go, given the shape and sparsity of each tensor in one ranking.
+
+        Below a sparsity of 1, each matrix keeps a unit, as nothing would pass through an empty one.
+        """
         units: Counter[float] = Counter()  # by sparsity, so that each is multiplied only once
         for shape, sparsity in targets:
             units[sparsity] += self.units(shape)
-        return round(sum(sparsity * size for sparsity, size in units.items()))
+        spared = sum(len(shape) > 1 and s < 1 and self.units(shape) > 0 for shape, s in targets)
+        return min(round(sum(s * size for s, size in units.items())), units.total() - spared)
 
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         """Rewrite the masks so that ``number`` units are pruned."""
@@ -87,11 +91,6 @@ class PerRow(Pattern):
 
     def units(self, shape: Shape) -> int:
         return math.prod(shape[1:])
-
-    def units_to_prune(self, targets: Sequence[tuple[Shape, float]]) -> int:
-        """Count them for a single tensor. Below a sparsity of 1, each row keeps a weight."""
-        ((shape, sparsity),) = targets
-        return min(super().units_to_prune(targets), self.units(shape) - (0 < sparsity < 1))
 
     def prune(self, ranked: Ranked, number: int, shards: Shards) -> None:
         _refuse_nan_scores(ranked, shards)

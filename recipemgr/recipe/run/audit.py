@@ -187,7 +187,7 @@ def _measure(
     if empty := [name for name in wanted if _is_empty(run, name, weights[name], zeros[name])]:
         yield (
             f"has pruned every weight of {few(empty, 5)}, so nothing passes through there: lower "
-            "the sparsity, rank each tensor alone (global_sparsity: False), or leave that one out"
+            "the sparsity, or leave that one out"
         )
     total = max(sum(weights[name].numel() for name in wanted), 1)
     target = sum(s * weights[name].numel() for name, s in wanted.items()) / total

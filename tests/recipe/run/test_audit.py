@@ -124,9 +124,15 @@ def test_pruning_by_rows_leaves_a_weight_in_each():
     assert model.weight.count_nonzero(1).tolist() == [1] * 8
 
 
+@pytest.mark.parametrize(("mask_type", "unit"), [("unstructured", 1), ("block4", 4)])
+def test_rounding_the_count_empties_no_layer(mask_type, unit):
+    model = one_shot(pruning(params=[], final_sparsity=0.9999, mask_type=mask_type), MLP())
+    assert model.fc1.weight.count_nonzero() == model.fc2.weight.count_nonzero() == unit
+
+
 def test_a_layer_that_is_pruned_away_as_asked_is_named():
     with pytest.warns(UserWarning, match=r"every weight of fc2\.weight, so"):
-        one_shot(pruning(params=["fc2.weight"], final_sparsity=0.9999), MLP())
+        one_shot(pruning(params=["fc2.weight"], final_sparsity=1.0), MLP())
 
 
 def test_a_layer_that_starts_at_zero_was_not_pruned_away():
