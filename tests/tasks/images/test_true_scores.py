@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -47,6 +48,22 @@ def test_a_copy_in_another_format_is_not_validated_on(tmp_path):
     history = train(resume=run, epochs=2, quiet=True, workers=0).history
     assert [row["val_images"] for row in history] == [4, 4]
     assert len(load_classifier(run).images(None)) == 4
+
+
+@pytest.mark.parametrize(("spread", "left"), [(255, 4), (2, 6)], ids=["photographs", "all alike"])
+def test_a_resized_copy_is_not_validated_on(spread, left, tmp_path):
+    random = np.random.default_rng(0)
+    scene = random.integers(0, 256 - spread, (6, 6, 3))
+    for split, count in (("train", 4), ("val", 2)):
+        for name in ("cat", "dog"):
+            (folder := tmp_path / split / name).mkdir(parents=True)
+            for number in range(count):
+                values = (scene + random.integers(0, spread, scene.shape)).astype(np.uint8)
+                Image.fromarray(values).resize((200, 160)).save(folder / f"{number}.png")
+    original = Image.open(tmp_path / "train/cat/0.png")
+    original.resize((125, 100)).save(tmp_path / "val/cat/smaller.jpg")
+    original.save(tmp_path / "val/cat/lossy.jpg", quality=50)
+    assert trained(tmp_path).history[-1]["val_images"] == left
 
 
 def test_a_validation_folder_of_copies_gives_way_to_a_split(tmp_path):

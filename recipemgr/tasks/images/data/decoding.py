@@ -20,6 +20,7 @@ from recipemgr.utils.files import StrPath
 
 FULL_RANGE = 2**16 - 1
 _DRAFT_SIDE = 256  # a large JPEG decodes quickly at about this size
+_THUMBNAIL_SIZE = (8, 8)
 _OVERSHOOT = 0.05  # resampling leaves floats a little outside 0 to 1
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF tag, and one of its values
 
@@ -29,10 +30,12 @@ class Findings(NamedTuple):
 
     Attributes:
         pixels: Its size and values, which a copy with other metadata or another format shares.
+        thumbnail: A few RGB pixels, which a resized or recompressed copy nearly shares.
         brightest: Its greatest value, if it holds integers over 8 bits.
     """
 
     pixels: bytes
+    thumbnail: bytes
     brightest: int | None
     is_grey: bool
 
@@ -60,7 +63,10 @@ def check_image(path: StrPath) -> Findings:
         brightest = int(values.max()) if is_grey else None
         if is_deep_colour:  # Pillow gives only the upper 8 bits
             brightest = 256 * int(np.asarray(image)[..., :3].max())
-    return Findings(ascii(values.shape).encode() + values.tobytes(), brightest, is_grey)
+    shown = values * (255 / max(values.max(), 1)) if is_grey else values
+    small = Image.fromarray(shown.astype(np.uint8)).resize(_THUMBNAIL_SIZE, reducing_gap=8)
+    pixels = ascii(values.shape).encode() + values.tobytes()
+    return Findings(pixels, small.convert("RGB").tobytes(), brightest, is_grey)
 
 
 @contextmanager
