@@ -119,6 +119,16 @@ def test_the_average_and_both_saved_files_are_compressed(unbroken, yolo):
         assert not hasattr(network, "recipe_state")
 
 
+def test_the_saved_files_hold_no_absolute_path_and_still_find_their_data(
+    train, yolo, folder, monkeypatch
+):
+    monkeypatch.chdir(folder)
+    model = train(RecipeCallback(RATE, export=False), epochs=1)
+    for path in (model.trainer.best, model.trainer.last):
+        assert folder.name.encode() not in path.read_bytes()
+    assert yolo(model.trainer.best).val(plots=False, workers=0).nt_per_class.sum() > 0
+
+
 def test_the_recipe_keeps_time_while_the_accumulation_changes(unbroken):
     model, callback, steps = unbroken
     assert {accumulation for _, accumulation, _ in steps} == {1, 2, 3}

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -186,6 +187,7 @@ class RecipeCallback:
             checkpoint = _read(path)
             for attribute in (_STATE, "float"):
                 vars(checkpoint["model"]).pop(attribute, None)
+            _hide_paths(checkpoint, vars(checkpoint["model"]))
             with replacing(path) as partial:
                 torch.save(checkpoint, partial)
         if self._export:
@@ -237,6 +239,19 @@ def _float_and_rejoin(network: nn.Module) -> nn.Module:
         trainer.callbacks = copy.copy(trainer.callbacks)  # a YOLO shares them with its later runs
         RecipeCallback(saved["manager"]["recipe"], **saved.get("with", {})).attach(trainer)
     return type(network).float(network)
+
+
+def _hide_paths(*mappings: dict[Any, Any]) -> None:
+    """Shorten the absolute paths in a finished checkpoint, which is made to be shared."""
+    for mapping in mappings:
+        for key, value in mapping.items():
+            if isinstance(value, dict):
+                _hide_paths(value)
+            elif isinstance(value, (str, Path)) and (path := Path(value)).is_absolute():
+                # `val` finds the data by this, and Windows has no way from one drive to another.
+                is_needed = key == "data" and path.drive == Path.cwd().drive
+                name = path.name if path.suffix else None
+                mapping[key] = os.path.relpath(path) if is_needed else name
 
 
 def _move_aside(path: Path) -> None:
