@@ -32,6 +32,7 @@ from recipemgr.model.history import remember_recipes
 from recipemgr.quantization import is_quantizer_key
 from recipemgr.storage import weights
 from recipemgr.storage.saved import SavedModel
+from recipemgr.structure.saving import RESCALED
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.text import abridged
 
@@ -67,6 +68,9 @@ def load_pretrained(folder: StrPath, model_class: Any = None, **kwargs: Any) -> 
         raise UserError(f"{path} is not a folder with a model's config.json")
     if saved:
         remember_recipes(model, saved.saved["recipes"])
+        for part in model.modules() if saved.saved.get("rescaled") else ():
+            if RESCALED in vars(part):
+                setattr(part, RESCALED, True)
     return model
 
 

@@ -40,7 +40,7 @@ from recipemgr.quantization.install import quantizers
 from recipemgr.report import sparsity_report
 from recipemgr.storage.compact import pin_unstable_grids
 from recipemgr.storage.structure import Structure
-from recipemgr.structure.saving import is_peft_model, is_transformers_model
+from recipemgr.structure.saving import RESCALED, is_peft_model, is_transformers_model
 from recipemgr.utils.files import StrPath
 
 # Transformers would write some layers under older names, which the state does not use.
@@ -88,7 +88,7 @@ def write(model: Any, folder: Path, kwargs: dict[str, Any], *, pack: bool = Fals
     """Write a finished model. Without ``pack``, layers are packed only if there is no other way."""
     if not _may_write(model, folder, kwargs):
         return
-    if is_peft_model(model):
+    if is_peft_model(model) or _is_rescaled(model):
         write_as_it_is(model, folder, kwargs)
         return
     twin = checking.shallower_if_alike(model)
@@ -112,16 +112,22 @@ def write_as_it_is(model: Any, folder: Path, kwargs: dict[str, Any], **about: An
     if not _may_write(model, folder, kwargs):
         return
     layout = Structure.of(model).layout
+    about["rescaled"] = _is_rescaled(model)
     if is_peft_model(model):
         type(model).save_pretrained(model, str(folder), **kwargs)
         about |= {"adapter": model.active_adapters[0], "base": _write_base(model, folder)}
     else:
         with _staging(folder, kwargs.get("variant")) as stage:
             _save_all(model, stage, kwargs | (_PRESENT_NAMES if layout else {}))
-            if layout or is_quantized(model):
-                reason = "its quantizers or its removed layers are in a file of their own"
+            if layout or is_quantized(model) or about["rescaled"]:
+                reason = "its quantizers, removed layers or scales are in a file of their own"
                 refuse_plain_loading(stage, reason)
     write_state(model, folder, **about)
+
+
+def _is_rescaled(model: nn.Module) -> bool:
+    """Tell whether a call in eval mode has divided some of the weights, as RWKV's does."""
+    return any(vars(part).get(RESCALED) for part in model.modules())
 
 
 def _may_write(model: nn.Module, folder: Path, kwargs: dict[str, Any]) -> bool:
@@ -180,13 +186,14 @@ def _staging(folder: Path, variant: str | None) -> Iterator[Path]:
 
 
 def _write_base(model: Any, folder: Path) -> str | None:
-    """Write a compressed base beside its adapters, and return the name of its subfolder.
+    """Write the base beside its adapters, unless its name will do, and return its subfolder's name.
 
-    peft saves only the name of the base, under which there may be a dense model, or none.
+    peft saves only that name, which may be of a dense model, of none, or a path of this machine.
     """
     adapters, layers = Targets(model).adapters, sparsity_report(model).layers
     is_sparse = any(layer.sparsity > 0.01 for layer in layers if layer.name not in adapters)
-    if model.name_or_path and not is_sparse and not any(Structure.of(model)):
+    is_local = Path(source := model.name_or_path or "").is_absolute()
+    if source and not is_local and not is_sparse and not any(Structure.of(model)):
         return None
     twin = copy_sharing_tensors(model, "saving a model")
     base = twin.get_base_model() if model.active_peft_config.is_prompt_learning else twin.unload()
@@ -200,7 +207,7 @@ def _write_base(model: Any, folder: Path) -> str | None:
         if (file := adapter_folder(folder, adapter) / ADAPTER_CONFIG).exists():
             config = json.loads(file.read_text(encoding="utf-8"))
             write_json(file, config | {"base_model_name_or_path": pointer})
-    if Path(source := model.name_or_path or "").is_absolute():
+    if is_local:
         card = folder / "README.md"
         card.write_bytes(card.read_bytes().replace(source.encode(), name.encode()))
     return name

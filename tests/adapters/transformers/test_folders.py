@@ -3,6 +3,7 @@ import json
 import pickle
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -356,9 +357,10 @@ def test_adapters_are_saved_with_their_compressed_base(build, recipe, tmp_path):
     assert "ConstantPruningModifier" in (tmp_path / "merged" / "recipe.yaml").read_text()
 
 
-def test_adapters_on_a_dense_base_refer_to_it(tmp_path):
-    llama().save_pretrained(tmp_path / "dense")
-    model = lora(load_pretrained(tmp_path / "dense"))
+def test_adapters_on_a_dense_base_refer_to_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    llama().save_pretrained("dense")
+    model = lora(load_pretrained("dense"))
     save_pretrained(model, tmp_path / "adapter")
     assert not (tmp_path / "adapter" / "base").exists()
     assert_loads(tmp_path / "adapter", model)
@@ -440,3 +442,15 @@ def test_mistakes(tmp_path):
     (tmp_path / "recipemgr.state").write_bytes((tmp_path / "recipemgr.state").read_bytes()[:-9])
     with pytest.raises(UserError, match="damaged"):
         load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("recipe", [pruning(params=[]), "int8"], ids=["pruned", "int8"])
+def test_weights_that_a_call_has_divided_are_not_divided_again(recipe, tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 3, "context_length": 16}
+    model = hf.RwkvForCausalLM(hf.RwkvConfig(**sizes, rescale_every=1)).eval()
+    with warnings.catch_warnings(action="ignore"):  # that the outputs have moved
+        ScheduledModifierManager.from_yaml(recipe).apply(model, calibration_dataloader=[IDS])
+    model.save_pretrained(tmp_path)
+    assert_same(logits(load_pretrained(tmp_path)), logits(model))
+    with pytest.raises(ValueError, match="open it with load_pretrained"):
+        type(model).from_pretrained(tmp_path)

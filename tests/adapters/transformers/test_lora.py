@@ -1,8 +1,15 @@
+import shutil
+
 import pytest
 import torch
 
 from recipemgr import ScheduledModifierManager, UserError, sparsity_report
-from recipemgr.adapters.transformers import RecipeCallback, merge_lora
+from recipemgr.adapters.transformers import (
+    RecipeCallback,
+    load_pretrained,
+    merge_lora,
+    save_pretrained,
+)
 from recipemgr.model.names import Targets, without_peft
 from tests.adapters.transformers.tiny import IDS, bert, llama, logits, lora, texts, trainer_for
 from tests.toys import assert_same, entry, one_shot, pruning, snapshot, sparsity
@@ -39,7 +46,7 @@ def test_adapters_learn_on_a_sparse_base_and_merge_into_its_kept_weights(tmp_pat
     model = lora(sparse_llama())
     recipe = RecipeCallback(entry("ConstantPruningModifier", params="__ALL_PRUNABLE__"))
     trainer_for(model, tmp_path, recipe, learning_rate=0.01).train()
-    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    layer = query_of(model)
     before, update = layer.base_layer.weight.clone(), layer.get_delta_weight("default")
     assert update.all()
 
@@ -57,7 +64,7 @@ def test_merging_into_a_dense_base_keeps_the_outputs(tmp_path):
 
 def test_pruned_channels_stay_pruned_and_the_others_get_their_whole_update():
     model = lora(llama())
-    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    layer = query_of(model)
     layer.base_layer.weight.data[:4] = 0
     torch.nn.init.normal_(layer.lora_B["default"].weight)
     expected = layer.base_layer.weight + layer.get_delta_weight("default")
@@ -98,6 +105,39 @@ def tuned(bits, size):
     layer = base.model.layers[0].self_attn.q_proj
     torch.nn.init.normal_(layer.lora_B["default"].weight, std=size)
     return model
+
+
+@pytest.mark.parametrize("reopen", [False, True])
+def test_pefts_own_methods_keep_the_zeros_of_a_base_that_was_pruned_before(reopen, tmp_path):
+    save_pretrained(base := sparse_llama(), tmp_path / "sparse")
+    model = lora(load_pretrained(tmp_path / "sparse") if reopen else base)
+    torch.nn.init.normal_(query_of(model).lora_B["default"].weight)
+    model.eval().save_pretrained(tmp_path / "tuned")
+    assert_same(logits(load_pretrained(tmp_path / "tuned")), logits(model))
+    assert sparsity(model.merge_and_unload().model.layers[0].self_attn.q_proj.weight) == 0.75
+
+
+def query_of(model):
+    return model.base_model.model.model.layers[0].self_attn.q_proj
+
+
+def test_a_model_that_followed_no_recipe_keeps_pefts_methods():
+    sparse_llama()
+    assert not {"merge_and_unload", "save_pretrained"} & vars(lora(llama())).keys()
+
+
+def test_adapters_of_a_dense_base_hold_no_path_of_it(tmp_path):
+    llama().save_pretrained(private := tmp_path / "private")
+    save_pretrained(model := lora(load_pretrained(private)).eval(), tmp_path / "tuned")
+    files = [file for file in (tmp_path / "tuned").rglob("*") if file.is_file()]
+    assert not [file for file in files if bytes(private) in file.read_bytes()]
+    shutil.rmtree(private)
+    assert_same(logits(load_pretrained(tmp_path / "tuned")), logits(model))
+
+
+def test_pefts_own_merge_does_not_round_the_tuning_away():
+    with pytest.raises(UserError, match="dequantize=True"):
+        tuned(bits=4, size=0.05).merge_and_unload()
 
 
 def test_a_merge_that_rounding_would_undo_is_refused_or_made_in_float():
@@ -159,5 +199,5 @@ def test_a_state_of_the_first_release_resumes_without_its_adapters_masks(tag):
         manager.load_state_dict(state)
     for _ in range(4):
         optimizer.step()
-    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    layer = query_of(model)
     assert sparsity(layer.base_layer.weight) == 0.75 and layer.lora_A["default"].weight.all()
