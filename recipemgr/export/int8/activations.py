@@ -81,16 +81,16 @@ def _dynamic(mark: ir.Node, rounding: Rounding) -> Codes:
         high, depth = before(mark, "Relu", high), before(mark, "Relu", depth)
         span, steps = before(mark, "Add", high, depth), most
     factor = before(mark, "Max", before(mark, "Div", span, steps), EPSILON)
+    one = stored(mark, "unit_scale", torch.tensor(1.0))
     if rounding.symmetric:
         offset = stored(mark, "middle_code", torch.tensor((most + 1) / 2))
         zero = stored(mark, "middle_zero_point", torch.tensor((most + 1) / 2).byte())
     else:
         offset = before(mark, "Round", before(mark, "Div", depth, factor))
-        zero = before(mark, "Cast", offset, to=ir.DataType.UINT8)
+        zero = before(mark, "QuantizeLinear", offset, one)
     if rounding.bits < 8:
         top = before(mark, "Mul", before(mark, "Sub", most, offset), factor)
         values = before(mark, "Min", values, top)
-    one = stored(mark, "unit_scale", torch.tensor(1.0))
     if not rounding.per_token:
         codes = before(mark, "QuantizeLinear", values, factor, zero)
         return Codes(codes, one, zero, rounding, factor)
