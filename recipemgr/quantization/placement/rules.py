@@ -92,6 +92,8 @@ class _Placement:
         if not self.policy.fuse or len(call.users) != 1:
             return None
         user = call.users[0]
+        while _is_identity(user) and len(user.users) == 1:
+            user = user.users[0]
         if user.kind == "norm":
             folds = call.kind == "conv" and getattr(user.module, "running_var", None) is not None
             return user if folds else None
@@ -99,7 +101,7 @@ class _Placement:
         return user if fuses else None
 
     def _is_fused_on(self, call: Call) -> bool:
-        source = call.inputs[0] if call.inputs else None
+        source = _source_of(call)
         if source is None or source.kind == "unknown":  # a ReLU loses nothing by going first
             return self.policy.fuse and call.kind == "relu"
         return self._next_fused(source) is call
@@ -143,7 +145,7 @@ class _Placement:
 
     def output(self, call: Call, module: nn.Module) -> None:
         """Round what a scheme asks for, and what an integer convolution needs behind it."""
-        source = call.inputs[0] if call.inputs else None
+        source = _source_of(call)
         if source and source.is_layer and self._next_fused(source) is call:
             return
         unit = self._unit(call)
@@ -229,6 +231,16 @@ class _Placement:
                 self.plans[module].obstacle = None if is_float else self.flow.obstacles[module]
             if isinstance(module, BatchNorm) or layers.slow_path(module):
                 self.plans[module].bystander = self.coverage.exclusion(module) is not None
+
+
+def _is_identity(call: Call) -> bool:
+    """Such a placeholder, as timm has between a norm and its ReLU, is not in the exported file."""
+    return call.is_layer and type(call.module) is nn.Identity
+
+
+def _source_of(call: Call) -> Call | None:
+    source = call.inputs[0] if call.inputs else None
+    return _source_of(source) if source is not None and _is_identity(source) else source
 
 
 def _has_later_calls(sites: Mapping[str, Site]) -> bool:
