@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,12 +51,16 @@ def compress_to_folder(
     model = source.files.folder if source.files else source.checkpoint_path
     results.check_free(folder, [*results.FILES, *kind.files], overwrite, model)
 
+    import torch
+
     from recipemgr.compression.api import check_goal, compress
     from recipemgr.compression.result import Interrupted
+    from recipemgr.tasks.images.launch import Ranks
+    from recipemgr.tasks.images.training.stopping import Stop
 
     check_goal(goal["speedup"], goal["max_drop"], goal["minutes"])
     job, was_stopped = kind.open(source), False
-    with results.staging(folder, overwrite) as staged:
+    with ExitStack() as finishing, results.staging(folder, overwrite) as staged:
         if goal["max_drop"] and goal["speedup"] is None and (point := job.point()) < 1:
             goal = {**goal, "preferred_drop": float(f"{point * goal['max_drop']:.2g}")}
         try:
@@ -65,6 +70,8 @@ def compress_to_folder(
             if stop.result is None:
                 raise
             result, was_stopped = stop.result, True
+        # The result is seconds from being safe, so only a second Ctrl-C gives it up.
+        finishing.enter_context(Stop(Ranks(torch.device("cpu"))).listening())
         report: dict[str, Any] = {"task": task, "goal": {**goal, "batch_size": source.batch_size}}
         report |= {"stopped_early": was_stopped} | _write(staged, task, job, result, was_stopped)
         (staged / REPORT).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
