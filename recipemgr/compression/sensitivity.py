@@ -27,14 +27,15 @@ from recipemgr.model.calibration import Calibration
 from recipemgr.model.layers import Conv
 from recipemgr.model.names import Targets
 from recipemgr.model.outputs import Reference, rows_of
-from recipemgr.model.sensitivity import TEMPERATURE, gradients_of, random_mixes
+from recipemgr.model.precision import fastest
+from recipemgr.model.sensitivity import PASSES, TEMPERATURE, gradients_of, random_mixes
 from recipemgr.pruning import patterns
 
 UNSTRUCTURED, BLOCK4, CHANNEL = "unstructured", "block4", "channel"
 # The sparsities at which the sensitivity is measured, by pattern.
 _PROBES = {UNSTRUCTURED: (0.6, 0.85, 0.97), BLOCK4: (0.4, 0.75, 0.94)}
 _OF_SHAPES = (0.25, 0.5, 0.75)
-_DIRECTLY = 24  # samples, on which a change too large for gradients is tried
+_DIRECTLY = 16  # samples, on which a change too large for gradients is tried
 _ROWS = 64  # a layer is judged by so many of its outputs
 _ITERATIONS = 6  # of the solver, which is enough to rank the layers
 _LEAST = 1e-12
@@ -92,8 +93,8 @@ def pruning_sensitivities(
 
 def direct_sensitivity(reference: Reference) -> float:
     """Measure how far the reference's own model, which the caller has changed, is from dense."""
-    data, distances, count = reference.calibration, [], 0
-    with data.inference():
+    (data, precision), distances, count = fastest(reference.calibration), [], 0
+    with data.inference(), precision():
         for batch, expected, size in zip(data.batches, reference.expected, data.sizes, strict=True):
             found = rows_of(data, batch, data.output(batch))
             for name in reference.metrics.keys() & expected.keys():
@@ -142,7 +143,11 @@ def _gradients(
         for param in params:
             stack.callback(param.requires_grad_, param.requires_grad)
             param.requires_grad_()
-        for mix in random_mixes(reference.calibration, reference.metrics):
+        data, precision = fastest(reference.calibration)
+        mixes = random_mixes(data, reference.metrics)
+        for _ in range(PASSES):
+            with precision():
+                mix = next(mixes)
             gradient = dict(zip(params, gradients_of(mix, params), strict=True))
             for layer in layers:
                 weight = layer.oriented(gradient[layer.weight])

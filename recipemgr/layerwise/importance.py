@@ -16,6 +16,7 @@ from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.passes import Watching, Weights, in_float
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.outputs import Reference
+from recipemgr.model.precision import fastest
 from recipemgr.model.sensitivity import PASSES, gradients_of, random_mixes
 
 _SAMPLES = 32  # from which the kind of the model's outputs is guessed
@@ -61,13 +62,14 @@ def _measured(
 ) -> dict[str, Importance]:
     watching = _Gradients(calibration, layers)
     passes = min(PASSES, max(sum(calibration.sizes) // 8, 4))
-    with watching:
+    calibration, precision = fastest(calibration)
+    with watching, precision():
         metrics = Reference.of(calibration.first(_SAMPLES)).metrics
     if calibration.function is None:
         calibration = calibration.in_batches_of(samples)
     mixes = random_mixes(calibration, metrics, passes)
     for _ in range(passes):
-        with watching, _MemoryLimit(calibration.model):
+        with watching, precision(), _MemoryLimit(calibration.model):
             mix = next(mixes)
         gradients_of(mix, [watching.anchor])
     return {

@@ -13,9 +13,8 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,12 +28,10 @@ from recipemgr.layerwise.norms import Correction
 from recipemgr.layerwise.passes import Pass, Weights, in_float
 from recipemgr.layerwise.statistics import Moments, Statistics
 from recipemgr.model.calibration import Calibration
-from recipemgr.model.calling import map_tensors
 from recipemgr.model.dtypes import accumulation_dtype
 from recipemgr.model.layers import BatchNorm
 from recipemgr.model.names import named_modules
-from recipemgr.model.outputs import Reference
-from recipemgr.model.precision import has_fast_bfloat16
+from recipemgr.model.precision import fastest
 from recipemgr.quantization.layers import gain_of
 
 Visit = Callable[[Layer, Statistics], None]
@@ -42,7 +39,6 @@ Visit = Callable[[Layer, Statistics], None]
 # A convolution is fitted to a sample of its patches: this many, or so many for each input.
 _PATCHES, _PATCHES_PER_INPUT = 8192, 6
 _LEAST_CORRELATION = 0.25
-_LEAST_ROUGH_WEIGHTS, _ROUGH_ERROR = 1_000_000, 0.03
 
 
 def walk(
@@ -80,39 +76,16 @@ def walk(
     if not (layers := [layer for layer in layers if layer not in blind]):
         return []
     with in_float(calibration), calibration.reporter.bar(title, len(layers)) as advance:
-        calibration, precision = (
-            _fastest(calibration, layers) if rough else (calibration, nullcontext())
-        )
+        calibration, precision = fastest(calibration) if rough else (calibration, nullcontext)
         walker = _Walk(calibration, layers, with_gram, changes_weights, rough, first_tokens or {})
 
         def counted(layer: Layer, statistics: Statistics) -> None:
             visit(layer, statistics)
             advance()
 
-        with precision:
+        with precision():
             walker.run(counted)
     return list(walker.layers.values())
-
-
-def _fastest(
-    calibration: Calibration, layers: Sequence[Layer]
-) -> tuple[Calibration, AbstractContextManager[Any]]:
-    """Run a large model in bfloat16 and channels-last, if that hardly changes its outputs."""
-    device, is_plain = layers[0].weight.device, not calibration.function and not calibration.device
-    is_large = sum(layer.weight.numel() for layer in layers) >= _LEAST_ROUGH_WEIGHTS
-    if is_large and is_plain and device.type == "cpu" and has_fast_bfloat16(device):
-        autocast = partial(torch.autocast, "cpu", torch.bfloat16, cache_enabled=False)
-        fast = replace(calibration, batches=map_tensors(list(calibration.batches), _channels_last))
-        reference = Reference.of(calibration.samples(0, 2))
-        with suppress(RuntimeError, TypeError), autocast():
-            found = replace(reference, calibration=fast.samples(0, 2)).compare(calibration.model)
-            if reference.metrics and found.shapes_match and found.error < _ROUGH_ERROR:
-                return fast, autocast()
-    return calibration, nullcontext()
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
 @dataclass

@@ -1,10 +1,22 @@
-"""Which devices compute faster in 16 bits than in 32."""
+"""Which devices compute faster in 16 bits than in 32, and which models can afford to."""
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from recipemgr.model.calibration import Calibration
+from recipemgr.model.calling import device_of, map_tensors
+from recipemgr.model.outputs import Reference
 from recipemgr.model.torch_compat import cpu_has_bfloat16
+
+_LEAST_WEIGHTS, _ROUGH_ERROR = 1_000_000, 0.03
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -12,3 +24,22 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type != "cpu" or cpu_has_bfloat16()
+
+
+def fastest(data: Calibration) -> tuple[Calibration, Callable[[], AbstractContextManager[Any]]]:
+    """Give a large model channels-last batches and bfloat16, if that hardly changes its outputs."""
+    device, is_plain = device_of(data.model), not data.function and not data.device
+    is_large = sum(param.numel() for param in data.model.parameters()) >= _LEAST_WEIGHTS
+    if is_large and is_plain and device and device.type == "cpu" and has_fast_bfloat16(device):
+        autocast = partial(torch.autocast, "cpu", torch.bfloat16, cache_enabled=False)
+        fast = replace(data, batches=map_tensors(list(data.batches), _channels_last))
+        reference = Reference.of(data.samples(0, 2))
+        with suppress(RuntimeError, TypeError), autocast():
+            found = replace(reference, calibration=fast.samples(0, 2)).compare(data.model)
+            if reference.metrics and found.shapes_match and found.error < _ROUGH_ERROR:
+                return fast, autocast
+    return data, nullcontext
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor

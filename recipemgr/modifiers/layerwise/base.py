@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from types import MappingProxyType
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -11,12 +12,13 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError, raise_together, warn
-from recipemgr.layerwise.importance import Importance, first_token_shares
-from recipemgr.layerwise.layers import Layer
+from recipemgr.layerwise.importance import Importance, first_token_shares, importance_of
+from recipemgr.layerwise.layers import Layer, layers_of
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
 from recipemgr.model.calibration import DEFAULT_BATCHES, Calibration, draw_batches
 from recipemgr.model.devices import refuse_offloaded
+from recipemgr.model.names import Targets
 from recipemgr.model.ranks import broadcast_, is_sharded
 from recipemgr.modifiers.action import Action, Context
 from recipemgr.modifiers.base import Modifier
@@ -73,15 +75,19 @@ class Step(Action[L]):
     # Within a layer, steps act in this order: smoothing, pruning, quantizing.
     order: ClassVar[int]
     needs_gram: ClassVar[bool] = False
-    # Whether statistics of three digits will do, as they do where the damping is strong.
-    takes_rough_statistics: ClassVar[bool] = False
     # Steps that take channels out have a pass of their own, before that of the others.
     reshapes: ClassVar[bool] = False
 
     layers: dict[str, Layer]
     needs_data: bool
     importance: Mapping[str, Importance] = MappingProxyType({})  # if `prepare` has measured it
+    measure_importance: Callable[[], Mapping[str, Importance]]  # once for all steps of the pass
     _has_acted = False
+
+    @property
+    def takes_rough_statistics(self) -> bool:
+        """Whether three digits will do, as they do where the damping is strong."""
+        return self.needs_gram
 
     def enrol(self, layers: dict[str, Layer]) -> None:
         """Check that ``layers`` can be compressed, and join the run's other steps."""
@@ -193,7 +199,9 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
     layers: dict[str, Layer] = {}
     steps_of: dict[str, list[Step[Any]]] = {}
     present = set(model.parameters())  # a layer may have been removed since the attach
+    importance = cache(lambda: importance_of(calibration, [*layers_of(Targets(model)).values()]))
     for step in steps:
+        step.measure_importance = importance
         step.layers = {name: own for name, own in step.layers.items() if own.weight in present}
         for layer in step.prepare(calibration):
             layers[layer.name] = layer
@@ -225,9 +233,10 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
     if context.purpose == "training":  # each rank has seen other data
         broadcast_([*model.parameters(), *model.buffers()])
     if batches and calibrates and any(q.setup.plan.range_keys() for q in _quantizers_on(model)):
-        methods = [
-            m.calibration_method for m in context.modifiers if isinstance(m, QuantizationModifier)
-        ]
-        calibrate(model, batches, None, function, *methods[-1:])
+        specs = [m for m in context.modifiers if isinstance(m, QuantizationModifier)][-1:]
+        most = specs[0].num_calibration_steps if specs else None
+        calibrate(
+            model, batches[: most or None], None, function, *(m.calibration_method for m in specs)
+        )
     for step in steps:
         step.conclude()

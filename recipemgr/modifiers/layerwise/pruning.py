@@ -10,7 +10,6 @@ from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, raise_together, warn
-from recipemgr.layerwise.importance import importance_of
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
 from recipemgr.layerwise.statistics import Statistics
@@ -263,7 +262,7 @@ class _Prune(Step[P], MaskHolder[P]):
 
 
 class _Reconstruct(_Prune[SparseGPTModifier]):
-    needs_gram = takes_rough_statistics = True
+    needs_gram = True
 
     def _obstacles(self) -> Iterator[RecipeError]:
         yield from super()._obstacles()
@@ -275,7 +274,7 @@ class _Reconstruct(_Prune[SparseGPTModifier]):
         layers = super().prepare(calibration)
         # Under a pattern such as 2:4, the outputs do not compete for weights.
         if self.spec.pattern.fixed_sparsity is None or not self._must_prune:
-            self.importance = importance_of(calibration, layers)
+            self.importance = self.measure_importance() if layers else {}
         self._budget = self.spec.max_distance or 0.0
         self._weights_left = sum(layer.weight.numel() for layer in layers)
         # Undoing its work would also undo that of any other step in the same pass.

@@ -77,6 +77,10 @@ class _Round(Step[GPTQModifier]):
     order = 2
     needs_gram = True
 
+    @property
+    def takes_rough_statistics(self) -> bool:
+        return all(use.format.bits == 8 for uses in self._uses.values() for use in uses)
+
     def __init__(self, spec: GPTQModifier, context: Context) -> None:
         super().__init__(spec, context)
         self._selection = Selection(context.targets, spec.ignore)

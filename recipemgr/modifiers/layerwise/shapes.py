@@ -13,7 +13,6 @@ from torch import Tensor
 
 from recipemgr.errors import RecipeError, nearest, raise_together
 from recipemgr.layerwise.elimination import Elimination, choose_channels
-from recipemgr.layerwise.importance import importance_of
 from recipemgr.layerwise.layers import Layer, body_of, layers_of
 from recipemgr.layerwise.passes import in_float
 from recipemgr.layerwise.pipeline import walk
@@ -161,7 +160,7 @@ class _Remove(Step[S], MaskHolder[S]):
             self._cuts = self._planned(self.groups(calibration))
         every = layers_of(Targets(self.context.model))
         readers = {name: every[name] for cut in self._cuts for name in cut.readers}
-        self.importance = importance_of(calibration, list(readers.values()))
+        self.importance = self.measure_importance() if readers else {}
         self._choose_for_several_readers(calibration, readers)
         return list(readers.values())
 
@@ -210,7 +209,14 @@ class _Remove(Step[S], MaskHolder[S]):
                 del solvers[name]
 
         readers = list({name: layers[name] for cut in waiting for name in cut.readers}.values())
-        walk(calibration, readers, visit, changes_weights=False, title="Choosing channels")
+        walk(
+            calibration,
+            readers,
+            visit,
+            changes_weights=False,
+            rough=True,
+            title="Choosing channels",
+        )
         for cut in waiting:  # those with a reader that only training calls
             if cut.keep is None and cut.readers.keys() & solvers.keys():
                 cut.choose(solvers)
