@@ -21,6 +21,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -35,10 +36,10 @@ from torchvision.transforms import v2
 
 from benchmarks import measure, peers, pretrained
 from recipemgr import compress, export_onnx
+from recipemgr.adapters.torchvision import load_classifier, train
 from recipemgr.compression import api
 from recipemgr.compression.levers import LEVERS
 from recipemgr.engine import Engine
-from recipemgr.model.precision import has_fast_bfloat16
 from recipemgr.utils.timing import clock_for, in_turns
 
 MAX_DROP, TOKENS, MOST_SECONDS = 1, 32, 300
@@ -57,67 +58,44 @@ class Case(NamedTuple):
     resolutions: tuple[int, ...] = ()
 
 
-def pixels(files: list[Path], side: int) -> Tensor:
+def batched(files: list[Path], side: int, model: Any) -> list[Tensor]:
     fit = v2.Compose([v2.Resize(side, v2.InterpolationMode.BICUBIC), v2.CenterCrop(side)])
-    return torch.stack([fit(decode_image(str(file), "RGB")) for file in files])
-
-
-def normalized(images: Tensor, model: Any) -> Tensor:
-    config = model.pretrained_cfg
-    return v2.functional.normalize(images / 255, config["mean"], config["std"])
-
-
-def image_case(
-    model: nn.Module, files: list[Path], test: dict[Path, int], side: int, lower: tuple[int, ...]
-) -> Case:
-    def tested(resolution: int | None) -> Batches:
-        images = normalized(pixels(list(test), resolution or side), model)
-        return list(zip(images.split(16), torch.tensor([*test.values()]).split(16), strict=True))
-
-    images = pixels(random.Random(0).sample(files, len(files)), side)
-    batches = [normalized(part, model) for part in images.split(16)]
-    return Case(model.eval(), batches, batches[0][:1], tested, lower)
+    pixels = torch.stack([fit(decode_image(str(file), "RGB")) for file in files])
+    normalize = v2.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    return [normalize(part / 255) for part in pixels.split(16)]
 
 
 def imagenet(name: str, lower: tuple[int, ...], data: Path, folder: Path) -> Case:
     parts = [sorted((data / "photos" / p).glob("*.jpg")) for p in ("calibration", "unlabelled")]
-    test = {file: int(file.stem) for file in sorted((data / "photos/test").glob("*.jpg"))}
-    model = timm.create_model(name, pretrained=True)
-    return image_case(model, [*parts[0], *parts[1]], test, 224, lower)
+    files, test = [*parts[0], *parts[1]], sorted((data / "photos/test").glob("*.jpg"))
+    model = timm.create_model(name, pretrained=True).eval()
+
+    def tested(resolution: int | None) -> Batches:
+        labels = torch.tensor([int(file.stem) for file in test])
+        return list(zip(batched(test, resolution or 224, model), labels.split(16), strict=True))
+
+    batches = batched(random.Random(0).sample(files, len(files)), 224, model)
+    return Case(model, batches, batches[0][:1], tested, lower)
 
 
 def flowers(data: Path, folder: Path) -> Case:
-    classes = sorted(path.name for path in (data / "flowers/train").iterdir())
-    train, test = (
-        {f: classes.index(f.parent.name) for f in sorted((data / "flowers" / part).glob("*/*.jpg"))}
-        for part in ("train", "val")
-    )
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(classes))
-    if not (weights := folder / "flowers.pt").exists():
-        fine_tune(model, pixels(list(train), 160), torch.tensor([*train.values()]))
-        torch.save(model.state_dict(), weights)
-    model.load_state_dict(torch.load(weights))
-    return image_case(model, list(train), test, 160, (144, 128, 112))
+    """The model is what `recipemgr train --pretrained` makes of the photographs."""
+    if not (checkpoint := folder / "run/checkpoint.pth").exists():
+        model = {"arch_key": "timm/resnet18.tv_in1k", "pretrained": True, "val_crop_size": 160}
+        train(dataset_path=data / "flowers", output_dir=checkpoint.parent, amp=True, **model)
+    found = load_classifier(checkpoint)
 
+    def tested(resolution: int | None) -> Batches:
+        usual, side = found.preprocessing, resolution or 160
+        sizes = {
+            "val_crop_size": side,
+            "val_resize_size": round(usual.val_resize_size * side / 160),
+        }
+        resized = replace(found, preprocessing=replace(usual, **sizes))
+        return list(resized.loader(data / "flowers", "val", 16))
 
-def fine_tune(model: Any, images: Tensor, labels: Tensor, steps: int = 350) -> None:
-    """Train for about six epochs."""
-    torch.manual_seed(0)
-    augment = v2.Compose([v2.RandomResizedCrop(160, (0.3, 1)), v2.RandomHorizontalFlip()])
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model.train().to(device, memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps)
-    for chosen in torch.randint(len(images), (steps, 32)):
-        batch = normalized(torch.stack([augment(images[index]) for index in chosen]), model)
-        with torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device)):
-            logits = model(batch.to(device, memory_format=torch.channels_last))
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(logits.float(), labels[chosen].to(device)).backward()
-        optimizer.step()
-        rates.step()
-    model.zero_grad()
-    model.to("cpu", memory_format=torch.contiguous_format)
+    batches = [images for images, _ in found.loader(data / "flowers", "train", 16)]
+    return Case(found.model, batches, batches[0][:1], tested, (144, 128, 112))
 
 
 def sst2(data: Path, folder: Path) -> Case:

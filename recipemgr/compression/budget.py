@@ -19,6 +19,7 @@ from recipemgr.utils.text import counted
 
 _RISK = 0.1  # of accepting a candidate that is over the budget
 _PLAIN = 3.0  # standard errors, from which the confirmation needs no more samples
+_WORTH_CONFIRMING = 1.25  # of the budget, on the choosing samples, which are few
 _LEAST_CONFIRMING = 128
 _LEAST_SAMPLES, _LEAST_DECISIONS = 32, 128
 _TURNED = 25
@@ -37,7 +38,7 @@ class Verdict(NamedTuple):
         usage: The share of the budget that it may use on new data. Up to 1 it is accepted.
         worst: The points that it may lose there.
         drop: The points that it lost on the samples.
-        interval: Where its true drop lies, with a confidence of 90% or more.
+        interval: Where its true drop lies, with a confidence of 90% at each end.
     """
 
     usage: float
@@ -80,7 +81,7 @@ class Judge:
     def _judged(self, model: nn.Module, export: Export, is_final: bool) -> Verdict:
         if not is_final:
             verdict = self._verdict(self._scorer.choosing(model))
-            if self._max_drop is None or verdict.usage > 1:
+            if self._max_drop is None or verdict.usage > _WORTH_CONFIRMING:
                 return verdict
         for losses in self._scorer.confirming(model, export()):
             if self._max_drop is not None and len(losses.smooth) >= _LEAST_CONFIRMING:
@@ -100,12 +101,14 @@ class Judge:
 
     def _verdict(self, losses: Losses) -> Verdict:
         """Work out the verdict of all confirming samples, if they are like these."""
-        quantile = NormalDist().inv_cdf(1 - _RISK / (self._confirmed + 2))
+        quantile = NormalDist().inv_cdf(1 - _RISK / (1 + self._confirmed / 2))
         smooth, drop, count = _mean(losses.smooth), _mean(losses.measured), len(losses.smooth)
         # Labels tell the truth, but only many of them are as precise as the smooth drop.
         noise = max(float(losses.measured.var(correction=0)), 100 * smooth) / count
         doubt = (_DOUBT * smooth) ** 2
         shift = (drop - smooth) * doubt / (doubt + noise) if doubt else 0.0
+        if self._scorer.correction.handicap:  # the model knows these labels by heart
+            shift = max(shift, 0)
         bounds = partial(interval_of, losses.smooth, quantile, least=self._least)
         (low, high), every = bounds(), self._scorer.confirming_samples
         # What any candidate must allow for is left out, so that usage is proportional to the drop.

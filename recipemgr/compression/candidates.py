@@ -57,7 +57,7 @@ class CandidateBuilder:
         self.model = copy_model(unwrap(model), "compressing").eval()
         self.model.zero_grad()
         self.targets = Targets(self.model)
-        self.samples = Samples.draw(self.model, loader, validation, trains)
+        self.samples = Samples.draw(self.model, loader, validation, trains, kind)
         example = self.samples.first_input() if example is None else example
         self.example = to_device(example, device_of(self.model))
         start = time.monotonic()

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _AS_FAST = 1.02  # a smaller gain may be noise, and is not worth any accuracy
 _HARMLESS = 0.02  # no layer is measured if the base is fast enough, and its distance is less
+_SPENT = 0.85  # of the budget
 _UNTRAINED = 0.2  # the share of the minutes after which no more trials are made without training
 
 
@@ -101,6 +102,9 @@ def _recovered(trials: Trials, plan: CompressionPlan) -> CompressionPlan:
 
 
 def _for_budget(trials: Trials, recovers: bool) -> None:
+    # Measuring the layers takes long, and what little is left of the budget would buy no speed.
+    if not recovers and _SPENT < trials.usage(trials.profiler.base) <= 1:
+        return
     table, progress = trials.profiler.table, trials.progress
     base = table.plan_of(trials.profiler.base.settings)
     until = _UNTRAINED * (progress.elapsed + progress.seconds_to_spend)

@@ -33,6 +33,11 @@ def recipe_of(
         for step in lever.modifiers(plan.of(lever.name), len(samples.fitting.batches))
     ] or [("The weights stay as they are.", EpochRangeModifier(start_epoch=0, end_epoch=1))]
     if plan.steps:
+        # Training would move the weights off their grid again.
+        steps = [
+            (why, m.model_copy(update={"start_epoch": 1}) if "quantization" in m.kinds else m)
+            for why, m in steps
+        ]
         count = len(samples.training.batches)
         recovery = RecoveryModifier(steps=plan.steps, num_calibration_steps=count, output_kind=kind)
         steps.append(("Trains the model to give the dense model's outputs again.", recovery))

@@ -24,12 +24,14 @@ from recipemgr.model.calibration import (
 from recipemgr.model.calling import batches_from, split_batch, tensors_in
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.model.names import Targets
-from recipemgr.model.outputs import Reference
+from recipemgr.model.outputs import Kind, Reference
 from recipemgr.model.repeats import fingerprints, without_repeats
 from recipemgr.utils.progress import Reporter
 
 # The samples to fit and to hold out: as many as take so many multiplications, within these bounds.
-_FITTING, _HELD_OUT = (300e9, 96, 512), (1000e9, 256, 2048)
+_FITTING, _HELD_OUT = (300e9, 48, 512), (1500e9, 256, 2048)
+_HELD_OUT_VECTORS = (300e9, 96, 768)  # an embedding tells far more than a class does
+_LEAST_VALIDATION = 128
 _MOST_TRAINED, _MOST_BYTES = 20_000, 2**31
 _CHOOSING = 192  # samples at most, as they only steer
 _LEAST_DOUBT = 0.012  # a classifier that expects fewer errors has probably seen the samples
@@ -47,6 +49,7 @@ class Samples:
         confirming: The other held-out samples, which only accept or reject a candidate.
         count: How many distinct samples there are in all.
         is_cut: Whether ``training`` ends within one of the loader's batches.
+        are_new: Whether the held-out samples are new to the model, or were made to look so.
     """
 
     training: Calibration
@@ -55,6 +58,7 @@ class Samples:
     confirming: Calibration
     count: int
     is_cut: bool
+    are_new: bool
 
     @classmethod
     def draw(
@@ -63,11 +67,12 @@ class Samples:
         loader: Iterable[Any],
         validation: Iterable[Any] | None = None,
         trains: bool = False,
+        kind: Kind | None = None,
     ) -> Samples:
         """Hold out the samples of ``validation``, and if those are few the loader's last ones."""
         batches = _batches_of(loader, "calibration_dataloader")
         first = draw_batches(model, batches, 1)
-        to_fit, to_hold, to_train = _counts(model, first[0])
+        to_fit, to_hold, to_train = _counts(model, first[0], kind)
         to_keep, batches = max(to_fit, to_train * trains), chain(first, batches)
         drawn = draw_batches(model, batches, None, to_keep)
         every = Calibration(model, drawn, reporter=Reporter(quiet=True))
@@ -76,7 +81,7 @@ class Samples:
             given = _batches_of(validation, "validation_dataloader")
             held_out = replace(every, batches=draw_batches(model, given, None, to_hold))
             held_out = without_repeats(held_out, known)
-        to_hold *= sum(held_out.sizes) < _HELD_OUT[1] / 2
+        to_hold *= sum(held_out.sizes) < min(to_hold, _LEAST_VALIDATION)
         if (missing := to_keep + to_hold - len(known)) > 0 and (more := [*islice(batches, 1)]):
             more = draw_batches(model, chain(more, batches), None, missing)
             known += fingerprints(replace(every, batches=more))
@@ -94,7 +99,15 @@ class Samples:
         fitting = training.batches[: min(_leading(training, to_fit), DEFAULT_BATCHES)]
         choosing, confirming = _divided(held_out if held_out.batches else every)
         count = len(set(known[:stop])) + sum(held_out.sizes)
-        return cls(training, replace(every, batches=fitting), choosing, confirming, count, is_cut)
+        return cls(
+            training,
+            replace(every, batches=fitting),
+            choosing,
+            confirming,
+            count,
+            is_cut,
+            not to_hold,
+        )
 
     @property
     def held_out(self) -> Calibration:
@@ -123,7 +136,8 @@ class Samples:
                 batches[place] = {**batch, **inputs} if is_named else (inputs, target)
             return replace(part, batches=batches)
 
-        return replace(self, choosing=renewed(self.choosing), confirming=renewed(self.confirming))
+        choosing, confirming = renewed(self.choosing), renewed(self.confirming)
+        return replace(self, choosing=choosing, confirming=confirming, are_new=True)
 
     def first_input(self) -> Any:
         """Return the first sample, as a batch of one."""
@@ -138,11 +152,12 @@ def _batches_of(loader: Iterable[Any], name: str) -> Iterable[Any]:
     return batches_from(lambda: loader, name, endless=False)
 
 
-def _counts(model: nn.Module, batch: Any) -> tuple[int, int, int]:
+def _counts(model: nn.Module, batch: Any, kind: Kind | None) -> tuple[int, int, int]:
     """Decide how many samples to fit, to hold out and to train on, from the cost of one."""
     sample = inputs_of(model, slice_batch(model, batch, slice(1)))
     work = count_multiplications(model, sample, Targets(model).prunable).total() or 1
-    to_fit, to_hold = (min(max(int(w / work), low), high) for w, low, high in (_FITTING, _HELD_OUT))
+    bounds = _FITTING, _HELD_OUT_VECTORS if kind == "embeddings" else _HELD_OUT
+    to_fit, to_hold = (min(max(int(w / work), low), high) for w, low, high in bounds)
     fit_in_memory = _MOST_BYTES // max(sum(tensor.nbytes for tensor in tensors_in(sample)), 1)
     return to_fit, to_hold, min(_MOST_TRAINED, fit_in_memory)
 

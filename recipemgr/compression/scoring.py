@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from recipemgr.compression.confidence import Correction
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import LABELS, split_batch
 from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_of
@@ -18,7 +19,6 @@ from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_o
 _MASKED = -1e3  # a lower logit only rules its class out
 _RIVALS = 3  # the classes among which a decision is taken to fall
 _CHUNK = 64  # samples, after which the scoring may end
-_SHARPNESSES = torch.logspace(-0.5, 1, 16, base=2)  # the factors on logits that labels may choose
 
 Function = Callable[..., Any]  # as a `Calibration` takes it
 
@@ -59,10 +59,17 @@ class SampleScorer:
 
     Args:
         reference: The dense model's outputs on the choosing samples.
+        are_new: Whether the samples are known to be new to the model.
     """
 
-    def __init__(self, reference: Reference, confirming: Calibration, score: Score | None) -> None:
-        self._reference, self._score = reference, score
+    def __init__(
+        self,
+        reference: Reference,
+        confirming: Calibration,
+        score: Score | None,
+        are_new: bool = True,
+    ) -> None:
+        self._reference, self._score, self._are_new = reference, score, are_new
         self._chunks = list(_in_chunks(confirming))
         self._references: dict[int, Reference] = {}
         self._dense_outputs: dict[int, Any] = {}
@@ -98,19 +105,16 @@ class SampleScorer:
         return bool((logits.argmax(1) == labels).float().mean() >= halfway)
 
     @cached_property
-    def _sharpness(self) -> float:
-        """The factor on the logits that makes the dense model's probabilities fit the labels.
-
-        A model that is right more often than it claims also loses more than it would expect.
-        """
+    def correction(self) -> Correction:
+        """What makes the dense model's probabilities fit for judging new data by."""
         reference = self._reference
-        if not self.uses_labels or (labels := _labels(reference.calibration)) is None:
-            return 1.0
+        if self._score or not self.is_of_decisions or len(reference.metrics) != 1:
+            return Correction()
+        if len({next(iter(rows.values())).values.shape[1] for rows in reference.expected}) > 1:
+            return Correction()
         logits = _logits(next(iter(reference.metrics.values())), _only_output(reference.expected))
-        losses = [nn.functional.cross_entropy(s * logits, labels.long()) for s in _SHARPNESSES]
-        # The second term holds the factor near 1 where the samples are few.
-        costs = len(labels) * torch.stack(losses) + 2 * _SHARPNESSES.log().square()
-        return float(_SHARPNESSES[costs.argmin()])
+        labels = _labels(reference.calibration) if self.uses_labels else None
+        return Correction.of(logits.float(), labels, self._are_new)
 
     def of_dense(self) -> Tensor:
         """Score the dense model on each of the choosing samples."""
@@ -149,7 +153,7 @@ class SampleScorer:
         if points:
             theirs, ours, smooth_theirs, smooth_ours = torch.cat(points, 1)
             return Losses(smooth_theirs - smooth_ours, theirs, theirs - ours)
-        smooth = _smooth_drops(reference, found, self._sharpness)
+        smooth = _smooth_drops(reference, found, self.correction)
         if not self.uses_labels:
             return Losses(smooth, torch.full_like(smooth, 100), smooth)
         theirs, ours = (_hits(outputs, data) for outputs in (reference.expected, found))
@@ -163,7 +167,7 @@ class SampleScorer:
 
 
 def _smooth_drops(
-    reference: Reference, found: Sequence[Mapping[str, Rows]], sharpness: float
+    reference: Reference, found: Sequence[Mapping[str, Rows]], correction: Correction
 ) -> Tensor:
     metrics = dict(reference.metrics)
     for name, metric in reference.metrics.items():
@@ -173,7 +177,7 @@ def _smooth_drops(
                 for theirs, ours in zip(reference.expected, found, strict=True)
                 if name in theirs and name in ours
             ]
-            metrics[name] = _Smoothed(**vars(metric), sharpness=sharpness, gain=_gain(pairs))
+            metrics[name] = _Smoothed(**vars(metric), correction=correction, gain=_gain(pairs))
     return (100 - replace(reference, metrics=metrics).compare_rows(found).scores).clamp_min(0)
 
 
@@ -188,12 +192,12 @@ class _Smoothed(Metric):
     quarter of the samples.
     """
 
-    sharpness: float = 1.0
+    correction: Correction = field(default_factory=Correction)
     gain: float = 1.0
 
     def scores(self, expected: Tensor, found: Tensor) -> Tensor:
         theirs, ours = (_logits(self, rows) for rows in (expected.to(found), found))
-        before, after = ((self.sharpness * x).softmax(1) for x in (theirs, self.gain * ours))
+        before, after = (self.correction.chances(x, theirs) for x in (theirs, self.gain * ours))
         # What moves among a thousand unlikely classes turns no decision.
         rivals = (before + after).topk(min(before.shape[1], _RIVALS)).indices
         mass = before.gather(1, rivals).sum(1)

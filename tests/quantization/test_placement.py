@@ -49,6 +49,12 @@ def test_without_fusing_each_call_of_a_shared_relu_has_its_own_range(fields):
     assert sites(block(**fields)) == BLOCK_SITES | unfused
 
 
+def test_an_identity_does_not_part_a_norm_from_its_relu():
+    unit = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Identity(), nn.ReLU()
+    model = quantized(nn.Sequential(*unit, nn.Conv2d(4, 4, 1)), torch.randn(4, 3, 5, 5))
+    assert sites(model) == {"0:input0", "4:input0"}
+
+
 def test_a_shared_encoder_keeps_a_range_for_each_of_its_calls():
     model, x = Siamese(), Siamese.input()
     wanted = model(*x)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from recipemgr.compression.levers.base import Lever, Settings
 from recipemgr.compression.plan import Option
 from recipemgr.modifiers.base import Modifier
+from recipemgr.modifiers.layerwise.quantization import GPTQModifier
 from recipemgr.modifiers.quantization.modifier import QuantizationModifier
 
 if TYPE_CHECKING:
     from recipemgr.compression.profiler import Profiler
 
 INT8, FLOAT = "INT8", "float"
-CLIPPED = "INT8, without the outermost values"
+FITTED = "INT8, with fitted weights and without the outermost activations"
+_FOR_RANGES = 0.25  # of the samples. An image gives thousands of values to a percentile
 _CONVERSIONS = 0.2  # what a float layer among integer ones costs besides, over its time in INT8
 
 
@@ -38,16 +41,18 @@ class Precision(Lever):
         return options
 
     def modifiers(self, settings: Settings, batches: int) -> Iterable[tuple[str, Modifier]]:
-        if is_quantized(settings):
-            fields: dict[str, Any] = {
-                "num_calibration_steps": batches,
-                "ignore": in_float(settings) or None,
-            }
-            method = "percentile" if CLIPPED in settings.values() else None
-            fields |= {"calibration_method": method}
-            given = {key: value for key, value in fields.items() if value is not None}
-            why = "INT8" + ", but for the layers that it harms or slows" * ("ignore" in given)
-            yield f"{why}.", QuantizationModifier.model_validate(given)
+        if not is_quantized(settings):
+            return
+        fields: dict[str, Any] = {"num_calibration_steps": batches}
+        if spared := in_float(settings):
+            fields["ignore"] = spared
+        if FITTED in settings.values():
+            why = "Rounds the weights so that each layer's outputs change least."
+            yield why, GPTQModifier(targets=("re:.*",), num_calibration_steps=batches)
+            few = math.ceil(batches * _FOR_RANGES)
+            fields |= {"num_calibration_steps": few, "calibration_method": "percentile"}
+        why = "INT8" + ", but for the layers that it harms or slows" * bool(spared)
+        yield f"{why}.", QuantizationModifier.model_validate(fields)
 
     def describe(self, settings: Settings, sizes: Mapping[str, int]) -> str:
         if not is_quantized(settings):
@@ -56,8 +61,8 @@ class Precision(Lever):
 
 
 def integers_for(profiler: Profiler) -> str:
-    """Choose the kind of INT8. Clipping halves a CNN's noise, but a transformer needs its peaks."""
-    return CLIPPED if profiler.is_convolutional else INT8
+    """Choose the kind of INT8. A transformer needs its peaks, and its weights round harmlessly."""
+    return FITTED if profiler.is_convolutional else INT8
 
 
 def is_quantized(settings: Settings) -> bool:

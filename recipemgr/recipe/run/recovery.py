@@ -92,6 +92,25 @@ class Recovery:
         reference = Reference.of(self._held_out.on(teacher), self._spec.output_kind)
         span = min(epoch, max(recipe.max_epochs, 0))
         first, during, last = _phases(recipe, epoch, span)
+        if not any("pruning" in m.kinds for m in last) and not any(
+            "quantization" in m.kinds for m in during
+        ):
+            last, finally_ = [], last  # rounding costs both models alike, so it is done only once
+        else:
+            finally_ = []
+        self._train_if_it_helps(reference, (first, during, last), epoch, span, new_manager)
+        if finally_:
+            apply_modifiers(finally_, model, epoch, self._options)
+
+    def _train_if_it_helps(
+        self,
+        reference: Reference,
+        phases: Sequence[list[Modifier]],
+        epoch: float,
+        span: float,
+        new_manager: NewManager,
+    ) -> None:
+        model, (first, during, last) = self._model, phases
         with ExitStack() as stack:
             apply_modifiers(first, model, epoch, self._options)
             start = one_shot = stack.enter_context(Snapshot(model))
