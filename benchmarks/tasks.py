@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import json
 import random
 import re
 import statistics
@@ -29,11 +30,12 @@ from benchmarks import peers
 from recipemgr.tasks.base import Source, Task
 from recipemgr.tasks.embeddings import neighbours_kept
 from recipemgr.tasks.text.data import read_texts
+from recipemgr.tasks.text.rank_score import lists_to_rank
 from recipemgr.utils.onnx_runtime import open_session
 
 BATCH = 16
 _TESTED = 400  # sentences of Wikipedia, from the last articles
-_CALIBRATION = 64  # samples for the peers' quantizers
+_CALIBRATION = 32  # samples for the peers' quantizers
 
 
 class Data(NamedTuple):
@@ -58,14 +60,12 @@ def wikipedia(data: Path, folder: Path) -> Data:
 
 
 def wikipedia_pairs(data: Path, folder: Path) -> Data:
-    """A query is a few words of one sentence. Its passage is that one, or one soon after it."""
-    texts, draw = _sentences(data), random.Random(0)
-    pairs = [
-        (" ".join(text.split()[1:7]), texts[place + draw.choice([0, 1, 2, 20])])
-        for place, text in enumerate(texts[:-20])
-    ]
-    rows = ["\t".join(pair) for pair in pairs[: -_TESTED - 20]]
-    return Data(_written(folder / "train.txt", rows), pairs[-_TESTED:])
+    """A query is a few words of a sentence. To test, it gets 16 that share words with it."""
+    pairs = [(" ".join(text.split()[1:7]), text) for text in _sentences(data)]
+    tested = pairs[-_TESTED:]
+    lists = lists_to_rank(random.Random(0).sample(tested, _TESTED), 100 * BATCH)
+    path = _written(folder / "train.txt", ["\t".join(pair) for pair in pairs[:-_TESTED]])
+    return Data(path, [pair for own in lists for pair in own])
 
 
 def photos(data: Path, folder: Path) -> Data:
@@ -100,7 +100,9 @@ def cosine(model: Task, data: Data, dense: Any, found: Any) -> float:
 
 
 def rank_correlation(model: Task, data: Data, dense: Any, found: Any) -> float:
-    return 100 * float(np.corrcoef(dense.argsort().argsort(), found.argsort().argsort())[0, 1])
+    """Average Spearman's over the queries."""
+    ranks = (scores.reshape(-1, BATCH).argsort().argsort() for scores in (dense, found))
+    return 100 * statistics.fmean(np.corrcoef(*both)[0, 1] for both in zip(*ranks, strict=True))
 
 
 def f1(model: Task, data: Data, dense: Any, found: Any) -> float:
@@ -122,14 +124,13 @@ class Row(NamedTuple):
     data: Callable[[Path, Path], Data]
     quality: Callable[[Task, Data, Any, Any], float]
     targets: Sequence[float]
-    max_drop: float = 1
 
 
 ROWS = {
     "sst2": Row(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english", sst2, accuracy, (2.5, 3.5)
     ),
-    "minilm": Row("sentence-transformers/all-MiniLM-L6-v2", sst2, neighbours, (1.5, 2), 0.5),
+    "minilm": Row("sentence-transformers/all-MiniLM-L6-v2", sst2, neighbours, (1.5, 2)),
     "reranker": Row(
         "cross-encoder/ms-marco-MiniLM-L6-v2", wikipedia_pairs, rank_correlation, [1.3]
     ),
@@ -142,7 +143,7 @@ ROWS = {
 def compress(row: Row, data: Data, folder: Path, flags: Sequence[str]) -> None:
     from recipemgr.cli import main
 
-    goal = ["--dataset-path", str(data.path), "--max-drop", str(row.max_drop), *flags]
+    goal = ["--dataset-path", str(data.path), "--max-drop", "1", *flags]
     start = time.process_time()
     try:
         main(["compress", row.model, *goal, "--output-dir", str(folder)])
@@ -194,6 +195,17 @@ def seconds(
     return best
 
 
+def answers(model: Task, data: Data) -> list[Any]:
+    return [model([one])[0] for one in data.inputs]
+
+
+def kept_answers(model: Task, data: Data, stem: Path) -> list[Any]:
+    """Run a model that no search changes only once."""
+    if not (file := stem.with_suffix(".json")).exists():
+        file.write_text(json.dumps(answers(model, data), default=lambda array: array.tolist()))
+    return json.loads(file.read_text())
+
+
 def measure(row: Row, data: Data, folder: Path, rounds: int, with_quality: bool) -> None:
     file = folder / "float" / "model.onnx"
     plain = recipemgr.load(file)
@@ -204,11 +216,12 @@ def measure(row: Row, data: Data, folder: Path, rounds: int, with_quality: bool)
     models["float"] = behind(plain, partial(open_session(file).run, None))
     models["ours"] = recipemgr.load(folder / "compressed")
 
-    timed = data.inputs[: 4 if images else 6 * BATCH]
+    timed, compared = data.inputs[: 4 if images else 6 * BATCH], {"float": None}
     for size, target in zip((1, BATCH), row.targets, strict=False):
         calls = [timed[start : start + size] for start in range(0, len(timed), size)]
         taken = seconds(models, calls, rounds)
         peer = min(runners, key=taken.__getitem__)
+        compared[peer] = None
         gain, note = taken[peer] / taken["ours"], ""
         if size > 1:
             grouped = {name: behind(plain, runner, pads=False) for name, runner in runners.items()}
@@ -222,10 +235,10 @@ def measure(row: Row, data: Data, folder: Path, rounds: int, with_quality: bool)
             flush=True,
         )
     if with_quality:
-        compared = {name: models[name] for name in ("float", peer, "ours")}
-        found = {name: [model([one])[0] for one in data.inputs] for name, model in compared.items()}
-        if isinstance(found["float"][0], (np.ndarray, np.floating)):
-            found = {name: np.array(answers) for name, answers in found.items()}
+        found = {name: kept_answers(models[name], data, file.parent / name) for name in compared}
+        found["ours"] = answers(models["ours"], data)
+        if isinstance(found["ours"][0], (np.ndarray, np.floating)):
+            found = {name: np.array(rows) for name, rows in found.items()}
         scores = (
             f"{name} {row.quality(plain, data, found['float'], found[name]):.2f}" for name in found
         )

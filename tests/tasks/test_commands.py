@@ -1,6 +1,7 @@
 """`compress`, `predict` and `load`, from a model's folder to its answers."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -133,6 +134,16 @@ def test_a_folder_of_version_2_predicts(cli, tmp_path):
     )
 
 
+def test_predict_reads_a_pipe_and_takes_no_file_for_a_text(cli, tmp_path):
+    folder, (reading, writing) = Path(__file__).parent / "version-2", os.pipe()
+    os.write(writing, b"good\nbad\n")
+    os.close(writing)
+    printed = cli("predict", folder, "-i", f"/dev/fd/{reading}", "--json").data
+    os.close(reading)
+    assert [row["input"] for row in printed] == ["good", "bad"]
+    assert "--input-file" in cli("predict", folder, lines(tmp_path / "a.txt", "a"), status=2).err
+
+
 def test_a_whole_table_is_not_taken_for_its_texts():
     model, columns = recipemgr.load(Path(__file__).parent / "version-2"), {"text": ["a", "b"]}
     for table in (columns, pytest.importorskip("pandas").DataFrame(columns)):
@@ -175,6 +186,7 @@ def test_models_that_are_refused(cli, tmp_path):
     assert "GPT2LMHeadModel" in refusal("gpt") and "recipemgr.compress(" in refusal("gpt")
     folder = bert(tmp_path / "m")
     assert "no weights for classifier" in refusal("m", "--task", "text-classification")
+    assert "--label-column: embeddings" in refusal("m", "--label-column", "stars")
     assert "the model to compress" in refusal("m", "--output-dir", "m", "--overwrite")
     assert "--val-crop-size: this is for images" in refusal("m", "--val-crop-size", 8)
 

@@ -22,7 +22,7 @@ from recipemgr.tasks.text.data import Pairs, read_texts
 from recipemgr.tasks.text.tokens import TOKENIZER, Text, TextEncoder, groups
 
 _BATCH_SIZE, _WINDOW = 16, 64  # texts are sorted by length only within a window, to stay mixed
-_TIMED = 4
+_TIMED = 8
 _NO_LIMIT = 10**6  # a tokenizer that knows no longest length says 1e30
 _PLAIN_SETTINGS = ("query_length", "document_length", "query_expansion", "processing_kwargs")
 
