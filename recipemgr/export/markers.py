@@ -25,7 +25,10 @@ _NOISE = 1e-4  # what the order of a float sum can change, as a share of the lar
 
 @dataclass(frozen=True)
 class Rounding:
-    """An activation's scale and signed zero point. A dynamic one has neither."""
+    """An activation's scale and signed zero point. A dynamic one has neither.
+
+    With a ``balance``, the mark's result is divided by it, as its layer's ``Weight`` is multiplied.
+    """
 
     scale: tuple[float, ...]
     zero: tuple[int, ...]
@@ -34,6 +37,7 @@ class Rounding:
     axis: int | None = None
     per_token: bool = False
     narrow: bool = False
+    balance: tuple[float, ...] = ()
 
     @property
     def is_dynamic(self) -> bool:
@@ -109,7 +113,7 @@ class _Marker(rounding.Rounding):
         self._weights: dict[str, int] = {}
         for site, activation in quantizer.activations().items():
             self._sites[site] = len(marks.roundings)
-            marks.roundings.append(_rounding(activation))
+            marks.roundings.append(_rounding(activation, quantizer.balance(quantizer.setup)))
         for path in quantizer.setup.plan.weights:
             self._weights[path] = len(marks.weights)
             use = Use(quantizer, quantizer.setup, path)
@@ -131,7 +135,10 @@ class _Marker(rounding.Rounding):
         rounded = super().activation(quantizer, name, values)
         if not rounded.numel():
             return rounded
-        return _break_ties(values, rounded, self._marks.graph_values.get(index, ()))
+        theirs = self._marks.graph_values.get(index, ())
+        if (balance := quantizer.balance(quantizer.setup)) is not None:
+            theirs = [candidate * balance for candidate in theirs]
+        return _break_ties(values, rounded, theirs)
 
 
 def _break_ties(values: Tensor, rounded: Tensor, candidates: Sequence[Tensor]) -> Tensor:
@@ -180,10 +187,13 @@ def mark(model: nn.Module) -> Markers:
     return marks
 
 
-def _rounding(activation: rounding.Activation) -> Rounding:
+def _rounding(activation: rounding.Activation, balance: Tensor | None) -> Rounding:
     form, axis, grid = activation
     if grid is None:
-        return Rounding((), (), form.bits, form.symmetric, None, form.per_token, form.narrow)
+        factors = () if balance is None else tuple(balance.tolist())
+        return Rounding(
+            (), (), form.bits, form.symmetric, None, form.per_token, form.narrow, factors
+        )
     scale, zero = grid.scale.flatten().tolist(), grid.zero.flatten().int().tolist()
     return Rounding(tuple(scale), tuple(zero), form.bits, form.symmetric, axis)
 

@@ -31,7 +31,15 @@ from recipemgr.quantization.interception import (
     watch_children,
 )
 from recipemgr.quantization.placement.operands import functions_for_call
-from recipemgr.quantization.plan import OUT_PROJ, PREFIX, Plan, pin_keys, range_key, site_name
+from recipemgr.quantization.plan import (
+    BALANCE,
+    OUT_PROJ,
+    PREFIX,
+    Plan,
+    pin_keys,
+    range_key,
+    site_name,
+)
 from recipemgr.quantization.policy import Format, Policy
 from recipemgr.quantization.rounding import Activation, Rounding
 
@@ -61,7 +69,7 @@ class Quantizer:
     is_counted = False  # whether a parent tells it which of its calls this is
     # During a training run: by site, the extremes of the latest batch that it saw in eval mode.
     seen_in_eval: dict[str, Tensor] | None = None
-    _uncalibrated: tuple[str, ...] = ()  # adaptive sites that have no range, and so are dynamic
+    _uncalibrated: tuple[str, ...] = ()  # adaptive sites with a balance or no range: dynamic ones
     is_narrow = True  # see ``plan.ON``
 
     def __init__(self, module: nn.Module) -> None:
@@ -134,7 +142,11 @@ class Quantizer:
                 self.ranges_fixed, self.statistics_fixed = ranges > 0, statistics > 0
         sites = self.active.plan.sites if self.active else {}
         adaptive = [name for name, site in sites.items() if site.format.adaptive]
-        self._uncalibrated = tuple(n for n in adaptive if not grid.has_seen_data(self.range_of(n)))
+        self._uncalibrated = tuple(
+            name
+            for name in adaptive
+            if self.setup.plan.balanced or not grid.has_seen_data(self.range_of(name))
+        )
 
     # What it does now
 
@@ -169,14 +181,19 @@ class Quantizer:
                 )
         return found
 
+    def balance(self, setup: Setup) -> Tensor | None:
+        return self.buffer(BALANCE).exp2() if setup.plan.balanced else None
+
     def weight_grid(self, setup: Setup, path: str, weight: Tensor) -> grid.Grid:
         form, norm = setup.plan.weights[path], setup.plan.norm
         axis = output_axis(layers.holder_of(self.module, path)[0])
+        balance = self.balance(setup)
         if path in setup.plan.pinned:
-            scale, zero = pin_keys(path)
-            return grid.pinned_grid(self.buffer(scale), self.buffer(zero), form, axis)
+            scale, zero = map(self.buffer, pin_keys(path))
+            return grid.pinned_grid(scale, zero, form, axis)._replace(balance=balance)
         gain = None if norm is None else layers.gain_of(setup.links[norm])
-        return grid.weight_grid(weight.detach(), form, axis, gain)
+        weight = weight.detach() if balance is None else weight.detach() * balance
+        return grid.weight_grid(weight, form, axis, gain)._replace(balance=balance)
 
     def observe(self, name: str, values: Tensor) -> None:
         """In training mode, move a static site's range towards that of ``values``."""

@@ -18,7 +18,8 @@ EPSILON = torch.finfo(torch.float32).eps
 class Grid(NamedTuple):
     """A scale and a zero point: the values ``(code - zero) * scale``, ``least <= code <= most``.
 
-    With a ``group_size``, each scale serves that many neighbours along ``group_axis``.
+    With a ``group_size``, each scale serves that many neighbours along ``group_axis``. With a
+    ``balance``, the points are those of a matrix whose columns were multiplied by it.
     """
 
     scale: Tensor
@@ -27,14 +28,14 @@ class Grid(NamedTuple):
     most: int
     group_size: int | None = None
     group_axis: int = 1
+    balance: Tensor | None = None
 
     def spread(self, values: Tensor) -> Grid:
-        """The same grid without groups, so that it broadcasts against ``values``."""
-        if self.group_size is None:
-            return self
+        """The same grid without groups or balance, so that it broadcasts against ``values``."""
         scale, zero = (
             spread_groups(part, values, self.group_size, self.group_axis) for part in self[:2]
         )
+        scale = scale if self.balance is None else scale / self.balance
         return Grid(scale, zero, self.least, self.most)
 
     def steps(self, values: Tensor) -> Tensor:
@@ -177,20 +178,21 @@ def round_activation(values: Tensor, grid: Grid) -> Tensor:
     return rounded
 
 
-def round_dynamically(values: Tensor, form: Format) -> Tensor:
+def round_dynamically(values: Tensor, form: Format, balance: Tensor | None = None) -> Tensor:
     """Fake-quantize on a grid that spans the present values, or those of each token.
 
     The steps are those of compressed-tensors, in its order, so that a Hugging Face folder gives
     the same bits in plain Transformers.
     """
-    exact = values.detach().float()
+    exact = values.detach().float() if balance is None else values.detach() / balance
     if form.per_token:
         low, high = exact.amin(-1, keepdim=True), exact.amax(-1, keepdim=True)
     else:
         low, high = extremes(exact, None)
     scale, zero, least, most, *_ = (_spanning if form.narrow else grid_between)(low, high, form)
     codes = (exact / scale).add_(zero).clamp_(least, most).round_()
-    return _straight_through(values, codes.sub_(zero).mul_(scale))
+    rounded = codes.sub_(zero).mul_(scale)
+    return _straight_through(values, rounded if balance is None else rounded.mul_(balance))
 
 
 # A range is three rows: w * minimum, w * maximum and w, which is 0 until it has seen data and

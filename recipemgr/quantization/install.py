@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from recipemgr.quantization.interception import stop_watching, watch_children
 from recipemgr.quantization.placement.flow import Flow
 from recipemgr.quantization.placement.rules import place
 from recipemgr.quantization.placement.schemes import Coverage
-from recipemgr.quantization.plan import PINNED, PREFIX, Plan, flags_key, pin_keys
+from recipemgr.quantization.plan import BALANCE, PINNED, PREFIX, Plan, flags_key, pin_keys
 from recipemgr.quantization.policy import Policy
 
 _HOOKS = "_quantizer_load_hooks"
@@ -106,9 +106,25 @@ def remove_quantizers(model: nn.Module) -> None:
 
 def pin(quantizer: Quantizer, path: str, grid: Grid) -> None:
     """Round a weight on ``grid`` from now on, instead of on one that spans its values."""
+    if grid.balance is None:
+        set_balance(quantizer, None)
     _pin_for(quantizer, path, quantizer.setup)
     for key, part in zip(pin_keys(path), (grid.scale, grid.zero), strict=True):
         quantizer.buffer(key).copy_(part.detach().reshape(quantizer.buffer(key).shape))
+
+
+def set_balance(quantizer: Quantizer, balance: Tensor | None) -> None:
+    """Give a Linear layer's present plan a balance, or take its balance away."""
+    if balance is not None or quantizer.setup.plan.balanced:
+        _balance_for(quantizer, None if balance is None else quantizer.setup)
+    if balance is not None:
+        quantizer.buffer(BALANCE).copy_(balance.log2())
+
+
+def _balance_for(quantizer: Quantizer, owner: Setup | None) -> None:
+    for setup in quantizer.setups:
+        setup.plan.balanced = setup is owner
+    _arrange(quantizer, quantizer.setups, device_of(quantizer.module))
 
 
 def _pin_for(quantizer: Quantizer, path: str, owner: Setup | None) -> None:
@@ -141,6 +157,9 @@ def _arrange(quantizer: Quantizer, setups: list[Setup], device: torch.device | N
         for name, key in setup.plan.range_keys().items():
             unset = unset_range(setup.plan.sites[name].channels, device)
             module.register_buffer(key, old.get(key, unset))
+        if setup.plan.balanced:
+            even = torch.zeros(cast(nn.Linear, module).in_features, device=device).float()
+            module.register_buffer(BALANCE, old.get(BALANCE, even))
         for path in setup.plan.pinned:
             for key, part in zip(
                 pin_keys(path), _derived_grid(quantizer, setup, path), strict=True
@@ -199,7 +218,7 @@ def _follow_stored(model: nn.Module, state: Mapping[str, Any], prefix: str) -> N
         if key.startswith(prefix) and is_quantizer_key(key) and name in modules:
             stored[modules[name]][buffer] = value
     _follow_stored_sites(model, stored)
-    _follow_stored_pins(stored)
+    _follow_stored_grids(stored)
 
 
 def _follow_stored_sites(model: nn.Module, stored: _Stored) -> None:
@@ -220,19 +239,26 @@ def _follow_stored_sites(model: nn.Module, stored: _Stored) -> None:
 
 def _range_names(buffers: Iterable[str]) -> set[str]:
     names = {key.removeprefix(PREFIX) for key in buffers if key.startswith(PREFIX)}
-    return {n for n in names if not n.startswith("flags") and not n.endswith(PINNED)}
+    return {n for n in names if not n.startswith(("flags", "balance")) and not n.endswith(PINNED)}
 
 
-def _follow_stored_pins(stored: _Stored) -> None:
+def _follow_stored_grids(stored: _Stored) -> None:
     for module, own in stored.items():
         if (quantizer := quantizer_of(module)) is None:
             continue
+        if BALANCE in own or BALANCE in module._buffers:
+            _balance_for(quantizer, _owner(quantizer, "weight", own) if BALANCE in own else None)
         for path in {path for setup in quantizer.setups for path in setup.plan.weights}:
             key = pin_keys(path)[0]
             if key in own or key in module._buffers:
-                users = [setup for setup in quantizer.setups if path in setup.plan.weights]
-                on = [setup for setup in users if setup.key in own and own[setup.key][0]]
-                _pin_for(quantizer, path, (on or users)[-1] if key in own else None)
+                _pin_for(quantizer, path, _owner(quantizer, path, own) if key in own else None)
+
+
+def _owner(quantizer: Quantizer, path: str, stored: Mapping[str, Tensor]) -> Setup | None:
+    """Find the setup that a weight's stored grid serves: the one that is on, or else the last."""
+    users = [setup for setup in quantizer.setups if path in setup.plan.weights]
+    on = [setup for setup in users if setup.key in stored and stored[setup.key][0]]
+    return next(reversed(on or users), None)
 
 
 def _follow_loaded_flags(model: nn.Module, _: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ PER_CHANNEL = "_channels"
 OUT_PROJ = "input_of_out_proj"  # the place inside a MultiheadAttention
 LATER_CALL = "_call"
 PINNED = ("weight_scale", "weight_zero_point")  # how the keys of ``pin_keys`` end
+BALANCE = f"{PREFIX}balance"  # the buffer with the logarithms of ``calibration.balancing``
 # The flag of a plan that is on. Release 0.1.0 stored 1, and what it stored still rounds as it did
 # then, on narrow grids. The two differ in their sign, which a moving average of the buffers keeps.
 ON = -1
@@ -44,6 +45,7 @@ class Plan:
     sites: dict[str, Site] = field(default_factory=dict)  # by ``site_name``
     weights: dict[str, Format] = field(default_factory=dict)  # by path in the module
     pinned: tuple[str, ...] = ()  # the weights whose scales are stored instead of derived
+    balanced: bool = False  # its input's channels are divided, and its weight's multiplied
     rewrites: bool = False  # some sites are the operands of functions in its forward
     functions: Functions | None = None
     norm: str | None = None  # the fused batch norm, if it shapes the weight's grid

@@ -34,7 +34,7 @@ class Rounding:
     def activation(self, quantizer: Quantizer, name: str, values: Tensor) -> Tensor:
         site, form = quantizer.setup.plan.sites[name], quantizer.format_of(name)
         if form.dynamic:
-            return grid.round_dynamically(values, form)
+            return grid.round_dynamically(values, form, quantizer.balance(quantizer.setup))
         quantizer.observe(name, values)
         observed = quantizer.range_of(name).to(values.device)
         points = grid.activation_grid(observed, form, site.axis, values.dim())

@@ -116,7 +116,8 @@ def _unstable(model: nn.Module, grouped_only: bool) -> list[Use]:
         use
         for weight, uses in always_rounded(model).items()
         for use in uses
-        if not use.is_pinned and (use.format.group_size or not grouped_only)
+        if not use.is_pinned
+        and (use.format.group_size or use.setup.plan.balanced or not grouped_only)
         if not rounds_alike(rounded(weight, use), weight, [use])
     ]
 

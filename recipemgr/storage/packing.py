@@ -110,7 +110,9 @@ def _grid_in(parts: Mapping[str, Tensor], values: Tensor) -> Grid:
     """The scale and zero point of each of ``values``. The ends of the grid are not stored."""
     _, group_size, axis = parts["coding"].tolist() if "coding" in parts else (0, 0, 0)
     zero = parts.get("zero", torch.zeros_like(parts["scale"], dtype=torch.int8))
-    return Grid(parts["scale"], zero, 0, 0, group_size or None, axis).spread(values)
+    return Grid(parts["scale"], zero, 0, 0, group_size or None, axis, parts.get("balance")).spread(
+        values
+    )
 
 
 def _scaled(parts: Mapping[str, Tensor], steps: Tensor) -> Tensor:
@@ -126,6 +128,7 @@ def _as_integers(weight: Tensor, uses: Sequence[Use]) -> Parts | None:
     weight, form = weight.detach(), uses[0].format
     points = uses[0].grid_of(weight)
     parts = {"values": points.steps(weight.float()).int(), "scale": points.scale}
+    parts |= {} if points.balance is None else {"balance": points.balance}
     if form.bits == 8 and form.symmetric and not form.group_size:
         parts["values"] = parts["values"].to(torch.int8)
     else:

@@ -113,6 +113,21 @@ def test_linear_layers_on_tokens(scheme, path):
     assert read(path).report.sparsity == pytest.approx(sparsity_report(model).sparsity, abs=0.15)
 
 
+def test_the_readers_of_a_norm_share_one_balanced_rounding(path):
+    class Readers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.left, self.right = nn.LayerNorm(20), nn.Linear(20, 8), nn.Linear(20, 8)
+            self.norm.weight.data[0] = 100
+
+        def forward(self, x):
+            return self.left(x := self.norm(x)) + self.right(x)
+
+    found = kernels(Readers(), torch.randn(2, 5, 20), path, balance_channels=True)
+    assert not FLOAT_LAYERS & found.keys()
+    assert found["ReduceMax"] == 1
+
+
 @pytest.mark.parametrize(
     ("axis", "opset", "is_kept"), [(1, 18, False), (-3, 13, False), (3, 18, True)]
 )

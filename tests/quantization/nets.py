@@ -146,6 +146,17 @@ def bert():
     return BertForSequenceClassification(config)
 
 
+def with_outliers():
+    """A BERT whose norms give one huge channel, which the layers after them hardly read."""
+    model = bert().eval()
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.LayerNorm):
+            layer.bias.data[0] = 60
+        elif name.endswith(("query", "key", "value", "intermediate.dense")):
+            layer.weight.data[:, 0] /= 60
+    return model
+
+
 def llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 

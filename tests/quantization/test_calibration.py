@@ -7,7 +7,7 @@ from torch import nn
 
 from recipemgr import ScheduledModifierManager, sparsity_report
 from recipemgr.quantization.install import quantizers
-from tests.quantization.nets import Block, distance, llama, qat, quantized, sentences
+from tests.quantization.nets import Block, distance, llama, qat, quantized, sentences, with_outliers
 from tests.toys import Training, assert_same, one_shot
 
 METHODS = ["minmax", "percentile", "mse"]
@@ -118,6 +118,24 @@ def test_tokens_round_asymmetrically_unless_the_state_is_from_the_first_release(
     model.load_state_dict(model.state_dict() | {"1.quantizer_flags": torch.tensor([1.0, 0, 0])})
     step = normed.abs().amax(1, True) / 127
     torch.testing.assert_close(one_shot(recipe, model)(x), layer((normed / step).round() * step))
+
+
+def test_balanced_channels_round_more_finely_and_change_no_parameter():
+    model, x, seen = with_outliers(), sentences(), []
+    for each in (model, *(calibrated(model, [x], balance_channels=on) for on in (False, True))):
+        layer = each.get_submodule("bert.encoder.layer.0.attention.self.value")
+        with layer.register_forward_hook(lambda _, __, output: seen.append(output)):
+            each(**x)
+    assert distance(seen[0], seen[2]) < distance(seen[0], seen[1]) / 2
+    assert_same(dict(each.named_parameters()), dict(model.named_parameters()))
+    balanced = {name.rpartition(".")[2] for name, q in quantizers(each) if q.setup.plan.balanced}
+    assert balanced == {"query", "key", "value", "dense"}
+
+    fresh = one_shot(qat(), copy.deepcopy(model))
+    fresh.load_state_dict(each.state_dict())
+    assert_same(fresh.eval()(**x).logits, each(**x).logits)
+    fresh.load_state_dict(model.state_dict())
+    assert_same(fresh(**x).logits, model(**x).logits)
 
 
 def test_a_massive_activation_in_the_residual_stream_harms_nothing():

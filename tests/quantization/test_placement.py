@@ -24,7 +24,7 @@ from tests.quantization.nets import (
     sites,
     torchvision_model,
 )
-from tests.toys import Training, assert_same
+from tests.toys import Training, assert_same, one_shot
 
 BLOCK_SITES = {"stem:input0", "conv:input0", "fc:input0", ":add0_norm", ":add1_pool", ":pool0_relu"}
 
@@ -66,6 +66,13 @@ def test_legacy_fields_quantize_outputs_too():
     assert sites(block(quantize_linear_activations=False)) == BLOCK_SITES
     assert bits(block(weight_bits=5, reduce_range=True)) == {"stem": 4, "conv": 4, "fc": 4}
     assert bits(block(exclude_module_types=["Linear"])) == {"stem": 8, "conv": 8, "fc": None}
+
+
+def test_a_transformers_small_tables_stay_in_float_unless_they_are_named():
+    def types(**fields):
+        return bits(one_shot(qat(**fields), bert()))["bert.embeddings.token_type_embeddings"]
+
+    assert (types(), types(scheme_overrides={"Embedding": "default"})) == (None, 8)
 
 
 @pytest.mark.parametrize(("fields", "wanted"), [({}, 8), ({"quantize_embeddings": False}, None)])

@@ -18,6 +18,7 @@ from tests.quantization.nets import (
     sentences,
     settled,
     torchvision_model,
+    with_outliers,
 )
 from tests.toys import MLP, ConvNet, Training, assert_same, one_shot, predict, pruning, snapshot
 
@@ -175,6 +176,15 @@ def test_another_architecture_is_refused_and_left_alone(prepare, other, path):
     with pytest.raises(UserError, match="another architecture"):
         load_compact(model, path)
     assert_same(model.state_dict(), before)
+
+
+def test_balanced_weights_are_stored_as_integers(path):
+    x = sentences()
+    model = one_shot(qat(balance_channels=True), with_outliers(), calibration_dataloader=[x])
+    assert_round_trip(model, bert(), x, path)
+    stored = safetensors.torch.load_file(path)
+    balanced = [key.removesuffix(":balance") for key in stored if key.endswith(":balance")]
+    assert [stored[f"{key}:values"].dtype for key in balanced] == [torch.int8] * 4
 
 
 def test_version_1_opens():

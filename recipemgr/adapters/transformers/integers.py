@@ -56,7 +56,11 @@ def stored(model: nn.Module, rounding: RoundedWeights, *, pack: bool) -> Stored:
 
 def _can_hold(use: Use) -> bool:
     form, layer = use.format, use.quantizer.module
-    if not isinstance(layer, nn.Linear) or use.setup.plan.norm is not None:
+    if (
+        not isinstance(layer, nn.Linear)
+        or use.setup.plan.norm is not None
+        or use.setup.plan.balanced
+    ):
         return False
     return layer.in_features % (form.group_size or 1) == 0
 

@@ -73,8 +73,10 @@ def _static(mark: ir.Node, rounding: Rounding, signed: bool) -> Codes:
 def _dynamic(mark: ir.Node, rounding: Rounding) -> Codes:
     """Divide by the present scale, so that the codes have a constant scale of 1."""
     values, most = operand(mark), 2.0**rounding.bits - 1
-    high = _extreme(mark, "ReduceMax", rounding.per_token)
-    depth = before(mark, "Neg", _extreme(mark, "ReduceMin", rounding.per_token))
+    if rounding.balance:
+        values = before(mark, "Mul", values, 1 / torch.tensor(rounding.balance))
+    high = _extreme(mark, "ReduceMax", values, rounding.per_token)
+    depth = before(mark, "Neg", _extreme(mark, "ReduceMin", values, rounding.per_token))
     if rounding.symmetric:
         span, steps = before(mark, "Max", high, depth), (most - rounding.narrow) / 2
     else:
@@ -113,7 +115,7 @@ def _by_row(mark: ir.Node, values: ir.Value, factor: ir.Value, zero: ir.Value) -
     return before(mark, "Reshape", codes, before(mark, "Shape", values))
 
 
-def _extreme(mark: ir.Node, op_type: str, per_token: bool) -> ir.Value:
+def _extreme(mark: ir.Node, op_type: str, values: ir.Value, per_token: bool) -> ir.Value:
     if per_token:
-        return graph_edits.extreme(mark, op_type, operand(mark), -1)
-    return before(mark, op_type, operand(mark), keepdims=0)
+        return graph_edits.extreme(mark, op_type, values, -1)
+    return before(mark, op_type, values, keepdims=0)

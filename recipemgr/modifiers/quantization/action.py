@@ -168,7 +168,8 @@ class Quantize(Action["QuantizationModifier"]):
         has_ranges = any(q.setup.plan.range_keys() for q in self._members if q.active)
         if has_ranges and not (was_on and self._is_calibrated()):
             function = self.context.options.get("calibration_function")
-            calibrate(model, self._loader, steps, function, self.spec.calibration_method)
+            method, balances = self.spec.calibration_method, self.spec.balance_channels
+            calibrate(model, self._loader, steps, function, method, balances)
 
     def _is_calibrated(self) -> bool:
         ranges = [own.values() for quantizer in self._members if (own := quantizer.ranges())]

@@ -70,6 +70,10 @@ class QuantizationModifier(Modifier):
         DEFAULT_METHOD,
         description="How calibration sets a range: `minmax`, `percentile` or `mse` (least error).",
     )
+    balance_channels: bool = Field(
+        False,
+        description="Whether calibration evens out the channels that norms hand to Linear layers.",
+    )
 
     scheme: SchemeField = Field(
         None, description="`default`, `deepsparse`, `tensorrt`, or a mapping of formats."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from recipemgr.model.calling import (
     batches_from,
 )
 from recipemgr.model.ranks import from_all_ranks, reshard
+from recipemgr.quantization.calibration.balancing import Balancing
 from recipemgr.quantization.calibration.output_check import TypicalCall, warn_if_wrecked
 from recipemgr.quantization.calibration.statistics import Method, Statistics
 from recipemgr.quantization.control import rounding_by
@@ -33,7 +34,7 @@ class _Gathering(Rounding):
     """Leaves activations as they are, so that no range depends on the batches before."""
 
     def __init__(self, method: Method) -> None:
-        self.method = method
+        self.method, self.balancing = method, Balancing()
         self.found: dict[Quantizer, dict[str, Statistics]] = defaultdict(dict)
         self.skipping: set[Quantizer] = set()  # those that met NaN or infinity
         self.masks: list[Tensor] = []  # of the present batch, whose padding sets no range
@@ -46,6 +47,7 @@ class _Gathering(Rounding):
         counted = values if real is None or not real.any() else values.flatten(0, 1)[real][None]
         if batch := Statistics.of(counted, site, self.method):
             found[name] = found[name] + batch if name in found else batch
+            self.balancing.see(quantizer, values, counted)
         else:
             self.skipping.add(quantizer)
         return values
@@ -57,6 +59,7 @@ def calibrate(
     steps: int | None,
     function: Callable[..., Any] | None,
     method: Method = DEFAULT_METHOD,
+    balances: bool = False,
 ) -> None:
     """Set the ranges from the batches of all ranks, and warn if the outputs are then wrecked.
 
@@ -73,12 +76,14 @@ def calibrate(
         with (
             model.register_forward_pre_hook(typical.hook, prepend=True, with_kwargs=True),
             rounding_by(model, gathering := _Gathering(method)),
+            gathering.balancing.watching(model) if balances else nullcontext(),
         ):
             for batch in itertools.islice(batches, steps):
                 typical.begin_batch()
                 gathering.masks = calibration.token_masks(batch)
                 calibration.run(batch)
         _set_ranges(model, gathering)
+        gathering.balancing.finish(model)
         _warn_of_skipped(model, gathering)
         if call := typical.chosen():
             warn_if_wrecked(model, call)

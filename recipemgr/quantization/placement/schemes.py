@@ -70,7 +70,20 @@ class Coverage:
             return "it decodes boxes, which must stay exact"
         if module in self._vocabulary_layers:
             return "it scores the vocabulary; name it under scheme_overrides to quantize it"
+        if self._is_small_table(module):
+            return "it is small, and all texts share its rows; scheme_overrides can quantize it"
         return None
+
+    def _is_small_table(self, module: nn.Module) -> bool:
+        """Tell positions and token types from words, under a transformer's default scheme.
+
+        Rounding them saves next to nothing, and gives every text the same large error.
+        """
+        if not isinstance(module, nn.Embedding) or self.is_named(module):
+            return False
+        most = max(table.num_embeddings for table in self.names if isinstance(table, nn.Embedding))
+        inputs, is_small = self.layer_scheme(module).inputs, module.num_embeddings < most / 10
+        return bool(inputs and inputs.adaptive and is_small and self.is_in_transformer(module))
 
     @cached_property
     def _vocabulary_layers(self) -> set[nn.Module]:

@@ -269,6 +269,16 @@ def test_the_narrow_grids_of_an_old_model_are_refused_by_plain_loading(tmp_path)
     assert_refused(model, tmp_path)
 
 
+def test_balanced_channels_are_refused_by_plain_loading(tmp_path):
+    model = llama()
+    model.model.layers[0].input_layernorm.weight.data[0] = 100
+    save_pretrained(
+        compressed(model, entry("QuantizationModifier", balance_channels=True)), tmp_path
+    )
+    assert_loads(tmp_path, model)
+    assert_refused(model, tmp_path)
+
+
 def test_the_config_is_as_vllm_expects(tmp_path):
     spared = ["model.layers.0.mlp.down_proj", "lm_head"]
     save_pretrained(compressed(llama(), quantization(INT4, BY_TOKEN, ignore=spared)), tmp_path)
