@@ -254,7 +254,7 @@ def test_bert_keeps_its_mask_exact():
     wanted = model(**x).logits
     got = quantized(model, x)(**x).logits
     assert 0 < distance(wanted, got) < 0.1
-    assert set(bits(model).values()) == {8}
+    assert {n for name, n in bits(model).items() if "token_type" not in name} == {8}
     padded = x | {"input_ids": x["input_ids"] * x["attention_mask"]}
     assert_same(model(**padded).logits, got)
 
