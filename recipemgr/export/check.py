@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from recipemgr.errors import warn
 from recipemgr.export.dynamic_axes_check import Probe
@@ -52,7 +53,8 @@ class Checker(NamedTuple):
                     for site in sites:
                         rounded[site].append(values)
             self.marks.graph_values = rounded
-            wanted = self.flat.run(probe.inputs)
+            with _OnnxTies():
+                wanted = self.flat.run(probe.inputs)
             self.marks.graph_values = {}
             for name, ours, theirs in zip(self.names, wanted, got, strict=False):
                 if (error := largest_error(ours, theirs)) > TOLERANCE:
@@ -76,6 +78,20 @@ class Checker(NamedTuple):
                     f"the file's arithmetic is right, but ONNX Runtime's kernels for this CPU "
                     f"change {name!r} by a relative error of {error:.2g}: try portable=True"
                 )
+
+
+class _OnnxTies(TorchFunctionMode):
+    """Makes ``topk`` take the first of equal values, as ONNX does. Rounded scores often tie."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_stable_topk if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs or {})
+
+
+def _stable_topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    ranked = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
 
 
 class _Runner:

@@ -58,7 +58,8 @@ class Attempts:
         """
         flat = self.checker.flat
         batched = signature.with_batch(axes, flat.example) if dynamic_batch else axes
-        if batched == axes:
+        has_bare_images = tracing.is_detector(flat) and next(iter(flat.example.values())).dim() == 3
+        if batched == axes or has_bare_images:  # whose first axis is that of the colours
             return self._any_exporter(axes)
         sizes = Sizes(flat, batched)
         if batches := sizes.usual(BATCH):

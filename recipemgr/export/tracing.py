@@ -45,11 +45,14 @@ Exporter = Callable[[Request], tuple[ir.Model, Limits]]
 
 def exporters(model: nn.Module) -> list[Exporter]:
     """In the order to try them. The newer one takes long to fail on these two kinds of model."""
-    for module in model.modules():
-        is_detector = type(module).__module__.startswith("torchvision.models.detection")
-        if is_detector or isinstance(module, nn.RNNBase):
-            return [with_torchscript, with_dynamo]
+    if is_detector(model) or any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        return [with_torchscript, with_dynamo]
     return [with_dynamo, with_torchscript]
+
+
+def is_detector(model: nn.Module) -> bool:
+    homes = (type(module).__module__ for module in model.modules())
+    return any(home.startswith("torchvision.models.detection") for home in homes)
 
 
 def traced(exporter: Exporter, request: Request) -> tuple[ir.Model, Limits]:

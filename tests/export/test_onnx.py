@@ -218,3 +218,12 @@ def test_embedded_columns_whose_number_cannot_vary_stay_fixed(path, recwarn):
     export_onnx(model, torch.randint(9, (2, 3)), path)
     assert interface(path)["input"] == ["batch", 3]
     assert not [w for w in recwarn if w.category is UserWarning]
+
+
+def test_a_model_that_picks_among_equal_scores_passes_the_check(tmp_path):
+    class Picker(nn.Module):
+        def forward(self, scores):
+            return scores.round().topk(20, dim=1).indices
+
+    scores = torch.linspace(0, 90, 100).sin()[None]
+    assert export_onnx(Picker(), scores, tmp_path / "model.onnx", dynamic_batch=False).error == 0

@@ -46,6 +46,7 @@ def in_engine(model, example, path):
     assert export_onnx(model, example, path).quantized
     engine = Engine(path)
     (given,) = engine.get_inputs()
+    assert given.shape[-3:] == [3, 32, 32]
     return [torch.from_numpy(a) for a in engine.run(None, {given.name: example[0].numpy()})]
 
 
