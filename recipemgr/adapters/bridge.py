@@ -25,7 +25,7 @@ from recipemgr.utils.clock import Window, reached
 from recipemgr.utils.files import StrPath
 from recipemgr.utils.version import check_version
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # a reader of 1 would put the tokens of its quantizers on other grids
 
 
 class TrainerBridge:

@@ -17,11 +17,13 @@ from recipemgr.modifiers.pruning.layers import LayerPruningModifier
 from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.recipe.run.copies import compress_copy
 from recipemgr.storage.checkpoint import contents
+from recipemgr.storage.saved import CHECKPOINT_VERSION
 from recipemgr.storage.structure import Structure
 from recipemgr.storage.weights import NAMES
 from recipemgr.structure.shapes import restore_layout
 from recipemgr.utils.clock import Position
 from recipemgr.utils.files import StrPath
+from recipemgr.utils.version import check_version
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -178,6 +180,7 @@ class RecipeCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore_thresholds()
         self._bridge.run.context.masks.apply()  # hooks may have written weights since the last step
+        _replace_forgotten_best(trainer)
         self._bridge.finalize()
         self._compress_averages(trainer, pl_module)
 
@@ -204,6 +207,14 @@ class RecipeCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
 
+    def _dump_checkpoint(self, trainer: Trainer, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Stand in for the trainer's method, which calls no callback if it saves only weights."""
+        connector = trainer._checkpoint_connector
+        checkpoint = type(connector).dump_checkpoint(connector, *args, **kwargs)
+        if "format_version" not in checkpoint:
+            self.on_save_checkpoint(trainer, trainer.lightning_module, checkpoint)
+        return checkpoint
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
@@ -219,6 +230,8 @@ class RecipeCallback(Callback):
                 del checkpoint["state_dict"][key]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        dump = functools.partial(self._dump_checkpoint, trainer)
+        vars(trainer._checkpoint_connector)["dump_checkpoint"] = dump
         # Only the module itself sees a checkpoint before its weights are loaded, strictly.
         self._saved = None
         _stop_intercepting(pl_module)
@@ -244,6 +257,7 @@ class RecipeCallback(Callback):
         pl_module.on_load_checkpoint(checkpoint)
         if "quantization" not in checkpoint:
             return
+        check_version("the checkpoint", checkpoint.get("format_version", 1), CHECKPOINT_VERSION)
         structure = Structure.from_dict(checkpoint)
         self._layout = structure.layout
         for module in (pl_module, *_whole_averages(trainer, pl_module)):
@@ -265,6 +279,15 @@ def _forget_scores(trainer: Trainer) -> None:
             saver.kth_value = _worst_score(saver.mode)
             saver.best_k_models = dict.fromkeys(saver.best_k_models, saver.kth_value)
             saver.best_model_path, saver.best_model_score = "", None
+
+
+def _replace_forgotten_best(trainer: Trainer) -> None:
+    """Make the last model the best, if only less compressed ones were scored."""
+    for saver in cast(list[Any], trainer.checkpoint_callbacks):
+        if getattr(saver, "best_k_models", None) and not saver.best_model_path:
+            candidates = saver._monitor_candidates(trainer)
+            saver._update_best_and_save(_worst_score(saver.mode), trainer, candidates)
+            saver.best_model_path, saver.best_model_score = [*saver.best_k_models][-1], None
 
 
 def _worst_score(mode: str) -> torch.Tensor:

@@ -26,7 +26,8 @@ from recipemgr.utils.text import abridged
 Kind = Literal["checkpoint", "compact", "weights", "onnx"]
 
 WRAPPERS = ("module.", "model.")  # the prefixes of DDP, and of a LightningModule
-CHECKPOINT_VERSION = 2  # 1 has the same keys, but its first reader knew no groups and no tokens
+# All have the same keys. 2 brought groups and ranges by token, and 3 other grids for those tokens.
+CHECKPOINT_VERSION = 3
 # A checkpoint's other keys are the user's extras.
 CHECKPOINT_KEYS = (
     *("format_version", "state_dict", *Structure._fields, weights.NAMES),

@@ -119,8 +119,9 @@ def test_it_resumes_exactly(unbroken, stop):
     assert_same(resumed.state_dict(), model.state_dict())
 
 
-def test_a_checkpoint_of_version_1_still_resumes():
-    stored = Path(__file__).with_name("callback-version-1.ckpt")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(version):
+    stored = Path(__file__).with_name(f"callback-version-{version}.ckpt")
     resumed = fit(RecipeCallback(RECIPE), resume=stored)
     assert resumed.rates == pytest.approx([scheduled_rate(step) for step in range(12, LAST)])
     assert_on_target(resumed)
@@ -136,6 +137,19 @@ def test_every_modifier_resumes_exactly(tag, tmp_path):
     expected = run(saving(tmp_path))
     for stop in (STEPS, 2 * STEPS, 3 * STEPS):
         assert_same(run(resume=tmp_path / f"{stop}.ckpt"), expected)
+
+
+def test_a_newer_checkpoint_is_refused(unbroken, tmp_path):
+    torch.save(torch.load(unbroken[1] / "3.ckpt") | {"format_version": 99}, tmp_path / "new.ckpt")
+    with pytest.raises(UserError, match="version 99"):
+        trainer(RecipeCallback(RECIPE)).test(Classifier(), range(1), tmp_path / "new.ckpt")
+
+
+def test_a_checkpoint_of_weights_alone_keeps_the_quantizers(tmp_path):
+    model = fit(RecipeCallback(RECIPE), saving(tmp_path, save_weights_only=True))
+    load_checkpoint(path := tmp_path / f"{LAST}.ckpt", loaded := Classifier())
+    trainer(RecipeCallback(RECIPE)).test(tested := Classifier(), range(1), ckpt_path=path)
+    assert_same([predict(loaded), tested.tested], [predict(model)] * 2)
 
 
 def test_checkpoints_load_without_training(unbroken):
@@ -314,6 +328,16 @@ def test_mistakes_are_named(unbroken):
 class Worsening(Classifier):
     def on_train_epoch_end(self):
         self.log("error", float(self.current_epoch))
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_the_last_model_is_the_best_if_no_compressed_one_was_scored(kept, tmp_path):
+    best = ModelCheckpoint(tmp_path, "best", "error", save_top_k=kept, every_n_epochs=2)
+    recipe = RecipeCallback(entry("QuantizationModifier", start_epoch=2))
+    model = fit(recipe, best, model=network(0, Worsening), max_epochs=3)
+    load_checkpoint(best.best_model_path, loaded := Classifier())
+    assert_same(predict(loaded), predict(model))
+    assert len(list(tmp_path.iterdir())) == kept
 
 
 @pytest.mark.parametrize("stop", [None, 1, 2, 3])

@@ -112,11 +112,11 @@ def test_the_file_is_plain_data_with_plain_keys(path):
     saved = torch.load(path, weights_only=True)
     network().load_state_dict(saved["state_dict"])
     assert (saved["recipe"], saved["phase"]) == (str(run.manager), "pruned")
-    assert (saved["clock"], saved["format_version"]) == ({"epoch": 2.5}, 2)
+    assert (saved["clock"], saved["format_version"]) == ({"epoch": 2.5}, 3)
     assert load_checkpoint(path, network()) == {"class_names": ["a", "b", "c"]}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_file_of_each_version_resumes(version):
     stored, run = Path(__file__).with_name(f"version-{version}.pth"), Run(seed=1)
     extra = run.load(stored)
@@ -169,7 +169,7 @@ def test_a_damaged_file_is_named(damage, path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"format_version": 3}, "format version 3.*upgrade"),
+        ({"format_version": 4}, "format version 4.*upgrade"),
         (network(), "holds a Python object"),
         (network().state_dict(), "state dict, not a checkpoint"),
         ([1, 2], "holds a list"),

@@ -16,7 +16,7 @@ def test_the_report(finished):
 
 def test_a_checkpoint_says_all_that_a_later_command_needs(finished):
     checkpoint = saved(finished)
-    assert checkpoint["format_version"] == checkpoint["run"]["format_version"] == 2
+    assert (checkpoint["format_version"], checkpoint["run"]["format_version"]) == (3, 2)
     assert (checkpoint["arch_key"], checkpoint["class_names"]) == ("small_cnn", list("0123456789"))
     assert (checkpoint["epoch"], checkpoint["clock"]) == (-1, {"epoch": 6})
     assert checkpoint["phase"] == "pruned_quantized"
