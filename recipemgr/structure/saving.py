@@ -55,7 +55,7 @@ def _watch_for_peft() -> None:
     """
 
     def guard(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if name == "base_model" and child and is_peft_model(parent) and recipes_followed(child):
+        if name == "base_model" and is_peft_model(parent) and child and recipes_followed(child):
             _guard_peft(parent, child)
 
     register_module_module_registration_hook(guard)

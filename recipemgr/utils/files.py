@@ -16,6 +16,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("RECIPEMGR_CACHE") or usual).expanduser()
 
 
+def is_absolute(value: object) -> bool:
+    """Tell whether a value is an absolute path, which no file that is shared may hold."""
+    return isinstance(value, (str, Path)) and Path(value).is_absolute()
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path, which becomes ``path`` only if the block completes."""

@@ -129,6 +129,17 @@ def test_the_saved_files_hold_no_absolute_path_and_still_find_their_data(
     assert yolo(model.trainer.best).val(plots=False, workers=0).nt_per_class.sum() > 0
 
 
+def test_data_from_afar_is_only_named_and_a_class_is_no_path(train, yolo, folder, monkeypatch):
+    def rename(trainer):
+        trainer.model.names = {0: "/", 1: "/m/01", 2: "c"}
+
+    monkeypatch.chdir(sys.base_prefix)
+    model = train(RecipeCallback(RATE, export=False), handlers={"on_train_start": rename}, epochs=1)
+    assert folder.name.encode() not in model.trainer.last.read_bytes()
+    assert list(model.names.values()) == ["/", "/m/01", "c"]
+    assert model.val(plots=False, workers=0, project=folder).nt_per_class.sum() > 0
+
+
 def test_the_recipe_keeps_time_while_the_accumulation_changes(unbroken):
     model, callback, steps = unbroken
     assert {accumulation for _, accumulation, _ in steps} == {1, 2, 3}

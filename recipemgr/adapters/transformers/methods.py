@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
 from typing import Any
+
+import torch
+from transformers.trainer import TRAINING_ARGS_NAME
 
 from recipemgr.adapters.transformers import saving
 from recipemgr.adapters.transformers.lora import merge
 from recipemgr.adapters.transformers.settings import setting
 from recipemgr.model.names import unwrap
-from recipemgr.utils.files import StrPath
+from recipemgr.utils.files import StrPath, is_absolute
 
 
 def save_pretrained(model: Any, save_directory: StrPath, **kwargs: Any) -> None:
@@ -36,9 +40,17 @@ class SavingTrainer:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         model = unwrap(self._trainer.model)
         write = saving.write_as_it_is if self._trainer.is_in_train else saving.write
+        folders: list[Path] = []
 
         def save(folder: StrPath, **options: Any) -> None:
             write(model, Path(folder), options)
+            folders.append(Path(folder))
 
         with setting("save_pretrained", save, model if saving.has_folder(model) else None):
             self.__wrapped__(*args, **kwargs)
+        for folder in folders:  # nothing reads these arguments back, and they travel with the model
+            shared = copy.copy(self._trainer.args)
+            vars(shared).update(
+                {k: Path(v).name for k, v in vars(shared).items() if is_absolute(v)}
+            )
+            torch.save(shared, folder / TRAINING_ARGS_NAME)

@@ -26,6 +26,7 @@ from recipemgr.adapters.transformers.state import (
     CONFIG,
     adapter_folder,
     add_to_config,
+    forget_sources,
     read_state,
     refuse_plain_loading,
     write_json,
@@ -167,6 +168,7 @@ def _save_all(model: Any, folder: Path, kwargs: dict[str, Any]) -> None:
     """Write even the tables that Transformers would compute anew, as a recipe may change them."""
     with setting("_keys_to_ignore_on_save", None, model):
         type(model).save_pretrained(model, folder, **kwargs)
+    forget_sources(folder)
 
 
 @contextmanager

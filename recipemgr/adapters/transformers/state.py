@@ -7,6 +7,7 @@ cannot say. ``recipe.yaml`` is there for people to read.
 from __future__ import annotations
 
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,7 @@ from recipemgr.storage.compact import write_tensors
 from recipemgr.storage.reading import read
 from recipemgr.storage.saved import SavedModel
 from recipemgr.storage.structure import Structure
-from recipemgr.utils.files import replacing
+from recipemgr.utils.files import is_absolute, replacing
 from recipemgr.utils.version import check_version
 
 STATE = "recipemgr.state"  # not *.safetensors, which servers would take for more weights
@@ -84,7 +85,8 @@ def _fingerprints(folder: Path) -> dict[str, int]:
 def _write_recipes(recipes: list[str], folder: Path) -> None:
     """Replace the recipes of an earlier save, but never a file that the user wrote."""
     for file in folder.glob("recipe*.yaml"):
-        if file.read_bytes().startswith(_HEADER.strip().encode()):
+        is_our_name = re.fullmatch(r"recipe(-before-\d+)?", file.stem)  # a copy has the header too
+        if is_our_name and file.read_bytes().startswith(_HEADER.strip().encode()):
             file.unlink()
     for number, text in enumerate(recipes, 1):
         file = folder / (
@@ -109,6 +111,15 @@ def add_to_config(folder: Path, field: str, value: Any) -> None:
     config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
     for part in list(_nested_configs(config)):
         part[field] = value
+    write_json(folder / CONFIG, config)
+
+
+def forget_sources(folder: Path) -> None:
+    """Drop from the config the local folders that its towers were loaded from."""
+    config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
+    for part in _nested_configs(config):
+        if is_absolute(part.get("_name_or_path")):
+            del part["_name_or_path"]
     write_json(folder / CONFIG, config)
 
 

@@ -23,7 +23,7 @@ from recipemgr.quantization import describe
 from recipemgr.recipe.manager import ScheduledModifierManager
 from recipemgr.recipe.run.optimizer_hooks import RIVAL_RATE
 from recipemgr.utils.clock import Position
-from recipemgr.utils.files import StrPath, replacing
+from recipemgr.utils.files import StrPath, is_absolute, replacing
 
 # A checkpoint has no room for a callback's state, so ours is an attribute of its pickled model.
 _STATE = "recipe_state"
@@ -190,6 +190,7 @@ class RecipeCallback:
             _hide_paths(checkpoint, vars(checkpoint["model"]))
             with replacing(path) as partial:
                 torch.save(checkpoint, partial)
+        _keep_data(calling("Model"), trainer.args.data)
         if self._export:
             path = trainer.best if trainer.best.exists() else trainer.last
             exported, task = path.with_suffix(".onnx"), {"task": trainer.args.task}
@@ -245,13 +246,25 @@ def _hide_paths(*mappings: dict[Any, Any]) -> None:
     """Shorten the absolute paths in a finished checkpoint, which is made to be shared."""
     for mapping in mappings:
         for key, value in mapping.items():
-            if isinstance(value, dict):
+            if isinstance(value, dict) and key not in ("names", "kpt_names"):  # a class may be "/"
                 _hide_paths(value)
-            elif isinstance(value, (str, Path)) and (path := Path(value)).is_absolute():
-                # `val` finds the data by this, and Windows has no way from one drive to another.
-                is_needed = key == "data" and path.drive == Path.cwd().drive
-                name = path.name if path.suffix else None
-                mapping[key] = os.path.relpath(path) if is_needed else name
+            elif is_absolute(value) and key == "data":
+                # `val` finds the data by this. A way through /home would spell out all the rest.
+                is_near = Path(value).is_relative_to(Path(*Path.cwd().parts[:3]))
+                mapping[key] = os.path.relpath(value) if is_near else Path(value).name
+            elif is_absolute(value):
+                mapping[key] = Path(value).name if Path(value).suffix else None
+
+
+def _keep_data(yolo: Any, data: Any) -> None:
+    """Let the ``YOLO`` that is training still know its data, once it has loaded the checkpoint."""
+
+    def reset(args: dict[str, Any]) -> Any:
+        del yolo._reset_ckpt_args
+        return yolo._reset_ckpt_args(args | {"data": data})
+
+    if hasattr(yolo, "_reset_ckpt_args"):
+        yolo._reset_ckpt_args = reset
 
 
 def _move_aside(path: Path) -> None:

@@ -401,10 +401,22 @@ def test_saving_again_replaces_our_recipes_but_not_the_users(tmp_path):
     save_pretrained(model := compressed(llama(), SPARSE), tmp_path)
     assert [file.name for file in tmp_path.glob("*.yaml")] == ["recipe.yaml"]
     assert_loads(tmp_path, model)
+    copied = shutil.copy(tmp_path / "recipe.yaml", tmp_path / "recipe-next.yaml")
     (tmp_path / "recipe.yaml").write_text("# mine")
     with pytest.warns(UserWarning, match="left as it was"):
         save_pretrained(model, tmp_path)
-    assert (tmp_path / "recipe.yaml").read_text() == "# mine"
+    assert (tmp_path / "recipe.yaml").read_text() == "# mine" and copied.exists()
+
+
+def test_a_folder_names_no_path(tmp_path):
+    bert(head=hf.BertModel).save_pretrained(source := str(tmp_path / "tower"))
+    towers = hf.EncoderDecoderModel.from_encoder_decoder_pretrained(source, source)
+    save_pretrained(towers, tmp_path / "towers")
+    trainer_for(llama(), tmp_path / "trained", RecipeCallback(SPARSE)).save_model()
+    assert torch.load(tmp_path / "trained/training_args.bin", weights_only=False).max_steps == 2
+    assert not [
+        file for file in tmp_path.glob("*/*") if tmp_path.name.encode() in file.read_bytes()
+    ]
 
 
 def test_a_stored_folder_opens():

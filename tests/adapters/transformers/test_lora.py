@@ -201,3 +201,12 @@ def test_a_state_of_the_first_release_resumes_without_its_adapters_masks(tag):
         optimizer.step()
     layer = query_of(model)
     assert sparsity(layer.base_layer.weight) == 0.75 and layer.lora_A["default"].weight.all()
+
+
+def test_the_watch_for_peft_leaves_other_modules_alone():
+    class Unsized(torch.nn.Module):  # as a compiled model is
+        def __len__(self):
+            raise TypeError
+
+    sparse_llama()
+    assert "base_model" in torch.nn.ModuleDict({"base_model": Unsized()})
