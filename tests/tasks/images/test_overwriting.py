@@ -152,3 +152,12 @@ def test_scores_that_are_not_finite_are_said(finished, tmp_path):
         predict(path, tmp_path / "a.png")
     with pytest.raises(UserError, match="not finite"):
         train(test_only=True, checkpoint_path=path, quiet=True)
+
+
+def test_scoring_replaces_only_its_own_report(finished, tmp_path):
+    settings = {"test_only": True, "checkpoint_path": finished, "output_dir": tmp_path}
+    assert train(**settings).top1 == train(**settings).top1
+    (tmp_path / "report.json").write_text("{}")
+    with pytest.raises(UserError, match="not the report of an earlier test"):
+        train(**settings)
+    assert (tmp_path / "report.json").read_text() == "{}"

@@ -173,14 +173,17 @@ def _train(trainer: Trainer, outputs: Outputs | None, stop: Stop) -> Result:
 
 
 def _test(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
+    # Beside a run or a checkpoint, a report would say that it has finished with these figures.
+    if outputs and (holds_run(outputs.folder) or (outputs.folder / LATEST).exists()):
+        outputs = None
+    if outputs and (path := outputs.folder / REPORT).is_file() and not _is_of_a_test(path):
+        raise UserError(f"{path} is not the report of an earlier test: give another `output_dir`")
     found, images, scores = score_weights(request, ranks)
     if math.isnan(scores.loss):
         raise UserError("the model gives scores that are not finite, so it has no accuracy")
     report = sparsity_report(found.model)
     result = Result(found.model, scores.top1, report.sparsity, report.quantized, None)
-    # Beside a run or a checkpoint, a report would say that it has finished with these figures.
-    is_taken = outputs and (holds_run(outputs.folder) or (outputs.folder / LATEST).exists())
-    if outputs and ranks.leads and not is_taken:
+    if outputs and ranks.leads:
         figures = {"top1": scores.top1, "top5": scores.top5, "val_loss": scores.loss}
         figures |= {"val_images": scores.count, "sparsity": report.sparsity}
         with outputs.locked(Ranks(ranks.device)):
@@ -190,6 +193,10 @@ def _test(request: Request, ranks: Ranks, outputs: Outputs | None) -> Result:
         metrics.say(f"validation: {images}\nclasses: {quote_names(images.class_names, 20)}")
     metrics.say(_outcome(result, scores.count))
     return result
+
+
+def _is_of_a_test(report: Path) -> bool:
+    return (text := report.read_bytes()).startswith(b'{\n  "top1"') and b'"val_images"' in text
 
 
 def _outcome(result: Result, images: int) -> str:
