@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from recipemgr.compression.levers.resolution import Shrinking, side_of
+from recipemgr.compression.levers.resolution import side_of
 from recipemgr.compression.plan import DENSE, CompressionPlan
 from recipemgr.compression.recipe_text import describe, recipe_of
 from recipemgr.compression.samples import Samples
@@ -21,6 +21,7 @@ from recipemgr.export.onnx import export_onnx
 from recipemgr.model.calling import copy_model, device_of, to_device
 from recipemgr.model.names import Targets, unwrap
 from recipemgr.model.outputs import Kind, Reference
+from recipemgr.model.resolution import Shrinking
 from recipemgr.quantization import is_quantized
 from recipemgr.recipe.manager import ScheduledModifierManager
 
@@ -98,8 +99,11 @@ class CandidateBuilder:
             self._latest = self._dense
             gc.collect()  # a quantized model has cycles, and would linger
             model = copy_model(self.model, "compressing")
-            data = self.samples.training if plan.steps else self.samples.fitting
-            batches = [self.shrunk(plan, batch) for batch in data.batches]
+            batches = (
+                self.samples.training.batches
+            )  # recovery shrinks them, but not for its teacher
+            if not plan.steps:
+                batches = [self.shrunk(plan, batch) for batch in self.samples.fitting.batches]
             manager = ScheduledModifierManager.from_yaml(self.recipe(plan))
             with _held_warnings() as messages, model.register_forward_pre_hook(lambda *_: check()):
                 manager.apply(model, calibration_dataloader=batches, quiet=True)

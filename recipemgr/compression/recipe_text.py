@@ -39,10 +39,15 @@ def recipe_of(
             for why, m in steps
         ]
         count = len(samples.training.batches)
-        recovery = RecoveryModifier(steps=plan.steps, num_calibration_steps=count, output_kind=kind)
+        recovery = RecoveryModifier(
+            steps=plan.steps,
+            num_calibration_steps=count,
+            output_kind=kind,
+            resolution=side_of(plan),
+        )
         steps.append(("Trains the model to give the dense model's outputs again.", recovery))
     data = f"the first {sum(samples.training.sizes)} samples" if samples.is_cut else "the batches"
-    if side := side_of(plan):
+    if (side := side_of(plan)) and not plan.steps:
         data += f", with their images shrunk to {side} px"
     heading += f"\nApply it to {data}:\n  manager.apply(model, calibration_dataloader=batches)"
     reshapes = any(lever.reshapes and plan.of(lever.name) for lever in LEVERS)

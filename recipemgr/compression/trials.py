@@ -104,7 +104,9 @@ class Trials:
         """Try a plan with as much training as fits in a share of the time left, if any does."""
         untrained = max(each.seconds for each in self.tried.values() if not each.plan.steps)
         seconds = _SPARE * share * self.progress.seconds_to_spend - untrained
-        if (steps := int(seconds / self._step_seconds)) < _LEAST_STEPS:
+        if (steps := int(seconds / self._step_seconds)) < _LEAST_STEPS or (
+            share < 1 and seconds < 2 * untrained
+        ):
             return None
         self.usage(plan := dataclasses.replace(plan, steps=steps))
         self._step_seconds = max(self.tried[plan].seconds - untrained, seconds / 8) / steps

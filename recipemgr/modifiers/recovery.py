@@ -38,6 +38,8 @@ class RecoveryModifier(Modifier):
     """The most batches of `calibration_dataloader` to use; null is as many as the steps need."""
     output_kind: Kind | None = None
     """`logits`, `embeddings`, `values` or `ranking`. Null guesses it from the model."""
+    resolution: Count | None = None
+    """The shorter side to shrink the images to, in pixels. The dense model sees them whole."""
 
     def attach(self, context: Context) -> Action[Any]:
         if sum(isinstance(modifier, RecoveryModifier) for modifier in context.modifiers) > 1:

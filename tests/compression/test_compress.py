@@ -188,6 +188,18 @@ def test_recovery_wins_accuracy_back_and_its_recipe_repeats_it(digits):
     assert_same(reproduced(result, model, batches).state_dict(), after.model.state_dict())
 
 
+def test_recovery_teaches_small_images_from_whole_ones():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2)
+    noise = torch.randn(96, 3, 16, 16) * torch.rand(96, 1, 1, 1)  # shrinking smooths it away
+    builder = CandidateBuilder(nn.Sequential(*layers), noise.split(8), trains=True)
+    built = (
+        builder.build(CompressionPlan({"resolution": {"images": 8}}, steps=n)) for n in (0, 60)
+    )
+    before, after = (builder.reference.compare(builder.on_whole_images(b)).distance for b in built)
+    assert after < 0.8 * before
+
+
 @pytest.mark.slow
 def test_shapes_that_the_model_does_not_bear_are_given_up(wide):
     def evaluate(candidate):

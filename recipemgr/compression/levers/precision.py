@@ -51,6 +51,8 @@ class Precision(Lever):
             yield why, GPTQModifier(targets=("re:.*",), num_calibration_steps=batches)
             few = math.ceil(batches * _FOR_RANGES)
             fields |= {"num_calibration_steps": few, "calibration_method": "percentile"}
+        else:
+            fields["balance_channels"] = True
         why = "INT8" + ", but for the layers that it harms or slows" * bool(spared)
         yield f"{why}.", QuantizationModifier.model_validate(fields)
 

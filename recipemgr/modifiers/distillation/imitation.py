@@ -85,6 +85,8 @@ class Imitation:
         self, name: str, ours: Tensor, theirs: Tensor, masks: Sequence[Tensor]
     ) -> Tensor | None:
         """Compute a block's squared error over its variance, or None if the shapes do not match."""
+        if ours.dim() == theirs.dim() == 4 and ours.shape[2:] != theirs.shape[2:]:  # smaller images
+            theirs = F.interpolate(theirs, ours.shape[2:], mode="bilinear")
         if ours.dim() > 3:
             ours, theirs = ours.movedim(1, -1), theirs.movedim(1, -1)
         if ours.shape[:-1] != theirs.shape[:-1] or not ours.numel():

@@ -233,10 +233,9 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
     if context.purpose == "training":  # each rank has seen other data
         broadcast_([*model.parameters(), *model.buffers()])
     if batches and calibrates and any(q.setup.plan.range_keys() for q in _quantizers_on(model)):
-        specs = [m for m in context.modifiers if isinstance(m, QuantizationModifier)][-1:]
-        most = specs[0].num_calibration_steps if specs else None
-        calibrate(
-            model, batches[: most or None], None, function, *(m.calibration_method for m in specs)
-        )
+        specs = [m for m in context.modifiers if isinstance(m, QuantizationModifier)]
+        spec = specs[-1] if specs else QuantizationModifier()
+        some = batches[: spec.num_calibration_steps or None]
+        calibrate(model, some, None, function, spec.calibration_method, spec.balance_channels)
     for step in steps:
         step.conclude()

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
+import torch
 from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
 
@@ -13,8 +14,11 @@ from recipemgr.errors import RecipeError, raise_together, warn
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
 from recipemgr.layerwise.statistics import Statistics
-from recipemgr.model.calibration import Calibration
+from recipemgr.model.augmentation import varied
+from recipemgr.model.calibration import Calibration, inputs_of
+from recipemgr.model.multiplications import count_multiplications
 from recipemgr.model.names import ALL_PRUNABLE
+from recipemgr.model.outputs import Reference
 from recipemgr.model.ranks import broadcast_, count_zeros, world_size
 from recipemgr.model.snapshot import Snapshot
 from recipemgr.modifiers.action import Action, Context
@@ -33,8 +37,9 @@ from recipemgr.utils.text import counted, few
 
 _UNSTRUCTURED = "0:0"
 # The sparsities to choose from. With fewer zeros than the first, the engine gains too little.
-_LEVELS = (0.6, 0.7, 0.8)
-_LEAST_WORTHWHILE = 0.25  # of all its weights. Fewer zeros cost accuracy for hardly any speed
+_LEVELS = (0.5, 0.6, 0.7, 0.8)
+_MOST_OPTIMISM, _CHECKED_SAMPLES = 2.5, 32
+_LEAST_WORTHWHILE = 0.25  # of the multiplications. Fewer zeros cost accuracy for little speed
 
 
 def _not_implemented(value: Any) -> None:
@@ -276,10 +281,12 @@ class _Reconstruct(_Prune[SparseGPTModifier]):
         if self.spec.pattern.fixed_sparsity is None or not self._must_prune:
             self.importance = self.measure_importance() if layers else {}
         self._budget = self.spec.max_distance or 0.0
-        self._weights_left = sum(layer.weight.numel() for layer in layers)
+        self._work = {} if self._must_prune else _work_of(calibration, layers)
+        self._work_left = sum(self._work.values())
         # Undoing its work would also undo that of any other step in the same pass.
         is_alone = sum(not step.reshapes for step in self.context.layerwise) == 1
         self._dense = Snapshot(self.context.model) if is_alone and not self._must_prune else None
+        self._unfitted = None if self._dense is None else _like_new_data(calibration)
         return layers if self._must_prune else [x for x in layers if x.name in self.importance]
 
     def compress(
@@ -302,22 +309,36 @@ class _Reconstruct(_Prune[SparseGPTModifier]):
 
     def _affordable(self, layer: Layer, solver: Reconstruction, importance: Tensor) -> float:
         """Choose the highest sparsity that the layer's share of the budget pays for, and pay."""
-        pattern, most, size = self.spec.pattern, self._sparsities[layer.name], layer.weight.numel()
-        share, chosen, price = self._budget * size / self._weights_left, 0.0, 0.0
+        pattern, most, size = (
+            self.spec.pattern,
+            self._sparsities[layer.name],
+            self._work[layer.name],
+        )
+        share, chosen, price = self._budget * size / self._work_left, 0.0, 0.0
         for sparsity in (*(s for s in _LEVELS if s < most and pattern.gives(s)), most):
             errors = solver.added_errors(solver.prune(pattern, sparsity, iterations=4)[0])
             if (cost := float(errors @ importance.to(errors))) > share:
                 break
             chosen, price = sparsity, max(cost, 0.0)
-        self._budget, self._weights_left = self._budget - price, self._weights_left - size
+        self._budget, self._work_left = self._budget - price, self._work_left - size
         return chosen
+
+    def _is_overfitted(self) -> bool:
+        """Tell whether the estimates, which are of the fitted samples, have been far too low."""
+        limit = _MOST_OPTIMISM * (self.spec.max_distance or 0.0)
+        return bool(self._unfitted and self._unfitted.compare(self.context.model).distance > limit)
 
     def conclude(self) -> None:
         if self._dense is not None:
             with self._dense as dense:
-                weights = [layer.weight for layer in self.layers.values()]
-                if sum(map(count_zeros, weights)) < _LEAST_WORTHWHILE * sum(
-                    map(Tensor.numel, weights)
+                weights = [self.layers[name].weight for name in self._work]
+                spared = (
+                    count_zeros(w) / w.numel() * n
+                    for w, n in zip(weights, self._work.values(), strict=True)
+                )
+                if (
+                    sum(spared) < _LEAST_WORTHWHILE * sum(self._work.values())
+                    or self._is_overfitted()
                 ):
                     dense.restore()
                     self.release()
@@ -327,6 +348,25 @@ class _Reconstruct(_Prune[SparseGPTModifier]):
                 f"{self.spec.tag} makes no zeros, as the model cannot spare enough of them to "
                 "run faster: give it a sparsity and add a RecoveryModifier, or let compress choose"
             )
+
+
+def _like_new_data(calibration: Calibration) -> Reference | None:
+    """Run the model on variations of the first samples, if it can simply be called."""
+    if calibration.function or calibration.device or not calibration.batches:
+        return None
+    model, random = calibration.model, torch.Generator().manual_seed(0)
+    first = (inputs_of(model, batch) for batch in calibration.first(_CHECKED_SAMPLES).batches)
+    return Reference.of(Calibration(model, [(varied(inputs, random), None) for inputs in first]))
+
+
+def _work_of(calibration: Calibration, layers: list[Layer]) -> dict[str, int]:
+    """Count each layer's multiplications, or its weights if the model cannot simply be called."""
+    weights = {layer.name: layer.weight for layer in layers}
+    if calibration.function or calibration.device or not calibration.batches:
+        return {name: weight.numel() for name, weight in weights.items()}
+    first = inputs_of(calibration.model, calibration.first(1).batches[0])
+    work = count_multiplications(calibration.model, first, weights)
+    return {name: max(work[name], 1) for name in weights}
 
 
 def _default_targets(spec: _PruningModifier, modules: dict[str, nn.Module]) -> tuple[str, ...]:

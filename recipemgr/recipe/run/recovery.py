@@ -14,7 +14,13 @@ from torch import nn
 
 from recipemgr.errors import RecipeError, UserError
 from recipemgr.model.augmentation import training_batches
-from recipemgr.model.calibration import DEFAULT_BATCHES, Calibration, draw_batches, slice_batch
+from recipemgr.model.calibration import (
+    DEFAULT_BATCHES,
+    Calibration,
+    draw_batches,
+    inputs_of,
+    slice_batch,
+)
 from recipemgr.model.calling import copy_model, device_of
 from recipemgr.model.centring import centred
 from recipemgr.model.history import unrecorded
@@ -23,6 +29,7 @@ from recipemgr.model.outputs import SCORE_NAMES, Reference
 from recipemgr.model.precision import has_fast_bfloat16
 from recipemgr.model.relative_adam import RelativeAdamW
 from recipemgr.model.repeats import fingerprints, without_repeats
+from recipemgr.model.resolution import Shrinking
 from recipemgr.model.roles import roles_of
 from recipemgr.model.snapshot import Snapshot
 from recipemgr.model.training_mode import store_for_speed, trainable
@@ -92,15 +99,16 @@ class Recovery:
         reference = Reference.of(self._held_out.on(teacher), self._spec.output_kind)
         span = min(epoch, max(recipe.max_epochs, 0))
         first, during, last = _phases(recipe, epoch, span)
-        if not any("pruning" in m.kinds for m in last) and not any(
-            "quantization" in m.kinds for m in during
-        ):
-            last, finally_ = [], last  # rounding costs both models alike, so it is done only once
-        else:
-            finally_ = []
-        self._train_if_it_helps(reference, (first, during, last), epoch, span, new_manager)
-        if finally_:
-            apply_modifiers(finally_, model, epoch, self._options)
+        rounding: list[Modifier] = []
+        if not _has_kind(last, "pruning") and not _has_kind(during, "quantization"):
+            last, rounding = [], last  # it costs both models alike, so it is done only once
+        with ExitStack() as stack:
+            if side := self._spec.resolution:
+                example = inputs_of(model, self._fitting.batches[0])
+                stack.enter_context(Shrinking.to(side, example).before(model))
+            self._train_if_it_helps(reference, (first, during, last), epoch, span, new_manager)
+            if rounding:
+                apply_modifiers(rounding, model, epoch, self._options)
 
     def _train_if_it_helps(
         self,
@@ -114,7 +122,7 @@ class Recovery:
         with ExitStack() as stack:
             apply_modifiers(first, model, epoch, self._options)
             start = one_shot = stack.enter_context(Snapshot(model))
-            if any({"pruning", "quantization"} & set(m.kinds) for m in (*during, *last)):
+            if _has_kind([*during, *last], "pruning", "quantization"):
                 apply_modifiers([*during, *last], model, epoch, self._options)
                 one_shot = stack.enter_context(Snapshot(model))
             before = reference.compare(model)
@@ -143,10 +151,10 @@ class Recovery:
             calibration=replace(self._held_out, batches=self._held_out.batches[:_PROBE_BATCHES]),
         )
         distance = probe.compare(model).distance
-        prunes_later = any("pruning" in modifier.kinds for modifier in during)
+        prunes_later = _has_kind(during, "pruning")
         with suspended(model):
             in_float = is_quantized(model) and probe.compare(model).distance > _MOST * distance
-        in_float &= not any("quantization" in modifier.kinds for modifier in during)
+        in_float &= not _has_kind(during, "quantization")
         dtypes = {param.dtype for param in model.parameters()}
         in_bfloat16 = bool(dtypes & {torch.float16, torch.bfloat16})
         if has_fast_bfloat16(device) and torch.float64 not in dtypes:
@@ -204,6 +212,10 @@ class Recovery:
                 optimizer.step()
                 advance()
             manager.finalize()
+
+
+def _has_kind(modifiers: Sequence[Modifier], *kinds: str) -> bool:
+    return any(kind in modifier.kinds for modifier in modifiers for kind in kinds)
 
 
 def _split(every: Calibration) -> tuple[Calibration, Calibration]:
