@@ -39,9 +39,10 @@ class Engine:
     """Runs an ONNX file on the CPU, and skips the zeros of its weights.
 
     It stands in for ONNX Runtime's ``InferenceSession``. What it does not support, or would run
-    slower, it hands to ONNX Runtime. A transformer is compiled once, when it is opened, for inputs
-    of every shape. For other models, the first call at each shape makes a plan, and so takes
-    longer. Calls from several Python threads are safe.
+    slower, it hands to ONNX Runtime. A transformer, or a convolutional model that takes images
+    of any size, is compiled when it is opened, for inputs of every shape. Where a shape recurs, one
+    call takes longer, to tune the kernels for it. For other models, the first call at each shape
+    makes a plan. Calls from several Python threads are safe.
 
     Args:
         path: The ONNX file.
@@ -79,6 +80,9 @@ class Engine:
             planner = self._planner(path, threads)
             dispatcher, layers = Dispatcher(planner, threads, skip_padding), planner.layers.values()
             if dispatcher.token_plan or any(costs.could_gain(x, planner.target) for x in layers):
+                dispatcher.plan_for_all_sizes(
+                    {x.name: (x.dtype, x.sizes) for x in self._signature.inputs if x.dtype}
+                )
                 self._dispatcher = dispatcher
             else:
                 _, refused = find_layers(planner.graph)

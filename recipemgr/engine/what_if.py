@@ -67,7 +67,7 @@ class WhatIf:
             token_plan.run(*call)  # the variant before has taken the caches
             seconds = token_plan.seconds_by_node(*call)
             return [seconds[n] if n in token_plan.kernels else 0.0 for n in self._dense.layers]
-        pieces = engine.batch_plan(self._feeds).pieces
+        pieces = engine.route(self._feeds).pieces
         plan, images = pieces[0]
         feeds = {name: x[images] if pieces[1:] else x for name, x in self._feeds.items()}
         seconds_by_node(plan, feeds, engine)  # the variant before has taken the caches

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.targets import host_targets
+from recipemgr.engine.planning.general import GeneralPlan
 from recipemgr.engine.planning.memory import Workspace
 from recipemgr.engine.planning.plans import Planner
 from recipemgr.engine.runtime.programs import Program
@@ -88,8 +89,23 @@ def plan_of(model, feeds, target=TARGETS[0], threads=1, family=None):
     planner = Planner(Graph(copy), target, threads, everything=True)
     for layer in planner.layers.values():
         layer.preferred_family = family
-    types = {name: TensorType(array.dtype, array.shape) for name, array in feeds.items()}
-    return planner.plan(ShapeInfo(planner.graph, types), threads)
+    return planner.plan(ShapeInfo(planner.graph, types_of(feeds)), threads)
+
+
+def types_of(feeds):
+    return {name: TensorType(array.dtype, array.shape) for name, array in feeds.items()}
+
+
+def general_plan_of(model, target=TARGETS[0], threads=1):
+    graph = Graph(onnx.ModelProto.FromString(model.SerializeToString()))
+    declared = {
+        value.name: (
+            np.dtype("f4"),
+            [d.dim_value or None for d in value.type.tensor_type.shape.dim],
+        )
+        for value in model.graph.input
+    }
+    return GeneralPlan(Planner(graph, target, threads, everything=True), declared, threads)
 
 
 def run_plan(plan, model, feeds, threads=1):

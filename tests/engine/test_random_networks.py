@@ -12,9 +12,11 @@ from tests.engine.graphs import (
     INTEGER_TARGETS,
     Net,
     assert_close,
+    general_plan_of,
     in_runtime,
     plan_of,
     run_plan,
+    types_of,
 )
 
 
@@ -107,10 +109,11 @@ def upsampling(net, random, x, shape):
 
 def flattened_linear(net, random, x, shape):
     """As exporters write a Linear on channels: a Gemm between reshapes, and then its residual."""
-    rank, last = len(shape), [shape[0], *shape[2:], shape[1]]
-    tokens = net.Reshape(net.Transpose(x, perm=[0, *range(2, rank), 1]), [-1, shape[1]])
+    rank = len(shape)
+    last = net.Transpose(x, perm=[0, *range(2, rank), 1])
+    tokens = net.Reshape(last, [-1, shape[1]])
     y = net.Gemm(rounded(net, random, tokens), *weights(net, random, shape[1:2] * 2), transB=1)
-    y = net.Relu(net.Reshape(y, [-1, *last[1:]]))
+    y = net.Relu(net.Reshape(y, net.Shape(last)))
     return net.Add(net.Transpose(y, perm=[0, rank - 1, *range(1, rank - 1)]), x)
 
 
@@ -118,12 +121,15 @@ STEPS = [convolution] * 6 + [residual, residual, linear, pool, padding, concaten
 STEPS += [side_by_side, upsampling, flattened_linear]
 
 
-def random_network(seed, shape=None):
+def random_network(seed, shape=None, first=None):
     random, net = np.random.default_rng(seed), Net()
     sides = pick(random, (70,), (7, 7), (14, 14), (17, 23), (33, 36), (5, 6, 7))
     shape = shape or (pick(random, 1, 1, 3), pick(random, 3, 16, 32, 52, 64), *sides)
-    x = net.input(random.standard_normal(shape, np.float32), ["batch", *shape[1:]])
+    x = net.input(
+        random.standard_normal(shape, np.float32), ["batch", shape[1], *"dhw"[-len(shape[2:]) :]]
+    )
     x = rounded(net, random, x)
+    x = rounded(net, random, first(net, random, x, shape)) if first else x
     for _ in range(random.integers(2, 6)):
         if min(shape[2:]) < 5:
             break
@@ -158,6 +164,26 @@ def test_stripes_of_one_image_give_the_codes_of_onnx_runtime(seed):
     ours = run_plan(plan_of(model, net.feeds, threads=threads), model, net.feeds, threads)
 
     assert_close(ours, in_runtime(model, net.feeds), 0)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
+)
+def test_one_plan_for_all_sizes_gives_the_codes_of_onnx_runtime(seed):
+    random, threads = np.random.default_rng(seed), 1 + seed % 3
+    sides = pick(random, (70,), (14, 14), (17, 23), (33, 36))
+    net, y = random_network(300 + seed, (1, pick(random, 3, 16, 32, 52), *sides), first=residual)
+    model, target = net.model(y), INTEGER_TARGETS[seed % len(INTEGER_TARGETS)]
+    general, channels = general_plan_of(model, target, threads), net.feeds["x0"].shape[1]
+
+    for batch, most in ((1, 1), (1, 4), (2, 9), (3, 30), (1, 150)):
+        shape = (batch, channels, *random.integers(most // 2, most, len(sides)) + 1)
+        feeds = {"x0": random.standard_normal(shape, np.float32)}
+        if found := general.at(types_of(feeds)):
+            ours = run_plan(found.pieces[0][0], model, feeds, threads)
+            assert_close(ours, in_runtime(model, feeds), 0)
+        else:
+            assert most < 30, "only a window that is larger than its input needs a plan of its own"
 
 
 def test_stripes_are_joined_for_a_region_and_go_on_after_it():

@@ -171,7 +171,7 @@ def test_the_cache_of_plans_is_bounded(path, monkeypatch):
     for size in (10, 11, 12, 10, 13, 14):
         assert_as_runtime(engine, path, images(1, 64, size, 8))
 
-    assert [types[0].shape[2] for types in engine._dispatcher._batch_plans] == [10, 13, 14]
+    assert [types[0].shape[2] for types in engine._dispatcher._entries] == [10, 13, 14]
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -375,7 +375,7 @@ assert "torch" not in sys.modules
 def test_batches_of_different_sizes_share_the_plan_of_a_piece(path):
     dispatcher = Engine(path)._dispatcher
 
-    two, three = (dispatcher.batch_plan({"x0": images(n, 64, 90, 90)}).pieces for n in (2, 3))
+    two, three = (dispatcher.route({"x0": images(n, 64, 90, 90)}).pieces for n in (2, 3))
 
     assert len({id(plan) for plan, _ in two + three}) == 1
 

@@ -18,8 +18,6 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.views import Array, Shape
 from recipemgr.utils.onnx_runtime import open_session
 
-# A dequantizer stays, as it tells the next node that its input is made of integers.
-_NEVER_FOLDED = ("DequantizeLinear", "Random", "Bernoulli", "Multinomial", "Dropout")
 _WINDOWS = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool")
 
 
@@ -27,9 +25,12 @@ def folded(node: Node, values: Mapping[str, Array], opset: int) -> list[Array] |
     """Compute a node's outputs from its inputs, or return None to leave that to the run."""
     if node.op == "Constant" and "value" in node.attributes:
         return [numpy_helper.to_array(node.attributes["value"])]
-    if not node.is_standard or node.op.startswith(_NEVER_FOLDED):
-        return None
-    return _run(node, values, opset)
+    return _run(node, values, opset) if is_foldable(node) else None
+
+
+def is_foldable(node: Node) -> bool:
+    """Tell what may be computed before a run. A dequantizer stays, to mark integer inputs."""
+    return node.is_standard and node.is_repeatable and node.op != "DequantizeLinear"
 
 
 def output_shapes(node: Node, samples: Mapping[str, Array], opset: int) -> list[Shape] | None:

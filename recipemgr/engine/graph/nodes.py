@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -20,8 +20,9 @@ class Node:
         is_standard: Whether it is one of ONNX's own operators, and has no subgraph.
     """
 
-    def __init__(self, proto: onnx.NodeProto, captured: Iterable[str] = ()) -> None:
-        self.proto, self.captured = proto, tuple(captured)
+    def __init__(self, proto: onnx.NodeProto) -> None:
+        subgraphs = [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
+        self.proto, self.captured = proto, tuple(n for g in subgraphs for n in _captured_by(g))
         is_onnx = proto.domain in ("", "ai.onnx")
         self.op: str = proto.op_type if is_onnx else f"{proto.domain}.{proto.op_type}"
         self.inputs: tuple[str, ...] = tuple(proto.input)
@@ -32,7 +33,12 @@ class Node:
             for attribute in proto.attribute
         }
         self.reads = tuple(dict.fromkeys(filter(None, (*self.inputs, *self.captured))))
-        self.is_standard = is_onnx and not any(a.HasField("g") for a in proto.attribute)
+        self.is_standard = is_onnx and not subgraphs
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Tell whether it always gives the same outputs for the same inputs."""
+        return not self.op.startswith(("Random", "Bernoulli", "Multinomial", "Dropout"))
 
     def input(self, number: int) -> str:
         return self.inputs[number] if number < len(self.inputs) else ""
@@ -62,7 +68,15 @@ class Node:
         if outputs is not None:
             proto.output[:] = outputs
             proto.name = ""  # names must differ
-        return Node(proto, self.captured)
+        return Node(proto)
+
+
+def _captured_by(graph: onnx.GraphProto) -> list[str]:
+    nodes = [*map(Node, graph.node)]
+    own = {value.name for value in (*graph.input, *graph.initializer)}
+    own.update(name for node in nodes for name in node.outputs)
+    used = [*(name for node in nodes for name in node.reads), *(out.name for out in graph.output)]
+    return [name for name in used if name not in own]
 
 
 def make_node(op: str, inputs: Sequence[str], output: str, **attributes: Any) -> Node:

@@ -8,11 +8,14 @@ none, and puts it on whatever it hands to ONNX Runtime on a CPU that needs it.
 
 from __future__ import annotations
 
+from collections import ChainMap
+from collections.abc import Collection, Mapping, Sequence
+
 import numpy as np
 import onnx
-import onnx_ir as ir
 from onnx import numpy_helper
 
+from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.views import Array
 from recipemgr.utils.onnx_runtime import int8_overflows
 
@@ -27,67 +30,74 @@ _WEIGHTS = {
 _SAFE = 64  # two products of 255 and such a weight fit in 16 bits
 
 
-def remove_guard(node: ir.Node) -> None:
-    """Give a node the int8 form of its weights, if a portable export has guarded them."""
-    if node.graph is not None and not node.domain:
-        (_choose_signed if node.op_type == "If" else _unshift)(node, node.graph)
+def without_guards(
+    nodes: Sequence[Node], arrays: dict[str, Array], overridable: Collection[str]
+) -> list[Node]:
+    """Give the nodes the int8 form of their weights, where a portable export has guarded them."""
+    stored = {name: array for name, array in arrays.items() if name not in overridable}
+    producers = {name: node for node in nodes for name in node.outputs}
+
+    def unguarded(node: Node) -> Node:
+        if node.op == "If":
+            return _signed_branch(node, stored, producers) or node
+        if not (unshifted := _unshifted(node, stored, producers)):
+            return node
+        inputs, (weight_at, zero_at) = list(node.inputs), _WEIGHTS[node.op]
+        inputs[zero_at] = f"{node.outputs[0]}/signed_zero_point"
+        inputs[weight_at], arrays[inputs[zero_at]] = unshifted
+        return node.rewired(inputs)
+
+    return [*map(unguarded, nodes)]
 
 
-def _choose_signed(node: ir.Node, graph: ir.Graph) -> None:
-    """Replace an If by its first branch, if the other dequantizes the same weights from uint8."""
-    first, other = (node.attributes[f"{name}_branch"].as_graph() for name in ("then", "else"))
-    signed, guarded = (_producer(each.outputs[0], "DequantizeLinear") for each in (first, other))
-    if not signed or not guarded or len(first) != 1 or len(node.outputs) != 1:
-        return
-    if first.initializers or not (unshifted := _unshifted(guarded)) or len(signed.inputs) < 3:
-        return
-    zero, axes = (
-        _stored(signed.inputs[2]),
-        [n.attributes.get_int("axis") for n in (signed, guarded)],
+def _signed_branch(
+    node: Node, stored: Mapping[str, Array], producers: Mapping[str, Node]
+) -> Node | None:
+    """Give an If's first branch, if the other dequantizes the same weights from uint8."""
+    first, other = (node.attributes[f"{name}_branch"] for name in ("then", "else"))
+    if len(first.node) != 1 or first.initializer or len(node.outputs) != 1:
+        return None
+    own = {name: each for each in map(Node, other.node) for name in each.outputs}
+    signed, guarded = Node(first.node[0]), own.get(other.output[0].name)
+    if not guarded or not signed.op == guarded.op == "DequantizeLinear":
+        return None
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in other.initializer}
+    unshifted = _unshifted(guarded, ChainMap(arrays, stored), ChainMap(own, producers))  # type: ignore[arg-type]
+    is_same = (
+        unshifted
+        and signed.outputs == (first.output[0].name,)
+        and signed.inputs[:2] == (unshifted[0], guarded.inputs[1])
+        and signed.attributes == guarded.attributes
+        and signed.input(2) in stored
+        and np.array_equal(stored[signed.inputs[2]], unshifted[1])
     )
-    is_same = signed.inputs[:2] == (unshifted[0], guarded.inputs[1]) and axes[0] == axes[1]
-    if is_same and zero is not None and np.array_equal(zero.numpy(), unshifted[1]):
-        chosen = ir.node(signed.op_type, signed.inputs, signed.attributes)
-        ir.convenience.replace_nodes_and_values(
-            graph, node, [node], [chosen], node.outputs, chosen.outputs
-        )
+    return signed.rewired(outputs=node.outputs) if is_same else None
 
 
-def _unshift(node: ir.Node, graph: ir.Graph) -> None:
-    if unshifted := _unshifted(node):
-        (codes, zero), name = unshifted, f"{node.outputs[0].name}/signed_zero_point"
-        graph.register_initializer(value := ir.val(name, const_value=ir.tensor(zero, name=name)))
-        for position, operand in zip(_WEIGHTS[node.op_type], (codes, value), strict=True):
-            node.replace_input_with(position, operand)
-
-
-def _unshifted(node: ir.Node) -> tuple[ir.Value, Array] | None:
+def _unshifted(
+    node: Node, stored: Mapping[str, Array], producers: Mapping[str, Node]
+) -> tuple[str, Array] | None:
     """Find the int8 weights that the graph shifts to uint8 for a node, and their zero point."""
-    weight_at, zero_at = _WEIGHTS.get(node.op_type, (0, len(node.inputs)))
-    if len(node.inputs) <= zero_at:
+    weight_at, zero_at = _WEIGHTS.get(node.op, (0, len(node.inputs)))
+    if node.input(zero_at) not in stored:
         return None
-    zero = _stored(node.inputs[zero_at])
-    narrowed = _producer(node.inputs[weight_at], "Cast", ir.DataType.UINT8)
-    shifted = narrowed and _producer(narrowed.inputs[0], "Add")
-    widened = shifted and _producer(shifted.inputs[0], "Cast", ir.DataType.INT32)
-    if zero is None or not shifted or not widened or not widened.inputs[0]:
+
+    def source(user: Node | None, at: int, op: str, to: int | None = None) -> Node | None:
+        found = producers.get(user.inputs[at]) if user else None
+        return found if found and found.op == op and found.attributes.get("to") == to else None
+
+    shifted = source(source(node, weight_at, "Cast", onnx.TensorProto.UINT8), 0, "Add")
+    widened = source(shifted, 0, "Cast", onnx.TensorProto.INT32)
+    if (
+        not shifted
+        or not widened
+        or shifted.inputs[1] not in stored
+        or widened.inputs[0] not in stored
+    ):
         return None
-    offset, codes = _stored(shifted.inputs[1]), _stored(widened.inputs[0])
-    if offset is None or codes is None or codes.dtype != ir.DataType.INT8:
-        return None
-    is_shift = offset.shape == () and offset.numpy() == 128
-    return (widened.inputs[0], _shifted(zero.numpy(), np.int8)) if is_shift else None
-
-
-def _producer(value: ir.Value | None, op: str, to: ir.DataType | None = None) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    is_match = node is not None and (node.domain, node.op_type) == ("", op)
-    return node if node and is_match and node.attributes.get_int("to") == to else None
-
-
-def _stored(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """Return an initializer's tensor, unless a call may override it."""
-    return None if value is None or value.is_graph_input() else value.const_value
+    offset, codes = stored[shifted.inputs[1]], widened.inputs[0]
+    is_shift = stored[codes].dtype == np.int8 and offset.shape == () and offset == 128
+    return (codes, _shifted(stored[node.inputs[zero_at]], np.int8)) if is_shift else None
 
 
 def _shifted(codes: Array, dtype: type[np.integer]) -> Array:

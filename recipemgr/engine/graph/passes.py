@@ -1,31 +1,41 @@
-"""The passes that tidy a model on onnx-ir, before the engine fixes its nodes."""
+"""The passes that tidy a model, before the engine fixes its nodes."""
 
 from __future__ import annotations
 
-import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
+import graphlib
+from collections.abc import Sequence
 
-from recipemgr.engine.graph.overflow import remove_guard
+import onnx
 
-
-def tidy(model: ir.Model) -> None:
-    """Inline functions, undo the guard against overflow, sort the nodes and drop unused ones."""
-    if model.functions:
-        InlinePass()(model)
-    graph = model.graph
-    for node in graph:
-        remove_guard(node)
-    graph.sort()
-    # onnx-ir's own pass also drops optional outputs, which changes what a batch norm computes.
-    for node in reversed(graph):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            graph.remove(node, safe=True)
+from recipemgr.engine.graph.nodes import Node
+from recipemgr.errors import require
 
 
-def captured_by(node: ir.Node) -> list[str]:
-    """Name the values of the node's own graph that its subgraphs read."""
-    subgraphs = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-    inner = (each for graph in subgraphs for each in graph.all_nodes())
-    used = [value for each in inner for value in each.inputs]
-    used += [value for graph in subgraphs for value in graph.outputs]
-    return [value.name for value in used if value and value.name and value.graph is node.graph]
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Put each function's body in the place of its calls."""
+    if not model.functions:
+        return model
+    # Importing onnx-ir takes 0.2 s and 40 MB. The onnx package's inliner drops default attributes.
+    ir = require("onnx_ir", "engine")
+    inliner = require("onnx_ir.passes.common", "engine").InlinePass()
+    result: onnx.ModelProto = ir.to_proto(inliner(ir.from_proto(model)).model)
+    return result
+
+
+def in_order(nodes: Sequence[Node]) -> Sequence[Node]:
+    """Sort the nodes so that each follows those that it reads, unless they already do."""
+    places = {name: place for place, node in enumerate(nodes) for name in node.outputs}
+    sources = [[places[name] for name in node.reads if name in places] for node in nodes]
+    if all(max(own, default=-1) < place for place, own in enumerate(sources)):
+        return nodes
+    return [nodes[n] for n in graphlib.TopologicalSorter(dict(enumerate(sources))).static_order()]
+
+
+def needed_for(outputs: Sequence[str], nodes: Sequence[Node]) -> list[Node]:
+    """Drop the nodes that no output depends on."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.reads)
+    return kept[::-1]

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from onnx import numpy_helper
 
 from recipemgr.engine.graph import passes, rewriting
@@ -17,7 +16,7 @@ from recipemgr.engine.graph.constants import Constant, along
 from recipemgr.engine.graph.evaluation import folded
 from recipemgr.engine.graph.expansions import with_fusions_expanded
 from recipemgr.engine.graph.nodes import Node
-from recipemgr.engine.graph.overflow import guarded_if_needed
+from recipemgr.engine.graph.overflow import guarded_if_needed, without_guards
 from recipemgr.engine.kernels.views import Array
 
 _OLDEST_OPSET = 7  # the first that broadcasts as numpy does
@@ -39,22 +38,19 @@ class Graph:
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         _refuse_rare_forms(proto)
-        model = ir.from_proto(proto)
-        passes.tidy(model)
-        self.opset: int = max(model.opset_imports.get(domain, 0) for domain in ("", "ai.onnx"))
+        model = passes.inlined(proto)
+        versions = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        self.opset: int = max(versions, default=0)
         if self.opset < _OLDEST_OPSET:
             raise Unsupported(f"the file's opset is older than {_OLDEST_OPSET}")
-        stored = model.graph.initializers
-        arrays = {
-            name: v.const_value.numpy() for name, v in stored.items() if v.const_value is not None
-        }
+        arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        self.outputs = [value.name for value in model.graph.output]
+        inputs = {value.name for value in model.graph.input}
+        nodes = without_guards(passes.in_order([*map(Node, model.graph.node)]), arrays, inputs)
         self._initializers = list(arrays)
-        captured = [passes.captured_by(node) for node in model.graph]
-        stored.clear()
-        self.skeleton = ir.to_proto(model)
-        self.outputs = [value.name for value in self.skeleton.graph.output]
+        self.skeleton = _skeleton(model, passes.needed_for(self.outputs, nodes))
 
-        nodes = list(map(Node, self.skeleton.graph.node, captured))
+        nodes = list(map(Node, self.skeleton.graph.node))
         nodes = with_fusions_expanded(nodes, arrays, self.skeleton.graph, self.opset)
         nodes = rewriting.with_explicit_quantizers(nodes, arrays, self.opset)
         nodes, self.quantized = self._fold(nodes, arrays)
@@ -110,6 +106,15 @@ class Graph:
         tensors = (numpy_helper.from_array(self.constant(n), n) for n in self._initializers)
         model.graph.initializer.extend(tensors)
         return guarded_if_needed(model)
+
+
+def _skeleton(model: onnx.ModelProto, nodes: Sequence[Node]) -> onnx.ModelProto:
+    """Copy a model with other nodes and no initializers. Any part of it would keep those alive."""
+    graph, protos = model.graph, [node.proto for node in nodes]
+    body = onnx.helper.make_graph(
+        protos, graph.name, graph.input, graph.output, value_info=graph.value_info
+    )
+    return onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, graph=body)
 
 
 def read_graph(path: Path) -> Graph:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from recipemgr.engine.graph.nodes import Node, make_node
+from recipemgr.engine.graph.passes import needed_for
 from recipemgr.engine.kernels.views import Array
 
 
@@ -123,5 +124,4 @@ def with_private_dequantizers(nodes: Sequence[Node], outputs: Sequence[str]) -> 
         rewritten.append(
             node.rewired([own.get(name, name) for name in node.inputs]) if own else node
         )
-    used = {*outputs, *(name for node in rewritten for name in node.reads)}
-    return [node for node in rewritten if not used.isdisjoint(node.outputs)]
+    return needed_for(outputs, rewritten)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from recipemgr.engine.graph.evaluation import folded, output_shapes
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
+from recipemgr.engine.kernels.sizes import is_symbolic
 from recipemgr.engine.kernels.views import Array, Shape
 
 _SMALL = 64  # no input that decides a shape has more elements
@@ -43,6 +44,10 @@ class TensorType(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    def at(self, evaluate: Callable[[int], int]) -> TensorType:
+        """Put in the values of any symbolic sizes."""
+        return TensorType(self.dtype, tuple(map(evaluate, self.shape)))
+
 
 class ShapeInfo:
     """What is known of a graph's values at given input shapes.
@@ -50,10 +55,16 @@ class ShapeInfo:
     Attributes:
         types: The type and shape of each value for which they are known before the run.
         static: The values that follow from shapes and constants alone.
+        derived: Others of that kind, which a plan must take as inputs instead of as constants.
         nodes: Those that are left to run.
     """
 
     def __init__(self, graph: Graph, inputs: Mapping[str, TensorType]) -> None:
+        self._inferred: dict[object, list[TensorType]] = {}  # models repeat themselves
+        self.derived: dict[str, Array] = {}
+        self._learn_all(graph, inputs)
+
+    def _learn_all(self, graph: Graph, inputs: Mapping[str, TensorType]) -> None:
         self.graph, self.inputs = graph, inputs
         self.types = {name: TensorType(c.dtype, c.shape) for name, c in graph.constants.items()}
         for name, node in graph.quantized.items():
@@ -61,7 +72,6 @@ class ShapeInfo:
         self.types |= inputs
         self.static: dict[str, Array] = {}
         self.nodes: list[Node] = []
-        self._inferred: dict[object, list[TensorType]] = {}  # models repeat themselves
         for node in graph.nodes:
             self._learn(node)
 
@@ -71,6 +81,10 @@ class ShapeInfo:
     def value(self, name: str) -> Array:
         return self.static[name] if name in self.static else self.graph.constant(name)
 
+    def holds_sizes(self, name: str) -> bool:
+        """Tell whether a known value is an array of objects, of which some are symbolic sizes."""
+        return name in self.static and self.static[name].dtype != self.types[name].dtype
+
     def is_typed(self, node: Node) -> bool:
         return node.outputs[0] in self.types
 
@@ -78,54 +92,71 @@ class ShapeInfo:
         types: list[TensorType] = []
         if all(name in self.types for name in node.reads):
             if values := self._evaluate(node):
-                self.static.update(zip(node.outputs, values, strict=True))
-                types = [TensorType(value.dtype, value.shape) for value in values]
+                self.static.update(zip(node.outputs, (value for _, value in values), strict=True))
+                types = [TensorType(dtype, value.shape) for dtype, value in values]
             else:
                 types = self._infer(node)
         self.types.update(zip(node.outputs, types, strict=False))
         if node.outputs[0] not in self.static:
             self.nodes.append(node)
 
-    def _evaluate(self, node: Node) -> list[Array] | None:
-        """Compute the outputs, if they follow from shapes and constants alone."""
-        if node.op == "Shape":
+    def _evaluate(self, node: Node) -> list[tuple[np.dtype[Any], Array]] | None:
+        """Compute the outputs with their types, if they follow from shapes and constants alone."""
+        if node.op in ("Shape", "Size"):
             part = slice(node.attributes.get("start"), node.attributes.get("end"))
-            return [np.array(self.types[node.inputs[0]].shape[part], np.int64)]
-        if node.op == "Size":
-            return [np.array(self.types[node.inputs[0]].size, np.int64)]
-        if all(map(self.is_known, node.reads)):
-            return folded(node, {name: self.value(name) for name in node.reads}, self.graph.opset)
-        return None
+            tensor = self.types[node.inputs[0]]
+            value = np.array(tensor.shape[part] if node.op == "Shape" else tensor.size, object)
+            return [
+                (np.dtype(np.int64), value if is_symbolic(*value.flat) else value.astype(np.int64))
+            ]
+        if not all(map(self.is_known, node.reads)):
+            return None
+        outputs = folded(node, {name: self.value(name) for name in node.reads}, self.graph.opset)
+        return [(value.dtype, value) for value in outputs or ()]
 
     def _infer(self, node: Node) -> list[TensorType]:
         """Find the outputs' types. The list is empty unless the whole shape of each is known."""
+        return self._inferred_from(node, *self._operands(node))
+
+    def _operands(self, node: Node) -> tuple[dict[str, TensorType], dict[str, Array]]:
+        """Give the types of what a node reads, and the values that its shapes may depend on."""
+        types = {name: self.types[name] for name in node.reads}
+        known = () if node.op in _SHAPED_BY_SHAPES_ALONE else filter(self.is_known, node.reads)
+        return types, {name: self.value(name) for name in known if types[name].size <= _SMALL}
+
+    def _inferred_from(
+        self,
+        node: Node,
+        types: Mapping[str, TensorType],
+        data: Mapping[str, Array],
+        is_checked: bool = True,
+    ) -> list[TensorType]:
         if not node.is_standard:
             return []
-        data = {
-            name: self.value(name)
-            for name in node.reads
-            if node.op not in _SHAPED_BY_SHAPES_ALONE
-            and self.is_known(name)
-            and self.types[name].size <= _SMALL
-        }
-        inputs = ((self.types.get(n), n in data and data[n].tobytes()) for n in node.inputs)
-        key = (node.signature, *inputs)
+        inputs = ((types.get(n), n in data and data[n].tobytes()) for n in node.inputs)
+        key = (node.signature, is_checked, *inputs)
         if key not in self._inferred:
-            types = _by_inference(node, self.types, data, self.graph.opset)
-            is_settled = not types or node.op in _PLAINLY_SHAPED
-            self._inferred[key] = types if is_settled else self._as_in_runtime(node, types, data)
+            found = _by_inference(node, types, data, self.graph.opset)
+            if found and is_checked and node.op not in _PLAINLY_SHAPED:
+                found = _as_in_runtime(node, found, types, data, self.graph.opset)
+            self._inferred[key] = found
         return self._inferred[key]
 
-    def _as_in_runtime(
-        self, node: Node, inferred: Sequence[TensorType], data: Mapping[str, Array]
-    ) -> list[TensorType]:
-        """Replace the inferred shapes by those that ONNX Runtime gives for inputs of zeros."""
-        given = {name: self.types[name] for name in node.reads if name not in data}
-        if max(tensor.nbytes for tensor in (*given.values(), *inferred)) > _LARGEST_SAMPLE:
-            return []
-        zeros = {name: np.zeros(tensor.shape, tensor.dtype) for name, tensor in given.items()}
-        shapes = output_shapes(node, zeros | dict(data), self.graph.opset) or []
-        return [own._replace(shape=shape) for own, shape in zip(inferred, shapes, strict=False)]
+
+def _as_in_runtime(
+    node: Node,
+    inferred: Sequence[TensorType],
+    types: Mapping[str, TensorType],
+    data: Mapping[str, Array],
+    opset: int,
+) -> list[TensorType]:
+    """Replace the inferred shapes by those that ONNX Runtime gives for inputs of zeros."""
+    given = {name: tensor for name, tensor in types.items() if name not in data}
+    if max(tensor.nbytes for tensor in (*given.values(), *inferred)) > _LARGEST_SAMPLE:
+        return []
+    zeros = {name: np.zeros(tensor.shape, tensor.dtype) for name, tensor in given.items()}
+    shapes = output_shapes(node, zeros | dict(data), opset) or []
+    return [own._replace(shape=shape) for own, shape in zip(inferred, shapes, strict=False)]
 
 
 def _by_inference(

@@ -25,6 +25,7 @@ from recipemgr.engine.kernels.epilogue import Epilogue, Finisher
 from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.panel import Fill, Filler, Source, column_ranges, fill_of
+from recipemgr.engine.kernels.sizes import is_symbolic
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, Array, View, constant
 
@@ -56,14 +57,16 @@ def amx_work(
     shared: list[Argument] = [channels, source.inputs.size, weights, weights.strides[0], panel]
     shared += [constant(shapes.astype(np.uint8)), *fill_arguments, *epilogue[1]]
 
-    def calls(own_strips: tuple[int, int], vectors: range) -> Iterator[KernelCall]:
-        whole = len(vectors) // _WIDTH * _WIDTH
-        for run in filter(None, (vectors[:whole], vectors[whole:])):
-            kernel = AmxKernel(min(len(run), _WIDTH), fill, epilogue[0])
-            arguments = [*own_strips, run.start * target.lanes, run.stop * target.lanes, *shared]
-            yield KernelCall(kernel, arguments, panel + STRIP * _PITCH, source.reach)
+    def calls(own_strips: tuple[int, int], vectors: tuple[int, int]) -> Iterator[KernelCall]:
+        start, stop = vectors
+        rest = 0 if is_symbolic(stop) else (stop - start) % _WIDTH
+        for width, first, end in ((_WIDTH, start, stop - rest), (rest, stop - rest, stop)):
+            if first != end:
+                arguments = [*own_strips, first * target.lanes, end * target.lanes, *shared]
+                kernel = AmxKernel(width, fill, epilogue[0])
+                yield KernelCall(kernel, arguments, panel + STRIP * _PITCH, source.reach)
 
-    ranges = column_ranges(source.columns, True, threads, target)
+    ranges = column_ranges(source.columns, True, threads, target, _WIDTH)
     if len(ranges) == threads:
         return [list(calls((0, strips), vectors)) for vectors in ranges]
     edges = [strips * part // threads for part in range(threads + 1)]

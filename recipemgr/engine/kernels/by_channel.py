@@ -3,11 +3,12 @@
 A vector of pixels is mostly empty on a small image, and nearly so in a classifier's head. Here a
 vector holds 16 channels of one pixel instead, and the sums are transposed before they are finished.
 
-    copy all inputs to the panel
-    for each strip of channels:                # two vectors of them
-        for each run of a few columns:
-            for each row of the panel: sums[column] += weights * (panel[row][column] in each lane)
-        transpose the sums, and finish each channel
+    for each tile of columns:                  # there is one, unless their number is symbolic
+        copy all inputs to the panel
+        for each strip of channels:            # two vectors of them
+            for each run of a few columns:
+                for each row of the panel: sums[column] += weights * (panel[row][column] everywhere)
+            transpose the sums, and finish each channel
 
     weights of a strip    [c0 c1 c2 ... c15] [c16 ... c31]     each c is a cell of four bytes,
                           [c0 c1 c2 ... c15] [c16 ... c31]     and each line is for one panel row
@@ -27,8 +28,9 @@ from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.packing import cells_of, without_saturation
 from recipemgr.engine.kernels.panel import Fill, Filler, Source, fill_of
+from recipemgr.engine.kernels.sizes import is_symbolic, smaller, typical
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import LINE, Array, View, ceil_div, constant, round_up
+from recipemgr.engine.kernels.views import Array, View, ceil_div, constant, odd_lines, round_up
 
 MOST_VECTORS = 8  # of columns
 _STRIP = 2  # vectors of channels
@@ -67,6 +69,8 @@ def pack_strips(matrix: Array, target: Target) -> Strips:
 
 def run_length(columns: int, target: Target) -> int:
     """Choose how many columns go through the registers at once, so that few are in vain."""
+    if is_symbolic(columns):
+        return 8 if target.registers > 16 and typical(columns) > 4 else 4
     most = 12 if target.registers > 16 else 5
     return ceil_div(
         columns,
@@ -87,13 +91,18 @@ def by_channel_work(
 ) -> Work:
     """Give each thread a run of strips."""
     fill, fill_arguments = fill_of(source, 4, target)
-    run = run_length(source.columns, target)
-    kernel = ByChannelKernel(run, ceil_div(source.columns, target.lanes), fill, epilogue[0])
+    columns, run = source.columns, run_length(source.columns, target)
+    if is_symbolic(columns):
+        columns = target.lanes * (1 if typical(columns) <= run else 4)
+    kernel = ByChannelKernel(run, ceil_div(columns, target.lanes), fill, epilogue[0])
     panel, line = strips.depth * kernel.pitch(target), _STRIP * target.vector_bytes
-    sums = round_up(source.columns + run, target.lanes) * line
+    sums = round_up(columns + run, target.lanes) * line
     shared: list[Argument] = [source.columns, channels, strips.depth, strips.lines, strips.rows]
     # Each run of columns asks for its share of the next strip, so that memory is never idle.
-    runs, count = ceil_div(source.columns, run), strips.starts.size - 1
+    runs, count = (
+        smaller(ceil_div(source.columns, run), ceil_div(columns, run)),
+        strips.starts.size - 1,
+    )
     shared += [strips.starts, ceil_div(line, 2 * runs), panel, panel + sums]
     shared += [*fill_arguments, *epilogue[1]]
     edges = [count * part // threads for part in range(threads + 1)]
@@ -115,8 +124,8 @@ class ByChannelKernel:
     epilogue: Epilogue
 
     def pitch(self, target: Target) -> int:
-        """Give the bytes of a row of the panel: odd lines, so that rows use all sets of a cache."""
-        return LINE * (ceil_div(self.width * target.vector_bytes, LINE) | 1)
+        """Give the bytes of a row of the panel."""
+        return odd_lines(self.width * target.vector_bytes)
 
     def write(self, code: Code) -> None:
         first_strip, end_strip, columns, channels, depth, lines, rows, starts = code.arguments(8)
@@ -126,29 +135,33 @@ class ByChannelKernel:
         lanes, size, pitch = code.target.lanes, code.target.vector_bytes, self.pitch(code.target)
         line, zero = _STRIP * size, columns.like(0)
 
-        fill(code.scratch, pitch, self.width, zero, depth * 4, zero)
-        for strip in code.range(first_strip, end_strip):
-            first, end = (code.load_offset(I32, starts + strip * 4 + i) for i in (0, 4))
-            ahead = Variable(lines + (end * line).at_least(first * line + _LEAST_AHEAD))
-            for column in code.range(0, columns, self.run, is_never_empty=True):
-                sums = [Variable(code.constant(code.integers, 0)) for _ in range(self.run * _STRIP)]
-                weights, inputs = Variable(lines + first * line), code.scratch + column * 4
-                for row in code.range(rows + first * 4, rows + end * 4, 4):
-                    for _ in range(2):
-                        code.prefetch(ahead.value, 1)
-                        ahead.value += step_ahead
-                    own = code.in_register(inputs + code.load_offset(I32, row) * pitch)
-                    self._add_line(code, weights.value, own, sums)
-                    weights.value += line
-                for number, total in enumerate(sums):
-                    code.store(total.value, by_column + column * line + number * size)
+        for tile in code.range(0, columns, self.width * lanes, is_never_empty=True):
+            count = (columns - tile).at_most(self.width * lanes)
+            fill(code.scratch, pitch, self.width, zero, depth * 4, tile)
+            for strip in code.range(first_strip, end_strip):
+                first, end = (code.load_offset(I32, starts + strip * 4 + i) for i in (0, 4))
+                ahead = Variable(lines + (end * line).at_least(first * line + _LEAST_AHEAD))
+                for column in code.range(0, count, self.run, is_never_empty=True):
+                    sums = [
+                        Variable(code.constant(code.integers, 0)) for _ in range(self.run * _STRIP)
+                    ]
+                    weights, inputs = Variable(lines + first * line), code.scratch + column * 4
+                    for row in code.range(rows + first * 4, rows + end * 4, 4):
+                        for _ in range(2):
+                            code.prefetch(ahead.value, 1)
+                            ahead.value += step_ahead
+                        own = code.in_register(inputs + code.load_offset(I32, row) * pitch)
+                        self._add_line(code, weights.value, own, sums)
+                        weights.value += line
+                    for number, total in enumerate(sums):
+                        code.store(total.value, by_column + column * line + number * size)
 
-            self._transpose(code, by_column, by_row)
-            first_channel = strip * (_STRIP * lanes)
-            for row in code.range(0, (channels - first_channel).at_most(_STRIP * lanes)):
-                own = by_row + row * (self.width * size)
-                results = [code.load(code.integers, own + n * size) for n in range(self.width)]
-                finish(results, (first_channel + row, zero))
+                self._transpose(code, by_column, by_row)
+                first_channel = strip * (_STRIP * lanes)
+                for row in code.range(0, (channels - first_channel).at_most(_STRIP * lanes)):
+                    own = by_row + row * (self.width * size)
+                    results = [code.load(code.integers, own + n * size) for n in range(self.width)]
+                    finish(results, (first_channel + row, tile))
 
     def _add_line(self, code: Code, line: Value, inputs: Value, sums: list[Variable]) -> None:
         size = code.target.vector_bytes

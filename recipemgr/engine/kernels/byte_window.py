@@ -31,14 +31,14 @@ from recipemgr.engine.kernels.code import I8, I16, I32, Code, Value, Variable, v
 from recipemgr.engine.kernels.epilogue import Epilogue, Finisher
 from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.geometry import SlidingWindow
-from recipemgr.engine.kernels.jit import Argument, KernelCall
+from recipemgr.engine.kernels.jit import Argument, KernelCall, listed
+from recipemgr.engine.kernels.sizes import is_symbolic, larger, smaller, typical
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import LINE, Array, View, ceil_div, constant, round_up
+from recipemgr.engine.kernels.views import LINE, Array, View, ceil_div, computed, constant, round_up
 
 _MOST_LOADS = 256  # of a chunk, which are all written out
 _MASKS_COST = 1.3  # times as much, for a chunk
-_COPY = np.dtype([("source", "i4"), ("scratch", "i4"), ("rows", "i4")])
-_CHUNK = np.dtype([("scratch", "i4"), ("column", "i4"), ("masks", "i4")])
+_CHUNK_BYTES = 12  # of its offset in a channel's planes, its column, and the offset of its masks
 
 
 class _Load(NamedTuple):
@@ -110,9 +110,15 @@ def taps_of(
     if images.dtype.itemsize > 1 or len(window.kernel) != 2 or not target.dot:
         return None
     stride, width, chunk = window.strides[1], window.outputs[1], 4 * target.lanes
-    if stride > 2 or (images.strides[-1] != 1 and images.shape[-1] > 1):
+    if stride > 2 or (images.strides[-1] != 1 and images.shape[-1] != 1):
         return None
-    is_flat = window.inputs[1] <= stride * width and _MASKS_COST * width < round_up(width, chunk)
+    spare_outputs = width - ceil_div(window.inputs[1], stride)
+    is_flat = not is_symbolic(spare_outputs) and spare_outputs >= 0
+    is_flat &= (
+        typical(width) < chunk
+        if is_symbolic(width)
+        else _MASKS_COST * width < round_up(width, chunk)
+    )
     size = 2 if target.dot == "pairs" and not takes_maximum else 1
     taps = Taps(*window.kernel, stride, window.dilations[1], takes_maximum, is_flat, size, 1)
     spare = taps.groups * taps.unit - (taps.columns - 1) * taps.dilation - 1
@@ -145,7 +151,7 @@ def _layout(taps: Taps, window: SlidingWindow) -> _Layout:
     pitch = taps.size * taps.stride * window.outputs[1]
     if not taps.is_flat:
         reads = (window.outputs[1] - 1) * taps.stride + span
-        pitch = round_up(taps.size * max(reads, window.pads[1] + window.inputs[1]), LINE)
+        pitch = round_up(taps.size * larger(reads, window.pads[1] + window.inputs[1]), LINE)
     height, used = window.outputs[0] + int(shifts.max()), np.unique(phases).tolist()
     plane = round_up(height * pitch, LINE) + LINE  # a copy's last vector spills padding
     return _Layout(pitch, plane, plane * len(used), height, used)
@@ -165,26 +171,45 @@ def byte_window_work(
     layout, (batch, channels, *_) = _layout(taps, window), images.shape
     row_stride, length = images.strides[2] * window.strides[0], window.inputs[1]
     copies = _copies(images, window, layout)
-    if taps.is_flat and row_stride == length == layout.pitch // taps.size:
-        length *= int(copies["rows"].max())  # with one stride there is one phase: a single run
-        copies["rows"] = copies["rows"] > 0
-    chunks, masks, stored = _chunks(taps, window, layout, batch, target.lanes)
+    if (
+        taps.is_flat
+        and window.strides[0] == 1
+        and row_stride == length == layout.pitch // taps.size
+    ):
+        ((source, place, rows),) = copies  # which make a single run
+        copies, length = [(source, place, smaller(rows, 1))], length * rows
     shifts, phases = np.divmod(np.arange(taps.rows) * window.dilations[0], window.strides[0])
-    tap_rows = np.searchsorted(layout.phases, phases) * layout.plane + shifts * layout.pitch
+    tap_rows = [
+        layout.phases.index(phase) * layout.plane
+        + shift * layout.pitch
+        - window.pads[1] * taps.size
+        for shift, phase in zip(shifts.tolist(), phases.tolist(), strict=True)
+    ]
+
+    lanes, (height, width), masks = target.lanes, window.outputs, images
+    rows, run = (1, height * width) if taps.is_flat else (height, width)
+    # The last chunk of a run starts early, so that it spills no more than a vector.
+    last, stored = run, 4
+    if not is_symbolic(run):
+        last, stored = max(round_up(run, lanes) - 4 * lanes, 0), min(ceil_div(run, lanes), 4)
+    if taps.is_flat:
+        fixed, sizes = (taps, lanes, window.pads[1]), (width, window.inputs[1])
+        masks = computed(_masks, fixed, sizes, (), f"i{taps.size}")
 
     is_signed = int8.takes_signed_activations(target) and not taps.takes_maximum
     flips = (images.dtype == np.int8) != is_signed
     kernel = ByteWindowKernel(taps, stored, flips, epilogue[0])
     channel = batch * layout.image
-    group = min(max(target.cache // 4 // channel, 1), channels)
+    group = smaller(larger(target.cache // 4 // channel, 1), channels)
     before = round_up(window.pads[1] * taps.size, LINE)
     size = before + group * channel + round_up(taps.size * taps.groups * taps.unit, LINE) + 5 * LINE
-    shared: list[Argument] = [group, channel, before, size, images, images.strides[1], row_stride]
-    shared += [layout.pitch, length, padding or images, cells or images, constant(masks)]
-    shared += [constant(copies), copies.nbytes, constant(chunks), chunks.nbytes]
-    shared += [*(tap_rows - window.pads[1] * taps.size).tolist(), *epilogue[1]]
+    shared: list[Argument] = [group, channel, before, size, images, *images.strides[:2], row_stride]
+    shared += [layout.pitch, length, padding or images, cells or images, masks]
+    shared += [batch, layout.image, rows, run, last, width, *tap_rows]
+    shared += [*listed([*itertools.chain(*copies)]), *epilogue[1]]
+    scratch = size + batch * rows * ceil_div(run, 4 * lanes) * _CHUNK_BYTES
     edges = [channels * part // threads for part in range(threads + 1)]
-    return [[KernelCall(kernel, [*own, *shared], size)] for own in itertools.pairwise(edges)]
+    return [[KernelCall(kernel, [*own, *shared], scratch)] for own in itertools.pairwise(edges)]
 
 
 def packed_cells(weights: Array, taps: Taps) -> View:
@@ -197,43 +222,30 @@ def packed_cells(weights: Array, taps: Taps) -> View:
     return constant(cells)
 
 
-def _copies(images: View, window: SlidingWindow, layout: _Layout) -> Array:
-    """Make a ``_COPY`` for each phase of each image: the rows of it that some tap reads."""
-    stride, top = window.strides[0], window.pads[0]
-    table = np.zeros((images.shape[0], len(layout.phases)), _COPY)
-    numbers = np.arange(len(table))
+def _copies(images: View, window: SlidingWindow, layout: _Layout) -> list[tuple[int, int, int]]:
+    """Give each phase's offsets in an image and in its planes, and the rows that some tap reads."""
+    stride, top, copies = window.strides[0], window.pads[0], []
     for number, phase in enumerate(layout.phases):
-        rows = range((phase - top) % stride, window.inputs[0], stride)
-        first = (rows.start + top) // stride
-        own = table[:, number]
-        own["source"] = numbers * images.strides[0] + rows.start * images.strides[2]
-        own["scratch"] = numbers * layout.image + number * layout.plane + first * layout.pitch
-        own["rows"] = max(0, min(len(rows), layout.height - first))
-    return table
+        start = (phase - top) % stride
+        first = (start + top) // stride
+        rows = larger(smaller(ceil_div(window.inputs[0] - start, stride), layout.height - first), 0)
+        copies.append(
+            (start * images.strides[2], number * layout.plane + first * layout.pitch, rows)
+        )
+    return copies
 
 
-def _chunks(
-    taps: Taps, window: SlidingWindow, layout: _Layout, batch: int, lanes: int
-) -> tuple[Array, Array, int]:
-    """Make a ``_CHUNK`` for each chunk, their masks, and count the vectors that a chunk stores."""
-    height, width = window.outputs
-    rows, run = (1, height * width) if taps.is_flat else (height, width)
-    # The last chunk of a run starts early, so that it spills no more than a vector.
-    starts = np.minimum(np.arange(0, run, 4 * lanes), max(round_up(run, lanes) - 4 * lanes, 0))
-    image, row, start = np.ix_(np.arange(batch), np.arange(rows), starts)
-    table = np.zeros((batch, rows, len(starts)), _CHUNK)
-    table["scratch"] = image * layout.image + row * layout.pitch + start * taps.stride * taps.size
-    table["column"] = (image * height + row) * width + start
-    masks = np.zeros(0, np.int8)
-    if taps.is_flat:
-        firsts, kinds = np.unique(starts % width, return_inverse=True)
-        anchors, shifts = np.array([load[:2] for load in taps.loads(lanes)]).T[..., None]
-        lane, place = np.divmod(np.arange(4 * lanes // taps.size), taps.unit)
-        outputs = (firsts[:, None, None] + (anchors + lane * taps.unit) // taps.stride) % width
-        reads = outputs * taps.stride - window.pads[1] + shifts + place
-        masks = -((reads >= 0) & (reads < window.inputs[1])).astype(f"i{taps.size}")
-        table["masks"] = kinds * masks[0].nbytes
-    return table, masks, min(ceil_div(run, lanes), 4)
+def _masks(taps: Taps, lanes: int, pad: int, width: int, inputs: int) -> Array:
+    """Make the masks of a flat chunk's loads, for each place in a row that it may begin at."""
+    anchors, shifts = np.array([load[:2] for load in taps.loads(lanes)]).T[..., None]
+    pixels = (
+        np.arange(width)[:, None] * taps.stride - pad + np.arange(taps.unit) + shifts[..., None]
+    )
+    by_output = -((pixels >= 0) & (pixels < inputs)).astype(f"i{taps.size}")
+    by_output = by_output.view(f"i{taps.size * taps.unit}")[..., 0]
+    outputs = (anchors + np.arange(0, 4 * lanes // taps.size, taps.unit)) // taps.stride
+    places = (np.arange(width)[:, None, None] + outputs) % width
+    return np.asarray(by_output[np.arange(len(anchors))[:, None], places].view(f"i{taps.size}"))
 
 
 @dataclass(frozen=True)
@@ -249,9 +261,11 @@ class ByteWindowKernel:
 
     def write(self, code: Code) -> None:
         first_channel, end_channel, group, channel_size, before, size = code.arguments(6)
-        images, channel_stride, row_stride, pitch, length = code.arguments(5)
-        zero_point, cells, masks, copies, copies_size, chunks, chunks_size = code.arguments(7)
-        tap_rows = code.arguments(self.taps.rows)
+        images, image_stride, channel_stride, row_stride, pitch, length = code.arguments(6)
+        zero_point, cells, masks, batch, image_size = code.arguments(5)
+        chunks = code.scratch + size
+        chunks_end = self._list_chunks(code, chunks, batch, image_size, pitch)
+        tap_rows, copies = code.arguments(self.taps.rows), code.listed()
         finish = Finisher(code, self.epilogue)
 
         pixels = vector_of(I8, code.target.vector_bytes // self.taps.size)
@@ -274,20 +288,22 @@ class ByteWindowKernel:
         # A load waits for the stores that it straddles, so the copies run well ahead.
         for first in code.range(first_channel, end_channel, group):
             end, planes = (first + group).at_most(end_channel), code.scratch + before
-            for copy in code.range(copies, copies + copies_size, _COPY.itemsize):
-                source, scratch, rows = (code.load_offset(I32, copy + 4 * i) for i in range(3))
-                for channel in code.range(first, end, is_never_empty=True):
-                    row = Variable(images + source + channel * channel_stride)
-                    start = planes + scratch + (channel - first) * channel_size
-                    for place in code.range(start, start + rows * pitch, pitch):
-                        copy_row(row.value, place)
-                        row.value += row_stride
+            for image in code.range(0, batch, is_never_empty=True):
+                for copy in code.range(*copies, 24, is_never_empty=True):
+                    source, scratch, rows = code.entries(copy, 3)
+                    source, scratch = source + image * image_stride, scratch + image * image_size
+                    for channel in code.range(first, end, is_never_empty=True):
+                        row = Variable(images + source + channel * channel_stride)
+                        start = planes + scratch + (channel - first) * channel_size
+                        for place in code.range(start, start + rows * pitch, pitch):
+                            copy_row(row.value, place)
+                            row.value += row_stride
             for channel in code.range(first, end, is_never_empty=True):
                 plane, weight = (
                     planes + (channel - first) * channel_size,
                     self._weights(code, cells, channel),
                 )
-                for chunk in code.range(chunks, chunks + chunks_size, _CHUNK.itemsize, True):
+                for chunk in code.range(chunks, chunks_end, _CHUNK_BYTES, True):
                     start, column, own = (code.load_offset(I32, chunk + 4 * i) for i in range(3))
                     start = code.in_register(plane + start)
                     reader = _Reader([start + row for row in tap_rows], masks + own, padding)
@@ -297,6 +313,23 @@ class ByteWindowKernel:
                         bias = finish.bias((channel, column), code.constant(code.integers, 0))
                         sums = self._sums(code, reader, weight, bias)
                         finish(sums, (channel, column), self.taps.phases, self.stored)
+
+    def _list_chunks(
+        self, code: Code, table: Value, batch: Value, image_size: Value, pitch: Value
+    ) -> Value:
+        """Write where each chunk of a channel lies to ``table``, and give the end of that."""
+        rows, run, last, width = code.arguments(4)
+        taps, size, entry = self.taps, code.target.vector_bytes, Variable(table)
+        for image in code.range(0, batch, is_never_empty=True):
+            for row in code.range(0, rows, is_never_empty=True):
+                for first in code.range(0, run, size, is_never_empty=True):
+                    start = first.at_most(last)
+                    place = image * image_size + row * pitch + start * (taps.stride * taps.size)
+                    masks = (start - start / width * width) * (len(taps.loads(size // 4)) * size)
+                    for field in (place, (image * rows + row) * run + start, masks):
+                        code.store(field.to(I32), entry.value)
+                        entry.value += 4
+        return entry.value
 
     def _prepared(self, pixels: Value) -> Value:
         """Give bytes the sign and the width that they have in scratch memory."""

@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from recipemgr.engine.kernels.code import Code, Value, Variable
+from recipemgr.engine.kernels.code import I32, Code, Value, Variable
 from recipemgr.engine.kernels.epilogue import Epilogue, Finisher, epilogue_of
 from recipemgr.engine.kernels.formulas import (
     Evaluator,
@@ -34,6 +34,7 @@ from recipemgr.engine.kernels.formulas import (
 )
 from recipemgr.engine.kernels.functions import NEUTRAL, OPERATIONS, across_lanes
 from recipemgr.engine.kernels.jit import KernelCall
+from recipemgr.engine.kernels.sizes import is_symbolic, larger, typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, Array, Layout, Shape, View, ceil_div, constant
 
@@ -83,10 +84,11 @@ def elementwise_work(
 
 
 class _Loop(NamedTuple):
-    """A loop over the ``positions`` of neighbouring axes, of which ``axis`` is the innermost."""
+    """A loop over neighbouring axes, of which ``axis`` is the innermost."""
 
     axis: int | None
-    positions: range
+    start: int
+    stop: int
     is_row: bool
 
 
@@ -112,7 +114,7 @@ def _with_views(expression: Expression, shape: Shape, order: Sequence[int]) -> E
 def _lies_along_vectors(terms: Expression, layout: Layout) -> bool:
     """Tell whether the reduced axis is the one that is contiguous in memory."""
     views = views_in(terms)
-    columns = [axis for axis in layout.columns if terms.shape[axis] > 1]
+    columns = [axis for axis in layout.columns if terms.shape[axis] != 1]
     return all(view.strides[-1] in (0, view.dtype.itemsize) for view in views) and not any(
         view.strides[axis] == view.dtype.itemsize for view in views for axis in columns[-1:]
     )
@@ -130,9 +132,9 @@ def _loops(shape: Shape, layout: Layout, views: Sequence[View], along: bool) -> 
             continue
         outer = loops[-1].axis if loops and loops[-1].is_row == is_row else None
         if outer is not None and all(v.strides[outer] == v.strides[axis] * size for v in views):
-            size *= len(loops.pop().positions)
-        loops.append(_Loop(axis, range(size), is_row))
-    once = _Loop(None, range(1), is_row=False)
+            size *= loops.pop().stop
+        loops.append(_Loop(axis, 0, size, is_row))
+    once = _Loop(None, 0, 1, is_row=False)
     output = views[0]
     if along or not loops or output.strides[loops[-1].axis or 0] != output.dtype.itemsize:
         loops.append(once)
@@ -160,15 +162,15 @@ def _parts(loops: list[_Loop], threads: int) -> Iterator[list[_Loop]]:
     """
     number, unit = 0, 1
     columns = [loop for loop in loops if not loop.is_row and loop.axis is not None]
-    if columns == loops[-1:] and len(columns[0].positions) >= 4 * threads * LINE:
+    if columns == loops[-1:] and typical(columns[0].stop) >= 4 * threads * LINE:
         number, unit = len(loops) - 1, LINE
     elif not loops[0].is_row:
         threads = 1
-    size = len(loops[number].positions)
+    size = loops[number].stop
     edges = [size * part // threads // unit * unit for part in range(threads)] + [size]
     for start, stop in itertools.pairwise(edges):
-        if start < stop:
-            part = loops[number]._replace(positions=range(start, stop))
+        if start != stop:
+            part = loops[number]._replace(start=start, stop=stop)
             yield [*loops[:number], part, *loops[number + 1 :]]
 
 
@@ -180,28 +182,32 @@ def _call(
     tiling: _Tiling,
     target: Target,
 ) -> KernelCall:
-    reach = 0
+    reach, overrun = 0, 1
 
     def looped(view: View) -> View:
         nonlocal reach
         strides = [0 if loop.axis is None else view.strides[loop.axis] for loop in loops]
         if len(view.shape) > len(output.shape):
             strides.insert(len(loops) if tiling.along else -1, view.strides[-1])
-        reach = max(reach, strides[-1] * target.lanes)
+        reach = larger(reach, strides[-1] * target.lanes * overrun)
         return View(view.buffer, view.dtype, (1,) * len(strides), tuple(strides), view.offset)
 
-    *outer, rows, columns = (loop.positions for loop in loops)
-    vectors = ceil_div(len(columns), target.lanes)
-    width = ceil_div(vectors, ceil_div(vectors, tiling.widest))
-    columns = range(columns.start, columns.start + vectors * target.lanes)
-    bounds = [bound for run in (*outer, rows, columns) for bound in (run.start, run.stop)]
+    *_, rows, columns = loops
+    count = columns.stop - columns.start
+    vectors = ceil_div(count, target.lanes)
+    width = ceil_div(typical(vectors), ceil_div(typical(vectors), tiling.widest) or 1) or 1
+    if is_symbolic(count):  # there may be less than a tile
+        vectors, overrun = ceil_div(count, width * target.lanes) * width, width
+    bounds = [bound for loop in loops for bound in (loop.start, loop.stop)]
+    bounds[-1] = columns.start + vectors * target.lanes
     epilogue, arguments = epilogue_of(expression, output, looped)
     reducing = None
     if reduction:
         formula, operands = formula_of(reduction.terms, looped)
         reducing = _Reducing(reduction.combine, formula, tiling.along)
         arguments += [reduction.length, *operands]
-    kernel = ElementwiseKernel(len(loops), min(tiling.rows, len(rows)), width, reducing, epilogue)
+    height = 1 if is_symbolic(rows.stop) else min(tiling.rows, rows.stop - rows.start)
+    kernel = ElementwiseKernel(len(loops), height, width, reducing, epilogue)
     return KernelCall(kernel, [*bounds, *arguments], reach=reach)
 
 
@@ -270,7 +276,7 @@ def _along(
     neutral = code.constant(code.floats, NEUTRAL[combine])
     total = Variable(neutral)
     for index in code.range(0, length, lanes):
-        inside = code.lane_numbers() < (length - index).to(code.integers.element).splat()
+        inside = code.lane_numbers() < (length - index).to(I32).splat()
         total.value = join(total.value, inside.select(terms((*position, index), 0, None), neutral))
     return across_lanes(combine, total.value)
 

@@ -23,7 +23,8 @@ import numpy as np
 from recipemgr.engine.kernels.code import F32, I8, I32, I64, Code, Value, vector_of
 from recipemgr.engine.kernels.functions import OPERATIONS
 from recipemgr.engine.kernels.jit import Argument, KernelCall
-from recipemgr.engine.kernels.views import Array, Layout, Shape, View
+from recipemgr.engine.kernels.sizes import is_symbolic
+from recipemgr.engine.kernels.views import Array, Layout, Shape, View, broadcast_shapes
 
 Work = list[list[KernelCall]]
 """The calls of one step, in parts that different threads may run at once."""
@@ -75,7 +76,7 @@ def producer_in(expression: Expression) -> Producer | None:
 
 
 def apply(operation: str, *arguments: Expression) -> Apply:
-    shape = np.broadcast_shapes(*(argument.shape for argument in arguments))
+    shape = broadcast_shapes(*(argument.shape for argument in arguments))
     producers = {producer for argument in arguments if (producer := producer_in(argument))}
     if len(producers) > 1 or any(producer.shape != shape for producer in producers):
         raise ValueError("a kernel's result cannot be fused here")
@@ -138,7 +139,7 @@ def access_to(view: View) -> tuple[Access, list[Argument]]:
     """
     *outer, last = view.strides
     known = [stride if stride in (0, 4) else None for stride in outer]
-    known.append(last if last <= 2 * view.dtype.itemsize else None)
+    known.append(None if is_symbolic(last) or last > 2 * view.dtype.itemsize else last)
     given = [stride for stride, fixed in zip(view.strides, known, strict=True) if fixed is None]
     return Access(view.dtype.name, tuple(known)), [view, *given]
 

@@ -11,15 +11,19 @@ is one position of the window.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from recipemgr.engine.kernels.views import Array, Shape, ceil_div
+from recipemgr.engine.kernels.sizes import larger, smaller, typical
+from recipemgr.engine.kernels.views import Array, Shape, ceil_div, offset_of
+
+Box = tuple[tuple[int, int], ...]
+"""The first place and the end, along each axis."""
 
 
 @dataclass(frozen=True)
@@ -37,39 +41,35 @@ class SlidingWindow:
     def taps(self) -> int:
         return math.prod(self.kernel)
 
-    @property
+    @functools.cached_property
     def grid(self) -> Shape:
         """The least shape that holds any phase, and the output too."""
-        return tuple(map(max, self.extent(np.zeros(len(self.inputs), int)), self.outputs))
+        return tuple(map(larger, map(ceil_div, self.inputs, self.strides), self.outputs))
 
-    def extent(self, phase: Array) -> Shape:
-        """Give the shape of a phase."""
-        return tuple(map(ceil_div, np.subtract(self.inputs, phase).tolist(), self.strides))
-
-    def phases(self) -> tuple[Array, Array, Array]:
+    def phases(self) -> tuple[list[Shape], list[int], list[Shape]]:
         """List the phases that are read, and for each tap its phase's number and its shifts."""
-        positions = np.indices(self.kernel).reshape(len(self.kernel), -1).T
-        shifts, phase = np.divmod(positions * self.dilations - self.pads, self.strides)
-        _, firsts, phase_of_tap = np.unique(phase @ strides_of(self.strides), True, True)
-        return phase[firsts], phase_of_tap, shifts
+        by_axis = (
+            [divmod(tap * dilation - pad, stride) for tap in range(taps)]
+            for _, _, taps, stride, dilation, pad in self._axes()
+        )
+        shifts, own = zip(
+            *(zip(*tap, strict=True) for tap in itertools.product(*by_axis)), strict=True
+        )
+        numbers = {phase: number for number, phase in enumerate(sorted(set(own)))}
+        return list(numbers), [numbers[phase] for phase in own], list(shifts)
 
-    def masks(self) -> tuple[Array, Array]:
-        """Mark the places of the grid at which each kind of tap misses the padding.
-
-        This gives a row for each kind, and the kind of each tap.
-        """
-        inside, kind_of_tap = np.ones((1, 1), bool), np.zeros(1, int)
-        for places, (size, _, taps, stride, dilation, pad) in zip(
-            self.grid, self._axes(), strict=True
-        ):
-            starts = np.arange(taps) * dilation - pad
-            ends = np.clip(-((starts[:, None] - (0, size)) // stride), 0, places)
-            _, firsts, kinds = np.unique(ends @ (places + 1, 1), True, True)
-            ends = ends[firsts]
-            own = (np.arange(places) >= ends[:, :1]) & (np.arange(places) < ends[:, 1:])
-            inside = np.kron(inside, own)
-            kind_of_tap = np.add.outer(kind_of_tap * len(own), kinds).ravel()
-        return inside, kind_of_tap
+    def boxes(self) -> list[Box]:
+        """Give for each tap the places of the grid at which it misses the padding."""
+        by_axis = (
+            [
+                (max(ceil_div(-start, stride), 0), smaller(ceil_div(size - start, stride), places))
+                for start in range(-pad, taps * dilation - pad, dilation)
+            ]
+            for places, (size, _, taps, stride, dilation, pad) in zip(
+                self.grid, self._axes(), strict=True
+            )
+        )
+        return list(itertools.product(*by_axis))
 
     def fields(self) -> tuple[Shape, ...]:
         return self.inputs, self.outputs, self.kernel, self.strides, self.dilations, self.pads
@@ -87,13 +87,24 @@ class SlidingWindow:
 
     @property
     def reads_padding(self) -> bool:
-        return any(self.pads) or any(map(operator.gt, self.padded_inputs, self.inputs))
+        pairs = zip(self.padded_inputs, self.inputs, strict=True)
+        return any(self.pads) or any(typical(a) > typical(b) or a > b for a, b in pairs)
+
+    @property
+    def may_miss_image(self) -> bool:
+        """Whether some output reads nothing but padding."""
+        if max(self.dilations) > 1:
+            return not all(counts.all() for counts in self.taps_inside())
+        return any(
+            pad >= taps or (outputs - 1) * stride - pad >= size
+            for size, outputs, taps, stride, _, pad in self._axes()
+        )
 
     def taps_inside(self) -> list[Array]:
         """Count, for each output along each axis, the taps that miss the padding."""
         counts = []
         for size, outputs, taps, stride, dilation, pad in self._axes():
-            starts = np.arange(outputs) * stride - pad
+            starts = np.arange(int(outputs)) * stride - pad
             first, end = (np.clip(-((starts - edge) // dilation), 0, taps) for edge in (0, size))
             counts.append(end - first)
         return counts
@@ -104,11 +115,6 @@ class SlidingWindow:
         return SlidingWindow(*((first, *rest) for first, rest in fields))
 
 
-def strides_of(shape: ArrayLike) -> Array:
-    """Compute the strides of a contiguous array, in elements."""
-    return np.append(np.cumprod(np.asarray(shape)[:0:-1], dtype=int)[::-1], 1)
-
-
-def grid_offsets(shape: Shape, strides: ArrayLike) -> Array:
+def grid_offsets(shape: Shape, strides: Sequence[int]) -> list[int]:
     """List the offset of each position of ``shape``, in order."""
-    return np.asarray(np.asarray(strides) @ np.indices(shape).reshape(len(shape), -1))
+    return [offset_of(position, strides) for position in itertools.product(*map(range, shape))]

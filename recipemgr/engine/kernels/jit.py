@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import io
 import mmap
 import pickle
@@ -54,6 +53,11 @@ class KernelCall(NamedTuple):
     reach: int = 0
 
 
+def listed(numbers: Sequence[int]) -> list[int]:
+    """Pass any number of integers as arguments, which ``Code.listed`` finds."""
+    return [len(numbers), *numbers]
+
+
 class Compiled(NamedTuple):
     address: int
     owner: Any
@@ -90,7 +94,6 @@ def require_spare_memory() -> None:
 def _object_file(kernel: Kernel, target: Target) -> bytes:
     require_spare_memory()
     module, machine = _optimized(kernel, target)
-    gc.collect(0)  # llvmlite's instructions form cycles, and planning pauses the collector
     return bytes(machine.emit_object(module))
 
 

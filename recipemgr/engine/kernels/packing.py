@@ -65,7 +65,8 @@ class Encoding(NamedTuple):
         return np.dtype([("offsets", "u2", (offsets,)), ("cells", "u4", (self.rows,))])
 
 
-FLOAT_SPARSE = Encoding("sparse float", False)
+# With no shared entries, a row's floats are added in one order however the matrix is cut up.
+FLOAT_SPARSE = Encoding("sparse float", False, sharers=0)
 FLOAT_DENSE = Encoding("dense float", False, sharers=4, terms=0)
 INT8_GATHERED = Encoding("sparse INT8", True, sharers=0, terms=4)
 INT8_BLOCK4 = Encoding("block4 INT8", True, adjacent=4)

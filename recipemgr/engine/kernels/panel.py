@@ -13,18 +13,21 @@ product of bytes, that of four inputs, interleaved:
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from recipemgr.engine.kernels import int8
-from recipemgr.engine.kernels.code import I8, I32, I64, Code, Value, Variable, vector_of
-from recipemgr.engine.kernels.jit import Argument
+from recipemgr.engine.kernels.code import I8, I32, Code, Value, Variable, vector_of
+from recipemgr.engine.kernels.jit import Argument, listed
+from recipemgr.engine.kernels.sizes import is_symbolic, typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, View, ceil_div
 
-INPUT = np.dtype([("source", "i8"), ("mask", "i8")])
-"""Where an input's first column is: the bytes from the start of the source, and of the masks."""
+INPUT = np.dtype([("row", "i4"), ("tap", "i4")])
+"""Where an input's first column is: a row of the source, and the bytes into the list of taps."""
+TAP_BYTES = 16
 
 
 class Source(NamedTuple):
@@ -32,7 +35,8 @@ class Source(NamedTuple):
 
     Attributes:
         inputs: An ``INPUT`` for each column of the weights.
-        masks: A byte for each tap and column, which is 0 in the padding. None without padding.
+        taps: For each tap its offset in the source, and that of its mask. Empty with no shift.
+        masks: A byte for each kind of tap and column, which is 0 in the padding.
         padding: For integers, the one byte that stands for zero.
         reach: The longest shift, in bytes.
         in_fours: Whether each four neighbouring inputs are one tap of neighbouring rows.
@@ -41,25 +45,35 @@ class Source(NamedTuple):
     matrix: View
     columns: int
     inputs: View
+    taps: Sequence[int] = ()
     masks: View | None = None
     padding: View | None = None
     reach: int = 0
     in_fours: bool = False
 
 
-def column_ranges(columns: int, is_integer: bool, threads: int, target: Target) -> list[range]:
+def column_ranges(
+    columns: int, is_integer: bool, threads: int, target: Target, tile: int = 1
+) -> list[tuple[int, int]]:
     """Divide the vectors among the threads, unless they are too few to share out evenly.
 
     A thread that keeps to its columns, layer after layer, finds their inputs in its own cache. But
-    with fewer than four lines each, the cores' prefetchers take each other's lines.
+    with fewer than four lines each, the cores' prefetchers take each other's lines. A symbolic
+    number of vectors is filled up to whole tiles.
     """
     vectors = ceil_div(columns, target.lanes)
-    unit = LINE // target.lanes // (1 if is_integer else 4)
-    edges = [round(vectors * part / threads / unit) * unit for part in range(threads)] + [vectors]
-    ranges = [range(*pair) for pair in itertools.pairwise(edges)]
-    sizes = list(map(len, ranges))
-    is_even = min(sizes) >= 4 * unit and max(sizes) <= 1.25 * vectors / threads
-    return ranges if is_even else [range(vectors)]
+    line = unit = LINE // target.lanes // (1 if is_integer else 4)
+    if is_symbolic(columns):
+        unit = tile
+        vectors = ceil_div(columns, tile * target.lanes) * tile
+    edges = [
+        (2 * part * vectors + threads * unit) // (2 * threads * unit) * unit
+        for part in range(threads)
+    ]
+    ranges = list(itertools.pairwise([*edges, vectors]))
+    sizes = [typical(end - start) for start, end in ranges]
+    is_even = min(sizes) >= 4 * line and max(sizes) <= 1.25 * sum(sizes) / threads
+    return ranges if is_even else [(0, vectors)]
 
 
 class Fill(NamedTuple):
@@ -67,13 +81,14 @@ class Fill(NamedTuple):
 
     Attributes:
         adjacent: The inputs that are interleaved into one row of the panel.
-        listed: How many of those are looked up in the table. The others are the next rows.
+        looked_up: How many of those are looked up in the table. The others are the next rows.
         flips_sign: Whether bytes change between signed and unsigned, to suit the dot product.
     """
 
     is_integer: bool
     adjacent: int
-    listed: int
+    looked_up: int
+    has_taps: bool
     is_masked: bool
     flips_sign: bool
 
@@ -82,11 +97,12 @@ def fill_of(source: Source, adjacent: int, target: Target) -> tuple[Fill, list[A
     """Describe how ``source`` gets to the panel, and list the arguments for that."""
     dtype = source.matrix.dtype
     is_integer = dtype.itemsize == 1
-    listed = 1 if source.in_fours else adjacent
+    looked_up = 1 if source.in_fours else adjacent
     flips = is_integer and (dtype == np.int8) != int8.takes_signed_activations(target)
     optional = (view or source.inputs for view in (source.masks, source.padding))
     arguments: list[Argument] = [source.matrix, source.matrix.strides[0], source.inputs, *optional]
-    return Fill(is_integer, adjacent, listed, source.masks is not None, flips), arguments
+    fill = Fill(is_integer, adjacent, looked_up, bool(source.taps), bool(source.masks), flips)
+    return fill, arguments + listed(source.taps)
 
 
 class Filler:
@@ -95,6 +111,7 @@ class Filler:
     def __init__(self, code: Code, fill: Fill) -> None:
         self._code, self._fill = code, fill
         self._source, self._row_stride, self._inputs, self._masks, padding = code.arguments(5)
+        self._taps, _ = code.listed()
         self._padding = (
             code.load(I8, padding).splat() if fill.is_masked and fill.is_integer else None
         )
@@ -109,10 +126,14 @@ class Filler:
         panel_row = Variable(panel)
         step = fill.adjacent * INPUT.itemsize
         for entry in code.range(table, table + count * INPUT.itemsize, step):
-            entries = [entry + number * INPUT.itemsize for number in range(fill.listed)]
-            rows = [source + code.load(I64, own) for own in entries]
-            rows += [rows[0] + self._row_stride * n for n in range(fill.listed, fill.adjacent)]
-            kept = [masks + code.load(I64, own + 8) for own in entries if fill.is_masked]
+            entries = [entry + number * INPUT.itemsize for number in range(fill.looked_up)]
+            rows = [source + code.load_offset(I32, own) * self._row_stride for own in entries]
+            kept = []
+            for number, own in enumerate(entries if fill.has_taps else ()):
+                shift, mask = code.entries(self._taps + code.load_offset(I32, own + 4), 2)
+                rows[number] += shift
+                kept += [masks + mask] * fill.is_masked
+            rows += [rows[0] + self._row_stride * n for n in range(fill.looked_up, fill.adjacent)]
             for number in range(ceil_div(width, 4) if fill.is_integer else width):
                 vectors = self._read(rows, kept, number)
                 if fill.adjacent > 1:

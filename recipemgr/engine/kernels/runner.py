@@ -20,7 +20,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from recipemgr.engine.kernels.code import I64, VOID, Code, Value, Variable
+from recipemgr.engine.kernels.code import I1, I64, VOID, Code, Type, Value, Variable
 
 _APART = 128  # bytes, so that two counters never share a pair of cache lines
 PROGRESS_BYTES = 2 * _APART
@@ -98,17 +98,17 @@ def _see_done(
 
 
 def _write(code: Code, counter: Value, value: Value) -> None:
-    code.builder.store_atomic(value.raw, code.pointer(counter, I64).raw, "release", 8)
+    code.emit(VOID, f"store atomic {value}, {code.pointer(counter)} release, align 8")
 
 
 def _read(code: Code, counter: Value) -> Value:
-    return Value(code, code.builder.load_atomic(code.pointer(counter).raw, "acquire", 8, typ=I64))
+    return code.emit(I64, f"load atomic i64, {code.pointer(counter)} acquire, align 8")
 
 
 def _begin(code: Code, counter: Value, free: Value) -> Value:
     """Claim a part. This is true for exactly one of the threads that try."""
-    pair = code.builder.cmpxchg(code.pointer(counter, I64).raw, free.raw, (free + 1).raw, "acquire")
-    return Value(code, code.builder.extract_value(pair, 1))
+    swap = f"cmpxchg {code.pointer(counter)}, {free}, {free + 1} acquire acquire"
+    return code.emit(I1, f"extractvalue {code.emit(Type('{i64, i1}'), swap)}, 1")
 
 
 def _run(code: Code, calls: Value, bounds: Value) -> None:

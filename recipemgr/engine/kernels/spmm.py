@@ -28,14 +28,23 @@ from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.packing import BLOCK, FIRST, LAST, Band, Blocking, Encoding, Packed
 from recipemgr.engine.kernels.panel import Fill, Filler, Source, column_ranges, fill_of
+from recipemgr.engine.kernels.sizes import is_symbolic, smaller, typical
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import ceil_div
+from recipemgr.engine.kernels.views import SYMBOLIC_SPILL, ceil_div
 
 _ENTRIES_AHEAD = 2048  # bytes
 _DEEPEST = 1024  # rows of a panel, so that the bytes of a record's entries fit 16 bits
 _PARTIAL_SUMS = 2**18  # bytes for each band, so that they stay in the second-level cache
 _PANEL, _SPAN = 0.8, 0.5  # of the first-level cache, for one tile and for several
 _FEW_VECTORS = 16  # with no more than these, a last tile of one vector costs too much
+
+
+class _Tiles(NamedTuple):
+    """Tiles of ``width`` vectors, from the ``first`` vector to the ``end``."""
+
+    width: int
+    first: int
+    end: int
 
 
 def fitted(encoding: Encoding, target: Target) -> Encoding:
@@ -49,8 +58,8 @@ def blocking_for(
     encoding: Encoding, channels: int, inputs: int, columns: int, threads: int, target: Target
 ) -> Blocking:
     """Choose the panel and the bands for ``channels`` outputs that each have so many inputs."""
-    ranges = column_ranges(columns, encoding.is_integer, threads, target)
-    widest = max(width for vectors in ranges for width, _ in _tiles(vectors, encoding, target))
+    ranges = _tiles_by_thread(columns, encoding, threads, target)
+    widest = max(width for runs in ranges for width, *_ in runs)
     pitch = ceil_div(widest, encoding.gathered) * target.vector_bytes
     lanes = ceil_div(inputs, encoding.adjacent)
     blocks = ceil_div(lanes, min(min(int(target.cache * _PANEL), 2**16) // pitch, _DEEPEST))
@@ -71,15 +80,16 @@ def spmm_work(
 ) -> Work:
     """Give each thread a run of columns or, where there are too few of those, of bands."""
     fill, fill_arguments = fill_of(source, encoding.adjacent, target)
-    panel = blocking.pitch * blocking.depth
+    panel, columns = blocking.pitch * blocking.depth, source.columns
+    may_be_half_empty = is_symbolic(columns) and typical(columns) <= _FEW_VECTORS * target.lanes
 
-    def calls(bands: Sequence[Band], vectors: range) -> Iterator[KernelCall]:
-        runs = _tiles(vectors, encoding, target)
-        for band, (width, tiles) in itertools.product(bands, runs):
+    def calls(bands: Sequence[Band], runs: Sequence[_Tiles]) -> Iterator[KernelCall]:
+        for band, (width, first, end) in itertools.product(bands, runs):
             span = 1 if packed.has_partial_sums else max(int(target.cache * _SPAN) // panel, 1)
             kernel = SpmmKernel(
                 encoding,
                 width,
+                may_be_half_empty,
                 blocking.pitch,
                 packed.has_partial_sums,
                 packed.has_shared,
@@ -89,7 +99,7 @@ def spmm_work(
             row_bytes = width * target.vector_bytes * packed.has_partial_sums
             arguments = [
                 *(band.rows.start, band.rows.stop if threads > 1 else 0),
-                *(tiles.start * target.lanes, tiles.stop * target.lanes),
+                *(first * target.lanes, smaller(end * target.lanes, columns)),
                 *(span * width * target.lanes, panel),
                 *(band.blocks, band.blocks.size, band.records, band.shared, band.separate),
                 panel - band.rows.start * row_bytes,
@@ -99,20 +109,30 @@ def spmm_work(
             scratch = span * panel + len(band.rows) * row_bytes
             yield KernelCall(kernel, arguments, scratch, source.reach)
 
-    ranges = column_ranges(source.columns, encoding.is_integer, threads, target)
+    ranges = _tiles_by_thread(source.columns, encoding, threads, target)
     if len(ranges) == threads:
-        return [list(calls(packed.bands, vectors)) for vectors in ranges]
+        return [list(calls(packed.bands, runs)) for runs in ranges]
     return [list(calls(packed.bands[part::threads], ranges[0])) for part in range(threads)]
 
 
-def _tiles(vectors: range, encoding: Encoding, target: Target) -> list[tuple[int, range]]:
+def _tiles_by_thread(
+    columns: int, encoding: Encoding, threads: int, target: Target
+) -> list[list[_Tiles]]:
     """Cut vectors into tiles whose sums take half of the registers, and a last one of the rest."""
     width = max(target.registers // 2 // encoding.rows, 3)
-    rest = len(vectors) % width
-    if rest == 1 and len(vectors) <= _FEW_VECTORS and target.registers > 16 and encoding.terms < 4:
-        rest = min(width + 1, len(vectors))
-    runs = ((width, vectors[: len(vectors) - rest]), (rest, vectors[len(vectors) - rest :]))
-    return [(width, run) for width, run in runs if run]
+    if is_symbolic(columns):  # one kernel does it all, and its last tile spills
+        width = min(width, SYMBOLIC_SPILL // target.lanes)
+        ranges = column_ranges(columns, encoding.is_integer, threads, target, width)
+        return [[_Tiles(width, *vectors)] for vectors in ranges]
+
+    def tiles(first: int, end: int) -> list[_Tiles]:
+        count, rest = end - first, (end - first) % width
+        if rest == 1 and count <= _FEW_VECTORS and target.registers > 16 and encoding.terms < 4:
+            rest = min(width + 1, count)
+        runs = _Tiles(width, first, end - rest), _Tiles(rest, end - rest, end)
+        return [run for run in runs if run.first < run.end]
+
+    return [tiles(*own) for own in column_ranges(columns, encoding.is_integer, threads, target)]
 
 
 class _Record(NamedTuple):
@@ -125,10 +145,14 @@ class _Record(NamedTuple):
 
 @dataclass(frozen=True)
 class SpmmKernel:
-    """The kernel for tiles whose rows have ``width`` vectors of sums."""
+    """The kernel for tiles whose rows have ``width`` vectors of sums.
+
+    If a last tile ``may_be_half_empty``, the kernel has loops that skip the products of that half.
+    """
 
     encoding: Encoding
     width: int
+    may_be_half_empty: bool
     pitch: int
     has_partial_sums: bool
     has_shared: bool
@@ -175,8 +199,8 @@ class SpmmKernel:
                     record = self._read_record(code, address, streams)
                     for column, panel in tiles(start):
                         kept = code.scratch + partial_sums
-                        ahead = column + next_span
-                        self._run_record(code, record, panel, kept, flags, column, ahead, finish)
+                        columns = (column, column + next_span, end_column)
+                        self._run_record(code, record, panel, kept, flags, columns, finish)
 
     def _read_record(self, code: Code, address: Value, streams: Sequence[Variable]) -> _Record:
         rows = [code.load_offset(I32, address + 4 + 4 * i) for i in range(self.encoding.rows)]
@@ -194,14 +218,22 @@ class SpmmKernel:
         panel: Value,
         partial_sums: Value,
         flags: Value,
-        column: Value,
-        ahead: Value,
+        columns: tuple[Value, Value, Value],
         finish: Finisher,
     ) -> None:
-        size = code.target.vector_bytes
+        size, (column, ahead, end) = code.target.vector_bytes, columns
         zero = code.constant(code.integers if self.encoding.is_integer else code.floats, 0)
         biases = [finish.bias((row, column), zero) for row in record.rows]
         sums = [[Variable(bias) for _ in range(self.width)] for bias in biases]
+
+        def add_up() -> None:
+            if not self.may_be_half_empty:
+                self._add_entries(code, record, panel, sums)
+                return
+            with code.branches(end - column > self.width // 2 * code.target.lanes) as both:
+                for branch, width in zip(both, (self.width, self.width // 2), strict=True):
+                    with branch:
+                        self._add_entries(code, record, panel, [own[:width] for own in sums])
 
         def conclude() -> None:
             for number, (row, own) in enumerate(zip(record.rows, sums, strict=True)):
@@ -211,7 +243,7 @@ class SpmmKernel:
                     finish.prefetch((row, ahead), self.width)
 
         if not self.has_partial_sums:
-            self._add_entries(code, record, panel, sums)
+            add_up()
             conclude()
             return
         starts = [code.in_register(partial_sums + row * (self.width * size)) for row in record.rows]
@@ -223,7 +255,7 @@ class SpmmKernel:
         with code.when((flags & FIRST).compare("==", 0)):
             for total, address in kept:
                 total.value = code.load(zero.type, address)
-        self._add_entries(code, record, panel, sums)
+        add_up()
         with code.branches((flags & LAST).compare("==", 0)) as (more_to_come, complete):
             with more_to_come:
                 for total, address in kept:
@@ -290,14 +322,14 @@ class SpmmKernel:
         weights: Iterator[Value],
     ) -> None:
         """Add to each row's sums the next weight times what ``starts`` points to in the panel."""
-        rows, numbers = range(len(sums)), range(self.width)
+        rows, numbers = range(len(sums)), range(len(sums[0]))
         inputs = self._inputs(code, starts)
         weight, vector = (
             functools.cache(lambda _, own=own: next(own)) for own in (weights, inputs)
         )
         # Whichever there are fewer of stay in registers, and the others are loaded one at a time.
         order = list(itertools.product(rows, numbers))
-        for row, number in order if len(rows) > self.width else sorted(order, key=lambda p: p[1]):
+        for row, number in order if len(rows) > len(numbers) else sorted(order, key=lambda p: p[1]):
             total = sums[row][number]
             if self.encoding.is_integer:
                 total.value = int8.add_dot4(code, total.value, vector(number), weight(row))

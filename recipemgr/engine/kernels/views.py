@@ -12,30 +12,68 @@ The *spill* is room for the part of a row's last vector that lies past its end.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from recipemgr.engine.kernels.sizes import Size, exact_quotient, is_symbolic, typical
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 LINE = 64  # bytes of a cache line, and of the widest vector
 SPILL = 16  # kernels write whole vectors, so up to this many elements past a row's end
+SYMBOLIC_SPILL = 64  # on a row of unknown length they write whole tiles
 OVERREAD = 1024  # the bytes that any kernel may read past the end of a view
 
 
 def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
+    return (number + (divisor - 1)) // divisor
 
 
 def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
+
+
+def odd_lines(size: int) -> int:
+    """Round bytes up to an odd number of lines, so that rows use all sets of a cache."""
+    return LINE * (ceil_div(size, LINE) // 2 * 2 + 1)
+
+
+def strides_of(shape: Sequence[int], unit: int = 1) -> Shape:
+    """Compute the strides of a contiguous array whose elements take ``unit`` each."""
+    return tuple(unit * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def offset_of(position: Sequence[int], strides: Sequence[int]) -> int:
+    return sum(index * stride for index, stride in zip(position, strides, strict=True))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Broadcast as numpy does. A symbolic size fits only itself and 1."""
+    if len(distinct := set(shapes) - {()}) < 2:
+        return distinct.pop() if distinct else ()
+    axes = [
+        set(sizes) - {1} for sizes in itertools.zip_longest(*map(reversed, distinct), fillvalue=1)
+    ]
+    if max(map(len, axes)) > 1:
+        raise ValueError(f"{shapes} do not broadcast")
+    return tuple(sizes.pop() if sizes else 1 for sizes in reversed(axes))
+
+
+def slice_of(size: int, part: slice) -> tuple[int, int]:
+    """Give the first position and the length of a slice that steps forwards."""
+    ends = (part.start or 0, size if part.stop is None else part.stop)
+    start, stop = (min(max(end + size, 0) if end < 0 else end, size) for end in ends)
+    return start, max(ceil_div(stop - start, part.step or 1), 0)
 
 
 def aligned_bytes(size: int) -> Array:
@@ -50,6 +88,11 @@ class Buffer:
 
     size: int
     data: Array | None = None
+
+    @functools.cached_property
+    def address(self) -> int:
+        assert self.data is not None
+        return self.data.ctypes.data
 
 
 class Layout(NamedTuple):
@@ -77,10 +120,10 @@ class View:
         return self._with([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
     def sliced(self, axis: int, part: slice) -> View:
-        kept = range(self.shape[axis])[part]
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(kept), strides[axis] * (kept.step if kept[1:] else 1)
-        return self._with(shape, strides, kept.start * self.strides[axis])
+        start, shape[axis] = slice_of(shape[axis], part)
+        strides[axis] *= 1 if shape[axis] in (0, 1) else part.step or 1
+        return self._with(shape, strides, start * self.strides[axis])
 
     def cropped(self, shape: Shape) -> View:
         """Keep only the first so many elements along each axis."""
@@ -91,7 +134,7 @@ class View:
         return self._with((), ())
 
     def broadcast(self, shape: Shape) -> View:
-        if np.broadcast_shapes(self.shape, shape) != shape:
+        if broadcast_shapes(self.shape, shape) != shape:
             raise ValueError(f"{self.shape} does not broadcast to {shape}")
         strides = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
         return self._with(shape, [0] * (len(shape) - len(strides)) + strides)
@@ -104,7 +147,7 @@ class View:
         strides: list[int] = []
         left, stride = 1, 0  # what remains of the evenly spaced run that is being divided
         for size in reversed(shape):
-            while left % size:
+            while exact_quotient(left, size) is None:
                 length, step = old.pop()
                 if left == 1:
                     stride = step
@@ -125,10 +168,11 @@ class View:
 
     def layout(self) -> Layout:
         """Find the order of the axes in memory. The longest gapless run is the columns."""
-        rows = sorted(range(len(self.shape)), key=lambda a: (self.shape[a] > 1, -self.strides[a]))
+        keys = [(n != 1, -typical(s)) for n, s in zip(self.shape, self.strides, strict=True)]
+        rows = sorted(range(len(keys)), key=keys.__getitem__)
         columns: list[int] = []
         run = self.dtype.itemsize
-        while rows and self.shape[rows[-1]] > 1 and self.strides[rows[-1]] == run:
+        while rows and self.shape[rows[-1]] != 1 and self.strides[rows[-1]] == run:
             run *= self.shape[rows[-1]]
             columns.insert(0, rows.pop())
         return Layout(tuple(rows), tuple(columns))
@@ -147,8 +191,8 @@ def allocate(shape: Shape, dtype: DTypeLike, layout: Layout | None = None, spill
     strides, size = [0] * len(shape), dtype.itemsize
     for axis in reversed(layout.columns):
         strides[axis], size = size, size * shape[axis]
-    # With an odd number of lines, rows do not compete for the same sets of the cache.
-    size = LINE * (ceil_div(size + max(SPILL * dtype.itemsize, spill), LINE) | 1)
+    elements = SYMBOLIC_SPILL if is_symbolic(size) else SPILL
+    size = odd_lines(size + max(elements * dtype.itemsize, spill))
     for axis in reversed(layout.rows):
         strides[axis], size = size, size * shape[axis]
     return View(Buffer(size), dtype, shape, tuple(strides))
@@ -170,6 +214,23 @@ def constant(array: Array, order: Sequence[int] | None = None) -> View:
         buffer = _CONSTANTS.setdefault(hashlib.sha256(data.data).digest(), buffer)
     view = View(buffer, array.dtype, copy.shape, copy.strides)
     return view.transposed(np.argsort(order).tolist())
+
+
+def computed(
+    make: Callable[..., Array], fixed: tuple[Any, ...], sizes: Shape, shape: Shape, dtype: DTypeLike
+) -> View:
+    """Make the constant ``make(*fixed, *sizes)``. With symbolic sizes, each new shape does so."""
+    dtype = np.dtype(dtype)
+    if symbolic := [size for size in sizes if isinstance(size, Size)]:
+        buffer = Buffer(0, np.empty(0))
+        buffer.address = symbolic[0].symbols.address(_table, (make, dtype, *fixed), *sizes)
+    else:
+        buffer = _table(make, dtype, *fixed, *sizes)
+    return View(buffer, dtype, shape, strides_of(shape, dtype.itemsize))
+
+
+def _table(make: Callable[..., Array], dtype: DTypeLike, *arguments: Any) -> Buffer:
+    return constant(np.asarray(make(*arguments), dtype)).buffer
 
 
 def advanced(view: View, by: int) -> View:

@@ -31,7 +31,7 @@ from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.geometry import SlidingWindow
 from recipemgr.engine.kernels.jit import Argument, KernelCall
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import LINE, Array, Shape, View, ceil_div, constant
+from recipemgr.engine.kernels.views import Array, Shape, View, ceil_div, constant, odd_lines
 
 PLACES, STRIP = 36, 16
 WIDEST = 4  # vectors of patches in a group
@@ -98,7 +98,7 @@ def winograd_work(
     starts = np.cumsum([0, *map(len, groups)], dtype=np.int32) * np.int32(_RUN.itemsize)
     widths = [ceil_div(sum(run[-1] for run in group), lanes) for group in groups]
     pairs, pitch = ceil_div(images.shape[1], 2), (WIDEST + 1) * target.vector_bytes
-    place = LINE * (ceil_div(pairs * pitch, LINE) | 1)  # odd lines use all sets of a cache
+    place = odd_lines(pairs * pitch)
     shared: list[Argument] = [images, images.shape[1], *images.strides[1:3], padding, channels]
     shared += [weights, weights.strides[0], constant(runs), constant(masks), width, place]
     table, scratch = constant(starts), PLACES * (place + STRIP * pitch)

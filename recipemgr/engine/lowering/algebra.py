@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from recipemgr.engine.kernels.formulas import Apply, Expression, apply
-from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.kernels.views import Array, broadcast_shapes
 
 _DEEPEST = 6  # steps that a factor is pushed through, as the work doubles with each shared sum
 
@@ -35,7 +35,7 @@ def _split(expression: Expression, operation: str) -> tuple[Expression, Array | 
 
 
 def _keeps_shape(expression: Expression, constant: Array) -> bool:
-    return np.broadcast_shapes(expression.shape, constant.shape) == expression.shape
+    return broadcast_shapes(expression.shape, constant.shape) == expression.shape
 
 
 def add(left: Expression, right: Expression) -> Expression:

@@ -29,6 +29,7 @@ from recipemgr.engine.kernels.formulas import (
     views_in,
 )
 from recipemgr.engine.kernels.geometry import SlidingWindow
+from recipemgr.engine.kernels.sizes import SizeNeeded, typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, Layout, Shape, View, allocate, constant
 from recipemgr.engine.lowering.algebra import Quantized
@@ -40,10 +41,14 @@ _WORTH_SPLITTING = 2**15  # elements: less takes no longer than the threads need
 
 
 class KernelStep(NamedTuple):
-    """One pass of a kernel over a tensor. A profile lists its time under ``node``."""
+    """One pass of a kernel over a tensor. A profile lists its time under ``node``.
+
+    A node is known by the family of its last step that is not auxiliary, if it has one.
+    """
 
     node: Node
     work: Work
+    is_auxiliary: bool = False
 
     @property
     def family(self) -> str:
@@ -69,6 +74,8 @@ class Lowering:
         overwritable: For a buffer, those that the step which writes it may write over.
         packed: The weights that the steps read.
         windows: Those that differ from what their nodes say, as they are for a stripe of an image.
+        masks: Those of the convolutions, by their geometry.
+        unfused: The values that were ``fusable``, and whose layout made them need memory after all.
     """
 
     info: ShapeInfo
@@ -81,6 +88,8 @@ class Lowering:
     overwritable: dict[Buffer, list[Buffer]] = field(default_factory=dict)
     packed: list[object] = field(default_factory=list)
     windows: dict[Node, SlidingWindow] = field(default_factory=dict)
+    masks: dict[object, View] = field(default_factory=dict)
+    unfused: set[str] = field(default_factory=set)
     _written: list[Expression] = field(default_factory=list)
     _origins: dict[Producer, Node] = field(default_factory=dict)
     _stored: dict[object, View] = field(default_factory=dict)
@@ -91,8 +100,8 @@ class Lowering:
     def dtype(self, name: str) -> np.dtype[Any]:
         return self.info.types[name].dtype
 
-    def threads_for(self, elements: float) -> int:
-        return self.threads if elements >= _WORTH_SPLITTING else 1
+    def threads_for(self, elements: Any) -> int:
+        return self.threads if typical(elements) >= _WORTH_SPLITTING else 1
 
     def static(self, node: Node, number: int, attribute: str = "", default: Any = None) -> Any:
         """Read an input that must be known before the run, or an older opset's ``attribute``."""
@@ -111,6 +120,8 @@ class Lowering:
 
     def value(self, name: str) -> Value:
         if name not in self.values:
+            if self.info.holds_sizes(name):
+                raise SizeNeeded("a size is used as data")
             if self.info.is_known(name):
                 return self.info.value(name)
             imported = allocate(self.shape(name), self.dtype(name))
@@ -182,6 +193,10 @@ class Lowering:
         self._stored[id(expression), output.dtype] = output
         self._written.append(expression)  # kept alive, so that no other gets its id
 
+    def emit(self, work: Work) -> None:
+        """Add a step that prepares or moves data for the current node."""
+        self.segment.steps.append(KernelStep(self.segment.nodes[-1], work, is_auxiliary=True))
+
     def _table(self, node: Node, entries: Expression, dtype: DTypeLike) -> View:
         table = allocate(entries.shape, dtype)
         self.segment.steps.append(
@@ -195,7 +210,7 @@ class Lowering:
             work = elementwise_work(
                 output, layout, view, None, self.threads_for(view.size), self.target
             )
-            self.segment.steps.append(KernelStep(self.segment.nodes[-1], work))
+            self.emit(work)
         return self._stored[view, layout]
 
     def elementwise(
@@ -210,7 +225,7 @@ class Lowering:
             if isinstance(tensor, np.ndarray) or tensor.size == output.size or not layout.columns:
                 return tensor
             tensor = tensor.broadcast(_with_rank(tensor.shape, len(output.shape)))
-            is_gathered = tensor.strides[layout.columns[-1]] > tensor.dtype.itemsize
+            is_gathered = typical(tensor.strides[layout.columns[-1]]) > tensor.dtype.itemsize
             return self.copy(tensor, layout) if is_gathered else tensor
 
         threads = self.threads_for(output.size * (reduction.length if reduction else 1))
@@ -250,6 +265,6 @@ def layout_of(expression: Expression) -> Layout:
 
     def merit(view: View) -> tuple[int, bool]:
         size = math.prod(n for n, stride in zip(shape, view.strides, strict=True) if stride)
-        return size, any(shape[axis] > 1 for axis in view.layout().rows)
+        return typical(size), any(shape[axis] != 1 for axis in view.layout().rows)
 
     return max(views, key=merit).layout()

@@ -33,6 +33,7 @@ KEEP_THE_MATRIX = (*_RESHAPES, "Transpose")
 def rearranged(lowering: Lowering, node: Node, move: Callable[[View], View]) -> Value:
     """Apply ``move`` to the view of the node's first input. Quantized values stay bytes."""
     value = lowering.value(node.inputs[0])
+    lowering.unfused.add(node.inputs[0])
     if isinstance(value, Quantized) and value.grid.is_uniform:
         return Quantized(move(lowering.store(value.codes, value.grid.dtype)), value.grid)
     return move(lowering.view(node.inputs[0]))
@@ -122,8 +123,10 @@ def _slice(lowering: Lowering, node: Node) -> Value:
         raise Unsupported("it steps backwards")
 
     def sliced(view: View) -> View:
-        for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-            view = view.sliced(int(axis), slice(*map(int, bounds)))
+        for axis, *bounds in zip(
+            *(np.asarray(x).tolist() for x in (axes, starts, ends, steps)), strict=True
+        ):
+            view = view.sliced(axis, slice(*bounds))
         return view
 
     return rearranged(lowering, node, sliced)
@@ -144,12 +147,12 @@ def _gather(lowering: Lowering, node: Node) -> Value:
     """Lower a gather of evenly spaced positions, which are another view."""
     source, shape = lowering.shape(node.inputs[0]), lowering.shape(node.outputs[0])
     axis, index = node.attributes.get("axis", 0) % len(source), lowering.static(node, 1)
-    if not ((-source[axis] <= index) & (index < source[axis])).all():
+    if not -source[axis] <= int(index.min()) <= int(index.max()) < source[axis]:
         raise Unsupported("it takes a position that is out of range")
-    index = np.asarray(index % source[axis])
+    index = np.asarray(index % int(source[axis]) if (index < 0).any() else index)
     first = int(index.flat[0])
     steps = [int(index.take(min(1, n - 1), a).flat[0]) - first for a, n in enumerate(index.shape)]
-    is_even = np.array_equal(index.ravel(), first + grid_offsets((*index.shape, 1), (*steps, 0)))
+    is_even = np.array_equal(index.ravel() - first, grid_offsets(index.shape, steps))
     if not is_even or min(steps, default=0) < 0:
         raise Unsupported("the positions that it takes are not evenly spaced")
 
@@ -170,7 +173,7 @@ def _concat(lowering: Lowering, node: Node) -> Value:
     axis = node.attributes["axis"] % len(shape)
     first = lowering.expression(node.inputs[0])
     rows, columns = layout_of(first)
-    if axis in columns and any(shape[row] > 1 for row in rows):
+    if axis in columns and any(shape[row] != 1 for row in rows):
         rows, columns = rows + columns[: columns.index(axis)], columns[columns.index(axis) :]
     elif axis not in rows:
         rows, columns = (*rows, axis), tuple(other for other in columns if other != axis)
@@ -185,6 +188,7 @@ def _concat(lowering: Lowering, node: Node) -> Value:
         place = output.sliced(axis, part)
         fits = not producer or (_agree(producer, layout) and place.matrix(producer.layout))
         is_direct = name in lowering.fusable and fits
+        lowering.unfused.update([] if fits else [name])
         if grid and isinstance(value, Quantized) and value.grid.same_as(grid):
             piece = value.codes if is_direct else lowering.store(value.codes, grid.dtype)
         else:
@@ -197,7 +201,7 @@ def _concat(lowering: Lowering, node: Node) -> Value:
 def _agree(producer: Producer, layout: Layout) -> bool:
     """Tell whether a producer has that layout, but for the axes of size 1."""
     ours, theirs = (
-        [[axis for axis in axes if producer.shape[axis] > 1] for axes in own]
+        [[axis for axis in axes if producer.shape[axis] != 1] for axes in own]
         for own in (producer.layout, layout)
     )
     return ours == theirs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ from recipemgr.engine.kernels.formulas import (
     substituted,
     views_in,
 )
-from recipemgr.engine.kernels.views import Array, Layout, Shape, View, constant
+from recipemgr.engine.kernels.views import Array, Layout, Shape, View, computed, constant
 from recipemgr.engine.lowering.algebra import (
     add,
     divide,
@@ -61,7 +62,7 @@ def reduce(
 
     x = substituted(x, as_view)
     views = views_in(x)
-    wanted = [axis for axis in layout.rows + layout.columns if axis in axes and shape[axis] > 1]
+    wanted = [axis for axis in layout.rows + layout.columns if axis in axes and shape[axis] != 1]
     if not wanted:
         return x
     run = wanted[:1]
@@ -88,7 +89,14 @@ def reduce(
 def _mean(lowering: Lowering, x: Expression, axes: Collection[int]) -> Expression:
     count = math.prod(x.shape[axis] for axis in axes)
     x, factor = without_factor(x)
-    return multiply(reduce(lowering, "add", x, axes), real(factor / count))
+    return mean_of(reduce(lowering, "add", x, axes), count, factor)
+
+
+def mean_of(sums: Expression, count: int, factor: Array) -> Expression:
+    """Divide and scale sums. A count may be symbolic, so none is combined with other constants."""
+    return multiply(
+        multiply(sums, computed(operator.truediv, (1,), (count,), (), np.float32)), factor
+    )
 
 
 def _floats(lowering: Lowering, node: Node) -> Expression:
@@ -190,9 +198,9 @@ def multiply_activations(lowering: Lowering, node: Node) -> Value:
     leader, own, other = first, rows, columns
     if first.strides[rows] != 4 and second.strides[rows] == 4:
         leader, own, other = second, columns, rows
-    elif first.strides[rows] != 4 and shape[rows] > 1:
+    elif first.strides[rows] != 4 and shape[rows] != 1:
         leader = first = lowering.copy(first, Layout((*range(rows), columns), (rows,)))
-    run = [axis for axis in leader.layout().columns if axis != columns and shape[axis] > 1]
+    run = [axis for axis in leader.layout().columns if axis != columns and shape[axis] != 1]
     batch_columns = [axis for axis in run[:-1] if run[-1] == rows]
     batch_rows = [axis for axis in range(rows) if axis not in batch_columns]
     layout = Layout((*batch_rows, other), (*batch_columns, own))

@@ -20,10 +20,12 @@ from recipemgr.engine.kernels.formulas import (
     replaced,
     views_in,
 )
-from recipemgr.engine.kernels.geometry import SlidingWindow, strides_of
+from recipemgr.engine.kernels.geometry import SlidingWindow
 from recipemgr.engine.kernels.int8 import takes_signed_activations
 from recipemgr.engine.kernels.jit import Argument
-from recipemgr.engine.kernels.panel import INPUT, Source
+from recipemgr.engine.kernels.masks import masks_work
+from recipemgr.engine.kernels.panel import INPUT, TAP_BYTES, Source
+from recipemgr.engine.kernels.sizes import is_symbolic, typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import (
     LINE,
@@ -34,12 +36,13 @@ from recipemgr.engine.kernels.views import (
     View,
     allocate,
     constant,
-    round_up,
+    offset_of,
+    strides_of,
 )
 from recipemgr.engine.lowering.algebra import add, real, subtract
 from recipemgr.engine.lowering.context import KernelStep, Lowering, layout_of
 from recipemgr.engine.lowering.family import Activations
-from recipemgr.engine.lowering.padding import padded
+from recipemgr.engine.lowering.padding import with_padding_copied
 from recipemgr.engine.lowering.resampling import split_into_phases
 from recipemgr.engine.lowering.windows import image_layout, window_of
 
@@ -131,13 +134,14 @@ def multiplied(
         axis = layout.rows[0]
         return less_zero_point(sums, axis, layer.totals, x.dtype, x.zero_point, lowering.target)
 
-    channels, taps = layer.channels_and_taps(adjacent)
+    inputs, in_fours = layer.derived(_inputs, adjacent)
     if layer.node.op not in CONVOLUTIONS:
         *tokens, _ = x.values.shape
         # The tokens may be in any order, so they keep the one that they have.
         order = [axis for axes in layout_of(x.values) for axis in axes if axis < len(tokens)]
         layout = Layout((len(tokens),), tuple(order))
-        source = of_tokens(lowering, lowering.store(x.values, x.dtype, layout), layout, channels)
+        matrix = _matrix(lowering, lowering.store(x.values, x.dtype, layout), layout)
+        source = Source(matrix, matrix.shape[1], inputs, in_fours=in_fours)
         return sums_of((*tokens, layer.channels), layout, source)
 
     window = window_of(lowering, layer.node, layer.shape[2:])
@@ -146,12 +150,12 @@ def multiplied(
     zero = constant(x.zero_point) if isinstance(x.zero_point, np.ndarray) else x.zero_point
     masks = window.taps * math.prod(window.grid) * images.shape[0]
     tensors = (images.size + math.prod(lowering.shape(layer.node.outputs[0]))) * x.dtype.itemsize
-    if window.reads_padding and masks > max(tensors, _SMALL_MASKS):
-        shape = (*images.shape[:2], *window.padded_inputs)
+    if is_symbolic(*window.pads) or (
+        window.reads_padding and typical(masks) > max(typical(tensors), _SMALL_MASKS)
+    ):
         filling = real(0) if zero is None else zero.first()
-        images = padded(lowering, images, (0, 0, *window.pads), shape, filling)
-        window = replace(window, inputs=window.padded_inputs, pads=(0,) * len(window.pads))
-    source = of_images(lowering, images, window, channels, taps)._replace(padding=zero)
+        images, window = with_padding_copied(lowering, images, window, filling)
+    source = _of_images(lowering, images, window, inputs)._replace(padding=zero, in_fours=in_fours)
     return sums_of((images.shape[0], layer.channels, *window.grid), layout, source)
 
 
@@ -173,36 +177,47 @@ def less_zero_point(
     return subtract(sums, np.asarray((zero_point.item() + shift) * totals, np.int32))
 
 
-def of_images(
-    lowering: Lowering, images: View, window: SlidingWindow, channels: Array, taps: Array
-) -> Source:
-    """Make a convolution's source. ``channels`` and ``taps`` say what each input reads."""
+def _of_images(lowering: Lowering, images: View, window: SlidingWindow, inputs: View) -> Source:
+    """Make a convolution's source."""
     phases, phase_of_tap, shifts = window.phases()
-    batch, channel_count = images.shape[:2]
+    batch, channels = images.shape[:2]
     if max(window.strides) > 1 or window.grid != window.inputs:
         images = split_into_phases(lowering, images, window, phases)
     matrix = _matrix(lowering, images, image_layout(len(images.shape)))
-    steps = strides_of(window.grid) * images.dtype.itemsize
-    rows = phase_of_tap[taps] * channel_count + channels
-    offsets = rows * matrix.strides[0] + (shifts @ steps)[taps]
-    columns, reach = matrix.shape[1], int(np.abs(shifts @ steps).max())
-    source = Source(
-        matrix, columns, _inputs(offsets, 0), reach=reach, in_fours=_in_fours(channels, taps)
+    steps = strides_of(window.grid, images.dtype.itemsize)
+    offsets = [
+        phase * channels * matrix.strides[0] + offset_of(shift, steps)
+        for phase, shift in zip(phase_of_tap, shifts, strict=True)
+    ]
+    masks, mask_offsets = _masks(lowering, window, batch)
+    taps = [offset for pair in zip(offsets, mask_offsets, strict=True) for offset in pair]
+    reach = offset_of(np.abs(shifts).max(axis=0).tolist(), steps)
+    return Source(
+        matrix, matrix.shape[1], inputs, taps if masks or any(taps) else (), masks, reach=reach
     )
+
+
+def _masks(lowering: Lowering, window: SlidingWindow, batch: int) -> tuple[View | None, list[int]]:
+    """Give a window's masks, and the offset of each tap's. The first layer to ask writes them."""
     if not window.reads_padding:
-        return source
-    inside, kind_of_tap = window.masks()
-    masks = np.zeros((len(inside), round_up(columns, LINE) | LINE), np.int8)
-    masks[:, :columns] = -np.tile(inside, batch).view(np.int8)
-    inputs = _inputs(offsets, kind_of_tap[taps] * masks.shape[1])
-    return source._replace(inputs=inputs, masks=constant(masks))
+        return None, [0] * window.taps
+    boxes = window.boxes()
+    kinds = {box: number for number, box in enumerate(dict.fromkeys(boxes))}
+    if (key := (batch, window.grid, *kinds)) not in lowering.masks:
+        shape = (len(kinds), batch, *window.grid)
+        masks = allocate(shape, np.int8, Layout((0,), tuple(range(1, len(shape)))), LINE)
+        lowering.emit(masks_work(masks, list(kinds)))
+        lowering.masks[key] = masks
+    masks = lowering.masks[key]
+    return masks, [kinds[box] * masks.strides[0] for box in boxes]
 
 
-def of_tokens(lowering: Lowering, tokens: View, layout: Layout, channels: Array) -> Source:
-    """Make a Linear's source, in which each input is a row of the matrix as it is."""
-    matrix = _matrix(lowering, tokens, layout)
-    inputs = _inputs(channels * matrix.strides[0], 0)
-    return Source(matrix, matrix.shape[1], inputs, in_fours=_in_fours(channels, 0 * channels))
+def _inputs(layer: WeightLayer, adjacent: int) -> tuple[View, bool]:
+    """Make the table of a layer's inputs, and tell whether they come in fours."""
+    channels, taps = layer.channels_and_taps(adjacent)
+    table = np.empty(len(channels), INPUT)
+    table["row"], table["tap"] = channels, taps * TAP_BYTES
+    return constant(table), _in_fours(channels, taps)
 
 
 def _in_fours(channels: Array, taps: Array) -> bool:
@@ -214,13 +229,7 @@ def _in_fours(channels: Array, taps: Array) -> bool:
 
 def _matrix(lowering: Lowering, view: View, layout: Layout) -> View:
     matrix = view.matrix(layout)
-    if matrix is None or (matrix.strides[1] == 0 and matrix.shape[1] > 1):
+    if matrix is None or (matrix.strides[1] == 0 and matrix.shape[1] != 1):
         matrix = lowering.copy(view, layout).matrix(layout)
     assert matrix
     return matrix
-
-
-def _inputs(source_offsets: Array, mask_offsets: Array | int) -> View:
-    table = np.empty(len(source_offsets), INPUT)
-    table["source"], table["mask"] = source_offsets, mask_offsets
-    return constant(table)

@@ -24,10 +24,12 @@ from recipemgr.engine.graph.layers import CONVOLUTIONS
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.formulas import Expression
 from recipemgr.engine.kernels.geometry import SlidingWindow
+from recipemgr.engine.kernels.sizes import is_symbolic
 from recipemgr.engine.kernels.views import LINE, Buffer, View, allocate
 from recipemgr.engine.lowering import elementwise
-from recipemgr.engine.lowering.algebra import Quantized, add, multiply, real
-from recipemgr.engine.lowering.context import KernelStep, Lowering, Value
+from recipemgr.engine.lowering.algebra import Quantized, add, without_factor
+from recipemgr.engine.lowering.context import Lowering, Value
+from recipemgr.engine.lowering.reductions import mean_of, reduce
 from recipemgr.engine.lowering.resampling import copy_planes
 from recipemgr.engine.lowering.windows import image_layout, window_of
 
@@ -49,7 +51,7 @@ class Stripes:
         """Lower a node. The whole's segment gets it and its steps, whichever way it goes."""
         for lowering in (self._whole, *self._stripes):
             lowering.segment.nodes.append(node)
-        if node.op == "GlobalAveragePool" and node.inputs[0] in self._striped:
+        if node.op == "GlobalAveragePool" and self._has_exact_sums(node.inputs[0]):
             self._average(node)
             return
         if not self._stripes or not self._suits(node):
@@ -83,23 +85,28 @@ class Stripes:
         joined = _stacked(whole, [view for view, _ in stored])
         whole.values[name] = stored[0][1](joined)
 
+    def _has_exact_sums(self, name: str) -> bool:
+        """Tell whether the stripes have bytes, so few that floats add them alike in any order."""
+        value = self._stripes[0].values.get(name) if name in self._striped else None
+        is_small = value is not None and math.prod(self._whole.shape(name)[2:]) <= 2**16
+        return is_small and isinstance(value, Quantized) and value.grid.is_uniform
+
     def _average(self, node: Node) -> None:
-        """Combine the stripes' own means, which is far less to pass on than the image."""
-        name, means = node.outputs[0], list[Expression]()
-        for stripe, rows in zip(self._stripes, self._rows_of(node.inputs[0]), strict=True):
-            self._apply_rule(stripe, node)
-            share = real(len(rows) / self._whole.shape(node.inputs[0])[2])
-            mean = stripe.store(multiply(stripe.expression(name), share))
-            means.append(_compact(stripe, mean))
-            del stripe.values[name]
+        """Combine the stripes' own sums, which is far less to pass on than the image."""
+        name, sums = node.inputs[0], list[Expression]()
+        for stripe in self._stripes:
+            x, factor = without_factor(stripe.materialized(name))
+            sums.append(_compact(stripe, stripe.store(reduce(stripe, "add", x, (2, 3)))))
         self._flush()
-        self._whole.values[name] = self._whole.store(functools.reduce(add, means), layout=_LAYOUT)
+        total = self._whole.store(functools.reduce(add, sums), layout=_LAYOUT)
+        count = math.prod(self._whole.shape(name)[2:])
+        self._whole.values[node.outputs[0]] = mean_of(total, count, factor)
 
     def _suits(self, node: Node) -> bool:
         """Tell whether a node works row by row on a large image."""
         whole = self._whole
         shape, count = whole.shape(node.outputs[0]), len(self._stripes)
-        if len(shape) != 4 or shape[0] > 1:
+        if len(shape) != 4 or shape[0] != 1 or is_symbolic(*shape):
             return False
         if shape[2] // count < max(_FEWEST_ROWS, _FEWEST_PIXELS * count / shape[3]):
             return False
@@ -185,7 +192,7 @@ class Stripes:
         """Move the stripes' steps to the whole, side by side."""
         for steps in itertools.zip_longest(*(stripe.segment.steps for stripe in self._stripes)):
             work = [list(itertools.chain(*step.work)) if step else [] for step in steps]
-            self._whole.segment.steps.append(KernelStep(next(filter(None, steps)).node, work))
+            self._whole.segment.steps.append(next(filter(None, steps))._replace(work=work))
         for stripe in self._stripes:
             stripe.segment.steps.clear()
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from recipemgr.engine.kernels.formulas import Apply, Expression, LookupTable, apply, in_order
+from recipemgr.engine.kernels.sizes import typical
 from recipemgr.engine.kernels.views import View
 from recipemgr.engine.lowering.algebra import add, bounds_of, real
 
@@ -29,7 +30,7 @@ class _Byte(NamedTuple):
 
 def tabulated(expression: Expression, store: Callable[[Expression, DTypeLike], View]) -> Expression:
     """``expression`` with look-ups in tables, whose entries ``store`` computes beforehand."""
-    if math.prod(expression.shape) < _WORTH_A_TABLE or not _is_costly(expression):
+    if typical(math.prod(expression.shape)) < _WORTH_A_TABLE or not _is_costly(expression):
         return expression
     depends_on = _dependencies(expression)
     new: dict[int, Expression] = {}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.geometry import SlidingWindow
@@ -31,18 +29,18 @@ def window_of(lowering: Lowering, node: Node, kernel: Shape) -> SlidingWindow:
     if tuple(attributes.get("kernel_shape", kernel)) != kernel:
         raise Unsupported("its kernel_shape does not fit its weights")
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    reach = (np.subtract(outputs, 1) * strides + spans - inputs).tolist()
+    axes = list(zip(inputs, outputs, strides, spans, strict=True))
     mode = attributes.get("auto_pad", b"NOTSET")
     if mode.startswith(b"SAME"):
-        if min(reach) < 0:
+        reach = [(count - 1) * stride + span - size for size, count, stride, span in axes]
+        if any(total < 0 for total in reach):
             raise Unsupported("runtimes differ on such automatic padding")
         pads = [total // 2 if mode == b"SAME_UPPER" else ceil_div(total, 2) for total in reach]
     elif mode == b"VALID":
         pads = [0] * rank
-    strides = tuple(
-        stride if size > 1 else 1 for stride, size in zip(strides, outputs, strict=True)
-    )
+    strides = tuple(1 if count == 1 else stride for _, count, stride, _ in axes)
     # Kernels read up to a few strides or spans beyond a tensor, and the arena has to hold that.
-    if (np.maximum(strides, spans) > np.add(inputs, outputs) + _FARTHEST).any():
+    farthest = map(max, strides, spans)
+    if any(far > a + b + _FARTHEST for far, a, b in zip(farthest, inputs, outputs, strict=True)):
         raise Unsupported("its stride or its dilation is far larger than its input")
     return SlidingWindow(inputs, outputs, kernel, strides, dilations, tuple(pads[:rank]))

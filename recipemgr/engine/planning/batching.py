@@ -7,12 +7,19 @@ nothing then passes between their caches.
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
+from recipemgr.engine.kernels.sizes import larger
 from recipemgr.engine.kernels.views import ceil_div
 from recipemgr.engine.lowering import RULES, elementwise
+from recipemgr.engine.planning.plans import ExecutionPlan
 
 _LARGEST_STORED = 2**21  # the bytes that a piece's largest tensor should take at most
 _LEAST_A_THREAD = 2**20  # less than this for each thread is not worth waking it
@@ -22,29 +29,64 @@ _BROADCASTING = (*elementwise.RULES, *_NORMS, "Expand", "Gemm", "MatMul", "MatMu
 # The pieces may differ in the shape that these are given.
 _TAKE_A_SHAPE = ("Reshape", "Expand", "Resize")
 
-
-def pieces(whole: ShapeInfo, threads: int) -> list[ShapeInfo]:
-    """Cut the batch into pieces, and give the shapes of each. Equal pieces share one object."""
-    sizes = {tensor.shape[:1] for tensor in whole.inputs.values()}
-    if len(sizes) != 1 or sizes <= {(), (0,), (1,)} or not all(map(whole.is_typed, whole.nodes)):
-        return [whole]
-    ((batch,),) = sizes
-    count = min(_wanted_pieces(whole, threads), batch)
-    if count < 2:
-        return [whole]
-    counts = [len(part) for part in np.array_split(range(batch), count)]
-    by_size = {size: ShapeInfo(whole.graph, _resized(whole, size)) for size in set(counts)}
-    is_exact = all(_is_piece(piece, size, whole, batch) for size, piece in by_size.items())
-    return [by_size[size] for size in counts] if is_exact else [whole]
+Inputs = Mapping[str, TensorType]
 
 
-def _wanted_pieces(whole: ShapeInfo, threads: int) -> int:
-    """Count the pieces that keep each in the caches, rounded up to a multiple of the threads."""
-    stored = (whole.types[node.inputs[0]] for node in whole.nodes if _reads_from_memory(node))
-    largest = max((tensor.size for tensor in stored), default=0)
-    largest *= 1 if whole.graph.quantized else 4
+class BatchPlan(NamedTuple):
+    """How a call at one set of input shapes runs.
+
+    Attributes:
+        pieces: For each piece of the batch, its plan and the images that it takes.
+        threads: How many pieces run at once.
+    """
+
+    pieces: list[tuple[ExecutionPlan, slice]]
+    threads: int = 1
+
+
+def in_pieces(
+    inputs: Inputs,
+    sizes: Sequence[int],
+    plan: Callable[[Inputs, int], ExecutionPlan | None],
+    threads: int = 1,
+) -> BatchPlan | None:
+    """Plan each size of piece for its share of the threads. With no sizes, the batch is whole."""
+    at_once = threads if len(sizes) >= threads else 1
+    wanted = {size: resized(inputs, size) for size in sizes} or {0: inputs}
+    plans = {}
+    for size, piece in wanted.items():
+        if (own := plan(piece, threads // at_once)) is None:
+            return None
+        if not sizes or not own.stages:
+            return BatchPlan([(own, slice(None))])
+        plans[size] = own
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return BatchPlan([(plans[end - start], slice(start, end)) for start, end in ends], at_once)
+
+
+def batch_of(inputs: Inputs) -> int:
+    """Give the size of the first axis if all inputs have the same, or else 0."""
+    sizes = {(*tensor.shape, 0)[0] for tensor in inputs.values()}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def largest_stored(info: ShapeInfo) -> int:
+    """Estimate the bytes of the largest tensor that a layer reads."""
+    stored = (info.types.get(node.inputs[0]) for node in info.nodes if _reads_from_memory(node))
+    largest = functools.reduce(larger, dict.fromkeys(t.size for t in stored if t), 0)
+    return largest * (1 if info.graph.quantized else 4)
+
+
+def piece_sizes(batch: int, largest: int, threads: int) -> list[int]:
+    """Cut a batch so that each piece stays in the caches, and each thread gets as many.
+
+    The list is empty if it stays whole.
+    """
     count = ceil_div(largest, _LARGEST_STORED)
-    return ceil_div(count, threads) * threads if largest >= threads * _LEAST_A_THREAD else count
+    if largest >= threads * _LEAST_A_THREAD:
+        count = ceil_div(count, threads) * threads
+    count = min(count, batch)
+    return [ceil_div(batch - number, count) for number in range(count)] if count > 1 else []
 
 
 def _reads_from_memory(node: Node) -> bool:
@@ -52,16 +94,17 @@ def _reads_from_memory(node: Node) -> bool:
     return node.op.startswith(("Conv", "Gemm", "MatMul")) or node.op.endswith("Pool")
 
 
-def _resized(whole: ShapeInfo, size: int) -> dict[str, TensorType]:
-    return {name: t._replace(shape=(size, *t.shape[1:])) for name, t in whole.inputs.items()}
+def resized(inputs: Inputs, size: int) -> Inputs:
+    return {name: t._replace(shape=(size, *t.shape[1:])) for name, t in inputs.items()}
 
 
-def _is_piece(piece: ShapeInfo, size: int, whole: ShapeInfo, batch: int) -> bool:
+def is_piece(piece: ShapeInfo, whole: ShapeInfo) -> bool:
     """Tell whether every tensor has the batch as its first axis, and no node works along that."""
+    size, batch = batch_of(piece.inputs), batch_of(whole.inputs)
     if piece.nodes != whole.nodes or any(map(whole.is_known, whole.graph.outputs)):
         return False
     for node in whole.nodes:
-        if not piece.is_typed(node) or _may_mix_images(node, whole):
+        if not (whole.is_typed(node) and piece.is_typed(node)) or _may_mix_images(node, whole):
             return False
         for name in node.outputs:
             shape = whole.types[name].shape

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 from recipemgr.engine.graph.layers import WeightLayer
+from recipemgr.engine.kernels.sizes import typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Shape
 from recipemgr.engine.lowering.families import ranked
@@ -31,7 +32,7 @@ def engine_cycles(layer: WeightLayer, positions: Shape, target: Target) -> float
 
 def runtime_cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
     """Estimate a layer's time in ONNX Runtime."""
-    columns = math.prod(positions)
+    columns = typical(math.prod(positions))
     if layer.is_depthwise:
         return _RUNTIME_NODE + columns / target.lanes * layer.channels * (layer.inputs + 6) / 2
     weights, each = math.prod(layer.shape), 0.55

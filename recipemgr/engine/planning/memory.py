@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from recipemgr.engine.kernels.jit import KernelCall
+from recipemgr.engine.kernels.sizes import larger, typical
 from recipemgr.engine.kernels.views import LINE, OVERREAD, Buffer, View, aligned_bytes, round_up
 from recipemgr.engine.lowering.context import Segment
 
@@ -35,16 +37,20 @@ def lay_out(segments: Sequence[Segment], overwritable: Mapping[Buffer, Sequence[
     """Place the buffers in one arena. Those that are never needed at once share memory."""
     moments = [[v.buffer for v in views if v.buffer.data is None] for views in _uses(segments)]
     calls = list(calls_in(segments))
-    margin = round_up(OVERREAD + max((call.reach for call in calls), default=0), LINE)
+    margin = round_up(OVERREAD + _largest(call.reach for call in calls), LINE)
     # Each thread reuses only its own memory, lest it take lines from another core to write them.
     writers = _writers(segments)
     offsets, end = dict[Buffer, int](), margin
     for thread in sorted({writers.get(buffer, 0) for buffers in moments for buffer in buffers}):
         own = [[b for b in buffers if writers.get(b, 0) == thread] for buffers in moments]
         placed = place(own, overwritable, end)
-        offsets, end = offsets | placed, max(at + buffer.size for buffer, at in placed.items())
-    scratch = round_up(max((call.scratch for call in calls), default=0), LINE)
+        offsets, end = offsets | placed, _largest(at + buffer.size for buffer, at in placed.items())
+    scratch = round_up(_largest(call.scratch for call in calls), LINE)
     return Arena(offsets, end + margin, scratch)
+
+
+def _largest(sizes: Iterable[int]) -> int:
+    return functools.reduce(larger, dict.fromkeys(sizes), 0)
 
 
 def _writers(segments: Sequence[Segment]) -> dict[Buffer, int]:
@@ -62,24 +68,40 @@ def place(
     overwritable: Mapping[Buffer, Sequence[Buffer]] | None = None,
     start: int = 0,
 ) -> dict[Buffer, int]:
-    """Give each buffer the first offset that is free from its first moment to its last."""
+    """Give each buffer the first offset that is free from its first moment to its last.
+
+    Symbolic sizes take the order that their typical values give.
+    """
     last_use = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
+    owners: dict[Buffer, Buffer] = {}  # the first buffer in its place, of those that it overwrites
+    spans: dict[Buffer, tuple[int, int]] = {}
+    below: dict[Buffer, list[Buffer]] = {}
     live: list[Buffer] = []
     for moment, buffers in enumerate(moments):
         for buffer in buffers:
-            if buffer in offsets:
+            if buffer in owners:
                 continue
             dying = [
                 other
                 for other in (overwritable or {}).get(buffer, ())
                 if other in live and last_use[other] == moment and other.size == buffer.size
             ]
-            taken = sorted((offsets[other], offsets[other] + other.size) for other in live)
-            offsets[buffer] = offsets[dying[0]] if dying else _first_gap(buffer.size, taken, start)
+            others = [] if dying else [owners[other] for other in live]
+            owners[buffer] = owners[dying[0]] if dying else buffer
             live.append(buffer)
+            if not dying:
+                first = _first_gap(
+                    size := typical(buffer.size), sorted(map(spans.__getitem__, others))
+                )
+                spans[buffer], below[buffer] = (first, first + size), []
+            for other in others:
+                lower, upper = sorted((other, buffer), key=spans.__getitem__)
+                below[upper].append(lower)
         live = [buffer for buffer in live if last_use[buffer] > moment]
-    return offsets
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(spans, key=spans.__getitem__):
+        offsets[buffer] = _largest(offsets[other] + other.size for other in below[buffer])
+    return {buffer: start + offsets[owner] for buffer, owner in owners.items()}
 
 
 def _uses(segments: Sequence[Segment]) -> Iterator[Iterable[View]]:
@@ -94,7 +116,8 @@ def _uses(segments: Sequence[Segment]) -> Iterator[Iterable[View]]:
         yield segment.exports.values()
 
 
-def _first_gap(size: int, taken: Iterable[tuple[int, int]], start: int) -> int:
+def _first_gap(size: int, taken: Iterable[tuple[int, int]]) -> int:
+    start = 0
     for begin, end in taken:
         if start + size <= begin:
             break

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.shapes import ShapeInfo
+from recipemgr.engine.kernels.sizes import typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.planning import costs
 
@@ -96,8 +97,8 @@ def _crossings(nodes: Sequence[Node], info: ShapeInfo) -> list[float]:
     last_read |= dict.fromkeys(info.graph.outputs, len(nodes))
     changes = [0] * (len(nodes) + 2)
     for name in born.keys() & last_read.keys() & info.types.keys():
-        changes[born[name]] += info.types[name].nbytes
-        changes[last_read[name] + 1] -= info.types[name].nbytes
+        changes[born[name]] += typical(info.types[name].nbytes)
+        changes[last_read[name] + 1] -= typical(info.types[name].nbytes)
     live = list(itertools.accumulate(changes[:-1]))
     between = [costs.CROSSING + size * costs.CROSSING_A_BYTE for size in live[1:-1]]
     return [live[0] * costs.COPY_A_BYTE, *between, live[-1] * costs.COPY_A_BYTE]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from weakref import WeakValueDictionary
 
 from recipemgr.engine.graph.layers import WeightLayer, find_layers
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
 from recipemgr.engine.graph.shapes import ShapeInfo
+from recipemgr.engine.kernels.sizes import Symbols, Values
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.lowering import Part, fusable_values, lower, refusal
@@ -28,8 +30,10 @@ class ExecutionPlan:
     Attributes:
         refused: Why the engine cannot run a node. The others in a region would be no faster in it.
         kernels: The family of kernels that does each node's work.
-        known: The outputs that do not depend on the data.
+        known: The outputs and the inputs of stages that do not depend on the data.
         packed: Its weights, which other plans can share for as long as it holds them.
+        native: The nodes that run in the engine.
+        fusable: The values that were free to be fused into their users.
     """
 
     stages: list[Program | Region]
@@ -38,6 +42,26 @@ class ExecutionPlan:
     kernels: dict[Node, str]
     known: dict[str, Array]
     packed: list[object]
+    native: set[Node] = field(default_factory=set)
+    fusable: set[str] = field(default_factory=set)
+
+    @property
+    def reads(self) -> set[str]:
+        return {name for stage in self.stages for name in stage.inputs}
+
+    def register(self, symbols: Symbols) -> None:
+        """Have each call evaluate the symbolic sizes that this needs."""
+        symbols.wanted(self.arena.size)
+        symbols.wanted(self.arena.scratch)
+        for stage in self.stages:
+            if isinstance(stage, Program):
+                stage.register(symbols)
+
+    def at(self, values: Values, known: Mapping[str, Array]) -> ExecutionPlan:
+        """Give the plan for one call's sizes, and the values that follow from those."""
+        stages = [stage.at(values) for stage in self.stages]
+        arena = Arena({}, values(self.arena.size), values(self.arena.scratch))
+        return replace(self, stages=stages, arena=arena, known={**self.known, **known})
 
     @property
     def nbytes(self) -> int:
@@ -78,23 +102,36 @@ class Planner:
         self._is_sound = is_sound
         self.layers, self._refused_layers = find_layers(graph)
         self._sessions = {count: Sessions(count) for count in (1, threads)}
+        self._plans = WeakValueDictionary[object, ExecutionPlan]()
 
     def with_layers(self, layers: dict[Node, WeightLayer], everything: bool) -> Planner:
         """Make a planner for the same graph with other weights."""
         twin = copy.copy(self)
-        twin.layers, twin.everything = layers, everything
+        twin.layers, twin.everything, twin._plans = layers, everything, WeakValueDictionary()
         return twin
 
-    def plan(self, info: ShapeInfo, threads: int) -> ExecutionPlan:
+    def shared_plan(
+        self, info: ShapeInfo, threads: int, like: ExecutionPlan | None = None
+    ) -> ExecutionPlan:
+        """Plan a piece of a batch, unless a batch of another size has the same piece."""
+        key = (*info.inputs.values(), threads, like is None)
+        return self._plans.get(key) or self._plans.setdefault(key, self.plan(info, threads, like))
+
+    def plan(
+        self, info: ShapeInfo, threads: int, like: ExecutionPlan | None = None
+    ) -> ExecutionPlan:
+        """Make a plan. It places and fuses its nodes ``like`` another, if that is given."""
         nodes = placement.schedule(info, self.layers)
         refused = {node: reason for node in nodes if (reason := refusal(node, info))}
-        refused |= self._refused_layers
+        refused |= like.refused if like else self._refused_layers
         # A rule refuses a node only when it sees its inputs, and that can move the best cuts.
-        while native := placement.place(
-            nodes, info, self.layers, refused, self.target, self.everything
+        while (
+            native := like.native
+            if like
+            else placement.place(nodes, info, self.layers, refused, self.target, self.everything)
         ):
             used = threads if self._is_worth_threads(native, info) else 1
-            fusable = fusable_values(nodes, native, info)
+            fusable = like.fusable if like else fusable_values(nodes, native, info)
             lowering = Lowering(info, self.layers, fusable, self.target, used)
             parts, newly_refused = lower(lowering, nodes, native)
             for step in _steps(parts):
@@ -103,7 +140,7 @@ class Planner:
                         newly_refused[step.node] = f"the {family} kernels failed their check"
             if not newly_refused:
                 return self._assembled(parts, lowering, refused, self._sessions[threads])
-            refused |= newly_refused
+            refused, like = refused | newly_refused, None
         return whole_file(refused)
 
     def _assembled(
@@ -126,10 +163,14 @@ class Planner:
                 stages.insert(0, region := Region(part, needed, info, sessions))
                 needed.update(region.inputs)
         known = {name: info.value(name) for name in self.graph.outputs if info.is_known(name)}
-        # Copying a layer's input or output around is not what it should be known by.
-        steps = sorted(_steps(parts), key=lambda step: step.family != "resample")
+        steps = sorted(_steps(parts), key=lambda step: not step.is_auxiliary)
         kernels = {step.node: step.family for step in steps}
-        return ExecutionPlan(stages, arena, refused, kernels, known, lowering.packed)
+        known |= {name: value for name, value in info.derived.items() if name in needed}
+        native = {node for part in parts if isinstance(part, Segment) for node in part.nodes}
+        fusable = set(lowering.fusable) - lowering.unfused
+        return ExecutionPlan(
+            stages, arena, refused, kernels, known, lowering.packed, native, fusable
+        )
 
     def _is_worth_threads(self, native: set[Node], info: ShapeInfo) -> bool:
         cycles = [

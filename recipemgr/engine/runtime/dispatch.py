@@ -7,16 +7,20 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, cast
 
 import numpy as np
 
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.jit import require_spare_memory
+from recipemgr.engine.kernels.sizes import SizeNeeded
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.planning import batching
+from recipemgr.engine.planning.batching import BatchPlan, Inputs
+from recipemgr.engine.planning.general import Declared, GeneralPlan
 from recipemgr.engine.planning.memory import Workspaces
 from recipemgr.engine.planning.plans import ExecutionPlan, Planner, whole_file
 from recipemgr.engine.runtime.helpers import Helpers
@@ -28,6 +32,7 @@ from recipemgr.errors import UserError, warn
 from recipemgr.utils.garbage import collection_paused
 
 CACHED_SHAPES = 512
+_Key = tuple[TensorType, ...]
 
 # A fork waits for any planning to end. Its child would inherit this lock, and LLVM's, for ever.
 _PLANNING = threading.RLock()
@@ -39,20 +44,16 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class BatchPlan(NamedTuple):
-    """How a call at one set of input shapes runs.
+@dataclass
+class _Entry:
+    """The plan for one set of shapes. While that is the general one, its ``calls`` are counted."""
 
-    Attributes:
-        pieces: For each piece of the batch, its plan and the images that it takes.
-        threads: How many pieces run at once.
-    """
-
-    pieces: list[tuple[ExecutionPlan, slice]]
-    threads: int = 1
+    batch_plan: BatchPlan
+    calls: int | None = None
 
 
 class Dispatcher:
-    """Runs calls: a transformer's by its one plan, and others by a plan for each set of shapes.
+    """Runs calls: by one plan for all shapes where there is one, or else by a plan for each.
 
     Calls from several threads are safe, as each borrows a workspace of its own.
 
@@ -64,9 +65,9 @@ class Dispatcher:
         self.planner, self._threads = planner, threads
         self.workspaces = Workspaces(threads)
         self._helpers: dict[int, Helpers] = {}
-        self._batch_plans = OrderedDict[tuple[TensorType, ...], BatchPlan]()  # the last used last
-        self._plans = WeakValueDictionary[object, ExecutionPlan]()
-        self._failed_once: set[tuple[TensorType, ...]] = set()
+        self._entries = OrderedDict[_Key, _Entry]()  # the last used last
+        self._general: GeneralPlan | None = None
+        self._failed_once: set[_Key] = set()
         self._session: Any = None
         self.token_plan: TokenPlan | None = None
         self._for_all_shapes: BatchPlan | None = None
@@ -75,6 +76,22 @@ class Dispatcher:
                 self.token_plan = token_plan(planner, threads, skip_padding)
             except FasterInRuntime as reason:
                 self._for_all_shapes = self._fallback(str(reason))
+
+    def plan_for_all_sizes(self, declared: Declared) -> None:
+        """Make the general plan, if this is a convolutional model whose images may vary."""
+        if self.token_plan or self._for_all_shapes:
+            return
+        try:
+            with _PLANNING, suppress(SizeNeeded, Unsupported):
+                require_spare_memory()
+                self._general = GeneralPlan(self.planner, declared, self._threads)
+        except MemoryError:
+            raise
+        except Exception as error:  # a fault of ours must not stop a valid file from running
+            warn(
+                f"the engine failed to plan this file for all shapes ({error!r}), so it plans "
+                "each, and ONNX Runtime runs what that leaves"
+            )
 
     @property
     def helpers(self) -> Helpers:
@@ -93,27 +110,63 @@ class Dispatcher:
                 )
         return self._session
 
-    def batch_plan(self, feeds: Mapping[str, Array]) -> BatchPlan:
-        """Find the plan for a call's shapes, or make it."""
+    def route(self, feeds: Mapping[str, Array], tunes: bool = True) -> BatchPlan:
+        """Find the plan for a call's shapes, or make it.
+
+        Unless it ``tunes`` at once, the general plan serves a shape until that has had more calls
+        than there are shapes. So a stream of mixed shapes never waits for a plan.
+        """
         if self._for_all_shapes:
             return self._for_all_shapes
         key = _types_of(feeds)
-        if batch_plan := self._batch_plans.get(key):
+        if entry := self._entries.get(key):
             with suppress(KeyError):  # another thread has just dropped it
-                self._batch_plans.move_to_end(key)
-            return batch_plan
+                self._entries.move_to_end(key)
+        elif self._general and (found := self._general.at(dict(zip(feeds, key, strict=True)))):
+            self._remember(key, entry := _Entry(found, 0))
+        if entry:
+            if (calls := entry.calls) is None:
+                return entry.batch_plan
+            if not tunes and calls < len(self._entries):
+                entry.calls = calls + 1
+                return entry.batch_plan
         with _PLANNING, collection_paused():
-            try:
-                inputs = dict(zip(feeds, key, strict=True))
-                batch_plan = self._batch_plans.get(key) or self._new_batch_plan(inputs)
-            except Exception as error:  # a fault of ours must not stop a valid file from running
-                batch_plan = self._fallback(_reason_for(error))
-                if self._may_pass(key, error):
-                    return batch_plan
-            self._remember(key, batch_plan)
+            return self._planned(key, feeds)
+
+    def _planned(self, key: _Key, feeds: Mapping[str, Array]) -> BatchPlan:
+        inputs, entry = dict(zip(feeds, key, strict=True)), self._entries.get(key)
+        if entry and entry.calls is None:  # another thread was first
+            return entry.batch_plan
+        general = self._general and self._general.at(inputs)
+        try:
+            require_spare_memory()
+            batch_plan = self._tuned(general, feeds) if general else self._own_plan(inputs)
+        except Exception as error:  # a fault of ours must not stop a valid file from running
+            reason = _reason_for(error)
+            batch_plan = general or self._fallback(reason)
+            if self._may_pass(key, error):
+                return batch_plan
+        self._remember(key, _Entry(batch_plan))
         return batch_plan
 
-    def _may_pass(self, key: tuple[TensorType, ...], error: Exception) -> bool:
+    def _tuned(self, general: BatchPlan, feeds: Mapping[str, Array]) -> BatchPlan:
+        """Give the tuned plan, unless it rounds otherwise, as it may where its layouts differ."""
+        assert self._general
+        tuned = self._general.tuned(dict(zip(feeds, _types_of(feeds), strict=True)))
+        if tuned is None or not tuned.pieces[0][0].stages:
+            return general
+        random, names = np.random.default_rng(0), self.planner.graph.outputs
+        noise = {
+            name: random.standard_normal(x.shape, np.float32) if x.dtype == np.float32 else x
+            for name, x in feeds.items()
+        }
+        with suppress(ShapeMismatch, UserError):
+            ours, theirs = (self._run_batch(plan, names, noise) for plan in (tuned, general))
+            if all(map(partial(np.array_equal, equal_nan=True), ours, theirs)):
+                return tuned
+        return general
+
+    def _may_pass(self, key: _Key, error: Exception) -> bool:
         """Tell whether to plan these shapes again: after a lack of memory, or a first failure."""
         if isinstance(error, Unsupported) and error.__cause__ is None:
             return False
@@ -122,31 +175,25 @@ class Dispatcher:
             self._failed_once.add(key)
         return is_first or isinstance(error, MemoryError)
 
-    def _remember(self, key: tuple[TensorType, ...], batch_plan: BatchPlan) -> None:
+    def _remember(self, key: _Key, entry: _Entry) -> None:
         with _PLANNING:
-            self._batch_plans[key] = batch_plan
-            if len(self._batch_plans) > CACHED_SHAPES:
-                self._batch_plans.popitem(last=False)
+            self._entries[key] = entry
+            if len(self._entries) > CACHED_SHAPES:
+                self._entries.popitem(last=False)
 
-    def _new_batch_plan(self, inputs: Mapping[str, TensorType]) -> BatchPlan:
-        require_spare_memory()
-        pieces = batching.pieces(ShapeInfo(self.planner.graph, inputs), self._threads)
-        at_once = self._threads if len(pieces) >= self._threads else 1
-        plans = {piece: self._plan(piece, self._threads // at_once) for piece in set(pieces)}
-        for plan in plans.values():
-            if not plan.stages or len(pieces) == 1:
-                return BatchPlan([(plan, slice(None))])
-        sizes = [next(iter(piece.inputs.values())).shape[0] for piece in pieces]
-        ends = np.cumsum(sizes).tolist()
-        parts = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
-        return BatchPlan(list(zip(map(plans.__getitem__, pieces), parts, strict=True)), at_once)
+    def _own_plan(self, inputs: Inputs) -> BatchPlan:
+        """Plan for shapes that no general plan takes."""
+        graph = self.planner.graph
+        shapes = cache(lambda *types: ShapeInfo(graph, dict(zip(inputs, types, strict=True))))
+        whole, batch = shapes(*inputs.values()), batching.batch_of(inputs)
+        sizes = batching.piece_sizes(batch, batching.largest_stored(whole), self._threads)
+        pieces = (shapes(*batching.resized(inputs, size).values()) for size in set(sizes))
+        is_exact = all(batching.is_piece(piece, whole) for piece in pieces)
 
-    def _plan(self, piece: ShapeInfo, threads: int) -> ExecutionPlan:
-        """Plan a piece of a batch, unless a batch of another size has the same piece."""
-        key = (*piece.inputs.values(), threads)
-        return self._plans.get(key) or self._plans.setdefault(
-            key, self.planner.plan(piece, threads)
-        )
+        def plan(piece: Inputs, threads: int) -> ExecutionPlan:
+            return self.planner.shared_plan(shapes(*piece.values()), threads)
+
+        return cast(BatchPlan, batching.in_pieces(inputs, sizes * is_exact, plan, self._threads))
 
     def _fallback(self, reason: str) -> BatchPlan:
         return BatchPlan(
@@ -159,17 +206,13 @@ class Dispatcher:
             with suppress(ShapeMismatch, UserError):
                 values = self.token_plan.run(feeds, self.workspaces, self.helpers)
                 return [values[name].copy() if name in feeds else values[name] for name in names]
-        batch_plan = self.batch_plan(feeds)
-        plan = batch_plan.pieces[0][0]
-        if not plan.stages:
-            return run_session(self.session, names, feeds)
-        try:
-            if len(batch_plan.pieces) == 1:
-                return self._run_plan(plan, names, feeds)
-            return self._run_pieces(batch_plan, names, feeds)
-        except ShapeMismatch as reason:
-            self._remember(_types_of(feeds), self._fallback(str(reason)))
-            return run_session(self.session, names, feeds)
+        batch_plan = self.route(feeds, tunes=False)
+        if batch_plan.pieces[0][0].stages:
+            try:
+                return self._run_batch(batch_plan, names, feeds)
+            except ShapeMismatch as reason:
+                self._remember(_types_of(feeds), _Entry(self._fallback(str(reason))))
+        return run_session(self.session, names, feeds)
 
     def _run_plan(
         self, plan: ExecutionPlan, names: Sequence[str], feeds: Mapping[str, Array]
@@ -178,9 +221,11 @@ class Dispatcher:
             values = plan.run(feeds, workspace, self.helpers)
         return [values[name].copy() if name in feeds else values[name] for name in names]
 
-    def _run_pieces(
+    def _run_batch(
         self, batch_plan: BatchPlan, names: Sequence[str], feeds: Mapping[str, Array]
     ) -> list[Any]:
+        if len(batch_plan.pieces) == 1:
+            return self._run_plan(batch_plan.pieces[0][0], names, feeds)
         waiting, results = iter(list(enumerate(batch_plan.pieces))), {}
 
         def take(_: int) -> None:
@@ -200,5 +245,5 @@ def _reason_for(error: Exception) -> str:
     return "the engine failed to plan it"
 
 
-def _types_of(feeds: Mapping[str, Array]) -> tuple[TensorType, ...]:
+def _types_of(feeds: Mapping[str, Array]) -> _Key:
     return tuple(TensorType(array.dtype, array.shape) for array in feeds.values())

@@ -134,7 +134,7 @@ def profile_of(dispatcher: Dispatcher, feeds: Mapping[str, Array]) -> Profile:
     if dispatcher.token_plan:
         with suppress(ShapeMismatch):  # such a call runs by a plan for its shapes
             return _token_profile(dispatcher, dispatcher.token_plan, feeds)
-    pieces, threads = dispatcher.batch_plan(feeds)
+    pieces, threads = dispatcher.route(feeds)
     plan, images = pieces[0]
     info = ShapeInfo(planner.graph, {n: TensorType(x.dtype, x.shape) for n, x in feeds.items()})
     if not plan.stages:
@@ -204,7 +204,7 @@ def seconds_by_node(
     plan: ExecutionPlan, feeds: Mapping[str, Array], dispatcher: Dispatcher
 ) -> dict[Node, float]:
     """Time each node in one run. The time of a region is listed under its first node."""
-    seconds, values = defaultdict[Node, float](float), dict(feeds)
+    seconds, values = defaultdict[Node, float](float), plan.known | dict(feeds)
     with dispatcher.workspaces.borrowed(plan.arena) as workspace:
         for stage in plan.stages:
             if isinstance(stage, Program):

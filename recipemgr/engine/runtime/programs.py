@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.jit import Argument, compiled
 from recipemgr.engine.kernels.runner import PROGRESS_BYTES, RunnerKernel, yield_function
+from recipemgr.engine.kernels.sizes import Size, Symbols, Values
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, View
 from recipemgr.engine.lowering.context import Segment
@@ -22,10 +25,12 @@ from recipemgr.utils.timing import clock_for
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # which releases the GIL
 
 
-class _Bound(NamedTuple):
+@dataclass
+class _Bound:
     """A program in one workspace.
 
     Attributes:
+        values: The sizes that its arguments and arrays are for, if those are symbolic.
         is_awake: For each thread, whether it is in the runner or on its way there.
         runner_arguments: A row for each thread, as ``RunnerKernel`` lists them.
         pools: For each helper, the pool that it was last sent to.
@@ -33,6 +38,8 @@ class _Bound(NamedTuple):
         memory: The other arrays that addresses point into, held here to keep them alive.
     """
 
+    values: Values | None
+    arguments: Array
     imports: list[tuple[str, Array]]
     exports: list[tuple[str, Array]]
     is_awake: Array
@@ -40,6 +47,10 @@ class _Bound(NamedTuple):
     pools: dict[int, Executor]
     launches: list[tuple[int, int]]
     memory: tuple[Array, ...]
+
+
+class _Key:
+    """What a program and its twins go by in a workspace, for as long as one of them lives."""
 
 
 class Program:
@@ -55,7 +66,10 @@ class Program:
         arguments = [argument for call in calls for argument in call.arguments]
         buffers = [a.buffer if isinstance(a, View) else None for a in arguments]
         self.constants = {buffer for buffer in buffers if buffer and buffer.data is not None}
-        self._arguments = np.array([encoded(argument, offsets) for argument in arguments], np.int64)
+        numbers = [encoded(argument, offsets) for argument in arguments]
+        self._arguments = np.array([0 if type(n) is Size else n for n in numbers], np.int64)
+        self._sizes = {place: n for place, n in enumerate(numbers) if type(n) is Size}
+        self._key, self._values = _Key(), cast(Values | None, None)
         self._in_arena = np.array([buffer in offsets for buffer in buffers], np.int64)
         # The code is unmapped once neither a program nor the cache holds it.
         self._runner_code = compiled(RunnerKernel(), target)
@@ -69,18 +83,49 @@ class Program:
         ]
         self._parts = np.cumsum([0, *sizes], dtype=np.int64)
 
-    def _bind(self, workspace: Workspace) -> _Bound:
-        def arrays(views: Mapping[str, View]) -> list[tuple[str, Array]]:
-            return [
-                (
-                    name,
-                    np.ndarray(
-                        v.shape, v.dtype, workspace.arena, encoded(v, self._offsets), v.strides
-                    ),
-                )
-                for name, v in views.items()
-            ]
+    @property
+    def inputs(self) -> list[str]:
+        return list(self._imports)
 
+    def register(self, symbols: Symbols) -> None:
+        """Have each call evaluate the symbolic sizes that this needs."""
+        self._places = np.array([*self._sizes], int)
+        self._numbers = np.array([*map(symbols.wanted, self._sizes.values())], int)
+        for view in (*self._imports.values(), *self._exports.values()):
+            for size in (encoded(view, self._offsets), *view.shape, *view.strides):
+                symbols.wanted(size)
+
+    def at(self, values: Values) -> Program:
+        """Give the program for one call's sizes. It shares its tables in each workspace."""
+        twin = copy.copy(self)
+        twin._values = values
+        return twin
+
+    def _bound_in(self, workspace: Workspace) -> _Bound:
+        bound = workspace.bound.get(self._key)
+        if bound is None:
+            bound = workspace.bound[self._key] = self._bind(workspace)
+        elif bound.values is not self._values:
+            self._enter_sizes(bound, workspace.arena)
+        return cast(_Bound, bound)
+
+    def _enter_sizes(self, bound: _Bound, arena: Array) -> None:
+        value = self._values or int
+
+        def array(view: View) -> Array:
+            shape, strides = ([*map(value, sizes)] for sizes in (view.shape, view.strides))
+            return np.ndarray(
+                shape, view.dtype, arena, value(encoded(view, self._offsets)), strides
+            )
+
+        if self._values:
+            starts = self._in_arena[self._places] * arena.ctypes.data
+            bound.arguments[self._places] = np.take(self._values.numbers, self._numbers) + starts
+        bound.imports = [(name, array(view)) for name, view in self._imports.items()]
+        bound.exports = [(name, array(view)) for name, view in self._exports.items()]
+        bound.values = self._values
+
+    def _bind(self, workspace: Workspace) -> _Bound:
         arguments = self._arguments + self._in_arena * workspace.arena.ctypes.data
         addresses = arguments.ctypes.data + 8 * self._first_arguments
         calls = np.column_stack([[code.address for code in self._code], addresses]).astype(
@@ -99,13 +144,16 @@ class Program:
         )
         each = zip(runner_arguments, workspace.scratch, strict=False)
         launches = [(row.ctypes.data, scratch.ctypes.data) for row, scratch in each]
-        memory = (arguments, calls, workspace.arena, *workspace.scratch)
-        imports, exports = arrays(self._imports), arrays(self._exports)
-        return _Bound(imports, exports, is_awake[:, 0], runner_arguments, {}, launches, memory)
+        memory = (calls, workspace.arena, *workspace.scratch)
+        bound = _Bound(
+            None, arguments, [], [], is_awake[:, 0], runner_arguments, {}, launches, memory
+        )
+        self._enter_sizes(bound, workspace.arena)
+        return bound
 
     def run(self, values: dict[str, Array], workspace: Workspace, helpers: Executor) -> None:
         """Read the inputs from ``values``, and add the outputs to it."""
-        bound = workspace.bound.get(self) or workspace.bound.setdefault(self, self._bind(workspace))
+        bound = self._bound_in(workspace)
         self._wake(bound, helpers)
         _copy_in(bound, values)
         self._launch(bound, len(self._step_nodes))
@@ -149,12 +197,11 @@ class Program:
 def encoded(argument: Argument, offsets: Mapping[Buffer, int]) -> int:
     """Encode an argument in 64 bits. A view is its offset in the arena, or its address."""
     if isinstance(argument, View):
-        data = argument.buffer.data
-        start = offsets[argument.buffer] if data is None else data.ctypes.data
-        return int(start + argument.offset)
+        buffer = argument.buffer
+        return (offsets[buffer] if buffer.data is None else buffer.address) + argument.offset
     if isinstance(argument, np.float32):
         return int(argument.view(np.uint32))
-    return int(argument)
+    return argument if isinstance(argument, Size) else int(argument)
 
 
 def run_on_threads(job: Callable[[int], object], threads: int, helpers: Executor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import os
 import weakref
@@ -17,7 +18,8 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.overflow import guarded_if_needed
 from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
 from recipemgr.engine.graph.shapes import ShapeInfo
-from recipemgr.engine.kernels.views import Array
+from recipemgr.engine.kernels.sizes import Values
+from recipemgr.engine.kernels.views import Array, Shape
 from recipemgr.engine.runtime.programs import ShapeMismatch
 from recipemgr.errors import UserError
 from recipemgr.utils.onnx_runtime import open_session
@@ -63,7 +65,7 @@ class Sessions:
         self, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str], info: ShapeInfo
     ) -> Any:
         """Return the session that computes ``outputs`` from ``inputs``, opening it if need be."""
-        kinds = {name: (info.types[name].dtype, len(info.types[name].shape)) for name in inputs}
+        kinds = {name: (info.types[name].dtype, _declared(name, info)) for name in inputs}
         key = (*nodes, *kinds.items(), *outputs)
         session = self._open.get(key)
         if session is None:
@@ -71,20 +73,30 @@ class Sessions:
         return session
 
 
+def _declared(name: str, info: ShapeInfo) -> int | Shape:
+    """Give a value's rank or, if it may hold a shape, its length, which ``Resize`` insists on."""
+    shape = info.types[name].shape
+    return shape if name in info.static and len(shape) == 1 and shape[0] <= 8 else len(shape)
+
+
 def open_nodes(
     graph: Graph,
     nodes: Sequence[Node],
-    inputs: Mapping[str, tuple[np.dtype[Any], int]],
+    inputs: Mapping[str, tuple[np.dtype[Any], int | Shape]],
     outputs: Sequence[str],
     threads: int,
 ) -> Any:
     """Open some nodes, with the constants that they read, as a session of ONNX Runtime.
 
-    ``inputs`` gives the element type and the rank of each value that will be fed.
+    ``inputs`` gives the element type and the rank or the shape of each value that will be fed.
     """
     declared = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), [None] * rank)
-        for name, (dtype, rank) in inputs.items()
+        helper.make_tensor_value_info(
+            name,
+            helper.np_dtype_to_tensor_dtype(dtype),
+            [None] * axes if isinstance(axes, int) else axes,
+        )
+        for name, (dtype, axes) in inputs.items()
     ]
     model = _model(graph, nodes, declared, outputs).SerializeToString()
     try:
@@ -112,10 +124,17 @@ class Region:
         ]
         own = set(made)
         given = [name for name in consumers if name not in own and not graph.is_constant(name)]
-        self._known = {name: info.value(name) for name in given + tables if info.is_known(name)}
+        known = (n for n in given + tables if info.is_known(n) and not info.holds_sizes(n))
+        self._known = {name: info.value(name) for name in known}
         self.inputs = [name for name in given if name not in self._known]
         self._planned = [info.types.get(name) for name in self._outputs]
         self._session = sessions.of(nodes, given + tables, self._outputs, info)
+
+    def at(self, values: Values) -> Region:
+        """Give the region for one call's values of symbolic sizes."""
+        twin = copy.copy(self)
+        twin._planned = [tensor and tensor.at(values) for tensor in self._planned]
+        return twin
 
     def run(self, values: dict[str, Array]) -> None:
         """Read the inputs from ``values``, and add the outputs once they agree with the plan."""

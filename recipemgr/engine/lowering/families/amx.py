@@ -11,6 +11,7 @@ from recipemgr.engine.kernels.epilogue import Epilogue
 from recipemgr.engine.kernels.formulas import Expression, Work
 from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.panel import Source
+from recipemgr.engine.kernels.sizes import typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Shape, View, ceil_div, round_up
 from recipemgr.engine.lowering import sources
@@ -24,7 +25,7 @@ from recipemgr.engine.lowering.family import (
 
 
 def _cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
-    columns = math.prod(positions)
+    columns = typical(math.prod(positions))
     if not target.amx or not layer.is_integer or layer.groups > 1:
         return math.inf
     weights = round_up(layer.channels, STRIP) * round_up(layer.inputs, STEP)

@@ -12,6 +12,7 @@ from recipemgr.engine.kernels.epilogue import Epilogue
 from recipemgr.engine.kernels.formulas import Expression, Work
 from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.panel import Source
+from recipemgr.engine.kernels.sizes import typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Shape, ceil_div, round_up
 from recipemgr.engine.lowering import sources
@@ -25,7 +26,7 @@ from recipemgr.engine.lowering.family import (
 
 
 def _cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
-    columns = math.prod(positions)
+    columns = typical(math.prod(positions))
     vectors = ceil_div(columns, target.lanes)
     if not layer.is_integer or layer.groups > 1 or vectors > by_channel.MOST_VECTORS:
         return math.inf

@@ -7,6 +7,7 @@ import numpy as np
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
 from recipemgr.engine.kernels.resample import REPEATS, ResampleKernel
+from recipemgr.engine.kernels.sizes import exact_quotient
 from recipemgr.engine.lowering.context import Lowering, Value
 from recipemgr.engine.lowering.family import Check, Family
 from recipemgr.engine.lowering.movement import rearranged
@@ -21,6 +22,12 @@ def _resize(lowering: Lowering, node: Node) -> Value:
     scales, attributes = lowering.static(node, 2, default=np.empty(0)), node.attributes
     position = attributes.get("coordinate_transformation_mode", b"half_pixel")
     rounding = attributes.get("nearest_mode", b"round_prefer_floor")
+    # With scales, a symbolic size of the output may go by the name of one that it must equal.
+    repeats = (
+        [*map(int, scales)]
+        if len(scales) == len(shape)
+        else [exact_quotient(*pair) or 0 for pair in zip(shape, source, strict=True)]
+    )
     if (
         lowering.info.graph.opset < 11
         or attributes.get("mode", b"nearest") != b"nearest"
@@ -28,10 +35,10 @@ def _resize(lowering: Lowering, node: Node) -> Value:
         or (scales % 1).any()
         or len(source) < 3
         or shape[:2] != source[:2]
-        or any(new / old not in REPEATS for new, old in zip(shape, source, strict=True))
+        or not set(repeats) <= set(REPEATS)
     ):
         raise Unsupported("only nearest upsampling by 2, 4 or 8 is built in")
-    return rearranged(lowering, node, lambda view: upsampled(lowering, view, shape))
+    return rearranged(lowering, node, lambda view: upsampled(lowering, view, shape, repeats))
 
 
 def _check() -> Check:

@@ -15,6 +15,7 @@ from recipemgr.engine.kernels.formulas import Expression, Work
 from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.packing import Blocking, Encoding, Packed
 from recipemgr.engine.kernels.panel import Source
+from recipemgr.engine.kernels.sizes import typical
 from recipemgr.engine.kernels.spmm import blocking_for, fitted, spmm_work
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Shape, ceil_div
@@ -48,7 +49,7 @@ def _packed(layer: WeightLayer, encoding: Encoding, blocking: Blocking, target: 
 
 
 def _cycles(encoding: Encoding, layer: WeightLayer, positions: Shape, target: Target) -> float:
-    columns = math.prod(positions)
+    columns = typical(math.prod(positions))
     if encoding.is_integer != layer.is_integer:
         return math.inf
     counts, bytes_each = layer.derived(_counts), 1 if layer.is_integer else 4
@@ -57,10 +58,10 @@ def _cycles(encoding: Encoding, layer: WeightLayer, positions: Shape, target: Ta
     if not encoding.terms:
         cells = 4 * counts.fours * max(1, 4 / rows) / max(1, 4 / layer.channels)
         each, size = dot * (1.3 if target.registers == 16 and dot == 1 else 1), 4.5
-    elif encoding.sharers:
+    elif encoding.terms == 1:
         cells, size = counts.cells, 6
         density = cells * encoding.adjacent / (layer.channels * layer.inputs)
-        each = max(dot, 0.66 - 0.14 * density)  # shared entries save loads
+        each = max(dot, 0.66 - 0.14 * density * bool(encoding.sharers))  # shared entries save loads
     else:
         cells, size = counts.weights / 4 + layer.channels / 2, 12
         each = dot + (0.45 if target.quick_shuffles else 1.6 if target.lanes == 16 else 0.7)

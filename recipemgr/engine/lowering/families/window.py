@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -18,18 +19,19 @@ from recipemgr.engine.kernels.byte_window import (
 )
 from recipemgr.engine.kernels.formulas import Expression, apply
 from recipemgr.engine.kernels.geometry import SlidingWindow
+from recipemgr.engine.kernels.sizes import is_symbolic, typical
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import Array, Shape, View, constant
+from recipemgr.engine.kernels.views import Array, Shape, View, computed, constant
 from recipemgr.engine.kernels.window import (
     MOST_INTEGER_TAPS,
     Planes,
     WindowKernel,
-    fits_tables,
     window_work,
 )
 from recipemgr.engine.lowering.algebra import Quantized, multiply, real, to_float
 from recipemgr.engine.lowering.context import Lowering, Value
 from recipemgr.engine.lowering.family import Activations, Family, Fused, convolution_check
+from recipemgr.engine.lowering.padding import with_padding_copied
 from recipemgr.engine.lowering.sources import less_zero_point
 from recipemgr.engine.lowering.windows import image_layout, window_of
 
@@ -48,6 +50,12 @@ def _slide(
     shape, target = (*images.shape[:2], *window.outputs), lowering.target
     slid = partial(Fused, lowering, shape, image_layout(len(shape)))
     zero = constant(zero_point) if isinstance(zero_point, np.ndarray) else zero_point
+    if is_symbolic(*window.pads):
+        lowest = -np.inf if images.dtype.kind == "f" else np.iinfo(images.dtype).min
+        filling = np.array(lowest if weights is None else 0, images.dtype)
+        images, window = with_padding_copied(
+            lowering, images, window, zero.first() if zero else filling
+        )
     if len(window.inputs) == 1:  # a line is an image of one row
         line = images.reshaped((*images.shape[:2], 1, images.shape[2]))
         assert line
@@ -61,8 +69,6 @@ def _slide(
         totals = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32)
         return less_zero_point(result, 1, totals, images.dtype, zero_point, target)
     planes = Planes(images, zero, weights)
-    if not fits_tables(planes, window, target):
-        raise Unsupported("its input, or one padded plane of it, takes more than 2 GiB")
     result = lowering.defer(slid(partial(window_work, planes, window), takes_bias=False))
     return result if images.dtype == np.float32 else apply("to_integer", result)
 
@@ -71,7 +77,7 @@ def _pool_window(lowering: Lowering, node: Node) -> SlidingWindow:
     window = window_of(lowering, node, tuple(node.attributes["kernel_shape"]))
     if len(node.outputs) > 1:
         raise Unsupported("it gives the positions of its maxima")
-    if not all(counts.all() for counts in window.taps_inside()):
+    if window.may_miss_image:
         raise Unsupported("some of its windows hold only padding")
     return window
 
@@ -88,23 +94,32 @@ def _max_pool(lowering: Lowering, node: Node) -> Value:
 def _average_pool(lowering: Lowering, node: Node) -> Value:
     window, value = _pool_window(lowering, node), lowering.value(node.inputs[0])
     layout = image_layout(2 + len(window.inputs))
-    counts = math.prod(np.ix_(*window.taps_inside()), start=np.array(1))
-    if node.attributes.get("count_include_pad") and counts.min() < window.taps:
-        if node.attributes.get("ceil_mode"):
+    factor = constant(real(1 / window.taps))
+    may_overhang = node.attributes.get("ceil_mode") and is_symbolic(*window.outputs)
+    if node.attributes.get("count_include_pad"):
+        if node.attributes.get("ceil_mode") and window.reads_padding:
             raise Unsupported("it counts its padding, and may reach beyond that")
-        counts[...] = window.taps
+    elif may_overhang or window.reads_padding:
+        shape = (lowering.shape(node.inputs[0])[0], 1, *window.outputs)
+        sizes = (shape[0], *itertools.chain(*window.fields()))
+        factor = computed(_shares, (), sizes, shape, np.float32)
     ones = np.ones((lowering.shape(node.inputs[0])[1], *window.kernel), np.int8)
-    factor = real(1 / (counts if np.ptp(counts) else counts.max()))
     if isinstance(value, Quantized) and value.grid.is_uniform:
         codes = lowering.store(value.codes, value.grid.dtype, layout)
         sums = _slide(lowering, codes, np.asarray(value.grid.zero_point), ones, window)
-        return multiply(multiply(to_float(sums), value.grid.scale), factor)
+        return multiply(multiply(to_float(sums), factor), value.grid.scale)
     images = lowering.view(node.inputs[0], layout)
     return multiply(_slide(lowering, images, None, ones, window), factor)
 
 
+def _shares(batch: int, *fields: int) -> Array:
+    """Give the share of each output that one of its inputs has, for a window's ``fields``."""
+    window = SlidingWindow(*map(tuple, np.reshape(fields, (6, -1)).tolist()))
+    return np.asarray(1 / reduce(np.multiply.outer, window.taps_inside(), np.ones(batch)))
+
+
 def _cycles(is_integer: bool, layer: WeightLayer, positions: Shape, target: Target) -> float:
-    columns = math.prod(positions)
+    columns = typical(math.prod(positions))
     if not layer.is_depthwise or layer.is_integer != is_integer:
         return math.inf
     if is_integer and layer.inputs > MOST_INTEGER_TAPS:

@@ -12,6 +12,7 @@ from recipemgr.engine.kernels import winograd
 from recipemgr.engine.kernels.epilogue import Epilogue
 from recipemgr.engine.kernels.formulas import Expression, Work
 from recipemgr.engine.kernels.jit import Argument
+from recipemgr.engine.kernels.sizes import is_symbolic
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Shape, View, ceil_div, constant, round_up
 from recipemgr.engine.kernels.winograd import PLACES, STRIP, WinogradKernel
@@ -38,7 +39,12 @@ def _runs_and_vectors(positions: Shape, lanes: int) -> tuple[int, float]:
 
 
 def _cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
-    if len(positions) != 3 or not target.is_x86 or not layer.derived(_suits):
+    if (
+        len(positions) != 3
+        or is_symbolic(*positions)
+        or not target.is_x86
+        or not layer.derived(_suits)
+    ):
         return math.inf
     runs, vectors = _runs_and_vectors(positions, target.lanes)
     inputs, outputs = layer.shape[1], round_up(layer.channels, STRIP)
