@@ -10,6 +10,7 @@ from recipemgr.export.runtime import best_runtime, open_file
 from recipemgr.tasks import task_named
 from recipemgr.tasks.base import check_count
 from recipemgr.utils.files import StrPath
+from recipemgr.utils.garbage import collection_paused
 from recipemgr.utils.onnx_metadata import is_onnx, read_about
 
 __all__ = ["load"]
@@ -17,6 +18,7 @@ __all__ = ["load"]
 ONNX = "model.onnx"
 
 
+@collection_paused()
 def load(path: StrPath, threads: int = 1) -> Any:
     """Open what ``recipemgr compress`` or ``recipemgr export`` wrote, to run it in the engine.
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -111,7 +112,11 @@ def test_ctrl_c_writes_the_best_result_so_far(cli, tmp_path, monkeypatch):
     def stopped(model, batches, **options):
         raise Interrupted(Compressed(model, "", 1.5, 99.0, [Candidate("dense", 1.5, 99.0, "")]))
 
+    def pressed_again(result, path):
+        signal.raise_signal(signal.SIGINT)  # while the files are being written
+
     monkeypatch.setattr("recipemgr.compression.api.compress", stopped)
+    monkeypatch.setattr(Compressed, "plot", pressed_again)
     folder, data, inputs = model_and_data("text-embedding", tmp_path)
     flags = ("--dataset-path", data, "--max-drop", 1)
     assert "best result so far" in cli("compress", folder, *flags, status=130).out
