@@ -34,7 +34,7 @@ from recipemgr.tasks.text.rank_score import lists_to_rank
 from recipemgr.utils.onnx_runtime import open_session
 
 BATCH = 16
-_TESTED = 400  # sentences of Wikipedia, from the last articles
+_TESTED = 800  # sentences of Wikipedia, from the last articles
 _CALIBRATION = 32  # samples for the peers' quantizers
 
 

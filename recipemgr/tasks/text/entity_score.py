@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ from recipemgr.compression.scoring import Score
 from recipemgr.errors import UserError
 from recipemgr.tasks.classes import ignore_labels
 from recipemgr.tasks.text.entities import Entity, entities_in
-from recipemgr.tasks.text.opening import SampledTexts, outputs_of
+from recipemgr.tasks.text.opening import SampledTexts, in_batches
 from recipemgr.tasks.text.tokens import TextEncoder
 from recipemgr.utils.text import few
 
 _TAGS = ("ner_tags", "tags", "ner", "labels", "label")
 _COUNTED = 256  # the texts on which the usual number of entities is counted
+_SHARPNESS = 2  # on the logits, so that only close calls count
+_NEGLIGIBLE = 1e-3
 
 
 def entity_score(
@@ -47,27 +49,57 @@ def entity_score(
             truth = set(entities_in([tags[place][word] for word in firsts]))
         known[tuple(encoding.ids)] = counted, truth
 
-    def sides(ids: Sequence[int], dense: Tensor, logits: Tensor) -> list[set[Entity]]:
-        counted, truth = known.get(tuple(ids), (list(range(len(ids))), None))
-        theirs, ours = (
-            set(entities_in([names[index] for index in each[counted].argmax(1).tolist()]))
-            for each in (dense, logits)
-        )
+    def entities(tags: Sequence[int]) -> set[Entity]:
+        return set(entities_in([names[index] for index in tags]))
+
+    def by_text(batch: Any, *outputs: Any) -> Iterator[tuple[Any, ...]]:
+        """Yield each text's true entities if they are known, and its logits in each output."""
+        ids, lengths = batch[0]["input_ids"].tolist(), batch[0]["attention_mask"].sum(1).tolist()
+        for row, length in enumerate(lengths):
+            counted, truth = known.get(tuple(ids[row][:length]), (list(range(length)), None))
+            yield truth, *(output["logits"][row, counted] for output in outputs)
+
+    def sides(truth: set[Entity] | None, dense: Tensor, logits: Tensor) -> list[set[Entity]]:
+        theirs, ours = (entities(each.argmax(1).tolist()) for each in (dense, logits))
         return [theirs if truth is None else truth, ours]
 
-    outputs = zip(encodings, outputs_of(model, encoder, samples.texts[:_COUNTED]), strict=False)
-    counts = [sum(map(len, sides(each.ids, logits, logits))) for each, logits in outputs]
+    counts = []
+    for inputs, _ in in_batches(encoder, samples.texts[:_COUNTED]):
+        with torch.no_grad():
+            texts = by_text([inputs], output := model(**inputs), output)
+        counts += [sum(map(len, sides(*text))) for text in texts]
     if not any(counts):
         raise UserError(f"the model finds no entity in {samples.table.path}: give texts with some")
     usual = sum(counts) / len(counts)
 
     def points(batch: Any, dense: Any, output: Any) -> Tensor:
-        ids, masks = batch[0]["input_ids"].tolist(), batch[0]["attention_mask"].sum(1).tolist()
-        rows = zip(ids, masks, dense["logits"], output["logits"], strict=True)
-        both = (sides(row[:length], theirs, ours) for row, length, theirs, ours in rows)
+        both = (sides(*text) for text in by_text(batch, dense, output))
         return torch.tensor([100 * (1 - len(one ^ other) / usual) for one, other in both])
 
-    return Score("F1" if tags is not None else "F1 against the dense model", points)
+    def expected_points(batch: Any, dense: Any, output: Any) -> Tensor:
+        changes = (_expected_changes(entities, *text[1:]) for text in by_text(batch, dense, output))
+        return torch.tensor([100 * (1 - changed / usual) for changed in changes])
+
+    if tags is not None:
+        return Score("F1", points)
+    return Score("F1 against the dense model", points, expected_points)
+
+
+def _expected_changes(
+    entities: Callable[[Sequence[int]], set[Entity]], dense: Tensor, logits: Tensor
+) -> float:
+    """Estimate how many entities only one side has, from all the close calls of a text.
+
+    Few tokens change their tag, so counting them is noisy. Where the leads of the best tags are
+    spread evenly near zero, the probability that moves between tags has the same mean.
+    """
+    gains = (_SHARPNESS * logits).softmax(1) - (_SHARPNESS * dense).softmax(1)
+    best, moved, total = dense.argmax(1).tolist(), gains.abs().sum(1) / 2, 0.0
+    rivals = gains.abs().scatter(1, dense.argmax(1, keepdim=True), 0).argmax(1).tolist()
+    for at in moved.nan_to_num_(1).gt(_NEGLIGIBLE).nonzero()[:, 0].tolist():
+        changed = entities(best) ^ entities([*best[:at], rivals[at], *best[at + 1 :]])
+        total += float(moved[at]) * len(changed)
+    return total
 
 
 def _tags(

@@ -129,6 +129,17 @@ def test_the_score_of_entities_is_f1(tmp_path, texts):
     assert f1(job, job.model) == ("F1", pytest.approx(wanted)) and wanted < 99
 
 
+@pytest.mark.parametrize("noise", [0.05, 0.3])
+def test_the_expected_f1_has_the_mean_of_the_counted_one(tmp_path, texts, noise):
+    _, job = opened(bert(tmp_path / "m", "ForTokenClassification", TAGS), texts)
+    ids = torch.ones(1500, 12, dtype=torch.long)
+    batch, theirs = [{"input_ids": ids, "attention_mask": ids}], 6 * torch.randn(1500, 12, 5)
+    outputs = {"logits": theirs}, {"logits": theirs + noise * torch.randn_like(theirs)}
+    counted, expected = (100 - points(batch, *outputs) for points in job.options["score"][1:])
+    assert expected.mean() == pytest.approx(counted.mean(), rel=0.25)
+    assert expected.std() < 0.7 * counted.std()
+
+
 def test_labels_go_with_their_texts_and_rows_without_one_are_left_out(tmp_path):
     folder = bert(tmp_path / "m", "ForSequenceClassification", ["short", "long"])
     rows = [f"{'a ' * count};{'long' if count > 5 else 'short'}" for count in range(1, 12)]
