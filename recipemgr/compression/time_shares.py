@@ -36,13 +36,13 @@ def share_out_time(
     sparsity: float,
     pattern: str,
     names: Sequence[str],
-    max_sensitivity: float | None = None,
+    min_weights: int = 0,
 ) -> dict[str, float]:
     """Choose the least harmful sparsities that are as fast as ``sparsity`` in every layer.
 
-    Where that would add up to more than ``max_sensitivity``, the model keeps more weights.
     Of the weights in ``names``, only those of the model's body are pruned, and those that stay
-    dense are left out of the result. The model must be in eval mode, and is left as it was.
+    dense are left out of the result. A body so small that ``sparsity`` would leave it fewer than
+    ``min_weights`` is pruned less. The model must be in eval mode, and is left as it was.
     """
     targets, samples = (
         Targets(model),
@@ -56,8 +56,10 @@ def share_out_time(
     reference = Reference.of(held_out, "logits")
     probed = pruning_sensitivities(fitting, reference, wanted)
 
-    dense_cost = max(_DENSE_COST, 1.5 * (1 - sparsity))
-    densities = np.geomspace(_LEAST_SHARE * (1 - sparsity), min(0.9 * dense_cost, 0.99), _CHOICES)
+    size = sum(body[name].numel() for name in probed)
+    density = max(1 - sparsity, min(min_weights / max(size, 1), _MOST_DENSITY))
+    dense_cost = max(_DENSE_COST, 1.5 * density)
+    densities = np.geomspace(_LEAST_SHARE * density, min(0.9 * dense_cost, 0.99), _CHOICES)
     sparsities = (1 - densities).tolist()
     times = {name: work[name] + _LOADING * body[name].numel() for name in probed}
     options = {
@@ -67,13 +69,5 @@ def share_out_time(
         )
         for name, time in times.items()
     }
-    density = 1 - sparsity
-    while True:
-        chosen = least_sensitive(options, density * sum(times.values()))
-        sensitivity = sum(options[name][1][index] for name, index in chosen.items())
-        if (
-            sensitivity <= (max_sensitivity or math.inf)
-            or (density := density * 1.1) > _MOST_DENSITY
-        ):
-            break
+    chosen = least_sensitive(options, density * sum(times.values()))
     return {name: sparsities[index] for name, index in chosen.items() if index < _CHOICES}

@@ -13,7 +13,7 @@ __metadata__:
     crop_scale: 0.15
     amp: true
     allocate_sparsity: true
-    max_sensitivity: 13
+    min_weights: 600000
     distill_teacher: self
     distill_features: true
 

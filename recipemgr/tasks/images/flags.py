@@ -61,12 +61,8 @@ class Flags:
         RECIPE,
         needs="recipe",
     )
-    max_sensitivity: float | None = _flag(
-        None,
-        "Prune less if the outputs would move more.",
-        RECIPE,
-        gt=0,
-        only_if="allocate_sparsity",
+    min_weights: int = _flag(
+        0, "Prune a small model less, to keep so many.", RECIPE, ge=0, only_if="allocate_sparsity"
     )
     arch_key: str | None = _flag(
         None, "A torchvision model, timm/NAME, small_cnn or lenet_300_100.", TEST

@@ -94,15 +94,15 @@ def test_fine_tune_sparse_ends_sparse_in_int8_and_resumes(dense, parity, tmp_pat
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
 
 
-def test_a_model_that_cannot_bear_the_zeros_keeps_more_weights(finished):
+def test_a_small_model_is_pruned_less(finished):
     found = load_classifier(finished / "checkpoint-best-dense.pth")
     batches, names = [*found.loader(batch_size=16, limit=32)], ["conv2.weight", "conv3.weight"]
-    bold, careful = (
-        share_out_time(found.model, batches, 0.95, "unstructured", names, limit)
-        for limit in (None, 1e-9)
-    )
-    assert min(bold.values()) > 0.85
-    assert all(careful.get(name, 0) < bold[name] for name in names)
+    sizes = {name: found.model.get_parameter(name).numel() for name in names}
+    for least, density in ((0, 0.05), (0.01, 0.05), (0.15, 0.15), (1, 0.25)):
+        count = round(least * sum(sizes.values()))
+        shares = share_out_time(found.model, batches, 0.95, "unstructured", names, count)
+        kept = sum((1 - shares[name]) * size for name, size in sizes.items())
+        assert kept / sum(sizes.values()) == pytest.approx(density, rel=0.3)
 
 
 @pytest.mark.parametrize("flags", ["{model: 'os:system'}", "{distill_teacher: a.pth}", "3"])

@@ -57,8 +57,8 @@ def allocated(manager: Manager, model: nn.Module, data: TrainingData) -> Manager
         raise UserError(problem, setting="allocate_sparsity")
     names = list(Targets(model).select(pruner.params or [ALL_PRUNABLE]))
     batches = data.sample(data.flags.seed, _BATCH_SIZE, _MEASURED_BATCHES)
-    pattern, limit = str(pruner.mask_type), data.flags.max_sensitivity
-    shares = share_out_time(model.eval(), batches, sparsity, pattern, names, limit)
+    pattern, least = str(pruner.mask_type), data.flags.min_weights
+    shares = share_out_time(model.eval(), batches, sparsity, pattern, names, least)
     targets = defaultdict(list)
     for name, share in data.ranks.gather(shares)[0].items():  # all ranks must prune alike
         targets[round(share, 3)].append(name)
