@@ -11,6 +11,7 @@ __metadata__:
     opt: relative_adamw
     lr_layer_decay: 1
     crop_scale: 0.15
+    train_crop_ratio: 0.8
     amp: true
     allocate_sparsity: true
     min_weights: 600000
@@ -20,7 +21,7 @@ __metadata__:
 num_epochs: 32
 init_lr: 0.008
 sparse_lr: 0.03
-sparsity: 0.93
+sparsity: 0.92
 pruning_start: eval(num_epochs * 3 / 16)
 pruning_end: eval(num_epochs * 5 / 8)
 quantization_start: eval(num_epochs * 31 / 32)
