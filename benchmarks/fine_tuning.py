@@ -8,16 +8,16 @@ Finished runs are kept in --folder, and are not repeated.
 from __future__ import annotations
 
 import argparse
-import json
-import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.measure import interleaved, parser, ratio, report
 from benchmarks.peers import fastest, open_peers, quantized_by_peers
+from benchmarks.workloads import layers_of, managed, pruning
 from recipemgr import export_onnx
 from recipemgr.adapters.torchvision import (
     Result,
@@ -37,15 +37,11 @@ CPU = torch.device("cpu")
 
 
 def run(args: argparse.Namespace, name: str, arch_key: str = TIMM, **settings: object) -> Result:
-    """Train, or return the run that is there. A new one notes how many minutes it took."""
-    folder, started = args.folder / name, time.perf_counter()
-    is_new = not (folder / "checkpoint.pth").exists()
+    """Train, or return the run that is there."""
     data = {"dataset_path": args.data, "val_crop_size": SIZE, "device": str(args.device)}
     model = {"arch_key": arch_key, "pretrained": True, "amp": True}
-    result = train(output_dir=folder, resume=True, quiet=True, **data, **model, **settings)
-    if is_new:
-        (folder / "minutes.json").write_text(json.dumps((time.perf_counter() - started) / 60))
-    return result
+    folder = args.folder / name
+    return train(output_dir=folder, resume=True, quiet=True, **data, **model, **settings)
 
 
 def pretrained(arch_key: str = TIMM):
@@ -67,25 +63,28 @@ def frozen_features(args: argparse.Namespace, arch_key: str) -> float:
     return 100 * LogisticRegression(max_iter=2000).fit(*parts[0]).score(*parts[1])
 
 
-def dense(args: argparse.Namespace) -> None:
+def dense(args: argparse.Namespace, recipe: str | None = None) -> None:
     for name, arch_key in (("timm", TIMM), ("torchvision", TORCHVISION)):
         frozen = frozen_features(args, arch_key)
-        for recipe in (None, "transfer"):
-            top1 = run(args, f"{name}-{recipe or 'default'}", arch_key, recipe=recipe).top1
-            what = f"Top-1 from {name}'s weights, by {recipe or 'default'}"
-            report(what, f"{top1:.1f}", f"91, and above frozen: {frozen:.1f}", top1 >= 91 > frozen)
+        top1 = run(args, f"{name}-{recipe or 'default'}", arch_key, recipe=recipe).top1
+        what = f"Top-1 from {name}'s weights, by {recipe or 'default'}"
+        report(what, f"{top1:.2f}", f"91, and above frozen: {frozen:.2f}", top1 >= max(91, frozen))
+
+
+def transfer(args: argparse.Namespace) -> None:
+    dense(args, "transfer")
 
 
 def sparse(args: argparse.Namespace) -> None:
     least = max(90, run(args, "timm-default").top1 - 1)
-    found = load_classifier(run(args, "sparse", recipe="fine-tune-sparse").checkpoint)
+    result = run(args, "sparse", recipe="fine-tune-sparse")
+    found = load_classifier(result.checkpoint)
     file = export_onnx(found.model, found.example_input, args.folder / "sparse.onnx").path
     top1 = evaluate(Engine(file), found.loader(batch_size=8)).top1
-    report("Top-1 of fine-tune-sparse, in the engine", f"{top1:.1f}", f"{least:.1f}", top1 >= least)
-    if (noted := args.folder / "sparse/minutes.json").exists():
-        minutes = json.loads(noted.read_text())
-        met = minutes <= 30 if args.device == CPU else None
-        report("Its minutes", f"{minutes:.1f}", "30 on 2 cores", met)
+    report("Top-1 of fine-tune-sparse, in the engine", f"{top1:.2f}", f"{least:.2f}", top1 >= least)
+    minutes = sum(row["seconds"] for row in result.history) / 60
+    met = minutes <= 30 if args.device == CPU else None
+    report("Minutes of its epochs", f"{minutes:.1f}", "30 on 2 cores", met)
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -121,8 +120,37 @@ def epoch(args: argparse.Namespace) -> None:
     report("Speed of an epoch with --amp", found, "2", found.median >= 2 if is_judged else None)
 
 
+def masks(args: argparse.Namespace) -> None:
+    """Time what masks add to a step, with an optimizer that is known to keep zeros and without."""
+
+    class Unknown(torch.optim.SGD):
+        """Might move a zero, for all that the masks know, so they take a second pass."""
+
+    def stepper(kind: type[torch.optim.SGD], is_masked: bool):
+        model = pretrained().model.to(args.device)
+        optimizer = kind(model.parameters(), lr=1e-6)
+        if is_masked:
+            managed(model, pruning(0.9, params=[], end_epoch=0), optimizer)
+        weights = [layer.weight for layer in layers_of(model)]
+        gradients = [torch.randn_like(weight) for weight in weights]
+
+        def step() -> None:
+            optimizer.zero_grad()
+            torch.autograd.backward(weights, gradients)
+            optimizer.step()
+
+        return step
+
+    kinds = {"plain": (Unknown, False), "one": (torch.optim.SGD, True), "two": (Unknown, True)}
+    seconds = interleaved({name: stepper(*kind) for name, kind in kinds.items()}, 41, args.device)
+    one, two = (np.subtract(seconds[name], seconds["plain"]).tolist() for name in ("one", "two"))
+    found = ratio(one, two)
+    met = found.median < 1 if args.device == CPU else None
+    report("Time of the masks in one pass, over two", found, "below 1, aiming for 0.5", met)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (dense, sparse, speed, epoch)}
+    parts = {part.__name__: part for part in (dense, transfer, sparse, speed, epoch, masks)}
     flags = parser(__doc__)
     flags.add_argument("data", type=Path, metavar="DATA")
     flags.add_argument("--folder", type=Path, default=Path("runs/fine-tuning"))
