@@ -50,6 +50,10 @@ def quantizer_of(module: nn.Module) -> Quantizer | None:
     return module.__dict__.get(ATTRIBUTE)
 
 
+def needs_release_0_2() -> None:
+    """Keep release 0.1.0, which would round on other grids, from opening a pickle that names it."""
+
+
 @dataclasses.dataclass
 class Setup:
     """An installed plan. The buffer ``key`` holds its flags, which say whether it is on."""
@@ -86,7 +90,8 @@ class Quantizer:
         self._turns: dict[int, tuple[int, Any]] = {}  # by thread: calls so far, and their scope
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_version": None, "seen_in_eval": None, "_turns": {}}
+        reset = {"_version": None, "seen_in_eval": None, "_turns": {}}
+        return {**vars(self), **reset, "_needs": needs_release_0_2}
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
