@@ -138,6 +138,20 @@ def test_thousands_of_tiny_weights_still_count_in_integers():
     np.testing.assert_allclose(run_guarded(token_plan_of(model), net.feeds), theirs, atol=2e-3)
 
 
+@pytest.mark.parametrize("target", INTEGER_TARGETS[::2], ids=lambda target: target.name)
+def test_a_text_gives_the_same_bits_whatever_lanes_its_tokens_get(target):
+    """The lengths leave every number of lanes over, and lie on both sides of ``_BYTE_KEYS``."""
+    encoder = Encoder(precision="token", embeddings="given")
+    token_plan = token_plan_of(model := encoder.model(), target, skip_padding=True)
+    feeds = encoder.feeds(lengths := [*range(1, 52), 319, 320])
+    together = run_guarded(token_plan, feeds)
+    for at, length in enumerate(lengths):
+        own = {name: x[at : at + 1, :length] for name, x in feeds.items()}
+        np.testing.assert_array_equal(run_guarded(token_plan, own)[0], together[at, :length])
+        if length > 47:
+            check(encoder, model, token_plan, own)
+
+
 def one_attention(masked):
     """Its scores reach some hundreds, and so are not lost in a sum with -1e9."""
     net, random = Net(), np.random.default_rng(0)
@@ -269,7 +283,8 @@ def test_every_kernel_compiles_for_every_instruction_set(name, monkeypatch):
         precision = "token" if target.dot else "float"
         token_plan_of(Encoder(precision=precision, sparsity=sparsity, head="first").model(), target)
     assert any(("sdot" if target.dot == "sdot" else "fm") in text for text in texts)
-    assert not re.search(r"\t(call\w*|blr?)\t", "".join(texts))
+    named = r"\t(call\w*|bl)\t[^*]|\$(?!__\w+@)[a-z_]"  # a function, but not a constant
+    assert not re.search(named, "".join(texts))
 
 
 def test_with_amx_a_dense_transformer_is_handed_over_and_never_planned(opened, monkeypatch):

@@ -148,7 +148,7 @@ class Binder:
         header[ALL_TOKENS:FIRST_ARRAY] = [*sets[0].fields, *sets[1].fields]
         self._with_shapes(values, self._outsides.passed_on)
         passed_on = {name: values[name] for name in self._outsides.passed_on}
-        memory = [*(table for tokens in sets for table in tokens[1:]), *passed_on.values()]
+        memory = [*(table for tokens in sets for table in tokens[1:3]), *passed_on.values()]
         longest, is_complete = (
             int(keys.sum(axis=1).max()),
             bool(computed.all()) and not self._selects,

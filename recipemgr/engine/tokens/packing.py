@@ -105,10 +105,11 @@ class TokenSet(NamedTuple):
     vectors: int
     tokens: Array
     sequences: Array
+    pairs: int
 
     @property
     def fields(self) -> list[int]:
-        return [self.vectors, self.tokens.ctypes.data, self.sequences.ctypes.data]
+        return [self.vectors, self.tokens.ctypes.data, self.sequences.ctypes.data, self.pairs]
 
 
 def token_set(chosen: Array, computed: Array, keys: Array, lanes: int) -> TokenSet:
@@ -116,6 +117,7 @@ def token_set(chosen: Array, computed: Array, keys: Array, lanes: int) -> TokenS
     batch, length = chosen.shape
     places = np.flatnonzero(chosen)
     vectors, origins = ceil_div(len(places), lanes), computed.cumsum() - 1
+    pairs = ceil_div(len(places), 2)
     # The last token fills its vector, so that no lane holds garbage.
     places = places.take(np.arange(vectors * lanes), mode="clip")
     tokens = np.array([*np.divmod(places, length), origins[places]], np.int32)
@@ -125,4 +127,4 @@ def token_set(chosen: Array, computed: Array, keys: Array, lanes: int) -> TokenS
     sequences[:, 0], sequences[:, 1] = edges[:-1], edges[1:]
     sequences[:, 2] = origins[first_keys + np.arange(0, batch * length, length)]
     sequences[:, 3], sequences[:, 4] = keys.sum(axis=1), first_keys
-    return TokenSet(vectors, tokens, sequences)
+    return TokenSet(vectors, tokens, sequences, pairs)

@@ -14,7 +14,7 @@ import numpy as np
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported
-from recipemgr.engine.kernels.jit import Argument, KernelCall, compiled
+from recipemgr.engine.kernels.jit import Argument, Compiled, KernelCall, compiled
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import (
     LINE,
@@ -32,6 +32,7 @@ from recipemgr.engine.runtime.programs import Program, ShapeMismatch, encoded
 from recipemgr.engine.tokens.axes import from_tokens
 from recipemgr.engine.tokens.binding import Binder, Binding, set_array, set_import
 from recipemgr.engine.tokens.kernels.attention import AttentionKernel, attention_scratch
+from recipemgr.engine.tokens.kernels.dense import DenseKernel
 from recipemgr.engine.tokens.kernels.dots import TILE
 from recipemgr.engine.tokens.kernels.frame import (
     ALL_TOKENS,
@@ -104,7 +105,9 @@ class TokenPlan:
         for node, call in calls:
             if node not in self.kernels or isinstance(call.kernel, LinearKernel | AttentionKernel):
                 self.kernels[node] = call.kernel.family
-        self._constants, self._arguments = _gather([call for _, call in calls])
+        given: Iterator[object] = (argument for _, call in calls for argument in call.arguments)
+        self._called = {a: compiled(a, target) for a in given if isinstance(a, DenseKernel)}
+        self._constants, self._arguments = _gather([call for _, call in calls], self._called)
         self.nbytes = self._schedule.scratch + len(self._constants)
         self._code = [compiled(call.kernel, target) for _, call in calls]
         starts = np.cumsum([0, *(len(call.arguments) for _, call in calls)])[:-1]
@@ -233,7 +236,9 @@ class TokenPlan:
         return seconds
 
 
-def _gather(calls: Sequence[KernelCall]) -> tuple[Array, Array]:
+def _gather(
+    calls: Sequence[KernelCall], called: Mapping[DenseKernel, Compiled]
+) -> tuple[Array, Array]:
     """Copy the constants into one array, in the order of their use, and encode all arguments.
 
     An array that large gets huge pages, and what is prefetched past one layer is the next. The
@@ -250,5 +255,7 @@ def _gather(calls: Sequence[KernelCall]) -> tuple[Array, Array]:
                 memory[start : start + size] = argument.buffer.data
                 call.arguments[at] = memory.ctypes.data + start  # which frees the first copy
                 start += round_up(size, LINE)
+            elif isinstance(argument, DenseKernel):
+                call.arguments[at] = called[argument].address
             numbers.append(encoded(call.arguments[at], {}))
     return memory, np.array(numbers, np.int64)

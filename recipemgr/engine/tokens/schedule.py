@@ -21,11 +21,12 @@ from recipemgr.engine.kernels.jit import Argument, Kernel, KernelCall
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Buffer, ceil_div, round_up
 from recipemgr.engine.planning.memory import place
-from recipemgr.engine.tokens.kernels.dots import TILE
+from recipemgr.engine.tokens.kernels.dense import DenseKernel
+from recipemgr.engine.tokens.kernels.dots import TILE, Arithmetic
 from recipemgr.engine.tokens.kernels.formulas import UNROLL, Formula, FormulaKernel
 from recipemgr.engine.tokens.kernels.frame import FRAME_BYTES
-from recipemgr.engine.tokens.kernels.linear import LinearKernel, linear_arguments
-from recipemgr.engine.tokens.kernels.packing import pack_linear
+from recipemgr.engine.tokens.kernels.linear import LinearKernel, panel_rows
+from recipemgr.engine.tokens.kernels.packing import OUTPUT_STEP, pack_linear
 from recipemgr.engine.tokens.kernels.rows import SelectKernel
 from recipemgr.engine.tokens.sources import (
     FormulaBuilder,
@@ -193,8 +194,10 @@ class _Scheduler:
             kind = term.combine
         if (term, kind) not in stage.outputs:
             width = width_of(term)
-            rows = ceil_div(width, 4) if kind == "bytes" else round_up(width, UNROLL)
-            stage.outputs[term, kind] = _Slot(rows * self._target.vector_bytes)
+            step = OUTPUT_STEP if isinstance(stage.source, Product) and kind == "store" else UNROLL
+            rows = ceil_div(width, 4) if kind == "bytes" else round_up(width, step)
+            # With an odd number of rows, vectors do not compete for the same sets of the cache.
+            stage.outputs[term, kind] = _Slot((rows | 1) * self._target.vector_bytes)
         if stage is not reader:
             reader.reads.append((stage, is_barrier))
         return stage.outputs[term, kind]
@@ -224,20 +227,23 @@ class _Scheduler:
         self, stage: _Stage, product: Product, epilogue: Formula, arguments: list[Any]
     ) -> _Call:
         layer, target = product.layer, self._target
-        packed = pack_linear(layer.weights(), target)
+        packed = pack_linear(layer.weights(), target, "bytes" not in dict(epilogue.outputs))
         inputs = self._slot(
             operands_of(product)[0], stage, "bytes" if layer.is_integer else "store"
         )
-        own, rows = linear_arguments(packed, layer.channels, target)
+        arithmetic: Arithmetic = "INT8" if layer.is_integer else "float"
+        size, dense_kernel = target.vector_bytes, packed.dense and DenseKernel(arithmetic)
+        # Sums that lie where their results will be take no room of their own in the caches.
+        sums = next((slot for (_, kind), slot in stage.outputs.items() if kind == "store"), None)
+        keeps_all = sums is not None or packed.block < packed.depth
+        sums = sums or _Slot((packed.outputs if keeps_all else packed.band) * size)
+        slots = inputs, sums, _Slot(panel_rows(packed) * size)
+        streams = [part or 0 for part in (packed.dense, packed.sparse, dense_kernel)]
+        sizes = layer.channels, packed.outputs, packed.band, packed.depth, packed.block
         kernel = LinearKernel(
-            "INT8" if layer.is_integer else "float",
-            bool(packed.dense),
-            packed.terms,
-            epilogue,
+            arithmetic, bool(packed.dense), packed.terms, packed.is_fused, epilogue
         )
-        return _Call(
-            stage.node, kernel, [inputs, _Slot(rows * target.vector_bytes), *own, *arguments]
-        )
+        return _Call(stage.node, kernel, [*slots, *streams, *sizes, keeps_all * size, *arguments])
 
     def _formula(self, stage: _Stage) -> tuple[Formula, list[Any]]:
         def leaf(term: Term) -> tuple[str, list[Any]] | None:
@@ -309,7 +315,8 @@ def _laid_out(
     def numbers(argument: Any) -> list[Argument]:
         if not isinstance(argument, _Slot):
             return [argument]
-        start = shared[argument] if argument.is_global else FRAME_BYTES + TILE * local[argument]
+        start = FRAME_BYTES + TILE * local.get(argument, 0)
+        start = shared[argument] if argument.is_global else start
         return [start, argument.size, int(argument.is_global)]
 
     calls = [

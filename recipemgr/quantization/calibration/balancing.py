@@ -35,7 +35,7 @@ class Balancing:
     """Gathers what the balances are made from. It sees nothing unless it is ``watching``."""
 
     def __init__(self) -> None:
-        self._norms: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._norms: Any = WeakIdKeyDictionary()
         self._found: dict[Quantizer, _Powers] = {}
 
     @contextmanager

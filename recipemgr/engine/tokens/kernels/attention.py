@@ -11,28 +11,34 @@ Keys and values are broadcast one by one, so they lie *by rows*: a row for each 
 runs through all tokens of the call.
 
 In an INT8 model both products are done in 16-bit integers, at twice the speed of floats. Each
-head of each token is then scaled to the same Euclidean length, so that no sum can overflow, and
-its scale is kept in rows of floats after the integers. That keeps about 12 bits of each value,
-where the layers around it keep 8.
+head of each token has a scale, which is kept in rows of floats after the integers. Queries and
+keys get the same Euclidean length, so that no sum can overflow, and keep about 12 bits: with 8,
+large scores would be blurred. Values get the same peak.
+
+Where bytes multiply faster still, the values follow once more as bytes, for the sequences that
+have ``_BYTE_KEYS``. A shorter one would gain little. In a longer one, the rounding of so many
+weights would add more noise than the layers around it do.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from recipemgr.engine.kernels.code import F32, I16, I32, Code, Value, Variable
+from recipemgr.engine.kernels.code import F32, I8, I16, I32, I64, Code, Value, Variable
 from recipemgr.engine.kernels.functions import OPERATIONS, exp, nearest_integer, quick_exp
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.kernels.views import LINE, round_up
+from recipemgr.engine.kernels.views import LINE, ceil_div, round_up
 from recipemgr.engine.tokens.kernels import dots
 from recipemgr.engine.tokens.kernels.dots import TILE, Arithmetic
-from recipemgr.engine.tokens.kernels.formulas import Formula, FormulaWriter
+from recipemgr.engine.tokens.kernels.formulas import Formula, FormulaWriter, reduced
 from recipemgr.engine.tokens.kernels.frame import POSITION, SEQUENCE, Frame
 from recipemgr.engine.tokens.kernels.rows import load_rows, point_at_rows
 
@@ -41,12 +47,15 @@ Role = Literal["queries", "keys", "values"]
 HIGHEST_FILL = -1e9  # of a mask that replaces scores
 _LENGTH = 32_000.0  # of a head in integers, and the sum of a query's weights
 _SHORTEST = 1e-15  # so that a head of zeros has a scale
+_BYTE_KEYS, _TOP_WEIGHT = (48, 320), 254  # rounding a running total may add 1 to a weight
+_IN_CELL = {"float": 1, "INT16": 2, "INT8": 4}
 _KEY_STEP = 8  # the keys are rounded up to it in scratch memory
 
 
-def head_channels(heads: int, depth: int, arithmetic: Arithmetic) -> int:
-    """Count the 32-bit channels of the slot that ``HeadsKernel`` writes."""
-    return heads * (depth if arithmetic == "float" else depth // 2 + 1)
+def head_channels(role: Role, depth: int, arithmetic: Arithmetic) -> int:
+    """Count one head's 32-bit channels in the slot that ``HeadsKernel`` writes."""
+    as_bytes = ceil_div(depth, 4) if role == "values" else 0
+    return depth if arithmetic == "float" else depth // 2 + 1 + as_bytes
 
 
 def attention_scratch(keys: int, target: Target) -> int:
@@ -76,28 +85,35 @@ class HeadsKernel:
         table, heads, depth = code.arguments(3)
         by_rows = self.role != "queries"
         pitch = frame.capacity * size if by_rows else depth.like(size)
+        wanted = _types_of_weights(frame) if self.role == "values" else {}
 
         for head in code.range(0, heads):
             channels = head * depth, (head + 1) * depth
             for vector in code.range(0, frame.count):
                 column = (frame.first + vector) * size
                 start = destination.origin + column if by_rows else destination.at(vector)
-                read = partial(self._read, table, source.at(vector))
+                read = functools.partial(self._read, table, source.at(vector))
                 if self.arithmetic == "float":
                     for channel in code.range(*channels, self.unroll):
                         for at, value in enumerate(read(channel)):
                             code.store(value, start + (channel + at) * pitch)
                     continue
-                length = self._length(code, read, channels)
+                length = (self._peak if wanted else self._length)(code, read, channels)
                 code.store(length * (1 / _LENGTH), start + (heads * depth / 2 + head) * pitch)
+                for each, is_wanted in wanted.items():  # a cell holds neighbouring tokens
+                    top, element = (127, I8) if each == 4 else (_LENGTH, I16)
+                    rows = destination.origin + heads * (depth / 2 + 1) * pitch * (each // 4)
+                    with code.when(is_wanted):
+                        factor, step = length.like(top) / length, pitch / each
+                        for channel in code.range(*channels, self.unroll):
+                            row = rows + column / each + channel * step
+                            for at, value in enumerate(read(channel)):
+                                code.store(
+                                    nearest_integer(value * factor).to(element), row + step * at
+                                )
                 factor = length.like(_LENGTH) / length
-                for channel in code.range(*channels, self.unroll):
+                for channel in () if wanted else code.range(*channels, self.unroll):
                     codes = [nearest_integer(value * factor) for value in read(channel)]
-                    if self.role == "values":  # whose cell is two neighbouring tokens
-                        row = destination.origin + ((column + channel * pitch) >> 1)
-                        for at, value in enumerate(codes):
-                            code.store(value.to(I16), row + (pitch >> 1) * at)
-                        continue
                     row = start + (channel >> 1) * pitch
                     for at, (low, high) in enumerate(zip(codes[::2], codes[1::2], strict=True)):
                         code.store((low & 0xFFFF) ^ (high << 16), row + pitch * at)
@@ -106,6 +122,16 @@ class HeadsKernel:
         code = table.code
         offsets = (code.load_offset(I32, table + channel * 4 + 4 * at) for at in range(self.unroll))
         return [code.load(code.floats, source + offset) for offset in offsets]
+
+    def _peak(
+        self, code: Code, read: Callable[[Value], list[Value]], channels: tuple[Value, Value]
+    ) -> Value:
+        peak = Variable(code.constant(code.floats, _SHORTEST))
+        for channel in code.range(*channels, self.unroll):
+            peak.value = reduced(
+                "maximum", peak.value, [*map(OPERATIONS["absolute"], read(channel))]
+            )
+        return peak.value
 
     def _length(
         self, code: Code, read: Callable[[Value], list[Value]], channels: tuple[Value, Value]
@@ -120,12 +146,28 @@ class HeadsKernel:
         return OPERATIONS["sqrt"](terms[0]).at_least(_SHORTEST)
 
 
+def _takes_bytes(keys: Value) -> Value:
+    is_faster = keys.like(int(keys.code.target.dot == "vnni")) > 0
+    return is_faster & (keys > _BYTE_KEYS[0]) & (keys < _BYTE_KEYS[1])
+
+
+def _types_of_weights(frame: Frame) -> dict[int, Value]:
+    """Tell, by the weights in a cell, whether any sequence in the tile has such weights."""
+    narrow, wide = (Variable(frame.count.like(0)) for _ in range(2))
+    for sequence in frame.each_sequence():
+        takes_bytes = _takes_bytes(frame.sequence(sequence)[3]).to(I64, signed=False)
+        narrow.value += takes_bytes
+        wide.value += takes_bytes ^ 1
+    return {4: narrow.value > 0, 2: wide.value > 0}
+
+
 class _Head(NamedTuple):
     """The addresses of one head of one sequence. Its scales are only there for integers."""
 
     queries: Value
     keys: Value
     values: Value
+    byte_values: Value
     query_scales: Value
     key_scales: Value
     value_scales: Value
@@ -179,8 +221,7 @@ class _Writer:
 
     def write(self) -> None:
         code, frame, lanes = self.code, self.frame, self.code.target.lanes
-        first = frame.token(SEQUENCE, frame.count.like(0), 0)
-        for sequence in code.range(first, frame.token(SEQUENCE, frame.count - 1, lanes - 1) + 1):
+        for sequence in frame.each_sequence():
             begin, end, first_key, keys, key_position = frame.sequence(sequence)
             low = (begin / lanes - frame.first).at_least(0)
             high = ((end + lanes - 1) / lanes - frame.first).at_most(frame.count)
@@ -194,20 +235,37 @@ class _Writer:
                     self._score(head, width)
                 for vector in code.range(0, high - low):
                     self._softmax(head, vector, biases)
-                for width in dots.each_width(code, high - low):
-                    self._mix(head, width, sequence, low, number)
+                for arithmetic in self._each_arithmetic(keys):
+                    for width in dots.each_width(code, high - low):
+                        self._mix(head, arithmetic, width, (sequence, low, number))
+
+    def _each_arithmetic(self, keys: Value) -> Iterator[Arithmetic]:
+        """Write a ``for``'s body for each type that the weights may have, to run if they do."""
+        if not self.is_integer or self.code.target.dot != "vnni":
+            yield self.kernel.arithmetic
+            return
+        with self.code.branches(_takes_bytes(keys)) as (narrow, wide):
+            with narrow:
+                yield "INT8"
+            with wide:
+                yield "INT16"
 
     def _head(self, number: Value, low: Value, first_key: Value, keys: Value) -> _Head:
         each = 2 if self.is_integer else 1
         cells, value_cells = self.depth / each, self.value_depth / each
         queries, all_keys = self.queries.at(low), self.keys.origin + first_key * 4
+        scales = self.values.origin + self.heads * value_cells * self.pitch
         return _Head(
             queries + number * cells * self.size,
             all_keys + number * cells * self.pitch,
             self.values.origin + first_key * (4 // each) + number * value_cells * self.pitch,
+            scales
+            + self.heads * self.pitch
+            + first_key
+            + (number * self.value_depth * self.pitch >> 2),
             queries + (self.heads * cells + number) * self.size,
             all_keys + (self.heads * cells + number) * self.pitch,
-            self.values.origin + first_key * 4 + (self.heads * value_cells + number) * self.pitch,
+            scales + first_key * 4 + number * self.pitch,
             keys,
         )
 
@@ -263,12 +321,13 @@ class _Writer:
         if self.kernel.allows_empty:
             top = top.at_least(float(np.finfo(np.float32).min))
 
-        total, weighted = (Variable(top.like(0)) for _ in range(2))
+        total, weighted, peak = (Variable(top.like(0)) for _ in range(3))
 
         def keep(weight: Value, key: Value) -> None:
             if self.is_integer:
                 weight *= code.load(F32, head.value_scales + key * 4).splat()
                 weighted.value += weight
+                peak.value = peak.value.at_least(weight)
             code.store(weight, scores + key * self.step)
 
         for key in code.range(0, head.key_count):
@@ -288,10 +347,18 @@ class _Writer:
                 power = code.load(code.floats, scores + key * self.step)
                 keep(self.formulas[2].of_result(power * factor), key)
             factor = total.value * 0 + 1  # which keeps a NaN
-        if self.is_integer:
-            self._round_weights(scores, head.key_count, top.like(_LENGTH) / weighted.value)
-            factor *= weighted.value * (1 / _LENGTH)
-        code.store(factor, self.factors + vector * self.size)
+        for arithmetic in self._each_arithmetic(head.key_count):
+            unit = top.like(1)
+            if self.is_integer:
+                is_bytes = arithmetic == "INT8"
+                # The sum carries any NaN, which the peak has passed over.
+                unit = peak.value * (1 / _TOP_WEIGHT) + weighted.value * 0
+                unit = unit if is_bytes else weighted.value * (1 / _LENGTH)
+                self._round_weights(
+                    scores, head.key_count, top.like(1) / unit, _IN_CELL[arithmetic]
+                )
+                unit = unit * (_LENGTH / 127) if is_bytes else unit
+            code.store(factor * unit, self.factors + vector * self.size)
 
     def _finish_scores(
         self, head: _Head, vector: Value, largest: Variable, biases: Value | None
@@ -314,32 +381,44 @@ class _Writer:
             code.store(score, address)
             largest.value = largest.value.at_least(score)
 
-    def _round_weights(self, scores: Value, keys: Value, factor: Value) -> None:
-        """Pack the weights of each two keys into a cell, in place.
+    def _round_weights(self, scores: Value, keys: Value, factor: Value, each: int) -> None:
+        """Pack the weights of ``each`` neighbouring keys into a cell, in place.
 
         It is their running total that is rounded, so that thousands of tiny weights are not lost.
         """
         code = self.code
-        code.store(factor.like(0), scores + keys * self.step)
+        for after in range(each - 1):
+            code.store(factor.like(0), scores + (keys + after) * self.step)
         total, rounded = Variable(factor.like(0)), Variable(code.constant(code.integers, 0))
-        for key in code.range(0, keys, 2):
-            low, high = (code.load(code.floats, scores + (key + at) * self.step) for at in (0, 1))
-            before, middle = rounded.value, nearest_integer(total.value + low * factor)
-            total.value += (low + high) * factor
-            rounded.value = nearest_integer(total.value)
-            cell = (middle - before) ^ ((rounded.value - middle) << 16)
-            code.store(cell, scores + (key >> 1) * self.step)
+        for key in code.range(0, keys, each):
+            weights = (
+                code.load(code.floats, scores + (key + at) * self.step) for at in range(each)
+            )
+            totals = [total.value + part * factor for part in itertools.accumulate(weights)]
+            codes = [rounded.value, *map(nearest_integer, totals)]
+            total.value, rounded.value = totals[-1], codes[-1]
+            parts = ((codes[at + 1] - codes[at]) << 32 // each * at for at in range(each))
+            code.store(functools.reduce(operator.xor, parts), scores + key * (self.step // each))
 
-    def _mix(self, head: _Head, width: int, sequence: Value, low: Value, number: Value) -> None:
-        """Multiply the weights by the values, and store the lanes that belong to the sequence."""
-        code, frame, arithmetic = self.code, self.frame, self.kernel.arithmetic
-        pitch = self.pitch >> int(self.is_integer)
-        steps = (head.key_count + 1) >> 1 if self.is_integer else head.key_count
+    def _mix(
+        self, head: _Head, arithmetic: Arithmetic, width: int, place: tuple[Value, Value, Value]
+    ) -> None:
+        """Multiply the weights by the values, and store the lanes that belong to the sequence.
+
+        Args:
+            place: The numbers of the sequence, of its first vector in the tile, and of the head.
+        """
+        code, frame, each, (sequence, low, number) = (
+            self.code,
+            self.frame,
+            _IN_CELL[arithmetic],
+            place,
+        )
+        pitch, steps = self.pitch / each, (head.key_count + each - 1) / each
+        values = head.byte_values if arithmetic == "INT8" else head.values
         for next_channel in code.range(0, self.value_depth, self.rows):
             channel = next_channel.at_most(self.value_depth - self.rows)  # the last may overlap
-            starts = [
-                code.in_register(head.values + (channel + at) * pitch) for at in range(self.rows)
-            ]
+            starts = [code.in_register(values + (channel + at) * pitch) for at in range(self.rows)]
             sums, weights = (
                 dots.zero_sums(code, arithmetic, self.rows, width),
                 Variable(self.scores),

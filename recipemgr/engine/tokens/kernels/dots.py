@@ -17,6 +17,7 @@ Arithmetic = Literal["float", "INT16", "INT8"]
 Sums = list[list[Variable]]
 
 TILE = 3  # the most vectors in a tile
+AHEAD = 16384  # bytes of a stream that are asked for early, as weights are seldom still cached
 
 
 def dense_rows(target: Target) -> int:
@@ -43,6 +44,23 @@ def zero_sums(code: Code, arithmetic: Arithmetic, rows: int, width: int) -> Sums
 def each_sum(sums: Sums) -> Iterator[tuple[int, int, Variable]]:
     """Yield each sum with the numbers of its row and its vector."""
     return ((row, vector, sum_) for row, own in enumerate(sums) for vector, sum_ in enumerate(own))
+
+
+def resumed_sums(
+    arithmetic: Arithmetic, vectors: Sequence[Value], rows: Sequence[Value | int], resumes: Value
+) -> Sums:
+    """Begin with 0 or, if it ``resumes``, with what lies at each row's offset from each vector."""
+    code = resumes.code
+    sums = zero_sums(code, arithmetic, len(rows), len(vectors))
+    with code.when(resumes):
+        for row, vector, sum_ in each_sum(sums):
+            sum_.value = code.load(sum_type(code, arithmetic), vectors[vector] + rows[row])
+    return sums
+
+
+def keep_sums(vectors: Sequence[Value], rows: Sequence[Value | int], sums: Sums) -> None:
+    for row, vector, sum_ in each_sum(sums):
+        vectors[0].code.store(sum_.value, vectors[vector] + rows[row])
 
 
 def multiply_add(arithmetic: Arithmetic, sum_: Variable, tokens: Value, weights: Value) -> None:

@@ -14,7 +14,10 @@ as ``bytes`` for an INT8 layer, or reduce it over the channels, as in ``add`` or
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -25,8 +28,11 @@ from recipemgr.engine.kernels.functions import NEUTRAL, OPERATIONS, across_lanes
 from recipemgr.engine.tokens.kernels.frame import Frame
 
 FAMILY = "elementwise, by token"
-UNROLL = 4  # the channels of a step. Slots and constants are padded to a multiple of it.
+UNROLL = 4  # the channels of a step. Constants are padded to a multiple of it.
 _ELEMENTS = {"float32": F32, "int32": I32}
+
+Channels = Sequence[tuple[Value, int]]  # each is the sum of the two. Bytes need four neighbours
+Step = Callable[[Channels, Sequence[Value]], None]
 
 
 class Formula(NamedTuple):
@@ -57,22 +63,15 @@ class FormulaWriter:
 
     def of_result(self, result: Value) -> Value:
         """Evaluate a formula that reads nothing but ``result`` and scalars."""
-        return self._evaluate(self._leaves, self._code.scratch, 1, [result])[-1][0]
+        return self._evaluate(self._leaves, [(self._code.scratch, 0)], [result])[-1][0]
 
-    def run(
-        self,
-        vector: Value,
-        channels: tuple[Value, Value],
-        *,
-        results: tuple[Value, int] | None = None,
-        resumes: Value | None = None,
-        group: Value | int = 0,
-        unroll: int = UNROLL,
-    ) -> None:
-        """Write the loop over a range of the channels of one vector.
+    @contextmanager
+    def on_vector(
+        self, vector: Value, resumes: Value | None = None, group: Value | int = 0
+    ) -> Iterator[Step]:
+        """Give what does the formula for some channels of one vector, given any results.
 
         Args:
-            results: The address of the first channel's result, and the bytes to the next one's.
             resumes: Whether reductions go on from what their slots hold.
             group: The channel of their slots that reductions go to.
         """
@@ -88,22 +87,19 @@ class FormulaWriter:
                     first = resumes.select(code.load(code.floats, addresses[number]), first)
                 totals[number] = Variable(first)
 
-        for channel in code.range(*channels, unroll):
-            given = []
-            if results:
-                row = results[0] + (channel - channels[0]) * results[1]
-                given = [code.load(code.integers, row + at * results[1]) for at in range(unroll)]
-            found = self._evaluate(leaves, channel, unroll, given)
+        def step(channels: Channels, results: Sequence[Value]) -> None:
+            found = self._evaluate(leaves, channels, results)
             for number, (kind, index) in enumerate(self._formula.outputs):
-                values = found[index]
+                values, address = found[index], addresses[number]
                 if kind == "bytes":
-                    code.store(_cells(values), addresses[number] + channel * (size // 4))
+                    code.store(_cells(values), address + channels[0][0] * (size // 4))
                 elif kind == "store":
-                    for offset, value in enumerate(values):
-                        code.store(value, addresses[number] + channel * size + offset * size)
+                    for (channel, at), value in zip(channels, values, strict=True):
+                        code.store(value, address + channel * size + at * size)
                 else:
-                    combined = functools.reduce(OPERATIONS[kind], values)
-                    totals[number].value = OPERATIONS[kind](totals[number].value, combined)
+                    totals[number].value = reduced(kind, totals[number].value, values)
+
+        yield step
         for number, total in totals.items():
             code.store(total.value, addresses[number])
 
@@ -120,7 +116,7 @@ class FormulaWriter:
         return self._code.load(self._code.integers, address).view(_ELEMENTS[str(dtype)])
 
     def _evaluate(
-        self, leaves: Sequence[Any], channel: Value, unroll: int, results: Sequence[Value]
+        self, leaves: Sequence[Any], channels: Channels, results: Sequence[Value]
     ) -> list[list[Value]]:
         """Give each instruction's values at some channels. Their steps alternate, to overlap."""
         found: list[list[Value]] = []
@@ -131,7 +127,7 @@ class FormulaWriter:
             elif operation == "result":
                 values = [result.view(_ELEMENTS[source]) for result in results]
             else:
-                values = [self._read(operation, source, leaf, channel, at) for at in range(unroll)]
+                values = [self._read(operation, source, leaf, *each) for each in channels]
             found.append(values)
         return found
 
@@ -146,6 +142,17 @@ class FormulaWriter:
             return self._load(dtype, leaf[0] + other * size)
         value: Value = leaf
         return value
+
+
+def reduced(kind: str, total: Value, values: Sequence[Value]) -> Value:
+    """Combine some values with a total. An extreme looks for NaN in two values at once."""
+    join = OPERATIONS[{"maximum": "at_least", "minimum": "at_most"}.get(kind, kind)]
+    total = join(total, functools.reduce(join, values))
+    if join is OPERATIONS[kind]:
+        return total
+    pairs = zip(values[::2], values[::-2], strict=True)
+    are_numbers = functools.reduce(operator.and_, (a.compare("ord", b) for a, b in pairs))
+    return are_numbers.select(total, total.like(math.nan))
 
 
 def _cells(codes: Sequence[Value]) -> Value:
@@ -171,8 +178,9 @@ class FormulaKernel:
         writer = FormulaWriter(frame, self.formula)
         for vector in code.range(0, frame.count):
             for group in code.range(0, channels / length):
-                run = group * length, (group + 1) * length
-                writer.run(vector, run, group=group, unroll=self.unroll)
+                with writer.on_vector(vector, group=group) as step:
+                    for channel in code.range(group * length, (group + 1) * length, self.unroll):
+                        step([(channel, at) for at in range(self.unroll)], ())
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ holds one tile and lies in the scratch memory. A *global* slot holds all tokens,
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,10 +15,11 @@ from recipemgr.engine.kernels.code import I32, I64, Code, Value
 
 # The header's fields. Its capacity is the number of vectors that a global slot has room for.
 CAPACITY, HOOK, ERROR = range(3)
-# Two sets of tokens follow, each as its number of vectors and the addresses of its two tables.
-ALL_TOKENS, OUTPUT_TOKENS = 3, 6
+# Two sets of tokens follow, each as its number of vectors, the addresses of its two tables, and
+# half the number of its tokens, rounded up.
+ALL_TOKENS, OUTPUT_TOKENS = 3, 7
 # Then come the arrays of the call, each as an address and its strides by sequence, token and head.
-FIRST_ARRAY, ARRAY_FIELDS = 9, 4
+FIRST_ARRAY, ARRAY_FIELDS = 11, 4
 
 # The rows of the token table, of int32: a token's sequence, its position in that, and its number
 # among all tokens.
@@ -40,6 +42,13 @@ class Slot(NamedTuple):
     def at(self, vector: Value | int) -> Value:
         return self.tile + self.stride * vector
 
+    def moved(self, offset: Value) -> Slot:
+        return self._replace(tile=self.tile + offset)
+
+    def starts(self, width: int) -> list[Value]:
+        """Give the addresses of the tile's first vectors, each in a register of its own."""
+        return [self.tile.code.in_register(self.at(vector)) for vector in range(width)]
+
 
 class Strided(NamedTuple):
     """An array of the call inside a kernel. The address is 0 for an array that is left out."""
@@ -55,6 +64,7 @@ class Frame:
 
     Attributes:
         first: The number of the tile's first vector, and ``count`` how many vectors it has.
+        pairs: Half the number of the tile's tokens, rounded up.
         spare: The address of some hundred bytes that the kernel may use.
     """
 
@@ -62,7 +72,9 @@ class Frame:
         self.code = code
         self.header, self._arena, self._set, self.first, self.count = _fields(code, code.scratch, 5)
         self.capacity = code.load(I64, self.header + 8 * CAPACITY)
-        self.vectors, self._tokens, self._sequences = _fields(code, self._set, 3)
+        self.vectors, self._tokens, self._sequences, pairs = _fields(code, self._set, 4)
+        each = code.target.lanes // 2
+        self.pairs = (pairs - self.first * each).at_most(self.count * each)
         self.spare = code.scratch + 8 * _SPARE
 
     def slot(self) -> Slot:
@@ -78,6 +90,12 @@ class Frame:
         start = self.header + (self.code.argument() * ARRAY_FIELDS + FIRST_ARRAY) * 8
         return Strided(*_fields(self.code, start, ARRAY_FIELDS))
 
+    def call(self, kernel: Value, *arguments: Value) -> None:
+        """Call the kernel at that address, with its arguments in the spare bytes."""
+        for number, argument in enumerate(arguments):
+            self.code.store(argument, self.spare + 8 * number)
+        self.code.call(kernel, self.spare, self.code.scratch)
+
     def token_address(self, row: int, vector: Value) -> Value:
         """Give the address of a row of the token table, at a vector of the tile."""
         size = self.code.target.vector_bytes
@@ -85,6 +103,11 @@ class Frame:
 
     def token(self, row: int, vector: Value, lane: Value | int) -> Value:
         return self.code.load_offset(I32, self.token_address(row, vector) + lane * 4)
+
+    def each_sequence(self) -> Iterator[Value]:
+        """Write a loop over the numbers of the sequences that have tokens in the tile."""
+        last = self.token(SEQUENCE, self.count - 1, self.code.target.lanes - 1)
+        return self.code.range(self.token(SEQUENCE, last.like(0), 0), last + 1)
 
     def sequence(self, number: Value) -> list[Value]:
         start = self._sequences + number * (8 * SEQUENCE_FIELDS)

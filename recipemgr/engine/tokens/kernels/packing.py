@@ -9,7 +9,7 @@ The dense stream holds every cell: for each block, for each few outputs, for eac
 The sparse stream holds only the cells that are not zero. Within a block and a band, the outputs
 are sorted by how many they have, and taken four at a time, as a *group*:
 
-    4 x uint8     uint32     4 x uint16   4 x cell    4 x uint16   4 x cell    ...
+    4 x uint16    uint64     4 x uint16   4 x cell    4 x uint16   4 x cell    ...
     the outputs   the size   offsets      weights     offsets      weights
     `------- header -----'   `------ entry ------'    `------ entry ------'
 
@@ -31,9 +31,16 @@ from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, View, ceil_div, constant, round_up
 from recipemgr.engine.tokens.kernels.dots import TILE, dense_rows
 
-BAND, GROUP = 128, 4  # outputs
-OUTPUT_STEP = 8  # the outputs are filled up to a multiple of it, with rows of zeros
-HEADER_BYTES = 8
+# In outputs. The sums of a band wait in the first-level cache for the epilogue. Where none has to
+# wait, a wide band puts more groups of one size in a row, so the end of their loop is predicted.
+BAND, _WIDE_BAND, GROUP = 128, 1024, 4
+OUTPUT_STEP = 16  # a dense stream's outputs are filled up to a multiple of it, with rows of zeros
+HEADER_BYTES = 16
+
+
+def dense_span(target: Target) -> int:
+    """Count the outputs whose cells lie together in the dense stream."""
+    return max(target.lanes, dense_rows(target))
 
 
 def entry_bytes(terms: int) -> int:
@@ -48,6 +55,8 @@ class PackedLinear:
     Attributes:
         terms: The offsets of each sparse cell: 1, or 4 if they are gathered. It is 0 with none.
         depth: That of the matrix, and ``block`` that of a block.
+        outputs: Those of the streams, with any rows of zeros, and ``band`` those of a band.
+        is_fused: Whether the epilogue is to take each group's sums as they are ready.
     """
 
     dense: View | None
@@ -55,6 +64,9 @@ class PackedLinear:
     terms: int
     depth: int
     block: int
+    outputs: int
+    band: int
+    is_fused: bool
 
 
 class _Sparse(NamedTuple):
@@ -65,11 +77,18 @@ class _Sparse(NamedTuple):
     counts: Array
 
 
-def pack_linear(matrix: Array, target: Target) -> PackedLinear:
-    """Pack a matrix of float32 or int8, with a row for each output, in its fastest form."""
+def pack_linear(matrix: Array, target: Target, in_any_order: bool) -> PackedLinear:
+    """Pack a matrix of float32 or int8, with a row for each output, in its fastest form.
+
+    Args:
+        in_any_order: Whether the epilogue can take the outputs in any order.
+    """
     cells = _cells(matrix)
     by_pairs = matrix.dtype == np.int8 and target.dot == "pairs"
     terms = _fastest_form(cells, matrix.dtype == np.int8, target)
+    cells = cells[:, : round_up(len(matrix), GROUP)] if terms else cells
+    is_fused = bool(terms) and in_any_order and cells.shape[1] == len(matrix)
+    band = _WIDE_BAND if is_fused else BAND
     step = (4 if terms == 4 else TILE) * target.vector_bytes  # of a block's inputs, for each cell
     depth = len(cells)
     block = ceil_div(depth, ceil_div(depth, min(target.cache * 3 // 4, 2**16) // step))
@@ -83,11 +102,13 @@ def pack_linear(matrix: Array, target: Target) -> PackedLinear:
             continue
         parts = [*without_saturation(part)] if by_pairs else [part]
         if not terms:
-            dense.append(parts.pop(0).reshape(len(part), -1, dense_rows(target)).swapaxes(0, 1))
+            dense.append(parts.pop(0).reshape(len(part), -1, dense_span(target)).swapaxes(0, 1))
         if parts:
             sparse.append(_not_zero(np.concatenate(parts).T.copy(), np.tile(offsets, len(parts))))
-    streams = _joined(dense), _joined(list(map(_stream, sparse)))
-    return PackedLinear(*streams, terms or int(by_pairs), depth, block)
+    streams = _joined(dense), _joined([_stream(part, band) for part in sparse])
+    return PackedLinear(
+        *streams, terms or int(by_pairs), depth, block, cells.shape[1], band, is_fused
+    )
 
 
 def _fastest_form(cells: Array, is_integer: bool, target: Target) -> int:
@@ -128,17 +149,17 @@ def _not_zero(block: Array, offsets: Array) -> _Sparse:
     return _Sparse(offsets[found % len(offsets)], block.ravel()[found], counts)
 
 
-def _stream(sparse: _Sparse) -> Array:
+def _stream(sparse: _Sparse, band: int) -> Array:
     """Lay one block's cells out in groups."""
     counts, terms = sparse.counts, sparse.offsets.itemsize // 2
     size, outputs = entry_bytes(terms), np.arange(len(counts))
-    by_group = np.lexsort((counts, outputs // BAND)).reshape(-1, GROUP)
+    by_group = np.lexsort((counts, outputs // band)).reshape(-1, GROUP)
     sizes = counts[by_group[:, -1]] * size
     starts = run_starts(sizes + HEADER_BYTES)
 
     words = np.zeros((starts[-1] + sizes[-1] + HEADER_BYTES) // 4, np.uint32)
-    words[starts // 4] = (by_group % BAND).astype(np.uint8).view(np.uint32).ravel()
-    words[starts // 4 + 1] = sizes
+    words.view(np.uint16)[starts[:, None] // 2 + np.arange(GROUP)] = by_group % band
+    words[starts // 4 + 2] = sizes
     group, member = np.divmod(by_group.ravel().argsort(), GROUP)
     # Where the entries would begin if all the cells before an output's own were in its group.
     origins = starts[group] + HEADER_BYTES - run_starts(counts) * size

@@ -189,7 +189,7 @@ def _by_head(
         expression, channels = term.operands[0], term.channels[channels]
     depth = channels.size // heads
     return Result(
-        head_channels(heads, depth, kind),
+        heads * head_channels(role, depth, kind),
         node=node,
         operands=[expression],
         kernel=HeadsKernel(role, kind, math.gcd(depth, 8)),

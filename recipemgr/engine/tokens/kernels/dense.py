@@ -1,0 +1,128 @@
+"""The products of one band and one block of a dense stream, for any number of tokens in the tile.
+
+A sum usually holds one output for a whole vector of tokens. That would waste lanes where the last
+vector is not full, so there it holds several outputs for a *pair* of tokens. With 8 lanes:
+
+    tokens   [t0 t1 t0 t1 t0 t1 t0 t1]
+    weights  [w0 w0 w2 w2 w4 w4 w6 w6]  and  [w1 w1 w3 w3 w5 w5 w7 w7]
+
+On x86 each of those is a plain load. There is a loop for each number of pairs, so this is a kernel
+of its own, which is compiled once for all epilogues.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from recipemgr.engine.kernels.code import I64, Code, Value, Variable
+from recipemgr.engine.kernels.int8 import in_column_order
+from recipemgr.engine.kernels.views import LINE, ceil_div
+from recipemgr.engine.tokens.kernels import dots
+from recipemgr.engine.tokens.kernels.dots import AHEAD, Arithmetic, Sums
+from recipemgr.engine.tokens.kernels.frame import Slot
+from recipemgr.engine.tokens.kernels.packing import dense_span
+
+
+@dataclass(frozen=True)
+class DenseKernel:
+    """A Linear layer's kernel calls it with what ``_Writer`` takes, and then the tile's pairs."""
+
+    family = "dense products"
+
+    arithmetic: Arithmetic
+
+    def write(self, code: Code) -> None:
+        writer, pairs = _Writer(code, self.arithmetic), code.argument()
+        each = code.target.lanes // 2
+        # One vector alone needs a load for each product, so pairs take what the registers allow.
+        spare = 3 if code.target.dot == "pairs" else 2
+        most = min(code.target.registers // 2 - spare, 2 * each - 1)
+        vectors = (pairs > most).select((pairs + each // 8) / each, pairs.like(0))
+        for width in dots.each_width(code, vectors):
+            writer.by_vectors(width)
+        for count in range(1, most + 1):
+            with code.when((pairs - vectors * each).compare("==", count)):
+                writer.by_pairs(count, vectors)
+
+
+class _Writer:
+    def __init__(self, code: Code, arithmetic: Arithmetic) -> None:
+        self.code, self.arithmetic, self.size = code, arithmetic, code.target.vector_bytes
+        self.stream, self.inputs, self.steps = code.argument(), _slot(code), code.argument()
+        self.kept, self.outputs, self.resumes = _slot(code), code.argument(), code.argument() > 0
+
+    def by_vectors(self, width: int) -> None:
+        code, rows = self.code, dots.dense_rows(self.code.target)
+        starts, places = self.inputs.starts(width), range(0, rows * self.size, self.size)
+        for first in code.range(0, self.outputs, rows):
+            memory = self.kept.moved(first * self.size).starts(width)
+            sums = dots.resumed_sums(self.arithmetic, memory, places, self.resumes)
+            for offset, cells in self._each_step(first, rows):
+                tokens = [start + offset for start in starts]
+                dots.add_step(self.arithmetic, sums, tokens, lambda row: cells + 4 * row)  # noqa: B023
+            dots.keep_sums(memory, places, sums)
+
+    def by_pairs(self, pairs: int, after: Value) -> None:
+        """Multiply so many pairs of tokens, which come ``after`` some whole vectors."""
+        code, lanes, each = self.code, self.code.target.lanes, self.code.target.lanes // 2
+        width = ceil_div(pairs, each)
+        starts = self.inputs.moved(after * self.inputs.stride).starts(width)
+        for first in code.range(0, self.outputs, lanes):
+            memory = self.kept.moved(after * self.kept.stride + first * self.size).starts(width)
+            sums = dots.zero_sums(code, self.arithmetic, 2, pairs)
+            with code.when(self.resumes):
+                for own, rows in self._squares(sums, memory):
+                    found = _transposed([code.load(code.integers, row) for row in rows])
+                    for sum_, value in zip(own, found, strict=False):
+                        sum_.value = value.view(sum_.value.element)
+            for offset, cells in self._each_step(first, lanes):
+                # Each has a load of its own, or LLVM would spend a shuffle on it.
+                loads = (code.load(code.floats, code.in_register(cells)) for _ in sums)
+                weights = [_doubled(row, odd) for odd, row in enumerate(loads)]
+                for pair in range(pairs):
+                    tokens = code.load(I64, starts[pair // each] + offset + pair % each * 8).splat()
+                    for own, cell in zip(sums, weights, strict=True):
+                        dots.multiply_add(self.arithmetic, own[pair], tokens, cell)
+            for own, rows in self._squares(sums, memory):
+                values = [sum_.value for sum_ in own]
+                # The last token fills its vector, as it does in every slot.
+                values += [_doubled(values[-1], 1)] * (each - len(own))
+                for row, value in zip(rows, _transposed(values), strict=True):
+                    code.store(value, row)
+
+    def _squares(
+        self, sums: Sums, memory: Sequence[Value]
+    ) -> Iterator[tuple[list[Variable], list[Value]]]:
+        """Yield the sums of each vector's even and odd outputs, with the outputs' addresses."""
+        lanes = self.code.target.lanes
+        for vector, start in enumerate(memory):
+            for odd, own in enumerate(sums):
+                rows = [start + row * self.size for row in range(odd, lanes, 2)]
+                yield own[vector * len(rows) :][: len(rows)], rows
+
+    def _each_step(self, first: Value, rows: int) -> Iterator[tuple[Value, Value]]:
+        """Write the loop over the depth, and give each step's offset and cells."""
+        code, span = self.code, dense_span(self.code.target)
+        cells = Variable(self.stream + ((first & -span) * self.steps + (first & span - 1)) * 4)
+        ahead = Variable(self.stream + first * self.steps * 4 + AHEAD)
+        for offset in code.range(0, self.steps * self.size, self.size, is_never_empty=True):
+            code.prefetch(ahead.value, LINE)
+            yield offset, cells.value
+            cells.value += 4 * span
+            ahead.value += 4 * rows
+
+
+def _slot(code: Code) -> Slot:
+    tile, stride = code.arguments(2)
+    return Slot(tile, tile, stride)
+
+
+def _doubled(vector: Value, odd: int) -> Value:
+    """Put the even lane of each pair, or the odd one, into both."""
+    return vector.shuffle(lane // 2 * 2 + odd for lane in range(vector.lanes))
+
+
+def _transposed(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose a square matrix whose elements are pairs of lanes."""
+    return in_column_order([vector.view(I64) for vector in vectors], len(vectors))
