@@ -151,7 +151,9 @@ def reduced(kind: str, total: Value, values: Sequence[Value]) -> Value:
     if join is OPERATIONS[kind]:
         return total
     pairs = zip(values[::2], values[::-2], strict=True)
-    are_numbers = functools.reduce(operator.and_, (a.compare("ord", b) for a, b in pairs))
+    are_numbers = functools.reduce(
+        operator.and_, (a.compare("==", a) & b.compare("==", b) for a, b in pairs)
+    )
     return are_numbers.select(total, total.like(math.nan))
 
 
