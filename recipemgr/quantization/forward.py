@@ -90,7 +90,7 @@ class Quantizer:
         self._turns: dict[int, tuple[int, Any]] = {}  # by thread: calls so far, and their scope
 
     def __getstate__(self) -> dict[str, Any]:
-        reset = {"_version": None, "seen_in_eval": None, "_turns": {}}
+        reset: dict[str, Any] = {"_version": None, "seen_in_eval": None, "_turns": {}}
         return {**vars(self), **reset, "_needs": needs_release_0_2}
 
     @property
