@@ -99,6 +99,8 @@ def _object_file(kernel: Kernel, target: Target) -> bytes:
 
 def assembly(kernel: Kernel, target: Target) -> str:
     """Return a kernel's assembly code, for any target."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     module, machine = _optimized(kernel, target)
     return str(machine.emit_assembly(module))
 
@@ -128,6 +130,6 @@ def _machine(target: Target) -> Any:
 
 @functools.cache
 def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
