@@ -237,7 +237,10 @@ class Evaluator:
             if isinstance(source, Access):
                 self.cursors[number] = Cursor(code, source)
             elif isinstance(source, str):
-                self._scalars[number] = code.argument(_ELEMENTS.get(source, I64))
+                scalar = code.argument(_ELEMENTS.get(source, I64))
+                # Left to itself, LLVM would broadcast it anew for each row.
+                is_number = source in _ELEMENTS
+                self._scalars[number] = code.in_register(scalar.splat()) if is_number else scalar
 
     def __call__(self, position: Sequence[Value], vector: int, result: Value | None) -> Value:
         """Evaluate the formula for one vector, which is counted from ``position``."""
@@ -245,10 +248,8 @@ class Evaluator:
         for number, (operation, source) in enumerate(self._formula):
             if isinstance(source, Access):
                 values.append(self.cursors[number].load(position, vector))
-            elif operation == "table":
-                values.append(self._scalars[number])
             elif isinstance(source, str):
-                values.append(self._scalars[number].splat())
+                values.append(self._scalars[number])
             elif operation == "result":
                 values.append(result)
             else:

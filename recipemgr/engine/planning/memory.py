@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from recipemgr.engine.kernels.jit import KernelCall
 from recipemgr.engine.kernels.sizes import larger, typical
 from recipemgr.engine.kernels.views import LINE, OVERREAD, Buffer, View, aligned_bytes, round_up
-from recipemgr.engine.lowering.context import Segment
+from recipemgr.engine.lowering.context import KernelStep, Segment
 
 
 class Arena(NamedTuple):
@@ -21,11 +21,13 @@ class Arena(NamedTuple):
         offsets: Where each buffer begins.
         size: Its bytes, with a margin at each end for what kernels read around their views.
         scratch: The bytes of scratch memory that each thread needs besides.
+        owners: The thread in whose part of the arena each buffer lies.
     """
 
     offsets: dict[Buffer, int]
     size: int
     scratch: int
+    owners: Mapping[Buffer, int] | None = None
 
 
 def calls_in(segments: Iterable[Segment]) -> Iterator[KernelCall]:
@@ -46,7 +48,18 @@ def lay_out(segments: Sequence[Segment], overwritable: Mapping[Buffer, Sequence[
         placed = place(own, overwritable, end)
         offsets, end = offsets | placed, _largest(at + buffer.size for buffer, at in placed.items())
     scratch = round_up(_largest(call.scratch for call in calls), LINE)
-    return Arena(offsets, end + margin, scratch)
+    return Arena(offsets, end + margin, scratch, writers)
+
+
+def keeps_to_own_memory(step: KernelStep, owners: Mapping[Buffer, int]) -> bool:
+    """Tell whether each thread's part of a step uses only constants and that thread's buffers."""
+    return bool(owners) and all(
+        argument.buffer.data is not None or owners.get(argument.buffer) == thread
+        for thread, part in enumerate(step.work)
+        for call in part
+        for argument in call.arguments
+        if isinstance(argument, View)
+    )
 
 
 def _largest(sizes: Iterable[int]) -> int:

@@ -157,7 +157,7 @@ class Planner:
         needed, stages = set(self.graph.outputs), list[Program | Region]()
         for part in reversed(parts):
             if isinstance(part, Segment):
-                stages.insert(0, Program(part, arena.offsets, self.target))
+                stages.insert(0, Program(part, arena.offsets, self.target, arena.owners))
                 needed.update(part.imports)
             elif any(name in needed for node in part for name in node.outputs):
                 stages.insert(0, region := Region(part, needed, info, sessions))

@@ -19,7 +19,7 @@ from recipemgr.engine.kernels.sizes import Size, Symbols, Values
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Buffer, View
 from recipemgr.engine.lowering.context import Segment
-from recipemgr.engine.planning.memory import Workspace, calls_in
+from recipemgr.engine.planning.memory import Workspace, calls_in, keeps_to_own_memory
 from recipemgr.utils.timing import clock_for
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # which releases the GIL
@@ -54,9 +54,19 @@ class _Key:
 
 
 class Program:
-    """A compiled segment. Its tables hold offsets, which become addresses in each workspace."""
+    """A compiled segment. Its tables hold offsets, which become addresses in each workspace.
 
-    def __init__(self, segment: Segment, offsets: Mapping[Buffer, int], target: Target) -> None:
+    Args:
+        owners: The thread in whose part of the arena each buffer lies, if it is so divided.
+    """
+
+    def __init__(
+        self,
+        segment: Segment,
+        offsets: Mapping[Buffer, int],
+        target: Target,
+        owners: Mapping[Buffer, int] | None = None,
+    ) -> None:
         self.nodes = segment.nodes
         self._imports, self._exports, self._offsets = segment.imports, segment.exports, offsets
         self._step_nodes = [step.node for step in segment.steps]
@@ -82,6 +92,8 @@ class Program:
             for part in range(self._threads)
         ]
         self._parts = np.cumsum([0, *sizes], dtype=np.int64)
+        is_shared = [not keeps_to_own_memory(step, owners or {}) for step in segment.steps]
+        self._meetings = np.array([*map(max, is_shared, [*is_shared[1:], True])], np.int64)
 
     @property
     def inputs(self) -> list[str]:
@@ -133,7 +145,9 @@ class Program:
         )
         counters = np.zeros((2 * self._threads + 1, PROGRESS_BYTES // 8), np.int64)
         progress, released, is_awake = np.split(counters, [self._threads, self._threads + 1])
-        tables = [table.ctypes.data for table in (calls, self._parts, progress, released)]
+        tables = [
+            table.ctypes.data for table in (calls, self._parts, self._meetings, progress, released)
+        ]
         shared = [len(self._step_nodes), self._threads]
         runner_arguments = np.array(
             [
