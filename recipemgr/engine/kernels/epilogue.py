@@ -34,6 +34,7 @@ from recipemgr.engine.kernels.formulas import (
     replaced,
 )
 from recipemgr.engine.kernels.jit import Argument
+from recipemgr.engine.kernels.sizes import is_symbolic
 from recipemgr.engine.kernels.views import Array, View
 
 
@@ -73,7 +74,9 @@ def epilogue_of(
     """
     narrowing, bias, extra = None, None, list[Argument]()
     if output.dtype.kind in "iu" and output.dtype.itemsize == 1:
-        expression, narrowing, extra = _narrowed(expression, output.dtype == np.int8)
+        # A plan for all sizes adds even a zero point of 0, so that it needs fewer kernels.
+        signed, always_shifts = output.dtype == np.int8, is_symbolic(*output.shape)
+        expression, narrowing, extra = _narrowed(expression, signed, always_shifts)
     if takes_bias and (found := _bias_in(expression)) and not looped(found[1]).strides[-1]:
         expression = replaced(expression, found[0], found[0].arguments[0])
         bias, given = access_to(looped(found[1]))
@@ -94,13 +97,15 @@ def _peeled(expression: Expression, operation: str, default: float) -> tuple[Exp
     return expression, default
 
 
-def _narrowed(expression: Expression, signed: bool) -> tuple[Expression, Narrowing, list[Argument]]:
+def _narrowed(
+    expression: Expression, signed: bool, always_shifts: bool
+) -> tuple[Expression, Narrowing, list[Argument]]:
     """Take out of ``expression`` all that can be done while its integers are narrowed."""
     inner, zero = _peeled(expression, "add", 0)
     if isinstance(inner, Apply) and inner.operation == "look_up":
         index, table = inner.arguments
         assert isinstance(table, LookupTable)
-        index, narrowing, arguments = _narrowed(index, signed=False)
+        index, narrowing, arguments = _narrowed(index, False, always_shifts)
         return index, narrowing._replace(looks_up=True), [*arguments, table.entries, int(zero)]
     if not isinstance(inner, Apply) or inner.operation != "to_integer" or abs(zero) > 2**14:
         return expression, Narrowing(signed), []
@@ -110,7 +115,7 @@ def _narrowed(expression: Expression, signed: bool) -> tuple[Expression, Narrowi
         real = apply("at_most", real, np.array(max(high, low), np.float32))
     least, most = (-128, 127) if signed else (0, 255)
     floor, cap = (int(np.clip(np.rint(end) + zero, least, most)) for end in (low, high))
-    narrowing = Narrowing(signed, zero != 0, floor > least, cap < most)
+    narrowing = Narrowing(signed, always_shifts or zero != 0, floor > least, cap < most)
     numbers = zip((int(zero), floor, cap), narrowing[1:], strict=False)
     return apply("to_integer", real), narrowing, [number for number, used in numbers if used]
 

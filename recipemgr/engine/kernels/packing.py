@@ -27,6 +27,8 @@ from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, View, ceil_div, constant
 
 _WORTH_SHARING = 0.15  # of the cells must be non-zero, for shared entries to repay their loop
+_CANDIDATES = 64  # rows, among which each finds its partner
+_UNEVEN = 2  # the shared non-zeros that make up for one by which partners differ in length
 FIRST, LAST = 1, 2  # a block's flags: whether it is the first of its rows, and whether the last
 BLOCK = np.dtype([("first_input", "i4"), ("inputs", "i4"), ("records", "i4"), ("flags", "i4")])
 
@@ -61,14 +63,14 @@ class Encoding(NamedTuple):
 
     def entry(self, is_shared: bool) -> np.dtype[np.void]:
         """Describe an entry of one kind."""
-        offsets = self.rows // max(self.sharers, 1) if is_shared else self.rows * self.gathered
+        offsets = self.rows // (max(self.sharers, 1) if is_shared else 1) * self.gathered
         return np.dtype([("offsets", "u2", (offsets,)), ("cells", "u4", (self.rows,))])
 
 
 # With no shared entries, a row's floats are added in one order however the matrix is cut up.
 FLOAT_SPARSE = Encoding("sparse float", False, sharers=0)
 FLOAT_DENSE = Encoding("dense float", False, sharers=4, terms=0)
-INT8_GATHERED = Encoding("sparse INT8", True, sharers=0, terms=4)
+INT8_GATHERED = Encoding("sparse INT8", True, terms=4)
 INT8_BLOCK4 = Encoding("block4 INT8", True, adjacent=4)
 INT8_DENSE = Encoding("dense INT8", True, adjacent=4, sharers=4, terms=0)
 ENCODINGS = (FLOAT_SPARSE, FLOAT_DENSE, INT8_GATHERED, INT8_BLOCK4, INT8_DENSE)
@@ -188,7 +190,34 @@ def _records(cells: Array, encoding: Encoding) -> Array:
     if encoding.terms:
         order = np.argsort(np.count_nonzero(cells, axis=-1), axis=-1, kind="stable")
     order = np.pad(order, [(0, 0), (0, -rows % encoding.rows)], "edge")
+    if (
+        encoding.terms
+        and encoding.sharers
+        and np.count_nonzero(cells) >= _WORTH_SHARING * cells.size
+    ):
+        order = _paired_by_overlap(cells != 0, order)
     return order.reshape(blocks, -1, encoding.rows)
+
+
+def _paired_by_overlap(occupied: Array, order: Array) -> Array:
+    """Reorder each few rows, so that neighbours have many non-zeros in the same places."""
+    if not (count := occupied.shape[1] // _CANDIDATES * _CANDIDATES):
+        return order
+    rows = order[:, :count].reshape(len(order), -1, _CANDIDATES)
+    bits = _of_rows(occupied, rows).reshape(-1, _CANDIDATES, occupied.shape[-1]).astype(np.float32)
+    merits, rows = bits @ bits.swapaxes(1, 2), rows.reshape(-1, _CANDIDATES)
+    sizes, groups = merits.diagonal(0, 1, 2).copy(), np.arange(len(merits))
+    merits -= _UNEVEN * abs(sizes[:, :, None] - sizes[:, None])
+    is_taken, paired = np.zeros(sizes.shape, bool), np.empty_like(rows)
+
+    def take(place: int, scores: Array) -> Array:
+        picks: Array = np.where(is_taken, -np.inf, scores).argmax(axis=1)
+        is_taken[groups, picks], paired[:, place] = True, rows[groups, picks]
+        return picks
+
+    for place in range(0, _CANDIDATES, 2):  # the shortest row that is left, and its best partner
+        take(place + 1, merits[groups, take(place, -sizes)])
+    return np.concatenate([paired.reshape(len(order), -1), order[:, count:]], axis=1)
 
 
 def _of_rows(by_block: Array, rows: Array) -> Array:
@@ -199,33 +228,33 @@ def _of_rows(by_block: Array, rows: Array) -> Array:
 
 def _shared_cells(occupied: Array, encoding: Encoding) -> Array:
     """Mark the rows of the panel that go into shared entries, for each run of sharers."""
-    blocks, records, rows, depth = occupied.shape
+    blocks, records, _, depth = occupied.shape
     runs = occupied.reshape(blocks, records, -1, max(encoding.sharers, 1), depth)
     if not encoding.terms:
         return np.asarray(runs.any(axis=3))
     if not encoding.sharers or np.count_nonzero(occupied) < _WORTH_SHARING * occupied.size:
         return np.zeros_like(runs[:, :, :, 0])
     is_shared = np.asarray(runs.all(axis=3))
-    if rows > encoding.sharers:  # the runs of a record need as many, so some give up their last
-        numbers = is_shared.cumsum(axis=-1, dtype=np.int16)
-        is_shared &= numbers <= numbers[..., -1:].min(axis=2, keepdims=True)
-    return is_shared
+    # The runs of a record need as many whole entries, so some give up their last.
+    numbers = is_shared.cumsum(axis=-1, dtype=np.int16)
+    kept = numbers[..., -1:].min(axis=2, keepdims=True) // encoding.terms * encoding.terms
+    return np.asarray(is_shared & (numbers <= kept))
 
 
 def _shared_entries(
     cells: Array, is_shared: Array, offsets: Array, encoding: Encoding
 ) -> tuple[Array, Array]:
     """Make the shared entries, and count those of each record."""
-    sizes = is_shared[:, :, 0].sum(axis=-1).ravel()
-    entries, depth = np.empty(sizes.sum(), encoding.entry(is_shared=True)), len(offsets)
+    sizes, terms = is_shared[:, :, 0].sum(axis=-1).ravel(), encoding.gathered
+    entries, depth = np.empty(sizes.sum() // terms, encoding.entry(is_shared=True)), len(offsets)
     for run in range(is_shared.shape[2] if encoding.sharers else 0):
         record = np.repeat(np.arange(0, len(sizes) * depth, depth), sizes)
         lane = np.flatnonzero(is_shared[:, :, run]) - record
-        entries["offsets"][:, run] = offsets[lane]
+        entries["offsets"][:, run * terms : (run + 1) * terms] = offsets[lane].reshape(-1, terms)
         first = record * encoding.rows + lane
         for row in range(run * encoding.sharers, (run + 1) * encoding.sharers):
-            entries["cells"][:, row] = cells.ravel()[row * depth :][first]
-    return entries, sizes
+            entries["cells"][:, row] = cells.ravel()[row * depth :][first].view(np.uint32)
+    return entries, sizes // terms
 
 
 def _separate_entries(

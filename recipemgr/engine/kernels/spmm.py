@@ -47,10 +47,13 @@ class _Tiles(NamedTuple):
     end: int
 
 
-def fitted(encoding: Encoding, target: Target) -> Encoding:
+def fitted(encoding: Encoding, columns: int, target: Target) -> Encoding:
     """Give the records as many rows as the target has registers for."""
     if encoding.terms > 1:
-        return encoding._replace(rows=2 if target.registers > 16 else 1)
+        rows = 2 if target.registers > 16 else 1
+        # Cells that could saturate are split row by row. A general plan must be quick to make.
+        shares = rows > 1 and target.dot != "pairs" and not is_symbolic(columns)
+        return encoding._replace(rows=rows, sharers=2 * shares)
     return encoding._replace(rows=2) if encoding.terms and target.registers == 16 else encoding
 
 
@@ -82,16 +85,17 @@ def spmm_work(
     fill, fill_arguments = fill_of(source, encoding.adjacent, target)
     panel, columns = blocking.pitch * blocking.depth, source.columns
     may_be_half_empty = is_symbolic(columns) and typical(columns) <= _FEW_VECTORS * target.lanes
+    has_partial_sums = packed.has_partial_sums or may_be_half_empty  # which saves some kernels
+    span = 1 if has_partial_sums else max(int(target.cache * _SPAN) // panel, 1)
 
     def calls(bands: Sequence[Band], runs: Sequence[_Tiles]) -> Iterator[KernelCall]:
         for band, (width, first, end) in itertools.product(bands, runs):
-            span = 1 if packed.has_partial_sums else max(int(target.cache * _SPAN) // panel, 1)
             kernel = SpmmKernel(
                 encoding,
                 width,
                 may_be_half_empty,
                 blocking.pitch,
-                packed.has_partial_sums,
+                has_partial_sums,
                 packed.has_shared,
                 fill,
                 epilogue[0],
@@ -283,7 +287,7 @@ class SpmmKernel:
                     self._add_entry(code, stream.value, stream is shared, panel, sums)
                     stream.value += sizes[stream is separate]
 
-        if self.has_shared and encoding.terms and code.target.dot != "pairs":
+        if self.has_shared and encoding.terms == 1 and code.target.dot != "pairs":
             add(shared, separate)  # one kind is bound by its products, and the other by its loads
         if self.has_shared:
             add(shared)
@@ -299,7 +303,7 @@ class SpmmKernel:
         sums: Sequence[Sequence[Variable]],
     ) -> None:
         encoding = self.encoding
-        sharers, terms = (encoding.sharers, 1) if is_shared else (1, encoding.terms)
+        sharers, terms = encoding.sharers if is_shared else 1, encoding.gathered
         count = encoding.rows // sharers * terms
         offsets, weights = _offsets(code, entry, count), self._weights(code, entry + 2 * count)
         for first in range(0, encoding.rows, sharers):

@@ -103,7 +103,10 @@ def convolution_check(is_integer: bool, is_depthwise: bool = False, size: int = 
         return Check(f"y = Conv {window} (x, w)", feeds, constants, sums, tolerance=1e-4)
     nodes = f"""sums = ConvInteger {window} (x, w, zero)
         real = Cast <to = 1> (sums)
-        y = QuantizeLinear(real, scale, zero)"""
+        scaled = Mul(real, scale)
+        y = QuantizeLinear(scaled, one, zero)"""
     constants = {"w": weights.astype(np.int8), "zero": np.array(3, np.uint8)}
-    constants["scale"] = np.array(1024, np.float32)
+    # With a scale for each channel, models can use the very kernel that this compiles.
+    constants["scale"] = np.full((channels, 1, 1), 1 / 1024, np.float32)
+    constants["one"] = np.ones((), np.float32)
     return Check(nodes, {"x": x}, constants, np.clip(np.rint(sums / 1024) + 3, 0, 255))

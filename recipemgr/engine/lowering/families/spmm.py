@@ -39,7 +39,11 @@ class _Counts(NamedTuple):
 
 def _counts(layer: WeightLayer) -> _Counts:
     occupied = packing.cells_of(layer.matrix(), 4 if layer.is_integer else 1) != 0
-    fours = np.logical_or.reduceat(occupied, np.arange(0, layer.channels, 4))
+    fours = (
+        np.pad(occupied, [(0, -layer.channels % 4), (0, 0)])
+        .reshape(-1, 4, occupied.shape[1])
+        .any(axis=1)
+    )
     weights = (1 - layer.sparsity) * layer.channels * layer.inputs
     return _Counts(weights, int(np.count_nonzero(occupied)), int(np.count_nonzero(fours)))
 
@@ -81,7 +85,7 @@ def _work(
 ) -> Work:
     target, columns = lowering.target, source.columns
     threads = lowering.threads_for(_cycles(encoding, layer, (columns,), target))
-    encoding = fitted(encoding, target)
+    encoding = fitted(encoding, columns, target)
     blocking = blocking_for(encoding, layer.channels, layer.inputs, columns, threads, target)
     packed = layer.shared(_packed, encoding, blocking, target)
     lowering.packed.append(packed)
