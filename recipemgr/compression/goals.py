@@ -103,7 +103,8 @@ def _recovered(trials: Trials, plan: CompressionPlan) -> CompressionPlan:
 
 def _for_budget(trials: Trials, recovers: bool) -> None:
     # Measuring the layers takes long, and what little is left of the budget would buy no speed.
-    if not recovers and _SPENT < trials.usage(trials.profiler.base) <= 1:
+    may_gain = recovers or trials.profiler.is_convolutional  # whose INT8 can still be fitted
+    if not may_gain and _SPENT < trials.usage(trials.profiler.base) <= 1:
         return
     table, progress = trials.profiler.table, trials.progress
     base = table.plan_of(trials.profiler.base.settings)

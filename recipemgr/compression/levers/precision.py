@@ -16,13 +16,16 @@ if TYPE_CHECKING:
     from recipemgr.compression.profiler import Profiler
 
 INT8, FLOAT = "INT8", "float"
-FITTED = "INT8, with fitted weights and without the outermost activations"
+CLIPPED = "INT8, without the outermost activations"
+FITTED = "the same, with weights that are fitted to their inputs"
+# Fitting is slow, so it is for models that rounding moves by this distance. It leaves this share.
+_WORTH_FITTING, _LEFT_BY_FITTING = 0.005, 0.4
 _FOR_RANGES = 0.25  # of the samples. An image gives thousands of values to a percentile
 _CONVERSIONS = 0.2  # what a float layer among integer ones costs besides, over its time in INT8
 
 
 class Precision(Lever):
-    """Its parts are the prunable weights, and a setting is ``FLOAT`` or ``integers_for``'s."""
+    """Its parts are the prunable weights, and a setting is ``FLOAT`` or a kind of INT8."""
 
     name = "precision"
     reshapes = False
@@ -32,12 +35,14 @@ class Precision(Lever):
             return {}
         floats, in_int8 = map(profiler.unpruned_latencies, (False, True))
         options, usual = {}, max(1 / profiler.base_timing.latency, 1)
-        integers = integers_for(profiler)
+        integers, whole = integers_for(profiler), sum(profiler.rounding_sensitivities.values())
         for name in profiler.targets.prunable:
             is_timed = name in floats and name in in_int8
             cost = (floats[name] / in_int8[name] if is_timed else usual) + _CONVERSIONS
             rounding = profiler.rounding_sensitivities.get(_module_of(name), 0.0)
             options[name] = [Option(integers, {}, rounding), Option(FLOAT, {name: cost}, 0.0)]
+            if integers == CLIPPED and whole > _WORTH_FITTING:
+                options[name].append(Option(FITTED, {}, _LEFT_BY_FITTING * rounding))
         return options
 
     def modifiers(self, settings: Settings, batches: int) -> Iterable[tuple[str, Modifier]]:
@@ -49,6 +54,7 @@ class Precision(Lever):
         if FITTED in settings.values():
             why = "Rounds the weights so that each layer's outputs change least."
             yield why, GPTQModifier(targets=("re:.*",), num_calibration_steps=batches)
+        if {CLIPPED, FITTED} & set(settings.values()):
             few = math.ceil(batches * _FOR_RANGES)
             fields |= {"num_calibration_steps": few, "calibration_method": "percentile"}
         else:
@@ -59,12 +65,13 @@ class Precision(Lever):
     def describe(self, settings: Settings, sizes: Mapping[str, int]) -> str:
         if not is_quantized(settings):
             return FLOAT
-        return f"{INT8} ({len(spared)} in float)" if (spared := in_float(settings)) else INT8
+        name = f"fitted {INT8}" if FITTED in settings.values() else INT8
+        return f"{name} ({len(spared)} in float)" if (spared := in_float(settings)) else name
 
 
 def integers_for(profiler: Profiler) -> str:
-    """Choose the kind of INT8. A transformer needs its peaks, and its weights round harmlessly."""
-    return FITTED if profiler.is_convolutional else INT8
+    """Choose the kind of INT8. Clipping halves a CNN's noise, but a transformer needs its peaks."""
+    return CLIPPED if profiler.is_convolutional else INT8
 
 
 def is_quantized(settings: Settings) -> bool:

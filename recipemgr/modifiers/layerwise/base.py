@@ -234,7 +234,7 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
         broadcast_([*model.parameters(), *model.buffers()])
     if batches and calibrates and any(q.setup.plan.range_keys() for q in _quantizers_on(model)):
         specs = [m for m in context.modifiers if isinstance(m, QuantizationModifier)]
-        spec = specs[-1] if specs else QuantizationModifier()
+        spec = specs[-1] if specs else QuantizationModifier.model_validate({})
         some = batches[: spec.num_calibration_steps or None]
         calibrate(model, some, None, function, spec.calibration_method, spec.balance_channels)
     for step in steps:
