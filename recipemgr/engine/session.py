@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from recipemgr.engine import costs
 from recipemgr.engine.graph.layers import find_layers
 from recipemgr.engine.graph.reading import Unsupported, read_graph
 from recipemgr.engine.kernels.targets import host_targets
-from recipemgr.engine.planning import costs
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 from recipemgr.engine.runtime.dispatch import Dispatcher
 from recipemgr.engine.runtime.profile import (
     Profile,

@@ -13,7 +13,7 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported, read_graph
 from recipemgr.engine.kernels.targets import host_targets
 from recipemgr.engine.kernels.views import Array
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 from recipemgr.engine.runtime.dispatch import Dispatcher
 from recipemgr.engine.runtime.profile import seconds_by_node
 from recipemgr.engine.runtime.selfcheck import passes

@@ -13,7 +13,7 @@ from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.targets import host_targets
 from recipemgr.engine.planning.general import GeneralPlan
 from recipemgr.engine.planning.memory import Workspace
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 from recipemgr.engine.runtime.programs import Program
 from recipemgr.utils.onnx_runtime import open_session
 
@@ -100,7 +100,7 @@ def general_plan_of(model, target=TARGETS[0], threads=1):
     graph = Graph(onnx.ModelProto.FromString(model.SerializeToString()))
     declared = {
         value.name: (
-            np.dtype("f4"),
+            helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
             [d.dim_value or None for d in value.type.tensor_type.shape.dim],
         )
         for value in model.graph.input

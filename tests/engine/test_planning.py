@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from recipemgr.engine import Engine
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 from tests.engine.graphs import Net, assert_close, in_kernels, in_runtime, sparse
 
 X = np.random.default_rng(0).standard_normal((300, 128), np.float32)

@@ -8,7 +8,7 @@ import pytest
 from recipemgr.engine import Engine
 from recipemgr.engine.kernels.sizes import SizeNeeded, Symbols, larger, smaller
 from recipemgr.engine.kernels.views import ceil_div
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 from tests.engine.graphs import (
     Net,
     assert_close,

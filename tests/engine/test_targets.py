@@ -14,7 +14,16 @@ from recipemgr.engine.kernels.runner import RunnerKernel
 from recipemgr.engine.kernels.targets import TARGETS, Target, host_targets
 from recipemgr.engine.lowering.families import FAMILIES
 from recipemgr.engine.runtime import programs, selfcheck
-from tests.engine.graphs import Net, assert_close, in_kernels, in_runtime, plan_of, run_plan
+from tests.engine.graphs import (
+    Net,
+    assert_close,
+    general_plan_of,
+    in_kernels,
+    in_runtime,
+    plan_of,
+    run_plan,
+    types_of,
+)
 
 INSTRUCTIONS = {
     "avx512-vnni": ("vpdpbusd", "zmm"),
@@ -110,14 +119,16 @@ def test_the_amx_kernel_is_exact_with_its_instructions_spelt_out(side, threads, 
     monkeypatch.setattr(amx, "TileRegisters", PlainTileRegisters)
     host, random, net = host_targets()[-1], np.random.default_rng(0), Net()
     target = Emulated("emulated AMX", host.triple, host.features, 16, 32, "vnni", amx=True)
-    x = net.input(random.integers(256, size=(1, 20, side, side), dtype=np.uint8))
+    x = net.input(random.integers(256, size=(1, 20, side, side), dtype=np.uint8), [1, 20, "h", "w"])
     weights = random.integers(-128, 128, (70, 20, 3, 3), np.int8)
     model = net.model(net.ConvInteger(x, weights, np.uint8(5), pads=[1] * 4))
 
-    plan = plan_of(model, net.feeds, target, threads, "dense INT8 by AMX")
+    own = plan_of(model, net.feeds, target, threads, "dense INT8 by AMX")
+    ((general, _),) = general_plan_of(model, target, threads).at(types_of(net.feeds)).pieces
 
-    assert list(plan.kernels.values()) == ["dense INT8 by AMX"]
-    assert_close(run_plan(plan, model, net.feeds, threads), in_runtime(model, net.feeds), 0)
+    for plan in (own, general):
+        assert list(plan.kernels.values()) == ["dense INT8 by AMX"]
+        assert_close(run_plan(plan, model, net.feeds, threads), in_runtime(model, net.feeds), 0)
 
 
 def test_the_dot_product_of_an_arm_cpu_is_found_whatever_numpy_was_built_for(monkeypatch):

@@ -12,7 +12,7 @@ from recipemgr import UserError
 from recipemgr.engine import Engine, session
 from recipemgr.engine.kernels.jit import assembly, compiled
 from recipemgr.engine.kernels.targets import TARGETS as ALL_TARGETS
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 from recipemgr.engine.tokens import choice, plan
 from recipemgr.engine.tokens.patterns import fused_forms
 from recipemgr.engine.tokens.rules import arithmetic

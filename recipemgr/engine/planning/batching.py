@@ -19,7 +19,7 @@ from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.sizes import larger
 from recipemgr.engine.kernels.views import ceil_div
 from recipemgr.engine.lowering import RULES, elementwise
-from recipemgr.engine.planning.plans import ExecutionPlan
+from recipemgr.engine.plans import ExecutionPlan
 
 _LARGEST_STORED = 2**21  # the bytes that a piece's largest tensor should take at most
 _LEAST_A_THREAD = 2**20  # less than this for each thread is not worth waking it

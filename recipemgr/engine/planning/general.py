@@ -19,7 +19,7 @@ from recipemgr.engine.graph.symbolic_shapes import SymbolicShapes
 from recipemgr.engine.kernels.sizes import SizeNeeded, Symbols, is_symbolic, typical
 from recipemgr.engine.planning import batching
 from recipemgr.engine.planning.batching import BatchPlan, Inputs
-from recipemgr.engine.planning.plans import ExecutionPlan, Planner
+from recipemgr.engine.plans import ExecutionPlan, Planner
 
 # Kernels are chosen for these sizes, by the number of an input's free axes besides its first.
 # They differ from each other, and survive being halved five times.

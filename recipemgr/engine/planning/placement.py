@@ -10,12 +10,12 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from recipemgr.engine import costs
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.sizes import typical
 from recipemgr.engine.kernels.targets import Target
-from recipemgr.engine.planning import costs
 
 
 def schedule(info: ShapeInfo, layers: Mapping[Node, WeightLayer]) -> list[Node]:

@@ -22,7 +22,7 @@ from recipemgr.engine.planning import batching
 from recipemgr.engine.planning.batching import BatchPlan, Inputs
 from recipemgr.engine.planning.general import Declared, GeneralPlan
 from recipemgr.engine.planning.memory import Workspaces
-from recipemgr.engine.planning.plans import ExecutionPlan, Planner, whole_file
+from recipemgr.engine.plans import ExecutionPlan, Planner, whole_file
 from recipemgr.engine.runtime.helpers import Helpers
 from recipemgr.engine.runtime.programs import ShapeMismatch, run_on_threads
 from recipemgr.engine.runtime.regions import open_in_runtime, run_session

@@ -13,7 +13,7 @@ from typing import Literal
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.views import Array, ceil_div
-from recipemgr.engine.planning.plans import ExecutionPlan, Planner
+from recipemgr.engine.plans import ExecutionPlan, Planner
 from recipemgr.engine.runtime.dispatch import Dispatcher
 from recipemgr.engine.runtime.programs import Program, ShapeMismatch
 from recipemgr.engine.runtime.reasons import how_in_engine, sparsity_of, why_in_runtime

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import numpy_helper
 
+from recipemgr.engine import costs
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, tensors_in
@@ -15,8 +16,7 @@ from recipemgr.engine.graph.shapes import ShapeInfo
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array, Shape
 from recipemgr.engine.lowering import RULES
-from recipemgr.engine.planning import costs
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 
 TOO_FEW_ZEROS = "not enough zeros to be faster in the engine"
 _MANY_COLUMNS = 2**14

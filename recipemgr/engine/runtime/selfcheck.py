@@ -19,7 +19,7 @@ from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.lowering.families import FAMILIES
 from recipemgr.engine.lowering.family import Check
 from recipemgr.engine.planning.memory import Workspace
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 from recipemgr.errors import warn
 
 

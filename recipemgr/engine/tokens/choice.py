@@ -17,7 +17,7 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph, Unsupported
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.planning.memory import Workspaces
-from recipemgr.engine.planning.plans import Planner
+from recipemgr.engine.plans import Planner
 from recipemgr.engine.tokens.plan import TokenPlan
 from recipemgr.errors import warn
 

@@ -8,6 +8,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
+from recipemgr.engine import costs
 from recipemgr.engine.graph.layers import WeightLayer, find_layers
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Graph
@@ -17,7 +18,7 @@ from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.lowering import Part, fusable_values, lower, refusal
 from recipemgr.engine.lowering.context import KernelStep, Lowering, Segment
-from recipemgr.engine.planning import costs, placement
+from recipemgr.engine.planning import placement
 from recipemgr.engine.planning.memory import Arena, Workspace, lay_out
 from recipemgr.engine.runtime.programs import Program
 from recipemgr.engine.runtime.regions import Region, Sessions
