@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from recipemgr.errors import warn
 from recipemgr.export.dynamic_axes_check import Probe
 from recipemgr.export.failures import AxisError, ExportError, MismatchError
 from recipemgr.export.markers import Markers
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 
 TOLERANCE = 1e-3
 
+_TRIALS = 12
 _LEAST_SLICE = 8  # values; fewer may all be near zero by chance
 _SLICE_FLOOR = 0.01  # of the whole output's size, added to that of a slice
 
@@ -62,22 +62,39 @@ class Checker(NamedTuple):
                 worst = max(worst, error)
         return worst
 
-    def kernels(self, path: Path, wanted: Sequence[Tensor]) -> None:
-        """Warn if this CPU's integer kernels stray further than rounding explains.
+    def kernels(self, path: Path) -> None:
+        """Refuse a file in which this CPU's integer kernels stray further than rounding explains.
 
         Once ties are broken differently, two right results differ by about 1.4 times the error of
-        quantization itself.
+        quantization itself. An output near zero may do so by more, but not on every input.
         """
-        got = _Runner(path).run(Probe(self.flat.example))
-        with suspended(self.flat):
-            unrounded = self.flat.run(self.flat.example)
-        for name, ours, theirs, plain in zip(self.names, wanted, got, unrounded, strict=False):
-            error, own = relative_error(ours, theirs), relative_error(ours, plain)
-            if ours.is_floating_point() and 3 * own + 0.05 < error < math.inf:
-                warn(
-                    f"the file's arithmetic is right, but ONNX Runtime's kernels for this CPU "
-                    f"change {name!r} by a relative error of {error:.2g}: try portable=True"
-                )
+        file, straying = _Runner(path), dict.fromkeys(self.names, 0.0)
+        for trial in range(_TRIALS):
+            inputs = {name: _varied(tensor, trial) for name, tensor in self.flat.example.items()}
+            wanted, got = self.flat.run(inputs), file.run(Probe(inputs))
+            with suspended(self.flat):
+                unrounded = self.flat.run(inputs)
+            for name, ours, theirs, plain in zip(self.names, wanted, got, unrounded, strict=False):
+                error, own = relative_error(ours, theirs), relative_error(ours, plain)
+                if not (ours.is_floating_point() and 3 * own + 0.05 < error < math.inf):
+                    straying.pop(name, None)
+                elif name in straying:
+                    straying[name] = error
+            if not straying:
+                return
+        name, error = straying.popitem()
+        raise ExportError(
+            "nothing was written: the file's arithmetic is right, but ONNX Runtime's kernels for "
+            f"this CPU change {name!r} by a relative error of {error:.2g}. Try portable=True, or "
+            "another version of ONNX Runtime"
+        )
+
+
+def _varied(tensor: Tensor, trial: int) -> Tensor:
+    """Change an input a little: scale its floats, or rotate its tokens along with their mask."""
+    if tensor.is_floating_point():
+        return tensor * (1 - trial / 100)
+    return tensor.roll(trial, 1) if tensor.dim() == 2 else tensor
 
 
 class _OnnxTies(TorchFunctionMode):

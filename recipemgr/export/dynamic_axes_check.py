@@ -14,6 +14,7 @@ from recipemgr.quantization import suspended
 
 Inputs = Mapping[str, Tensor]
 Limits = Mapping[str, tuple[float, float]]  # by an axis's name: the sizes that a trace holds for
+Verdicts = dict[tuple[torch.Size, ...], str | None]  # by the inputs' shapes: why the model fails
 
 _LARGEST_PROBE = 2**22  # values, in the inputs that go beyond a trace's limits
 
@@ -29,8 +30,8 @@ class Probe(NamedTuple):
 class Sizes:
     """Finds other sizes that the model takes. ``refusals`` has its last error for each axis."""
 
-    def __init__(self, flat: FlatModel, axes: Mapping[str, Axes]) -> None:
-        self._flat = flat
+    def __init__(self, flat: FlatModel, axes: Mapping[str, Axes], verdicts: Verdicts) -> None:
+        self._flat, self._verdicts = flat, verdicts
         self._places = [(n, a, label) for n in flat.example for a, label in axes[n].items()]
         self.example = {label: flat.example[n].shape[a] for n, a, label in self._places}
         self.refusals: dict[str, str] = {}
@@ -101,16 +102,19 @@ class Sizes:
         return resized
 
     def _takes(self, inputs: Inputs, label: str) -> bool:
+        shapes = tuple(tensor.shape for tensor in inputs.values())
+        if shapes not in self._verdicts:
+            self._verdicts[shapes] = self._refusal(inputs)
+        if (refusal := self._verdicts[shapes]) is not None:
+            self.refusals[label] = refusal
+        return refusal is None
+
+    def _refusal(self, inputs: Inputs) -> str | None:
         try:
             with suspended(self._flat):
                 outputs = self._flat.run(inputs)
         except Exception as error:  # whatever the model makes of a shape that it does not expect
-            self.refusals[label] = str(error)
-            return False
+            return str(error)
         if len(outputs) != self._flat.output_count:
-            self.refusals[label] = "it then returns another number of tensors"
-        elif any(output.isnan().any() for output in outputs):
-            self.refusals[label] = "it then returns NaN"
-        else:
-            return True
-        return False
+            return "it then returns another number of tensors"
+        return "it then returns NaN" if any(output.isnan().any() for output in outputs) else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +11,14 @@ from typing import NamedTuple
 from recipemgr.errors import warn
 from recipemgr.export import graph, signature, tracing
 from recipemgr.export.check import Checker
-from recipemgr.export.dynamic_axes_check import Probe, Sizes
-from recipemgr.export.failures import AxisError, ExportError, MismatchError, UnexplainedError
+from recipemgr.export.dynamic_axes_check import Probe, Sizes, Verdicts
+from recipemgr.export.failures import (
+    AxisError,
+    ExportError,
+    MismatchError,
+    UnexplainedError,
+    left_empty,
+)
 from recipemgr.export.int8.lowering import LoweringOptions
 from recipemgr.export.signature import BATCH, Axes
 
@@ -27,7 +33,10 @@ class Checked(NamedTuple):
 
 @dataclass
 class Attempts:
-    """Each attempt writes a file called ``name`` somewhere under ``folder``."""
+    """Each attempt writes a file called ``name`` somewhere under ``folder``.
+
+    ``empty`` names the outputs that the example leaves empty.
+    """
 
     checker: Checker
     options: LoweringOptions
@@ -35,12 +44,14 @@ class Attempts:
     metadata: Mapping[str, str]
     folder: Path
     name: str
+    empty: Sequence[str]
+    _verdicts: Verdicts = field(default_factory=dict)
     _failures: list[ExportError] = field(default_factory=list)
 
     def run_with_tokens(self, axes: Mapping[str, Axes], dynamic_batch: bool) -> Checked:
         """Export a text model for any length, or for the example's if it takes no other."""
         varied = signature.with_tokens(axes, self.checker.flat)
-        sizes = Sizes(self.checker.flat, varied)
+        sizes = Sizes(self.checker.flat, varied, self._verdicts)
         if varied == axes or not all(map(sizes.usual, sizes.example)):
             return self.run(axes, dynamic_batch)
         try:
@@ -61,10 +72,10 @@ class Attempts:
         has_bare_images = tracing.is_detector(flat) and next(iter(flat.example.values())).dim() == 3
         if batched == axes or has_bare_images:  # whose first axis is that of the colours
             return self._any_exporter(axes)
-        sizes = Sizes(flat, batched)
-        if batches := sizes.usual(BATCH):
+        sizes = Sizes(flat, batched, self._verdicts)
+        if sizes.usual(BATCH):
             try:
-                return self._any_exporter(batched, batches)
+                return self._any_exporter(batched)
             except ExportError:
                 errors = (error for error in self._failures if isinstance(error, AxisError))
                 cause = next((e.cause for e in errors if e.label in (BATCH, None)), None)
@@ -76,15 +87,16 @@ class Attempts:
         warn(f"the batch size is fixed, because {cause}. Pass dynamic_batch=False to accept that")
         return checked
 
-    def _any_exporter(
-        self, axes: Mapping[str, Axes], batches: list[Probe] | None = None
-    ) -> Checked:
-        flat, probes, self._failures = self.checker.flat, list(batches or ()), []
-        sizes = Sizes(flat, axes)
-        for label in sizes.example:
-            probes += [] if label == BATCH and batches else sizes.usual(label)
+    def _any_exporter(self, axes: Mapping[str, Axes]) -> Checked:
+        flat, self._failures = self.checker.flat, []
+        sizes = Sizes(flat, axes, self._verdicts)
+        labels = sorted(sizes.example, key=lambda label: label != BATCH)
+        probes = [probe for label in labels for probe in sizes.usual(label)]
         unchecked = sorted(sizes.example.keys() - {probe.label for probe in probes})
         for exporter in tracing.exporters(flat.model):
+            if self.empty and exporter is tracing.with_torchscript:
+                self._failures.append(left_empty(self.empty))
+                break
             try:
                 checked = self._attempt(exporter, axes, sizes, probes)
             except ExportError as error:

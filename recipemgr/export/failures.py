@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FrameType
 
 from recipemgr.errors import UserError
+from recipemgr.utils.text import few
 
 _LIBRARIES = ("torch", "recipemgr", "onnxscript", "onnx_ir", "sympy", "contextlib", "runpy")
 
@@ -34,6 +35,13 @@ class AxisError(ExportError):
             "dynamic_batch=False if it is the batch"
         )
         self.cause, self.label = cause, label
+
+
+def left_empty(names: Sequence[str]) -> ExportError:
+    return ExportError(
+        f"nothing was written: example_input leaves {few(names)} empty, and a trace of that may "
+        "leave it empty for every input. Give an example on which the model finds something"
+    )
 
 
 def reads_values(place: str) -> ExportError:

@@ -127,14 +127,15 @@ def export_onnx(
         _refuse_nan(outputs)
         axes = signature.named_axes(flat.example | outputs, dynamic_axes or {})
         checker, guard = Checker(flat, marks, list(outputs)), _guard(portable, marks)
+        empty = [name for name, output in outputs.items() if not output.numel()]
         options, name = LoweringOptions(convert_qat, guard), path.resolve().name
-        attempts = Attempts(checker, options, opset, metadata or {}, Path(folder), name)
+        attempts = Attempts(checker, options, opset, metadata or {}, Path(folder), name, empty)
         run = attempts.run_with_tokens if dynamic_axes is None else attempts.run
         checked = run(axes, dynamic_batch)
         quantized = is_quantized(flat)
         if quantized and (guard != "none" or not runtime.int8_overflows()):
-            checker.kernels(checked.path, list(outputs.values()))
-        _warn_of_shortfalls(marks, outputs, checked.float_layers)
+            checker.kernels(checked.path)
+        _warn_of_shortfalls(marks, empty, checked.float_layers)
         size = _deliver(checked.path, path.resolve())
     return Exported(path, size, quantized, checked.error, TOLERANCE)
 
@@ -149,9 +150,7 @@ def _guard(portable: bool | None, marks: Markers) -> Guard:
     return "all" if portable else "none"
 
 
-def _warn_of_shortfalls(
-    marks: Markers, outputs: Mapping[str, Tensor], float_layers: Sequence[str]
-) -> None:
+def _warn_of_shortfalls(marks: Markers, empty: Sequence[str], float_layers: Sequence[str]) -> None:
     if marks.uncalibrated:
         warn(
             f"{few(list(marks.uncalibrated))} will stay in float, as in PyTorch, because a "
@@ -168,7 +167,7 @@ def _warn_of_shortfalls(
     suits_tensorrt = all(r.symmetric and r.is_plain for r in marks.roundings)
     if marks.tensorrt and (not suits_tensorrt or any(w.zero.any() for w in marks.weights)):
         warn("TensorRT takes only symmetric, static ranges: use `scheme: tensorrt` throughout")
-    if empty := [name for name, output in outputs.items() if not output.numel()]:
+    if empty:  # only the newer exporter gets here, and its graph holds for any number of results
         warn(f"example_input leaves {few(empty)} empty, so the check says little: use real data")
 
 

@@ -1,5 +1,8 @@
 """What an export is checked for, and what happens when an exporter cannot write a model."""
 
+from contextlib import nullcontext
+from pathlib import Path
+
 import onnx
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from recipemgr import export_onnx
 from recipemgr.errors import UserError
-from recipemgr.export import graph
+from recipemgr.export import check, graph
 from recipemgr.export.runtime import Session
 from tests.export.graphs import error, interface, optimized
 from tests.quantization.nets import distance, quantized, settled
@@ -60,6 +63,33 @@ def test_an_axis_that_the_graph_takes_for_a_constant_is_refused(path, capfd):
         export_onnx(model, x, path, dynamic_axes={"input": {2: "height"}})
     assert not path.exists()
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_trace_that_finds_nothing_is_refused(path):
+    class Finder(nn.GRU):  # which goes to the older exporter
+        def forward(self, x):
+            found = x[x > 100]
+            return found * 2 if len(found) else torch.zeros(0)
+
+    with pytest.raises(UserError, match="leaves output empty"):
+        export_onnx(Finder(1, 1), torch.randn(2, 4), path)
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("always", [True, False])
+def test_kernels_that_stray_are_refused_unless_it_is_by_chance(always, path, monkeypatch):
+    x, run = torch.randn(4, 8), check._Runner.run
+    model = quantized(nn.Sequential(nn.Linear(8, 8)), x)
+
+    def stray(runner, probe):
+        is_file = Path(runner._session._model_path).name == path.name
+        is_off = is_file and (always or torch.equal(*probe.inputs.values(), x))
+        return [output * (1 + is_off) for output in run(runner, probe)]
+
+    monkeypatch.setattr(check._Runner, "run", stray)
+    with pytest.raises(UserError, match="kernels for this CPU") if always else nullcontext():
+        export_onnx(model, x, path)
+    assert path.exists() != always
 
 
 def test_tokens_and_their_mask_are_resized_together(path):

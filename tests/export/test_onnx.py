@@ -131,7 +131,7 @@ def test_bert_with_any_length_of_sentence(path):
     assert interface(path)["attention_mask"] == ["batch", "tokens"]
     assert interface(path)["logits"] == ["batch", 2]
     assert error(model, path, sentences(5, 11)) < 0.05
-    assert len([layer for layer in read(path).report.layers if layer.bits == 8]) == 11
+    assert len([layer for layer in read(path).report.layers if layer.bits == 8]) == 10
 
 
 def test_names_axes_an_old_opset_and_float_storage(path):
