@@ -79,7 +79,7 @@ def lists_to_rank(pairs: Sequence[Text], most: int) -> list[list[Text]]:
             relevance.update(dict.fromkeys(found, math.log(len(passages) / len(found))))
         found = [passage for passage, _ in relevance.most_common(size)]
         ranked = dict.fromkeys([*own[query][start : start + size], *found, *passages[:size]])
-        return [(query, passage) for passage in ranked][:size]
+        return [(query, passage) for passage in list(ranked)[:size]]
 
     starts = [(query, start) for query in own for start in range(0, len(own[query]), size)]
     starts.sort(key=lambda each: each[1])  # every query has a list before any has a second
