@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from recipemgr.engine.kernels import amx, int8, targets
-from recipemgr.engine.kernels.code import I8, I32
+from recipemgr.engine.kernels.code import I8, I32, Code
 from recipemgr.engine.kernels.jit import Compiled, assembly
 from recipemgr.engine.kernels.runner import RunnerKernel
 from recipemgr.engine.kernels.targets import TARGETS, Target, host_targets
@@ -50,6 +50,7 @@ def plain_dot4(code, sums, activations, weights):
 @pytest.fixture(params=["avx512-vnni", "neon-dotprod"])
 def emulated(request, monkeypatch):
     monkeypatch.setattr(int8, "add_dot4", plain_dot4)
+    monkeypatch.setattr(Code, "in_register", lambda _, value: value)  # none may be wide enough
     host = host_targets()[-1]
     fields = dataclasses.asdict(TARGETS[request.param])
     return Emulated(**fields | {"triple": host.triple, "features": host.features})
@@ -117,6 +118,7 @@ class PlainTileRegisters:
 @pytest.mark.parametrize(("side", "threads"), [(5, 2), (10, 1), (23, 2)])
 def test_the_amx_kernel_is_exact_with_its_instructions_spelt_out(side, threads, monkeypatch):
     monkeypatch.setattr(amx, "TileRegisters", PlainTileRegisters)
+    monkeypatch.setattr(Code, "in_register", lambda _, value: value)
     host, random, net = host_targets()[-1], np.random.default_rng(0), Net()
     target = Emulated("emulated AMX", host.triple, host.features, 16, 32, "vnni", amx=True)
     x = net.input(random.integers(256, size=(1, 20, side, side), dtype=np.uint8), [1, 20, "h", "w"])
