@@ -92,7 +92,7 @@ def test_a_classifier_runs_its_last_block_on_one_token_of_each_text():
 @pytest.mark.parametrize("precision", ["float", "token"])
 def test_a_text_gives_the_same_bits_in_any_batch_and_keeps_its_nan_to_itself(precision):
     encoder = Encoder(precision=precision, embeddings="given", blocks=2)
-    token_plan, feeds = token_plan_of(encoder.model()), encoder.feeds([7, 12, 9])
+    token_plan, feeds = token_plan_of(encoder.model()), encoder.feeds([70, 12, 9])
     alone = run_guarded(token_plan, {name: x[1:2] for name, x in feeds.items()})
     feeds["x0"][0, 6, 3] = feeds["x0"][2, 0, 0] = np.nan
     together = run_guarded(token_plan, feeds)

@@ -23,11 +23,11 @@ from recipemgr.engine.kernels.views import Buffer, ceil_div, round_up
 from recipemgr.engine.planning.memory import place
 from recipemgr.engine.tokens.kernels.dense import DenseKernel
 from recipemgr.engine.tokens.kernels.dots import TILE, Arithmetic
-from recipemgr.engine.tokens.kernels.formulas import UNROLL, Formula, FormulaKernel
 from recipemgr.engine.tokens.kernels.frame import FRAME_BYTES
 from recipemgr.engine.tokens.kernels.linear import LinearKernel, panel_rows
-from recipemgr.engine.tokens.kernels.packing import OUTPUT_STEP, pack_linear
 from recipemgr.engine.tokens.kernels.rows import SelectKernel
+from recipemgr.engine.tokens.kernels.slot_formulas import UNROLL, FormulaKernel, SlotFormula
+from recipemgr.engine.tokens.kernels.streams import OUTPUT_STEP, pack_linear
 from recipemgr.engine.tokens.sources import (
     FormulaBuilder,
     Permuted,
@@ -224,7 +224,7 @@ class _Scheduler:
         return _Call(stage.node, result.kernel, [*slots, *result.arguments])
 
     def _linear_call(
-        self, stage: _Stage, product: Product, epilogue: Formula, arguments: list[Any]
+        self, stage: _Stage, product: Product, epilogue: SlotFormula, arguments: list[Any]
     ) -> _Call:
         layer, target = product.layer, self._target
         packed = pack_linear(layer.weights(), target, "bytes" not in dict(epilogue.outputs))
@@ -245,7 +245,7 @@ class _Scheduler:
         )
         return _Call(stage.node, kernel, [*slots, *streams, *sizes, keeps_all * size, *arguments])
 
-    def _formula(self, stage: _Stage) -> tuple[Formula, list[Any]]:
+    def _formula(self, stage: _Stage) -> tuple[SlotFormula, list[Any]]:
         def leaf(term: Term) -> tuple[str, list[Any]] | None:
             if isinstance(term, Permuted) and term.size == stage.width:
                 slot = self._slot(operands_of(term)[0], stage)
@@ -261,7 +261,7 @@ class _Scheduler:
             (kind, builder.number(term if kind in ("store", "bytes") else operands_of(term)[0]))
             for term, kind in stage.outputs
         )
-        formula = Formula(tuple(builder.instructions), outputs)
+        formula = SlotFormula(tuple(builder.instructions), outputs)
         return formula, [*builder.arguments, *stage.outputs.values()]
 
 

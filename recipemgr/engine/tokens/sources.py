@@ -19,7 +19,7 @@ from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.kernels.formulas import Apply, Expression, Instruction
 from recipemgr.engine.kernels.jit import Argument, Kernel
 from recipemgr.engine.kernels.views import Array, Buffer, View, constant, round_up
-from recipemgr.engine.tokens.kernels.formulas import UNROLL
+from recipemgr.engine.tokens.kernels.slot_formulas import UNROLL
 
 
 @dataclass(eq=False, kw_only=True)

@@ -38,9 +38,9 @@ from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import LINE, ceil_div, round_up
 from recipemgr.engine.tokens.kernels import dots
 from recipemgr.engine.tokens.kernels.dots import TILE, Arithmetic
-from recipemgr.engine.tokens.kernels.formulas import Formula, FormulaWriter, reduced
 from recipemgr.engine.tokens.kernels.frame import POSITION, SEQUENCE, Frame
 from recipemgr.engine.tokens.kernels.rows import load_rows, point_at_rows
+from recipemgr.engine.tokens.kernels.slot_formulas import FormulaWriter, SlotFormula, reduced
 
 Role = Literal["queries", "keys", "values"]
 
@@ -190,9 +190,9 @@ class AttentionKernel:
     arithmetic: Arithmetic
     has_bias: bool
     fills: bool
-    before_bias: Formula
-    after_bias: Formula
-    of_weights: Formula | None
+    before_bias: SlotFormula
+    after_bias: SlotFormula
+    of_weights: SlotFormula | None
     allows_empty: bool
 
     @property

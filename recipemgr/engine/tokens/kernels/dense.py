@@ -21,7 +21,7 @@ from recipemgr.engine.kernels.views import LINE, ceil_div
 from recipemgr.engine.tokens.kernels import dots
 from recipemgr.engine.tokens.kernels.dots import AHEAD, Arithmetic, Sums
 from recipemgr.engine.tokens.kernels.frame import Slot
-from recipemgr.engine.tokens.kernels.packing import dense_span
+from recipemgr.engine.tokens.kernels.streams import dense_span
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
             add the products of the dense stream, then those of the sparse one
             in the last block, put the sums through the epilogue: by group, or else by band
 
-``packing.py`` defines these terms. The input is read where the kernel before has left it.
+``streams.py`` defines these terms. The input is read where the kernel before has left it.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from recipemgr.engine.kernels.code import I16, I32, I64, Code, Value, Variable
 from recipemgr.engine.kernels.views import LINE, ceil_div
 from recipemgr.engine.tokens.kernels import dots
 from recipemgr.engine.tokens.kernels.dots import AHEAD, TILE, Arithmetic, Sums
-from recipemgr.engine.tokens.kernels.formulas import UNROLL, Formula, FormulaWriter
 from recipemgr.engine.tokens.kernels.frame import Frame, Slot
-from recipemgr.engine.tokens.kernels.packing import (
+from recipemgr.engine.tokens.kernels.slot_formulas import UNROLL, FormulaWriter, SlotFormula
+from recipemgr.engine.tokens.kernels.streams import (
     GROUP,
     HEADER_BYTES,
     PackedLinear,
@@ -58,7 +58,7 @@ class LinearKernel:
     has_dense: bool
     terms: int
     is_fused: bool
-    epilogue: Formula
+    epilogue: SlotFormula
 
     @property
     def family(self) -> str:

@@ -26,7 +26,7 @@ from recipemgr.engine.tokens.kernels.attention import (
     head_channels,
 )
 from recipemgr.engine.tokens.kernels.dots import Arithmetic, dense_rows
-from recipemgr.engine.tokens.kernels.formulas import Formula
+from recipemgr.engine.tokens.kernels.slot_formulas import SlotFormula
 from recipemgr.engine.tokens.rules.arithmetic import arithmetic, where
 from recipemgr.engine.tokens.rules.linear import linear
 from recipemgr.engine.tokens.sources import (
@@ -197,10 +197,10 @@ def _by_head(
     ).view()
 
 
-def _of_result(expression: Expression) -> tuple[Formula, list[np.generic]]:
+def _of_result(expression: Expression) -> tuple[SlotFormula, list[np.generic]]:
     builder = FormulaBuilder(lambda term: ("result", []) if isinstance(term, Source) else None)
     builder.number(expression)
-    return Formula(tuple(builder.instructions)), builder.arguments
+    return SlotFormula(tuple(builder.instructions)), builder.arguments
 
 
 RULES: dict[str, Rule] = {

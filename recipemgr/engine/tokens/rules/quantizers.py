@@ -16,7 +16,7 @@ from recipemgr.engine.tokens.axes import (
     token_factors,
 )
 from recipemgr.engine.tokens.context import Rule, TokenLowering
-from recipemgr.engine.tokens.kernels.formulas import TotalKernel
+from recipemgr.engine.tokens.kernels.slot_formulas import TotalKernel
 from recipemgr.engine.tokens.rules.arithmetic import divide
 from recipemgr.engine.tokens.rules.reductions import reduced
 from recipemgr.engine.tokens.sources import Result

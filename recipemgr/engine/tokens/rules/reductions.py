@@ -15,7 +15,7 @@ from recipemgr.engine.tokens.axes import (
     token_factors,
 )
 from recipemgr.engine.tokens.context import Operand, Rule, TokenLowering, permuted
-from recipemgr.engine.tokens.kernels.formulas import UNROLL
+from recipemgr.engine.tokens.kernels.slot_formulas import UNROLL
 from recipemgr.engine.tokens.sources import Reduction
 from recipemgr.engine.tokens.values import FLOAT, Tokens
 

@@ -114,12 +114,13 @@ def pack_linear(matrix: Array, target: Target, in_any_order: bool) -> PackedLine
 def _fastest_form(cells: Array, is_integer: bool, target: Target) -> int:
     """Choose the offsets of each cell, 0 being dense, by the time of a cell against a dense one.
 
-    A sparse cell costs a load for each product, and a gathered one shuffles besides.
+    A sparse cell costs a load for each product, and a gathered one shuffles besides. Both waste
+    the lanes that a text's last vector leaves idle, which dense cells do not.
     """
     by_pairs = is_integer and target.dot == "pairs"
-    times = {0: cells.size, 1: np.count_nonzero(cells) * (1.2 if by_pairs else 1.45)}
+    times = {0: cells.size, 1: np.count_nonzero(cells) * (1.2 if by_pairs else 1.75)}
     if is_integer:
-        quick, slow = (1.65, 2.9) if by_pairs else (3.0, 4.7)
+        quick, slow = (1.65, 2.9) if by_pairs else (3.3, 5.2)
         each = quick if target.quick_shuffles else slow
         times[4] = (np.count_nonzero(cells.view(np.uint8)) / 4 + cells.size / 150) * each
     return min(times, key=times.__getitem__)

@@ -35,7 +35,7 @@ Channels = Sequence[tuple[Value, int]]  # each is the sum of the two. Bytes need
 Step = Callable[[Channels, Sequence[Value]], None]
 
 
-class Formula(NamedTuple):
+class SlotFormula(NamedTuple):
     """The instructions, and for each output its kind and the number of its instruction."""
 
     instructions: tuple[Instruction, ...]
@@ -45,7 +45,7 @@ class Formula(NamedTuple):
 class FormulaWriter:
     """A formula inside a kernel. It takes the arguments of its leaves, then of its outputs."""
 
-    def __init__(self, frame: Frame, formula: Formula) -> None:
+    def __init__(self, frame: Frame, formula: SlotFormula) -> None:
         self._code, self._formula = frame.code, formula
         self._leaves = [self._take(frame, *instruction) for instruction in formula.instructions]
         self._outputs = [frame.slot() for _ in formula.outputs]
@@ -171,7 +171,7 @@ class FormulaKernel:
 
     family = FAMILY
 
-    formula: Formula
+    formula: SlotFormula
     unroll: int
 
     def write(self, code: Code) -> None:
