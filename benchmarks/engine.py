@@ -192,19 +192,21 @@ def shapes(args: argparse.Namespace) -> None:
         sizes = range(4, 104) if files.name == "MiniLM" else range(64, 164)
         stream = [files.inputs(batch, size) for batch in (1, 2, 3) for size in sizes]
         np.random.default_rng(0).shuffle(stream)
-        what = f"{described(files.name, 0.8)}, 300 shapes"
-        with tempfile.TemporaryDirectory() as cache:
-            ours, theirs = (
-                in_new_process(runtime, files.sparse(0.8), stream, cache)
-                for runtime in ("engine", "onnxruntime")
-            )
-        for name in ("first", "second"):
-            faster = theirs[name] / ours[name]
-            figure = f"{faster:.2f} times as fast as ONNX Runtime's {theirs[name]:.2f} s"
-            report(f"{what}, {name} pass", figure, "at least 1", faster >= 1)
-        more = ours["megabytes"] / theirs["megabytes"]
-        figure = f"{more:.2f} times ONNX Runtime's {theirs['megabytes']:.0f} MB"
-        report(f"{what}, peak memory of the process", figure, "at most 2", more <= 2)
+        for sparsity in (0.8, 0):
+            with tempfile.TemporaryDirectory() as cache:
+                theirs, ours, cached = (
+                    in_new_process(runtime, files.sparse(sparsity), stream, cache)
+                    for runtime in ("onnxruntime", "engine", "engine")
+                )
+            what = f"{described(files.name, sparsity)}, 300 shapes"
+            for name in ("first", "second"):
+                faster = theirs[name] / ours[name]
+                figure = f"{faster:.2f} times as fast as ONNX Runtime's {theirs[name]:.2f} s"
+                report(f"{what}, {name} pass", figure, "at least 1", faster >= 1)
+            for state, found in (("compiled", ours), ("from the cache", cached)):
+                more = found["megabytes"] / theirs["megabytes"]
+                figure = f"{more:.2f} times ONNX Runtime's {theirs['megabytes']:.0f} MB"
+                report(f"{what}, peak memory, kernels {state}", figure, "at most 2", more <= 2)
 
 
 def plot(args: argparse.Namespace) -> None:
