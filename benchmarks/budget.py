@@ -4,7 +4,8 @@
 
 Each seed trains a small classifier on Fashion-MNIST (Xiao et al., arXiv:1708.07747), compresses it
 from a few hundred images without labels, and scores it on the 10,000 test images. Half the seeds
-draw those images from the model's own training set, as most users will.
+draw those images from the model's own training set, as most users will. Every third model is
+trained with much label smoothing, so that it is right more often than it claims.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ TRAINED, SPARE, STEPS = 15_000, 3_000, 700
 MODELS = ("perceptron", "convolutional")
 
 
-def trained(name: str, images: Tensor, labels: Tensor) -> nn.Module:
+def trained(name: str, images: Tensor, labels: Tensor, smoothing: float) -> nn.Module:
     layers = [nn.Flatten(), nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256)]
     if name == "convolutional":
         layers = [nn.Conv2d(1, 32, 4, 2), nn.ReLU(), nn.Conv2d(32, 64, 3, 2), nn.BatchNorm2d(64)]
@@ -38,7 +39,8 @@ def trained(name: str, images: Tensor, labels: Tensor) -> nn.Module:
     rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS)
     for chosen in torch.randint(TRAINED, (STEPS, 64)):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images[chosen]), labels[chosen]).backward()
+        logits = model(images[chosen])
+        nn.functional.cross_entropy(logits, labels[chosen], label_smoothing=smoothing).backward()
         optimizer.step()
         rates.step()
     return model.eval()
@@ -56,7 +58,7 @@ def search(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float
     torch.manual_seed(seed)
     train, test = (data := load_dataset("fashion-mnist", args.data)).train, data.val
     images = train.pixels[: TRAINED + SPARE] / 255
-    model = trained(name, images, train.labels)
+    model = trained(name, images, train.labels, 0.3 * (seed % 3 == 2))
     pool = images[TRAINED:] if seed % 2 else images[:TRAINED]
     batches = pool[torch.randperm(len(pool))[: args.samples]].split(25)
     options = {"max_drop": args.max_drop, "output_kind": "logits", "quiet": True}
