@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 
-from recipemgr.compression.confidence import Correction
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import LABELS, split_batch
 from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_of
@@ -19,6 +18,10 @@ from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_o
 _MASKED = -1e3  # a lower logit only rules its class out
 _RIVALS = 3  # the classes among which a decision is taken to fall
 _CHUNK = 64  # samples, after which the scoring may end
+_SHARPNESSES = torch.logspace(0, 6, 61, base=2)  # factors on logits, to choose from
+_BY_LABELS = torch.logspace(-1.5, 1, 26, base=2)  # and further ones, which labels may choose
+# A classifier is taken to be right so often, at least, on this share of its samples.
+_SURE, _EASY = 0.995, 0.1
 
 Function = Callable[..., Any]  # as a `Calibration` takes it
 
@@ -59,17 +62,10 @@ class SampleScorer:
 
     Args:
         reference: The dense model's outputs on the choosing samples.
-        are_new: Whether the samples are known to be new to the model.
     """
 
-    def __init__(
-        self,
-        reference: Reference,
-        confirming: Calibration,
-        score: Score | None,
-        are_new: bool = True,
-    ) -> None:
-        self._reference, self._score, self._are_new = reference, score, are_new
+    def __init__(self, reference: Reference, confirming: Calibration, score: Score | None) -> None:
+        self._reference, self._score = reference, score
         self._chunks = list(_in_chunks(confirming))
         self._references: dict[int, Reference] = {}
         self._dense_outputs: dict[int, Any] = {}
@@ -105,16 +101,25 @@ class SampleScorer:
         return bool((logits.argmax(1) == labels).float().mean() >= halfway)
 
     @cached_property
-    def correction(self) -> Correction:
-        """What makes the dense model's probabilities fit for judging new data by."""
+    def _sharpness(self) -> float:
+        """The factor on the logits that makes the dense model as sure as it should be.
+
+        A model that is right more often than it claims also loses more than it would expect.
+        """
         reference = self._reference
-        if self._score or not self.is_of_decisions or len(reference.metrics) != 1:
-            return Correction()
-        if len({next(iter(rows.values())).values.shape[1] for rows in reference.expected}) > 1:
-            return Correction()
+        widths = {rows.values.shape[1] for batch in reference.expected for rows in batch.values()}
+        if not self.is_of_decisions or len(reference.metrics) != 1 or len(widths) != 1:
+            return 1.0
         logits = _logits(next(iter(reference.metrics.values())), _only_output(reference.expected))
-        labels = _labels(reference.calibration) if self.uses_labels else None
-        return Correction.of(logits.float(), labels, self._are_new)
+        for guess in _SHARPNESSES.tolist():
+            if (guess * logits).softmax(1).amax(1).nanquantile(1 - _EASY) >= _SURE:
+                break
+        if not self.uses_labels or (labels := _labels(reference.calibration)) is None:
+            return float(guess)
+        losses = [cross_entropy(guess * s * logits, labels.long()) for s in _BY_LABELS]
+        # The second term holds the factor near the guess where the samples are few.
+        costs = len(labels) * torch.stack(losses) + 2 * _BY_LABELS.log().square()
+        return float(guess * _BY_LABELS[costs.argmin()])
 
     def of_dense(self) -> Tensor:
         """Score the dense model on each of the choosing samples."""
@@ -153,7 +158,7 @@ class SampleScorer:
         if points:
             theirs, ours, smooth_theirs, smooth_ours = torch.cat(points, 1)
             return Losses(smooth_theirs - smooth_ours, theirs, theirs - ours)
-        smooth = _smooth_drops(reference, found, self.correction)
+        smooth = _smooth_drops(reference, found, self._sharpness)
         if not self.uses_labels:
             return Losses(smooth, torch.full_like(smooth, 100), smooth)
         theirs, ours = (_hits(outputs, data) for outputs in (reference.expected, found))
@@ -167,7 +172,7 @@ class SampleScorer:
 
 
 def _smooth_drops(
-    reference: Reference, found: Sequence[Mapping[str, Rows]], correction: Correction
+    reference: Reference, found: Sequence[Mapping[str, Rows]], sharpness: float
 ) -> Tensor:
     metrics = dict(reference.metrics)
     for name, metric in reference.metrics.items():
@@ -177,7 +182,7 @@ def _smooth_drops(
                 for theirs, ours in zip(reference.expected, found, strict=True)
                 if name in theirs and name in ours
             ]
-            metrics[name] = _Smoothed(**vars(metric), correction=correction, gain=_gain(pairs))
+            metrics[name] = _Smoothed(**vars(metric), sharpness=sharpness, gain=_gain(pairs))
     return (100 - replace(reference, metrics=metrics).compare_rows(found).scores).clamp_min(0)
 
 
@@ -192,12 +197,12 @@ class _Smoothed(Metric):
     quarter of the samples.
     """
 
-    correction: Correction = field(default_factory=Correction)
+    sharpness: float = 1.0
     gain: float = 1.0
 
     def scores(self, expected: Tensor, found: Tensor) -> Tensor:
         theirs, ours = (_logits(self, rows) for rows in (expected.to(found), found))
-        before, after = (self.correction.chances(x, theirs) for x in (theirs, self.gain * ours))
+        before, after = ((self.sharpness * x).softmax(1) for x in (theirs, self.gain * ours))
         # What moves among a thousand unlikely classes turns no decision.
         rivals = (before + after).topk(min(before.shape[1], _RIVALS)).indices
         mass = before.gather(1, rivals).sum(1)
