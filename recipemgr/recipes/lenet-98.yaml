@@ -1,5 +1,6 @@
 # Trains LeNet-300-100 on Fashion-MNIST from scratch, to 98% sparsity, with the default flags.
-# It was chosen on 10,000 of the training images, and then measured: see docs/figures.md.
+# It was chosen on 10,000 of the training images, and then reached 89.3 on the test set.
+# The dense model reaches 90.0. See docs/figures.md.
 #
 #   recipemgr train --recipe lenet-98 --dataset fashion-mnist --arch-key lenet_300_100
 #

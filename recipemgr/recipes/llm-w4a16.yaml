@@ -1,6 +1,6 @@
 # Rounds the weights of a language model's blocks to 4 bits with no training. Activations, the
 # embeddings and the head stay in float. Any zeros are kept.
-# Measured with SmolLM2 on WikiText-2: see docs/figures.md.
+# SmolLM2-135M reached a perplexity of 20.7 on WikiText-2, from 19.4. See docs/figures.md.
 #
 #   manager = ScheduledModifierManager.from_yaml("llm-w4a16")
 #   manager.apply(model, calibration_dataloader=batches)

@@ -1,5 +1,6 @@
 # Prunes a trained model to the 2:4 pattern at once, then fine-tunes it. Sparse tensor cores
-# can use that pattern; a CPU cannot. Its accuracy on flowers is in docs/figures.md.
+# can use that pattern; a CPU cannot. In 16 epochs, ResNet-18 reached 91.5 on five kinds of
+# flower, and 92.2 dense. See docs/figures.md.
 #
 #   recipemgr train --recipe prune-2-4 --checkpoint-path DENSE --dataset-path FOLDER
 #

@@ -1,5 +1,5 @@
 # Trains a small model from scratch, prunes it to 90% and ends with INT8 training.
-# Measured with small_cnn on the digits: see docs/figures.md.
+# small_cnn reached 99.3 on the digits. See docs/figures.md.
 #
 #   recipemgr train --recipe prune-quantize --dataset digits --arch-key small_cnn
 

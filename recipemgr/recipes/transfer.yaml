@@ -1,6 +1,6 @@
 # Fine-tunes a sparse model on new data, and keeps every zero that it has.
 # With a dense model it is plain fine-tuning, at the rates that `train` takes without a recipe.
-# What those reached with ResNet-18 on photographs of flowers is in docs/figures.md.
+# A dense ResNet-18 reached 92.7 on five kinds of flower. See docs/figures.md.
 #
 #   recipemgr train --recipe transfer --checkpoint-path SPARSE --dataset-path FOLDER
 

@@ -1,5 +1,6 @@
 # Prunes a trained YOLO to 75% and ends with INT8 training, in Ultralytics' trainer. It leaves the
-# learning rate to the trainer. Measured with YOLOv8n on generated shapes: see docs/figures.md.
+# learning rate to the trainer. On generated shapes, YOLOv8n reached an mAP50-95 of 78.3, from
+# 79.6. See docs/figures.md.
 #
 #   RecipeCallback("yolo").attach(model)
 
