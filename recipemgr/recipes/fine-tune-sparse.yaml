@@ -9,9 +9,7 @@
 __metadata__:
   train_flags:
     opt: relative_adamw
-    lr_layer_decay: 1
-    crop_scale: 0.15
-    train_crop_ratio: 0.8
+    crop_scale: 0.2
     amp: true
     allocate_sparsity: true
     min_weights: 600000
@@ -19,11 +17,11 @@ __metadata__:
     distill_features: true
 
 num_epochs: 32
-init_lr: 0.008
-sparse_lr: 0.03
+init_lr: 0.02
+sparse_lr: 0.04
 sparsity: 0.92
-pruning_start: eval(num_epochs * 3 / 16)
-pruning_end: eval(num_epochs * 5 / 8)
+pruning_start: eval(num_epochs / 4)
+pruning_end: eval(num_epochs * 21 / 32)
 quantization_start: eval(num_epochs * 31 / 32)
 
 training_modifiers:

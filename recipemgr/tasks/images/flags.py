@@ -146,9 +146,6 @@ class Flags:
     )
 
     train_crop_size: int | None = _flag(None, "Side of the training images.", ge=1)
-    train_crop_ratio: float | None = _flag(
-        None, "Or that side over the validation images', if the model allows.", RECIPE, gt=0, le=1
-    )
     val_resize_size: int | None = _flag(None, "Short side of an image before its crop.", TEST, ge=1)
     val_crop_size: int | None = _flag(None, "Side of the validation images.", TEST, ge=1)
     interpolation: Interpolation | None = _flag(None, "For resizing.", TEST)

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -15,10 +14,8 @@ from recipemgr.adapters.torchvision import (
 )
 from recipemgr.compression.time_shares import share_out_time
 from recipemgr.errors import UserError
-from recipemgr.tasks.images.flags import Flags
 from recipemgr.tasks.images.preprocessing import Preprocessing
 from recipemgr.tasks.images.training.precision import MixedPrecision
-from recipemgr.tasks.images.training.start import with_smaller_crops
 from recipemgr.tasks.images.training.teacher import _convert
 from tests.tasks.images.runs import assert_same, few_digits, saved, short
 
@@ -106,24 +103,6 @@ def test_a_small_model_is_pruned_less(finished):
         shares = share_out_time(found.model, batches, 0.95, "unstructured", names, count)
         kept = sum((1 - shares[name]) * size for name, size in sizes.items())
         assert kept / sum(sizes.values()) == pytest.approx(density, rel=0.3)
-
-
-@pytest.mark.parametrize(
-    ("arch_key", "given", "side"),
-    [
-        ("small_cnn", {}, 16),
-        ("small_cnn", {"train_crop_size": 18}, 18),
-        ("small_cnn", {"augment": "shift"}, 20),
-        ("lenet_300_100", {}, 28),
-    ],
-)
-def test_only_random_crops_shrink_and_only_if_the_model_takes_them(arch_key, given, side):
-    size = 28 if arch_key == "lenet_300_100" else 20
-    flags = Flags(train_crop_ratio=0.8, **given)
-    before = Preprocessing(size, size, size, rgb_mean=(0.0,), rgb_std=(1.0,))
-    before = replace(before, **given)
-    after = with_smaller_crops(before, build_model(arch_key, shape=before.shape), flags)
-    assert after == replace(before, train_crop_size=side)
 
 
 @pytest.mark.parametrize("flags", ["{model: 'os:system'}", "{distill_teacher: a.pth}", "3"])

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from recipemgr import quantization
 from recipemgr.errors import UserError
-from recipemgr.model.calling import device_of
 from recipemgr.storage.saved import SavedModel
 from recipemgr.storage.structure import Structure
 from recipemgr.tasks.images import models
@@ -63,23 +60,3 @@ def rebuild_model(checkpoint: SavedModel, flags: Flags, data: Splits) -> Start:
     model = models.build_model(arch_key, len(data.class_names), shape=preprocessing.shape)
     Structure.from_dict(structure).apply(model)
     return Start(model, arch_key, preprocessing)
-
-
-def with_smaller_crops(
-    preprocessing: Preprocessing, model: nn.Module, flags: Flags
-) -> Preprocessing:
-    """Apply ``train_crop_ratio``, if the crops are random and the model takes any size.
-
-    Random crops magnify what they show, so smaller ones save time and show objects at the size
-    that they have in validation. Touvron et al., arXiv:1906.06423.
-    """
-    if not flags.train_crop_ratio or flags.train_crop_size or preprocessing.augment != "crop":
-        return preprocessing
-    channels, side, _ = preprocessing.shape
-    size = round(flags.train_crop_ratio * side)
-    crop = torch.zeros(1, channels, size, size, device=device_of(model))
-    try:
-        models.check_input(model, crop, "the model")
-    except UserError:
-        return preprocessing
-    return replace(preprocessing, train_crop_size=size)

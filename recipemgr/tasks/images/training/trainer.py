@@ -171,8 +171,6 @@ class Trainer:
     def _prepare_data(self, preprocessing: Preprocessing) -> None:
         if self.images.white_level and not self.flags.white_level:
             preprocessing = replace(preprocessing, white_level=self.images.white_level)
-        if self.request.resumed is None:
-            preprocessing = start.with_smaller_crops(preprocessing, self.model, self.flags)
         self.data = TrainingData(self.splits, preprocessing, self.flags, self.ranks)
         modifiers, length = self.manager.iter_modifiers(), self.manager.max_epochs
         if length > 0:
