@@ -19,7 +19,7 @@ from recipemgr.utils.text import counted
 
 _RISK = 0.1  # of accepting a candidate that is over the budget
 _PLAIN = 3.0  # standard errors, from which the confirmation needs no more samples
-_WORTH_CONFIRMING = 1.25  # of the budget, on the choosing samples, which are few
+_WORTH_CONFIRMING = 2.0  # of the budget, on the choosing samples, which are few
 _LEAST_CONFIRMING = 128
 _LEAST_SAMPLES, _LEAST_DECISIONS = 32, 128
 _TURNED = 25
@@ -89,7 +89,7 @@ class Judge:
                 if low > self._max_drop or max(high, _mean(losses.measured)) < self._max_drop:
                     break
         verdict = self._verdict(losses)
-        self._confirmed += verdict.usage > 0.5  # a plainer case leaves nothing to luck
+        self._confirmed += 0.5 < verdict.usage < 1.5  # a plainer case leaves nothing to luck
         if (usage := _usage(verdict.drop, self._max_drop)) > max(verdict.usage, 1):
             return verdict._replace(usage=usage, worst=verdict.drop)  # the labels have a veto
         return verdict
@@ -107,8 +107,6 @@ class Judge:
         noise = max(float(losses.measured.var(correction=0)), 100 * smooth) / count
         doubt = (_DOUBT * smooth) ** 2
         shift = (drop - smooth) * doubt / (doubt + noise) if doubt else 0.0
-        if self._scorer.correction.handicap:  # the model knows these labels by heart
-            shift = max(shift, 0)
         bounds = partial(interval_of, losses.smooth, quantile, least=self._least)
         (low, high), every = bounds(), self._scorer.confirming_samples
         # What any candidate must allow for is left out, so that usage is proportional to the drop.

@@ -49,7 +49,6 @@ class Samples:
         confirming: The other held-out samples, which only accept or reject a candidate.
         count: How many distinct samples there are in all.
         is_cut: Whether ``training`` ends within one of the loader's batches.
-        are_new: Whether the held-out samples are new to the model, or were made to look so.
     """
 
     training: Calibration
@@ -58,7 +57,6 @@ class Samples:
     confirming: Calibration
     count: int
     is_cut: bool
-    are_new: bool
 
     @classmethod
     def draw(
@@ -99,15 +97,7 @@ class Samples:
         fitting = training.batches[: min(_leading(training, to_fit), DEFAULT_BATCHES)]
         choosing, confirming = _divided(held_out if held_out.batches else every)
         count = len(set(known[:stop])) + sum(held_out.sizes)
-        return cls(
-            training,
-            replace(every, batches=fitting),
-            choosing,
-            confirming,
-            count,
-            is_cut,
-            not to_hold,
-        )
+        return cls(training, replace(every, batches=fitting), choosing, confirming, count, is_cut)
 
     @property
     def held_out(self) -> Calibration:
@@ -136,8 +126,7 @@ class Samples:
                 batches[place] = {**batch, **inputs} if is_named else (inputs, target)
             return replace(part, batches=batches)
 
-        choosing, confirming = renewed(self.choosing), renewed(self.confirming)
-        return replace(self, choosing=choosing, confirming=confirming, are_new=True)
+        return replace(self, choosing=renewed(self.choosing), confirming=renewed(self.confirming))
 
     def first_input(self) -> Any:
         """Return the first sample, as a batch of one."""

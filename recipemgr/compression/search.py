@@ -19,7 +19,7 @@ _CLOSE = 0.03  # a latency that beats its goal by no more than this needs no ref
 _SIMULATIONS, _BUILDS = 6, 4
 _AIM = 0.9  # the share of the accuracy budget that the next trial should use
 # The factor by which the sensitivity may change between trials, and that for the first step.
-_LONGEST_STEP, _LONGEST_FIRST_STEP = 8, 60
+_LONGEST_STEP, _LONGEST_FIRST_STEP = 8, 200
 # By trial, how much faster than the best so far a plan must promise to be, to be worth building.
 _WORTH_A_TRIAL = (1.02, 1.03, 1.04, 1.08, 1.15, 1.3)
 _RECOVERED = 4  # the first guess of the factor by which training shrinks the loss

@@ -157,20 +157,6 @@ def test_a_classifier_that_is_too_modest_seems_to_lose_no_less(scale):
     assert 0.9 < drop / (dense - noisy) < 1.5
 
 
-def test_samples_without_close_calls_are_doubted_unless_they_are_known_to_be_new():
-    torch.manual_seed(0)
-    x, _ = calibrated(600)
-    x[torch.arange(600), 0, x[:, 0].argmax(1)] += 6  # as training on them would
-    seen, new = (
-        Samples.draw(Noisy(0), x.split(32), given) for given in (None, x.flip(2).split(32))
-    )
-    scorers = [
-        SampleScorer(Reference.of(own.choosing, "logits"), own.confirming, None, own.are_new)
-        for own in (seen, new)
-    ]
-    assert [Judge(scorer, 1).verdict(Noisy(1)).usage > 1 for scorer in scorers] == [True, False]
-
-
 def test_the_drop_is_the_same_in_batches_of_one():
     torch.manual_seed(0)
     x = torch.randn(300, 2, 2) * torch.tensor([[4.0], [0.3]])
