@@ -77,15 +77,15 @@ def entity_score(
         return torch.tensor([100 * (1 - len(one ^ other) / usual) for one, other in both])
 
     def expected_points(batch: Any, dense: Any, output: Any) -> Tensor:
-        changes = (_expected_changes(entities, *text[1:]) for text in by_text(batch, dense, output))
+        changes = (expected_changes(entities, *text[1:]) for text in by_text(batch, dense, output))
         return torch.tensor([100 * (1 - changed / usual) for changed in changes])
 
     if tags is not None:
         return Score("F1", points)
-    return Score("F1 against the dense model", points, expected_points)
+    return Score("expected F1 against the dense model", expected_points)
 
 
-def _expected_changes(
+def expected_changes(
     entities: Callable[[Sequence[int]], set[Entity]], dense: Tensor, logits: Tensor
 ) -> float:
     """Estimate how many entities only one side has, from all the close calls of a text.

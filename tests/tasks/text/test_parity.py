@@ -9,6 +9,8 @@ from transformers import pipeline
 
 from recipemgr import UserError
 from recipemgr.adapters.transformers import save_pretrained
+from recipemgr.tasks.text.entities import entities_in
+from recipemgr.tasks.text.entity_score import expected_changes
 from recipemgr.tasks.text.tokens import groups
 from tests.tasks.tiny import ODD_TEXTS, assert_alike, bert, dense, lines, opened, sentences
 from tests.toys import one_shot
@@ -117,7 +119,7 @@ def f1(job, model):
 def test_the_score_of_entities_is_f1(tmp_path, texts):
     folder = bert(tmp_path / "m", "ForTokenClassification", TAGS)
     _, job = opened(folder, texts)
-    assert f1(job, job.model) == ("F1 against the dense model", 100)
+    assert f1(job, job.model) == ("expected F1 against the dense model", 100)
 
     # Each of these words is one token. The true tags are the model's, but in the first text.
     tagger = pipeline("token-classification", str(folder), ignore_labels=[])
@@ -130,12 +132,15 @@ def test_the_score_of_entities_is_f1(tmp_path, texts):
 
 
 @pytest.mark.parametrize("noise", [0.05, 0.3])
-def test_the_expected_f1_has_the_mean_of_the_counted_one(tmp_path, texts, noise):
-    _, job = opened(bert(tmp_path / "m", "ForTokenClassification", TAGS), texts)
-    ids = torch.ones(1500, 12, dtype=torch.long)
-    batch, theirs = [{"input_ids": ids, "attention_mask": ids}], 6 * torch.randn(1500, 12, 5)
-    outputs = {"logits": theirs}, {"logits": theirs + noise * torch.randn_like(theirs)}
-    counted, expected = (100 - points(batch, *outputs) for points in job.options["score"][1:])
+def test_the_expected_f1_has_the_mean_of_the_counted_one(noise):
+    def entities(tags):
+        return set(entities_in([TAGS[tag] for tag in tags]))
+
+    theirs = 6 * torch.randn(1500, 12, 5)
+    both = list(zip(theirs, theirs + noise * torch.randn_like(theirs), strict=True))
+    found = [[entities(logits.argmax(1).tolist()) for logits in pair] for pair in both]
+    counted = np.array([len(one ^ other) for one, other in found])
+    expected = np.array([expected_changes(entities, *pair) for pair in both])
     assert expected.mean() == pytest.approx(counted.mean(), rel=0.25)
     assert expected.std() < 0.7 * counted.std()
 
