@@ -63,8 +63,9 @@ def race(
     """Time passes over the stream in turns, for about so many seconds."""
     clock = time.process_time if threads == 1 else time.perf_counter
     passes = {name: lambda run=run: list(map(run, stream)) for name, run in runners.items()}
-    once = interleaved(passes, 1, torch.device("cpu"), clock=clock)
-    a_round = sum(times[0] for times in once.values())
+    # The engine tunes its kernels for an image in its second call.
+    first = interleaved(passes, 2 if len(stream) == 1 else 1, torch.device("cpu"), clock=clock)
+    a_round = sum(times[-1] for times in first.values())
     # A short pass runs once off the clock before its turn, as another has taken the caches.
     resets = passes if a_round < 0.3 else None
     rounds = max(3, int(seconds / a_round / (2 if resets else 1)))
@@ -137,11 +138,12 @@ def text(args: argparse.Namespace) -> None:
 def wide(args: argparse.Namespace) -> None:
     """Every architecture, at each batch size and on small and large inputs."""
     for files in chosen(args, *ARCHITECTURES):
-        ours = engine(files.sparse(args.sparsity))
         for batch in args.batches:
             for size in files.sizes[: 3 if batch == 1 else 2]:
                 feeds = files.inputs(batch, size)
-                runners = open_peers(files.of_peers(), like=feeds) | {"engine": ours}
+                runners = open_peers(files.of_peers(), like=feeds) | {
+                    "engine": engine(files.sparse(args.sparsity))
+                }
                 what = f"{described(files.name, args.sparsity)}, batch {batch} of size {size}"
                 seconds = race(runners, [feeds], args.seconds / 2)
                 against_peers(what, seconds, None if args.sparsity else 0.95)
@@ -154,10 +156,12 @@ def threads(args: argparse.Namespace) -> None:
         peers = open_peers(files.of_peers(), 2, feeds)
         for sparsity in (0, 0.9):
             path, what = files.sparse(sparsity), described(files.name, sparsity)
-            runners = peers | {"engine": engine(path, 2), "one": engine(path)}
-            seconds = race(runners, [feeds], args.seconds, threads=2)
-            faster = ratio(seconds.pop("one"), seconds["engine"])
+            ours = {"engine": engine(path, 2)}
+            # Apart from the peers, whose threads go on spinning after a call.
+            seconds = race(ours | {"one": engine(path)}, [feeds], args.seconds / 2, threads=2)
+            faster = ratio(seconds["one"], seconds["engine"])
             report(f"{what}: two threads against one", faster, "at least 1.6", faster.median >= 1.6)
+            seconds = race(peers | ours, [feeds], args.seconds / 2, threads=2)
             against_peers(f"{what}, all on two threads", seconds, None)
 
 

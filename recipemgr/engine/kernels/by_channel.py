@@ -156,7 +156,7 @@ class ByChannelKernel:
                     for number, total in enumerate(sums):
                         code.store(total.value, by_column + column * line + number * size)
 
-                self._transpose(code, by_column, by_row)
+                self._transpose(code, by_column, by_row, count)
                 first_channel = strip * (_STRIP * lanes)
                 for row in code.range(0, (channels - first_channel).at_most(_STRIP * lanes)):
                     own = by_row + row * (self.width * size)
@@ -171,9 +171,9 @@ class ByChannelKernel:
             for total, own in zip(sums[column * _STRIP :], weights, strict=False):
                 total.value = int8.add_dot4(code, total.value, cell, own)
 
-    def _transpose(self, code: Code, by_column: Value, by_row: Value) -> None:
+    def _transpose(self, code: Code, by_column: Value, by_row: Value, columns: Value) -> None:
         lanes, size = code.target.lanes, code.target.vector_bytes
-        for vector in code.range(0, by_row.like(self.width), is_never_empty=True):
+        for vector in code.range(0, (columns + (lanes - 1)) / lanes, is_never_empty=True):
             for part in code.range(0, by_row.like(_STRIP), is_never_empty=True):
                 source = by_column + (vector * (lanes * _STRIP) + part) * size
                 target = by_row + (part * (lanes * self.width) + vector) * size

@@ -203,9 +203,13 @@ def _paired_by_overlap(occupied: Array, order: Array) -> Array:
     """Reorder each few rows, so that neighbours have many non-zeros in the same places."""
     if not (count := occupied.shape[1] // _CANDIDATES * _CANDIDATES):
         return order
-    rows = order[:, :count].reshape(len(order), -1, _CANDIDATES)
-    bits = _of_rows(occupied, rows).reshape(-1, _CANDIDATES, occupied.shape[-1]).astype(np.float32)
-    merits, rows = bits @ bits.swapaxes(1, 2), rows.reshape(-1, _CANDIDATES)
+    rows = order[:, :count].reshape(-1, _CANDIDATES)
+    bits = (
+        _of_rows(occupied, order[:, :count])
+        .reshape(-1, _CANDIDATES, occupied.shape[-1])
+        .astype(np.float32)
+    )
+    merits = bits @ bits.swapaxes(1, 2)
     sizes, groups = merits.diagonal(0, 1, 2).copy(), np.arange(len(merits))
     merits -= _UNEVEN * abs(sizes[:, :, None] - sizes[:, None])
     is_taken, paired = np.zeros(sizes.shape, bool), np.empty_like(rows)

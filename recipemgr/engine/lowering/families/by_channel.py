@@ -12,7 +12,7 @@ from recipemgr.engine.kernels.epilogue import Epilogue
 from recipemgr.engine.kernels.formulas import Expression, Work
 from recipemgr.engine.kernels.jit import Argument
 from recipemgr.engine.kernels.panel import Source
-from recipemgr.engine.kernels.sizes import typical
+from recipemgr.engine.kernels.sizes import is_symbolic, typical
 from recipemgr.engine.kernels.targets import Target
 from recipemgr.engine.kernels.views import Shape, ceil_div, round_up
 from recipemgr.engine.lowering import sources
@@ -24,11 +24,16 @@ from recipemgr.engine.lowering.family import (
     convolution_check,
 )
 
+_MANY_INPUTS = 1024  # which repay transposing the sums
+
 
 def _cycles(layer: WeightLayer, positions: Shape, target: Target) -> float:
     columns = typical(math.prod(positions))
     vectors = ceil_div(columns, target.lanes)
-    if not layer.is_integer or layer.groups > 1 or vectors > by_channel.MOST_VECTORS:
+    # Where the columns may be far fewer than is typical, the other kernels would waste more.
+    is_flexible = is_symbolic(*positions) and layer.inputs > _MANY_INPUTS
+    most = by_channel.MOST_VECTORS * (2 if is_flexible else 1)
+    if not layer.is_integer or layer.groups > 1 or vectors > most:
         return math.inf
     run, channels = (
         by_channel.run_length(columns, target),
