@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recipemgr.engine.kernels import int8
-from recipemgr.engine.kernels.code import F32, I16, I32, I64, Code, Value, Variable
+from recipemgr.engine.kernels.code import F32, I16, I32, I64, Code, Value, Variable, vector_of
 from recipemgr.engine.kernels.epilogue import Epilogue, Finisher
 from recipemgr.engine.kernels.formulas import Work
 from recipemgr.engine.kernels.jit import Argument, KernelCall
@@ -55,6 +55,12 @@ def fitted(encoding: Encoding, columns: int, target: Target) -> Encoding:
         shares = rows > 1 and target.dot != "pairs" and not is_symbolic(columns)
         return encoding._replace(rows=rows, sharers=2 * shares)
     return encoding._replace(rows=2) if encoding.terms and target.registers == 16 else encoding
+
+
+def _ends_in_quarter(columns: int, encoding: Encoding, target: Target) -> bool:
+    """Tell whether the last vector is so empty that a record's four rows can share one."""
+    suits = encoding.adjacent == encoding.rows == 4
+    return suits and not is_symbolic(columns) and 0 < columns % target.lanes <= target.lanes // 4
 
 
 def blocking_for(
@@ -94,6 +100,9 @@ def spmm_work(
                 encoding,
                 width,
                 may_be_half_empty,
+                end - first == width > 1
+                and _ends_in_quarter(columns, encoding, target)
+                and end * target.lanes > columns,
                 blocking.pitch,
                 has_partial_sums,
                 packed.has_shared,
@@ -152,11 +161,13 @@ class SpmmKernel:
     """The kernel for tiles whose rows have ``width`` vectors of sums.
 
     If a last tile ``may_be_half_empty``, the kernel has loops that skip the products of that half.
+    If it ``has_quarter``, only that much of its last vector is used, so all rows add up in one.
     """
 
     encoding: Encoding
     width: int
     may_be_half_empty: bool
+    has_quarter: bool
     pitch: int
     has_partial_sums: bool
     has_shared: bool
@@ -231,6 +242,12 @@ class SpmmKernel:
         sums = [[Variable(bias) for _ in range(self.width)] for bias in biases]
 
         def add_up() -> None:
+            if self.has_quarter:
+                quarters, lanes = Variable(zero), range(code.target.lanes)
+                self._add_entries(code, record, panel, [own[:-1] for own in sums], quarters)
+                for first, own in zip(lanes[:: len(lanes) // 4], sums, strict=True):
+                    own[-1].value += quarters.value.shuffle((first + n) % len(lanes) for n in lanes)
+                return
             if not self.may_be_half_empty:
                 self._add_entries(code, record, panel, sums)
                 return
@@ -268,7 +285,12 @@ class SpmmKernel:
                 conclude()
 
     def _add_entries(
-        self, code: Code, record: _Record, panel: Value, sums: Sequence[Sequence[Variable]]
+        self,
+        code: Code,
+        record: _Record,
+        panel: Value,
+        sums: Sequence[Sequence[Variable]],
+        quarters: Variable | None = None,
     ) -> None:
         encoding = self.encoding
         shared, separate = Variable(record.shared[0]), Variable(record.separate[0])
@@ -284,7 +306,7 @@ class SpmmKernel:
                 own = ((first & 4) > 0).select(first, last) if streams[1:] else first
                 code.prefetch(own + _ENTRIES_AHEAD, 1)
                 for stream in streams:
-                    self._add_entry(code, stream.value, stream is shared, panel, sums)
+                    self._add_entry(code, stream.value, stream is shared, panel, sums, quarters)
                     stream.value += sizes[stream is separate]
 
         if self.has_shared and encoding.terms == 1 and code.target.dot != "pairs":
@@ -301,14 +323,25 @@ class SpmmKernel:
         is_shared: bool,
         panel: Value,
         sums: Sequence[Sequence[Variable]],
+        quarters: Variable | None,
     ) -> None:
         encoding = self.encoding
         sharers, terms = encoding.sharers if is_shared else 1, encoding.gathered
         count = encoding.rows // sharers * terms
         offsets, weights = _offsets(code, entry, count), self._weights(code, entry + 2 * count)
+        lanes, quarter, inputs = range(code.target.lanes), code.target.lanes // 4, None
         for first in range(0, encoding.rows, sharers):
             starts = [panel + next(offsets) for _ in range(terms)]
             self._multiply(code, starts, sums[first : first + sharers], weights)
+            if quarters:
+                last = starts[0] + (self.width - 1) * code.target.vector_bytes
+                own = code.load(vector_of(I32, quarter), last).shuffle(n % quarter for n in lanes)
+                picks = (n + len(lanes) * (n >= first * quarter) for n in lanes)
+                inputs = inputs.shuffle(picks, own) if inputs else own
+        if quarters and inputs:
+            cells = code.load(vector_of(I32, 4), entry + 2 * count)
+            cells = cells.shuffle(n // quarter for n in lanes)
+            quarters.value = int8.add_dot4(code, quarters.value, inputs, cells)
 
     def _weights(self, code: Code, cells: Value) -> Iterator[Value]:
         """Give each cell of an entry in every lane. Where shuffles are cheap, one load does."""
