@@ -67,7 +67,7 @@ def main() -> None:
         data = [{"input_ids": window, "labels": window} for window in train]
         transformers.Trainer(model, arguments, train_dataset=data).train()
 
-    merged = copy.deepcopy(model).merge_and_unload()
+    merged = copy.deepcopy(model).base_model.merge_and_unload()  # peft's own, which we replace
     show("`merge_and_unload`", merged)
     manager.apply_masks(merged)
     show("`merge_and_unload`, then `apply_masks`", merged)
