@@ -20,7 +20,7 @@ T = TypeVar("T")
 _AS_FAST = 1.02  # a smaller gain may be noise, and is not worth any accuracy
 _HARMLESS = 0.02  # no layer is measured if the base is fast enough, and its distance is less
 _SPENT = 0.85  # of the budget
-_UNTRAINED = 0.2  # the share of the minutes after which no more trials are made without training
+_UNTRAINED = 0.5  # the share of the minutes after which no more trials are made without training
 
 
 def meet(

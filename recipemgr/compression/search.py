@@ -22,7 +22,7 @@ _AIM = 0.9  # the share of the accuracy budget that the next trial should use
 _LONGEST_STEP, _LONGEST_FIRST_STEP = 8, 200
 # By trial, how much faster than the best so far a plan must promise to be, to be worth building.
 _WORTH_A_TRIAL = (1.02, 1.03, 1.04, 1.08, 1.15, 1.3)
-_RECOVERED = 4  # the first guess of the factor by which training shrinks the loss
+_RECOVERED = 2.5  # the first guess of the factor by which training shrinks the loss
 _ROUNDS = (0.25, 0.5, 1.0)  # of the time that is left
 
 

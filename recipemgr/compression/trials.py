@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import nn
 
 from recipemgr.compression.budget import EvaluateJudge, Export, Judge, Verdict
@@ -20,8 +21,11 @@ from recipemgr.compression.progress import EXPORT, TRIAL
 from recipemgr.compression.result import Candidate, Compressed
 from recipemgr.errors import UserError, warn
 from recipemgr.export.runtime import RUNTIME_NAMES
+from recipemgr.model.calling import device_of
+from recipemgr.model.precision import has_fast_bfloat16
 
-_STEP = 64  # a step of recovery takes at most about as long as running so many samples
+# A step of recovery takes about as long as running so many samples, and so many in bfloat16.
+_STEP, _ROUGH_STEP = 64, 20
 _LEAST_STEPS = 20
 _SPARE = 0.9  # of the time that is planned for training, as its pace varies
 
@@ -70,7 +74,8 @@ class Trials:
         self.profiler, self.progress, self._builder = profiler, profiler.progress, profiler.builder
         self._judge, self.best = judge, self._builder.build(DENSE)
         self.tried = {DENSE: Tried(DENSE, judge.of_dense())}
-        self._step_seconds = _STEP * self._builder.seconds_a_sample
+        is_rough = has_fast_bfloat16(device_of(self._builder.model) or torch.device("cpu"))
+        self._step_seconds = (_ROUGH_STEP if is_rough else _STEP) * self._builder.seconds_a_sample
 
     def usage(self, plan: CompressionPlan) -> float:
         """Try a plan, and return the share of the accuracy budget that it uses."""
