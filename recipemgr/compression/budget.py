@@ -20,7 +20,7 @@ from recipemgr.utils.text import counted
 _RISK = 0.1  # of accepting a candidate that is over the budget
 _PLAIN = 3.0  # standard errors, from which the confirmation needs no more samples
 _WORTH_CONFIRMING = 2.0  # of the budget, on the choosing samples, which are few
-_LEAST_CONFIRMING = 128
+_LEAST_CONFIRMING = 128  # and three times as many decisions, as few of those are close calls
 _LEAST_SAMPLES, _LEAST_DECISIONS = 32, 128
 _TURNED = 25
 _DOUBT = 0.3  # by about this share the smooth drop may miss the true one
@@ -83,8 +83,9 @@ class Judge:
             verdict = self._verdict(self._scorer.choosing(model))
             if self._max_drop is None or verdict.usage > _WORTH_CONFIRMING:
                 return verdict
+        least = _LEAST_CONFIRMING * (3 if self._scorer.is_of_decisions else 1)
         for losses in self._scorer.confirming(model, export()):
-            if self._max_drop is not None and len(losses.smooth) >= _LEAST_CONFIRMING:
+            if self._max_drop is not None and len(losses.smooth) >= least:
                 low, high = interval_of(losses.smooth, _PLAIN, least=self._least)
                 if low > self._max_drop or max(high, _mean(losses.measured)) < self._max_drop:
                     break
