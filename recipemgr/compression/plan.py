@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 REST = ""  # stands for a layer in a cost, and is the time that is spent outside all layers
-_STEPS, _PRICES, _HALVINGS = 4096, 64, 10
+_STEPS, _PRICES, _HALVINGS = 4096, 256, 10
 # A layer that has lost channels bears zeros less well: its sensitivity is divided by the share
 # that it keeps, to this power.
 _CROWDING = 0.75
