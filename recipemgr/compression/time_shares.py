@@ -14,7 +14,12 @@ import numpy as np
 from torch import nn
 
 from recipemgr.compression.plan import least_sensitive
-from recipemgr.compression.sensitivity import interpolated, pruning_sensitivities
+from recipemgr.compression.sensitivity import (
+    BLOCK4,
+    UNSTRUCTURED,
+    interpolated,
+    pruning_sensitivities,
+)
 from recipemgr.model.calibration import Calibration, inputs_of, slice_batch
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.model.names import Targets
@@ -22,7 +27,8 @@ from recipemgr.model.outputs import Reference
 from recipemgr.model.roles import roles_of
 from recipemgr.utils.progress import Reporter
 
-_DENSE_COST = 0.35  # a dense layer takes as long as a sparse one that keeps this share
+# A dense layer takes as long as a sparse one that keeps this share of its weights.
+_DENSE_COSTS = {BLOCK4: 0.9, UNSTRUCTURED: 0.5}
 _LOADING = 8  # fetching a weight takes as long as so many multiplications with it
 _LEAST_SHARE = 1 / 3  # of the density that all layers have on average
 _MOST_DENSITY = 0.25  # a model that keeps more gains little speed
@@ -58,7 +64,7 @@ def share_out_time(
 
     size = sum(body[name].numel() for name in probed)
     density = max(1 - sparsity, min(min_weights / max(size, 1), _MOST_DENSITY))
-    dense_cost = max(_DENSE_COST, 1.5 * density)
+    dense_cost = max(_DENSE_COSTS[pattern], 1.5 * density)
     densities = np.geomspace(_LEAST_SHARE * density, min(0.9 * dense_cost, 0.99), _CHOICES)
     sparsities = (1 - densities).tolist()
     times = {name: work[name] + _LOADING * body[name].numel() for name in probed}

@@ -1,7 +1,8 @@
 # Prunes the pointwise convolutions of a pretrained MobileNetV2 to 70% and ends with INT8
 # training. The stem, the first block, the depthwise convolutions and the head stay dense.
 # It fits torchvision's and timm's. Its 100 epochs are meant for ImageNet, and need a GPU: for a few
-# thousand images, give --rescale-epochs 20. Its accuracy was not measured.
+# thousand images, give --rescale-epochs 20. In 8 epochs at 128 px, timm's reached 89.1 on five kinds
+# of flower. See docs/figures.md.
 #
 #   recipemgr train --recipe mobilenet-v2 --arch-key mobilenet_v2 --pretrained \
 #     --dataset-path FOLDER -b 256 --weight-decay 4e-5

@@ -98,9 +98,10 @@ def test_a_small_model_is_pruned_less(finished):
     found = load_classifier(finished / "checkpoint-best-dense.pth")
     batches, names = [*found.loader(batch_size=16, limit=32)], ["conv2.weight", "conv3.weight"]
     sizes = {name: found.model.get_parameter(name).numel() for name in names}
-    for least, density in ((0.01, 0.05), (0.12, 0.12)):
+    for least, density in ((0.01, 0.05), (0.12, 0.12), (1, 0.25)):
         count = round(least * sum(sizes.values()))
-        shares = share_out_time(found.model, batches, 0.95, "unstructured", names, count)
+        shares = share_out_time(found.model, batches, 0.95, "block4", names, count)
+        assert shares.keys() == sizes.keys()  # blocks of zeros pay so early that none stays dense
         kept = sum((1 - shares[name]) * size for name, size in sizes.items())
         assert kept / sum(sizes.values()) == pytest.approx(density, rel=0.3)
 
