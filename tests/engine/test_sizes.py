@@ -166,3 +166,20 @@ def test_only_a_shape_that_recurs_is_planned_and_its_results_stay(
     assert planned == [engine._dispatcher.route({"x0": stream[0]}).pieces[0][0]]
     assert all(np.array_equal(y, first[0]) for y in later)
     assert_close(first[:1], in_runtime(net.model(y), {"x0": stream[0]}), 1e-3)
+
+
+@pytest.mark.parametrize("is_mlp", [False, True])
+def test_a_stream_of_batch_sizes_shares_one_plan(tmp_path, monkeypatch, is_mlp):
+    net, shape = Net(), (256,) if is_mlp else (64, 6, 6)
+    x = net.input(images(1), ["batch", *shape])
+    weights = sparse(RANDOM, (256, 256) if is_mlp else (64, 64, 3, 3), 0.95)
+    y = net.Relu(net.Gemm(x, weights, transB=1) if is_mlp else net.Conv(x, weights, **SAME))
+    engine, plan, planned = Engine(net.save(tmp_path / "m.onnx", y)), Planner.plan, []
+    engine(images(1, *shape))
+    monkeypatch.setattr(Planner, "plan", lambda *given: planned.append(plan(*given)) or planned[-1])
+
+    for batch in range(16, 70, 7):
+        feeds = {"x0": images(batch, *shape)}
+        assert_close(engine.run(None, feeds), in_runtime(net.model(y), feeds))
+
+    assert [bool(each.stages) for each in planned] == [True]

@@ -1,4 +1,4 @@
-"""One plan for images of every size, so that a new shape costs no planning.
+"""One plan for images and batches of every size, so that a new shape costs no planning.
 
 The graph is lowered once, with symbolic sizes. Such a *general* plan has few kernels, which take
 any size. A shape that recurs gets a *tuned* plan, with the kernels that suit it best. That places
@@ -24,24 +24,34 @@ from recipemgr.engine.plans import ExecutionPlan, Planner
 # Kernels are chosen for these sizes, by the number of an input's free axes besides its first.
 # They differ from each other, and survive being halved five times.
 _TYPICAL_BATCH, _TYPICAL_SIDES = 2, {0: (), 1: (2048,), 2: (192, 128), 3: (32, 64, 96)}
+_VECTOR = 16  # rows of an MLP's batch, with fewer of which other layers belong in the engine
 
 Declared = Mapping[str, tuple[np.dtype[Any], Sequence[object]]]
 """The type of each input, and its sizes, of which those that are no integers are free."""
 
 
+def least_batch(planner: Planner, declared: Declared) -> int | None:
+    """Find the least batch that a general plan should serve: 0 for all calls, or None for none.
+
+    Where only the batch varies, its least sizes are few and common, so each gets its own plan.
+    """
+    free = {axis for _, sizes in declared.values() for axis in _free_axes(sizes)}
+    if any(node.op in CONVOLUTIONS for node in planner.layers):
+        return None if not free else 2 if free == {0} else 0
+    return _VECTOR if free == {0} else None
+
+
 class GeneralPlan:
-    """The plan of a convolutional model for all sizes of its inputs.
+    """The plan of a model for all sizes of its inputs.
 
     Raises:
-        SizeNeeded: If the model has no such plan, or needs none.
+        SizeNeeded: If the model has no such plan.
     """
 
     def __init__(self, planner: Planner, declared: Declared, threads: int) -> None:
         self._planner, self._threads, symbols = planner, threads, Symbols()
-        inputs = _symbolic_inputs(declared, symbols)
-        has_convolutions = any(node.op in CONVOLUTIONS for node in planner.layers)
-        if not has_convolutions or not any(is_symbolic(*t.shape[1:]) for t in inputs.values()):
-            raise SizeNeeded("it takes no images of free sizes")
+        least = least_batch(planner, declared) or 0
+        inputs = _symbolic_inputs(declared, symbols, 4 * least or _TYPICAL_BATCH)
         self._typical = {name: tensor.at(typical) for name, tensor in inputs.items()}
         self._has_free_batch = all(is_symbolic(tensor.shape[0]) for tensor in inputs.values())
         self._cuts: dict[tuple[int, int], bool] = {}
@@ -52,6 +62,8 @@ class GeneralPlan:
         symbols.wanted(self._largest)
         self._shapes_at = symbols.evaluator()
         self._plan = planner.plan(info, threads)
+        if least and not self._plan.stages:
+            raise SizeNeeded("only larger batches may gain")
         self._plan.register(symbols)
         self._varying = info.varying(self._plan.reads | set(planner.graph.outputs))
         self._values_at = symbols.evaluator()
@@ -101,14 +113,18 @@ class GeneralPlan:
         return self._cuts[batch, size]
 
 
-def _symbolic_inputs(declared: Declared, symbols: Symbols) -> dict[str, TensorType]:
+def _free_axes(sizes: Sequence[object]) -> list[int]:
+    return [axis for axis, size in enumerate(sizes) if not isinstance(size, int)]
+
+
+def _symbolic_inputs(declared: Declared, symbols: Symbols, batch: int) -> dict[str, TensorType]:
     inputs, count = {}, 0
     for name, (dtype, sizes) in declared.items():
-        free = [axis for axis, size in enumerate(sizes) if not isinstance(size, int)]
+        free = _free_axes(sizes)
         sides = _TYPICAL_SIDES.get(len(set(free) - {0}))
         if sides is None or not sizes:
             raise SizeNeeded("too little is known of an input")
-        usual = dict(zip(reversed(free), (*reversed(sides), _TYPICAL_BATCH), strict=False))
+        usual = dict(zip(reversed(free), (*reversed(sides), batch), strict=False))
         shape = (
             size if isinstance(size, int) else symbols.free(count + axis, usual[axis])
             for axis, size in enumerate(sizes)

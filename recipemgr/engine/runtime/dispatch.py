@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from recipemgr.engine.kernels.sizes import SizeNeeded
 from recipemgr.engine.kernels.views import Array
 from recipemgr.engine.planning import batching
 from recipemgr.engine.planning.batching import BatchPlan, Inputs
-from recipemgr.engine.planning.general import Declared, GeneralPlan
+from recipemgr.engine.planning.general import Declared, GeneralPlan, least_batch
 from recipemgr.engine.planning.memory import Workspaces
 from recipemgr.engine.plans import ExecutionPlan, Planner, whole_file
 from recipemgr.engine.runtime.helpers import Helpers
@@ -66,7 +66,8 @@ class Dispatcher:
         self.workspaces = Workspaces(threads)
         self._helpers: dict[int, Helpers] = {}
         self._entries = OrderedDict[_Key, _Entry]()  # the last used last
-        self._general: GeneralPlan | None = None
+        self._declared: Declared = {}
+        self._least_batch: int | None = None
         self._failed_once: set[_Key] = set()
         self._session: Any = None
         self.token_plan: TokenPlan | None = None
@@ -78,13 +79,22 @@ class Dispatcher:
                 self._for_all_shapes = self._fallback(str(reason))
 
     def plan_for_all_sizes(self, declared: Declared) -> None:
-        """Make the general plan, if this is a convolutional model whose images may vary."""
-        if self.token_plan or self._for_all_shapes:
-            return
+        """Make the general plan of a model whose images may vary. Any other's waits for a batch."""
+        if not (self.token_plan or self._for_all_shapes):
+            self._declared, self._least_batch = declared, least_batch(self.planner, declared)
+            with _PLANNING:
+                self._general_for({})
+
+    def _general_for(self, inputs: Inputs) -> GeneralPlan | None:
+        least = self._least_batch
+        return None if least is None or batching.batch_of(inputs) < least else self._general
+
+    @cached_property
+    def _general(self) -> GeneralPlan | None:
         try:
-            with _PLANNING, suppress(SizeNeeded, Unsupported):
+            with suppress(SizeNeeded, Unsupported):
                 require_spare_memory()
-                self._general = GeneralPlan(self.planner, declared, self._threads)
+                return GeneralPlan(self.planner, self._declared, self._threads)
         except MemoryError:
             raise
         except Exception as error:  # a fault of ours must not stop a valid file from running
@@ -92,6 +102,7 @@ class Dispatcher:
                 f"the engine failed to plan this file for all shapes ({error!r}), so it plans "
                 "each, and ONNX Runtime runs what that leaves"
             )
+        return None
 
     @property
     def helpers(self) -> Helpers:
@@ -122,23 +133,24 @@ class Dispatcher:
         if entry := self._entries.get(key):
             with suppress(KeyError):  # another thread has just dropped it
                 self._entries.move_to_end(key)
-        elif self._general and (found := self._general.at(dict(zip(feeds, key, strict=True)))):
-            self._remember(key, entry := _Entry(found, 0))
-        if entry:
             if (calls := entry.calls) is None:
                 return entry.batch_plan
             if not tunes and calls < len(self._entries):
                 entry.calls = calls + 1
                 return entry.batch_plan
         with _PLANNING, collection_paused():
-            return self._planned(key, feeds)
+            return self._planned(key, feeds, tunes or entry is not None)
 
-    def _planned(self, key: _Key, feeds: Mapping[str, Array]) -> BatchPlan:
+    def _planned(self, key: _Key, feeds: Mapping[str, Array], tunes: bool) -> BatchPlan:
         inputs, entry = dict(zip(feeds, key, strict=True)), self._entries.get(key)
         if entry and entry.calls is None:  # another thread was first
             return entry.batch_plan
-        general = self._general and self._general.at(inputs)
+        general = None
         try:
+            general = (for_all := self._general_for(inputs)) and for_all.at(inputs)
+            if general and not tunes:
+                self._remember(key, _Entry(general, 1))
+                return general
             require_spare_memory()
             batch_plan = self._tuned(general, feeds) if general else self._own_plan(inputs)
         except Exception as error:  # a fault of ours must not stop a valid file from running
@@ -155,11 +167,7 @@ class Dispatcher:
         tuned = self._general.tuned(dict(zip(feeds, _types_of(feeds), strict=True)))
         if tuned is None or not tuned.pieces[0][0].stages:
             return general
-        random, names = np.random.default_rng(0), self.planner.graph.outputs
-        noise = {
-            name: random.standard_normal(x.shape, np.float32) if x.dtype == np.float32 else x
-            for name, x in feeds.items()
-        }
+        names, noise = self.planner.graph.outputs, {name: _noise(x) for name, x in feeds.items()}
         with suppress(ShapeMismatch, UserError):
             ours, theirs = (self._run_batch(plan, names, noise) for plan in (tuned, general))
             if all(map(partial(np.array_equal, equal_nan=True), ours, theirs)):
@@ -236,6 +244,14 @@ class Dispatcher:
         run_on_threads(take, batch_plan.threads, self.helpers)
         in_order = (results[number] for number in sorted(results))
         return [np.concatenate(parts) for parts in zip(*in_order, strict=True)]
+
+
+def _noise(x: Array) -> Array:
+    """Make an input on which rounding shows, as it may not on a warm-up's zeros."""
+    random = np.random.default_rng(0)
+    if x.dtype == np.uint8:
+        return random.integers(256, size=x.shape, dtype=np.uint8)
+    return random.standard_normal(x.shape, np.float32) if x.dtype == np.float32 else x
 
 
 def _reason_for(error: Exception) -> str:
