@@ -41,8 +41,8 @@ class Engine:
     It stands in for ONNX Runtime's ``InferenceSession``. What it does not support, or would run
     slower, it hands to ONNX Runtime. A transformer, or a convolutional model that takes images
     of any size, is compiled when it is opened, for inputs of every shape. Where a shape recurs, one
-    call takes longer, to tune the kernels for it. For other models, the first call at each shape
-    makes a plan. Calls from several Python threads are safe.
+    call takes longer, to tune the kernels for it. Other models make a plan in the first call at
+    each shape, but their larger batches share one. Calls from several Python threads are safe.
 
     Args:
         path: The ONNX file.

@@ -92,9 +92,11 @@ class Checker(NamedTuple):
 
 def _varied(tensor: Tensor, trial: int) -> Tensor:
     """Change an input a little: scale its floats, or rotate its tokens along with their mask."""
+    if not tensor.any() and (tensor.is_floating_point() or tensor.dtype == torch.uint8):
+        return tensor + trial  # on zeros the model rounds nothing, but kernels round its biases
     if tensor.is_floating_point():
         return tensor * (1 - trial / 100)
-    return tensor.roll(trial, 1) if tensor.dim() == 2 else tensor
+    return tensor.roll(trial, 1) if tensor.dim() > 1 else tensor
 
 
 class _OnnxTies(TorchFunctionMode):

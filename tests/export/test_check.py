@@ -92,6 +92,13 @@ def test_kernels_that_stray_are_refused_unless_it_is_by_chance(always, path, mon
     assert path.exists() != always
 
 
+def test_an_example_of_zeros_is_no_reason_to_refuse(path):
+    """Its output is the bias alone, which only integer kernels round."""
+    torch.manual_seed(0)
+    x = torch.randn(4, 8) * 10_000
+    assert export_onnx(quantized(nn.Sequential(nn.Linear(8, 8)), x), x * 0, path).quantized
+
+
 def test_tokens_and_their_mask_are_resized_together(path):
     class Masked(nn.Module):
         def forward(self, ids, mask):
