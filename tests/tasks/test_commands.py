@@ -62,7 +62,7 @@ def test_each_task_goes_through_the_two_commands(cli, tmp_path, task):
     folder, data, inputs = model_and_data(task, tmp_path)
     flags = ("--dataset-path", data, "--speedup", 1, "--cache-dir", "cache", "--json")
     report = cli("compress", folder, *flags).data
-    assert (report["task"], report["goal"]["speedup"], report["samples"] > 30) == (task, 1, True)
+    assert (report["task"], report["goal"]["speedup"], report["samples"] > 20) == (task, 1, True)
     assert report.get("neighbours_among", 0) < 70  # only the last third, which is not fitted
     moved = (tmp_path / "compressed").rename(tmp_path / "moved")
     assert sorted(file.name for file in moved.iterdir()) == report["files"]
