@@ -2,7 +2,6 @@
 # By default it prunes only the layers that can spare enough weights to run faster in the engine,
 # so it may prune none. Given a number as `sparsity`, it prunes every layer of the body to that.
 # Embeddings, the stem, the head and depthwise layers stay dense, unless `params` names them.
-# Measured with ResNet-18 on ImageNet photographs, at a sparsity of 0.5: see docs/figures.md.
 #
 #   manager = ScheduledModifierManager.from_yaml("one-shot")
 #   manager.apply(model, calibration_dataloader=loader)
