@@ -1,6 +1,7 @@
 # Prunes a pretrained ResNet-50 to 90% and ends with INT8 training. The stem and the head
 # stay dense. It fits torchvision's other ResNets too. Its 100 epochs are meant for ImageNet,
-# and need a GPU: for a few thousand images, give --rescale-epochs 20. Its accuracy was not measured.
+# and need a GPU: for a few thousand images, give --rescale-epochs 20. In 8 epochs at 96 px, timm's
+# reached 85.9 on five kinds of flower. See docs/figures.md.
 #
 #   recipemgr train --recipe resnet50 --arch-key resnet50 --pretrained --dataset-path FOLDER -b 256
 
