@@ -24,8 +24,8 @@ from recipemgr.export.runtime import RUNTIME_NAMES
 from recipemgr.model.calling import device_of
 from recipemgr.model.precision import has_fast_bfloat16
 
-# A step of recovery takes about as long as running so many samples, and so many in bfloat16.
-_STEP, _ROUGH_STEP = 64, 20
+# A step of recovery takes at most as long as running so many samples, and so many in bfloat16.
+_STEP, _ROUGH_STEP = 64, 40
 _LEAST_STEPS = 20
 _SPARE = 0.9  # of the time that is planned for training, as its pace varies
 
