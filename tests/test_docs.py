@@ -85,6 +85,6 @@ def first_table_under(heading, page):
 def test_the_readme_copies_its_figures_exactly():
     copied = first_table_under("Figures", PAGES[0])
     assert copied == first_table_under("Headline figures", ROOT / "docs/figures.md")
-    assert 2 + 5 <= copied.count("\n") <= 2 + 10
+    assert copied.count("\n") == 2 + 9
     elsewhere = PAGES[0].read_text(encoding="utf-8").replace(copied, "")
     assert re.findall(r"[\d.]+ (?:times|points|ms)\b", elsewhere) == []
