@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
@@ -56,11 +56,15 @@ def _runs_alike(model: Any, twin: Any) -> bool:
     )
 
 
-def undescribed(model: nn.Module, schemes: Mapping[str, Any]) -> str | None:
+def undescribed(
+    model: nn.Module, schemes: Mapping[str, Any], uncalled: Container[nn.Module] = ()
+) -> str | None:
     """Say what the model does that neither its config nor the packed layers' ``schemes`` tell."""
     if shrunk_layout(model):
         return "no config describes the layers or channels that were removed"
     for name, quantizer in quantizers(model):
+        if quantizer.module in uncalled:
+            continue
         for site, (form, *_) in quantizer.activations().items():
             has_inputs = name in schemes and schemes[name].input_activations is not None
             if site != "input0" or not has_inputs or form.narrow:

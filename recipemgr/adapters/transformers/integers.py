@@ -45,7 +45,7 @@ def stored(model: nn.Module, rounding: RoundedWeights, *, pack: bool) -> Stored:
             result.tensors[key] = tensor.detach()
         elif pack and names_of[id(tensor)] == 1 and _can_hold(use):
             layer = key.removesuffix(".weight")
-            result.schemes[layer], parts = _packed_layer(use)
+            result.schemes[layer], parts = _packed_layer(use, use.holder not in rounding.uncalled)
             result.tensors |= {f"{layer}.{name}": part for name, part in parts.items()}
         else:
             if tensor not in as_floats:  # tied weights stay tied
@@ -65,7 +65,7 @@ def _can_hold(use: Use) -> bool:
     return layer.in_features % (form.group_size or 1) == 0
 
 
-def _packed_layer(use: Use) -> tuple[Any, dict[str, Tensor]]:
+def _packed_layer(use: Use, is_called: bool) -> tuple[Any, dict[str, Tensor]]:
     """Return a Linear's scheme and tensors. Its input is rounded too, if the format has a way."""
     points, form = use.grid_of(use.weight), use.format
     shape = (1,) if points.scale.numel() == 1 and not form.per_channel else (len(use.weight), -1)
@@ -78,7 +78,9 @@ def _packed_layer(use: Use) -> tuple[Any, dict[str, Tensor]]:
     inputs = use.quantizer.activations().get("input0")
     if inputs is not None and inputs.axis is None:
         # Of the integer formats, vLLM runs quantized inputs only with this one, at any width.
-        fields |= {"input_activations": _arguments(inputs.format), "format": "int-quantized"}
+        fields["format"] = "int-quantized"
+    if inputs is not None and inputs.axis is None and is_called:
+        fields["input_activations"] = _arguments(inputs.format)
         if inputs.grid is not None:
             parts["input_scale"] = inputs.grid.scale.reshape(1).clone()
             parts["input_zero_point"] = inputs.grid.zero.reshape(1).to(torch.int8)

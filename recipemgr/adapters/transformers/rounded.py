@@ -25,6 +25,8 @@ class RoundedWeights:
     uses: dict[tuple[nn.Module, Tensor], Use] = field(default_factory=dict)  # by layer and weight
     untied: dict[str, str] = field(default_factory=dict)  # for such a key, that of the float tensor
     unclear: str | None = None  # the key of a quantized weight that has to be stored unrounded
+    # Their parents read their weights, so their inputs are never rounded. A loader may call them.
+    uncalled: set[nn.Module] = field(default_factory=set)
 
     def use_of(self, model: nn.Module, key: str, tensor: Tensor) -> Use | None:
         """Return the rounding of the tensor under ``key``, or None if it is stored as it is."""
@@ -49,6 +51,10 @@ def rounded_weights(model: nn.Module) -> RoundedWeights:
         for weight, uses in quantized.items()
     }
     reads = reads_of(model, readers) if quantized else {}
+    lent = {w: {u.holder} for w, uses in quantized.items() for u in uses if u.is_read_by_parent}
+    for weight, own_reads in reads_of(model, lent).items() if lent else ():
+        if own_reads == {False}:
+            result.uncalled |= lent[weight]
     for weight, uses in quantized.items():
         # After GPTQ a weight is on its grid already, so it does not matter who reads it.
         is_bypassed = False in reads[weight] and not rounded(weight, uses[0]).equal(weight)

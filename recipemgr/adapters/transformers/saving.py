@@ -149,7 +149,7 @@ def _write_checked(
     obstacle = rounding.unclear and f"{rounding.unclear} is not rounded alike wherever it is read"
     for packing in (True, False) if pack else (False,):
         stored = integers.stored(twin, rounding, pack=packing)
-        obstacle = obstacle or checking.undescribed(twin, stored.schemes)
+        obstacle = obstacle or checking.undescribed(twin, stored.schemes, rounding.uncalled)
         names = _PRESENT_NAMES if stored.schemes or rounding.untied or obstacle else {}
         for file in stage.iterdir():
             file.unlink()
