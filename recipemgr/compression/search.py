@@ -117,7 +117,11 @@ def with_recovery(
         recovered.append(Trial(plan, usage))
         if len(recovered) == 2 and recovered[0].usage > 1:
             del recovered[0]  # the short round understates what training does
-        sensitivity = _next_sensitivity(recovered, _LONGEST_STEP)
+        # Training is undone where it harms, so what passed without it would pass with it too.
+        passed = [trial for trial in trials if trial.usage <= 1]
+        sensitivity = max(
+            _next_sensitivity(known, _LONGEST_STEP) for known in (recovered, passed + recovered)
+        )
 
 
 def _promises(plan: CompressionPlan, trials: list[Trial], gain: float) -> bool:

@@ -130,6 +130,17 @@ def test_recovery_goes_as_far_as_it_helps(won_back):
         assert max(usage for _, usage in rounds if usage <= 1) > 0.7
 
 
+def test_a_first_round_of_recovery_that_fails_badly_does_not_end_the_search():
+    safe, rounds = TABLE.within_sensitivity(1), []
+
+    def usage_of(plan, share):
+        rounds.append(plan)
+        return 4 if len(rounds) == 1 else 0.9
+
+    search.with_recovery(TABLE, [search.Trial(safe, 0.5 * safe.sensitivity)], usage_of)
+    assert rounds[0].latency < rounds[1].latency < safe.latency
+
+
 def test_widths_fill_vectors():
     assert fast_widths(100) == [16, 32, 48, 64, 80, 96]
     assert fast_widths(20) == [4, 8, 12, 16]
