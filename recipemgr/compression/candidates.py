@@ -99,10 +99,9 @@ class CandidateBuilder:
             self._latest = self._dense
             gc.collect()  # a quantized model has cycles, and would linger
             model = copy_model(self.model, "compressing")
-            batches = (
-                self.samples.training.batches
-            )  # recovery shrinks them, but not for its teacher
-            if not plan.steps:
+            if plan.steps:  # recovery shrinks them itself, but not for its teacher
+                batches = self.samples.training.batches
+            else:
                 batches = [self.shrunk(plan, batch) for batch in self.samples.fitting.batches]
             manager = ScheduledModifierManager.from_yaml(self.recipe(plan))
             with _held_warnings() as messages, model.register_forward_pre_hook(lambda *_: check()):

@@ -79,9 +79,9 @@ def _packed_layer(use: Use, is_called: bool) -> tuple[Any, dict[str, Tensor]]:
     if inputs is not None and inputs.axis is None:
         # Of the integer formats, vLLM runs quantized inputs only with this one, at any width.
         fields["format"] = "int-quantized"
-    if inputs is not None and inputs.axis is None and is_called:
-        fields["input_activations"] = _arguments(inputs.format)
-        if inputs.grid is not None:
+        if is_called:
+            fields["input_activations"] = _arguments(inputs.format)
+        if is_called and inputs.grid is not None:
             parts["input_scale"] = inputs.grid.scale.reshape(1).clone()
             parts["input_zero_point"] = inputs.grid.zero.reshape(1).to(torch.int8)
     scheme = _library("quantization").QuantizationScheme(targets=[], **fields)

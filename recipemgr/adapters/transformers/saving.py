@@ -42,7 +42,7 @@ from recipemgr.report import sparsity_report
 from recipemgr.storage.compact import pin_unstable_grids
 from recipemgr.storage.structure import Structure
 from recipemgr.structure.saving import RESCALED, is_peft_model, is_transformers_model
-from recipemgr.utils.files import StrPath
+from recipemgr.utils.files import StrPath, is_absolute
 
 # Transformers would write some layers under older names, which the state does not use.
 _PRESENT_NAMES = {"save_original_format": False}
@@ -194,7 +194,7 @@ def _write_base(model: Any, folder: Path) -> str | None:
     """
     adapters, layers = Targets(model).adapters, sparsity_report(model).layers
     is_sparse = any(layer.sparsity > 0.01 for layer in layers if layer.name not in adapters)
-    is_local = Path(source := model.name_or_path or "").is_absolute()
+    is_local = is_absolute(source := model.name_or_path)
     if source and not is_local and not is_sparse and not any(Structure.of(model)):
         return None
     twin = copy_sharing_tensors(model, "saving a model")
