@@ -10,11 +10,11 @@ import pytest
 
 from recipemgr import UserError
 from recipemgr.engine import Engine, session
+from recipemgr.engine.graph.patterns import fused_forms
 from recipemgr.engine.kernels.jit import assembly, compiled
 from recipemgr.engine.kernels.targets import TARGETS as ALL_TARGETS
 from recipemgr.engine.plans import Planner
 from recipemgr.engine.tokens import choice, plan
-from recipemgr.engine.tokens.patterns import fused_forms
 from recipemgr.engine.tokens.rules import arithmetic
 from tests.engine.encoders import LOWEST, VOCABULARY, Encoder, run_guarded, token_plan_of
 from tests.engine.graphs import INTEGER_TARGETS, TARGETS, Net, assert_close, in_runtime
@@ -160,7 +160,7 @@ def test_thousands_of_tiny_weights_still_count_in_integers():
 
 @pytest.mark.parametrize("target", INTEGER_TARGETS[::2], ids=lambda target: target.name)
 def test_a_text_gives_the_same_bits_whatever_lanes_its_tokens_get(target):
-    """The lengths leave every number of lanes over, and lie on both sides of ``_BYTE_KEYS``."""
+    """The lengths leave every number of lanes over, and lie around those that take bytes."""
     encoder = Encoder(precision="token", embeddings="given")
     token_plan = token_plan_of(model := encoder.model(), target, skip_padding=True)
     feeds = encoder.feeds(lengths := [*range(1, 52), 319, 320])
@@ -170,6 +170,21 @@ def test_a_text_gives_the_same_bits_whatever_lanes_its_tokens_get(target):
         np.testing.assert_array_equal(run_guarded(token_plan, own)[0], together[at, :length])
         if length > 47:
             check(encoder, model, token_plan, own)
+
+
+@pytest.mark.parametrize("target", INTEGER_TARGETS[::3], ids=lambda target: target.name)
+def test_large_scores_stay_sharp_beside_small_ones(target):
+    """All keys share a large part. Bytes would blur the rest for the large queries."""
+    net, random = Net(), np.random.default_rng(0)
+    x = random.integers(-127, 128, (1, 60, 16)).astype(np.float32)
+    x[0, ::2] //= 64
+    codes = net.rounded(net.input(x, [1, "length", 16]), 1, np.int8(0))
+    h = net.MatMul(codes, net.DequantizeLinear(np.eye(16, dtype=np.int8), np.float32(0.01)))
+    keys = net.Transpose(net.Add(h, np.float32([0, 60, *[0] * 14])), perm=[0, 2, 1])
+    model = net.model(net.MatMul(net.Softmax(net.MatMul(net.Mul(h, np.float32(4)), keys)), h))
+    (theirs,) = in_runtime(model, net.feeds)
+    ours = run_guarded(token_plan_of(model, target), net.feeds)
+    np.testing.assert_allclose(ours, theirs, atol=0.03)
 
 
 def one_attention(masked):
@@ -250,7 +265,8 @@ def test_the_quick_gelu_is_within_its_stated_error(approximate):
     net, x = Net(20), np.linspace(-9, 9, 20_000, dtype=np.float32)
     (exact,) = in_runtime(net.model(net.Gelu(net.input(x), approximate=approximate)), net.feeds)
     expression = arithmetic._quick_gelu(x, arithmetic._GELU_FITS[approximate.encode()])
-    steps = {"at_least": np.maximum, "at_most": np.minimum, "add": np.add, "multiply": np.multiply}
+    steps = {"at_least": np.maximum, "at_most": np.minimum, "absolute": np.abs}
+    steps |= {"add": np.add, "subtract": np.subtract, "multiply": np.multiply}
 
     def value(node):
         return (
@@ -259,7 +275,7 @@ def test_the_quick_gelu_is_within_its_stated_error(approximate):
             else steps[node.operation](*map(value, node.arguments))
         )
 
-    assert np.abs(value(expression) - exact).max() < 2.3e-4
+    assert np.abs(value(expression) - exact).max() < 1.7e-4
 
 
 def test_calls_that_do_not_fit_the_plan_fare_as_in_onnx_runtime(opened):

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from recipemgr.engine.kernels.code import F32, I32, I64, Value
+from recipemgr.engine.kernels.code import F32, I32, I64, Value, vector_of
 
 # Minimax fits of f(x) = x P(x^2) / Q(x^2), lowest power first, up to where they pass 1.
 # Evaluated in float32, each has a relative error under 4e-7.
@@ -45,7 +45,17 @@ def _llvm(name: str, x: Value) -> Value:
 
 def nearest_integer(x: Value) -> Value:
     """Round floats to 32-bit integers. Ties go to the even one."""
-    return x.code.intrinsic(f"llvm.lrint.v{x.lanes}i32.v{x.lanes}f32", x.code.integers, x)
+    return x.code.intrinsic(f"llvm.lrint.v{x.lanes}i32.v{x.lanes}f32", vector_of(I32, x.lanes), x)
+
+
+def in_step(function: Callable[[Value], Value], values: Sequence[Value]) -> list[Value]:
+    """Apply a function to 2, 4 or 8 vectors as one, so that their long chains of steps overlap."""
+    lanes, parts = values[0].lanes, values
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    whole = function(parts[0])
+    return [whole.shuffle(range(first, first + lanes)) for first in range(0, whole.lanes, lanes)]
 
 
 def exp(x: Value) -> Value:

@@ -160,10 +160,7 @@ def _columns(vectors: int, lanes: int, spacing: int) -> list[tuple[int, int]]:
 
 
 def in_column_order(vectors: Sequence[Value], spacing: int) -> list[Value]:
-    """Reorder vectors of which ``spacing`` at a time, a power of 2, hold their columns in turn.
-
-    With as many vectors as lanes, that is a transpose.
-    """
+    """Reorder vectors of which ``spacing`` at a time, a power of 2, hold their columns in turn."""
     lanes = vectors[0].lanes
     picks = [vector * lanes + lane for vector, lane in _columns(2, lanes, 2)]
     for _ in range(spacing.bit_length() - 1):
@@ -177,20 +174,20 @@ def in_column_order(vectors: Sequence[Value], spacing: int) -> list[Value]:
 
 
 def transposed_blocks(rows: Sequence[Value]) -> list[Value]:
-    """Transpose four vectors of 32-bit integers within each block of four lanes."""
+    """Transpose, within each block, four vectors of 32-bit integers or two of 64."""
+    if len(rows) == 2:
+        return _zip(rows[0], rows[1], I64)
     halves = zip(_zip(rows[0], rows[1], I32), _zip(rows[2], rows[3], I32), strict=True)
-    return [part.view(I32) for half in halves for part in _zip(*half, I64)]
+    return [part.view(I32) for half in halves for part in transposed_blocks(half)]
 
 
 def transposed(square: Sequence[Value]) -> list[Value]:
-    """Transpose as many vectors of 32-bit integers as they have lanes."""
-    lanes = len(square)
-    rows = [
-        row for first in range(0, lanes, 4) for row in transposed_blocks(square[first : first + 4])
-    ]
-    evens, odds = ([n for n in range(2 * lanes) if n // 4 % 2 == odd] for odd in (0, 1))
-    for _ in range(lanes.bit_length() - 3):
-        pairs = [(rows[n], rows[n + 4]) for n in range(lanes) if n % 8 < 4]
+    """Transpose as many vectors of 32-bit or 64-bit integers as they have lanes."""
+    lanes, each = len(square), 8 * _BLOCK // square[0].element.width
+    rows = [row for n in range(0, lanes, each) for row in transposed_blocks(square[n : n + each])]
+    evens, odds = ([n for n in range(2 * lanes) if n // each % 2 == odd] for odd in (0, 1))
+    for _ in range((lanes // each).bit_length() - 1):
+        pairs = [(rows[n], rows[n + each]) for n in range(lanes) if n // each % 2 == 0]
         rows = [a.shuffle(picks, b) for picks in (evens, odds) for a, b in pairs]
     return rows
 

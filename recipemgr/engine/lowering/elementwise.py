@@ -10,6 +10,7 @@ import numpy as np
 
 from recipemgr.engine.graph.constants import along
 from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.patterns import fused_forms
 from recipemgr.engine.graph.reading import Graph, Unsupported
 from recipemgr.engine.kernels.formulas import Expression, apply
 from recipemgr.engine.kernels.views import View
@@ -112,16 +113,15 @@ def _arithmetic(lowering: Lowering, node: Node) -> Value:
     return function(*lowering.operands(node), **node.attributes)
 
 
-def _gate(lowering: Lowering, node: Node) -> Value:
-    """Lower a sigmoid. That of a SiLU which turns a layer's sums into bytes needs few digits."""
+def _product(lowering: Lowering, node: Node) -> Value:
+    """Lower a product. A SiLU that turns a layer's sums into bytes needs few digits."""
     graph = lowering.info.graph
-    source, users = graph.producers.get(node.inputs[0]), graph.consumers.get(node.outputs[0], [])
-    is_silu = [user.op for user in users] == ["Mul"] and node.inputs[0] in users[0].inputs
-    is_of_sums = source in lowering.layers and lowering.layers[source].is_integer
-    if not (is_silu and is_of_sums and _is_only_quantized(graph, users[0].outputs[0])):
+    silu = next((form for form in fused_forms(node, graph) if form.op == "Swish"), None)
+    layer = silu and lowering.layers.get(graph.producers.get(silu.inputs[0], node))
+    if not (silu and layer and layer.is_integer and _is_only_quantized(graph, node.outputs[0])):
         return _arithmetic(lowering, node)
-    step = apply("quick_tanh_of_half", *lowering.operands(node))
-    return add(multiply(step, real(0.5)), real(0.5))
+    (x,) = lowering.operands(silu)
+    return multiply(x, add(multiply(apply("quick_tanh_of_half", x), real(0.5)), real(0.5)))
 
 
 def _is_only_quantized(graph: Graph, name: str) -> bool:
@@ -237,7 +237,7 @@ RULES: dict[str, Rule] = {
     "DequantizeLinear": _dequantize,
     "Dropout": _identity,
     "Identity": _identity,
+    "Mul": _product,
     "QuantizeLinear": _quantize,
-    "Sigmoid": _gate,
     "Where": _where,
 }

@@ -6,7 +6,6 @@ length. A call packs the tokens of all its sequences into that list, and leaves 
 ONNX Runtime runs the little that is left: the *prelude*, such as masks and position ids, and the
 *postlude*, such as pooling and a classifier's head.
 
-    patterns   the table of fusions
     anchor     where the body begins
     lowering   from the graph's nodes to expressions, by the ``rules`` of the operators
     schedule   from expressions to phases, each of which is a list of kernel calls

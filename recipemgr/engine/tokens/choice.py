@@ -23,11 +23,11 @@ from recipemgr.errors import warn
 
 _AMX_SPARSITY = 0.7  # below which AMX's tiles, which ONNX Runtime uses, should be the faster
 
-_CHECK = """<ir_version: 9, opset_import: ["": 18]> check (float[batch, length, 32] x) => (y) {
+_CHECK = """<ir_version: 9, opset_import: ["": 18]> check (float[batch, length, 32] x) => (y, z) {
     %s
     h = MatMul(inputs, dense)  turned = Transpose <perm = [0, 2, 1]> (h)
-    scores = MatMul(h, turned)  weights = Softmax(scores)  mixed = MatMul(weights, h)
-    other = MatMul(inputs, sparse)  y = Add(mixed, other) }"""
+    scores = MatMul(h, turned)  weights = Softmax(scores)  z = MatMul(weights, h)
+    other = MatMul(inputs, sparse)  y = Add(h, other) }"""
 _AS_FLOATS = "inputs = Identity(x)  dense = Mul(first, step)  sparse = Mul(second, step)"
 _AS_INTEGERS = """codes = QuantizeLinear(x, one)  inputs = DequantizeLinear(codes, one)
     dense = DequantizeLinear(first, step)  sparse = DequantizeLinear(second, step)"""
@@ -90,7 +90,7 @@ def passes(is_quantized: bool, target: Target) -> bool:
     second = first * (random.random((8, 1, 16)) < 0.3).repeat(4, axis=1).reshape(32, 16)
     h = x @ first * step
     powers = np.exp(h @ h.swapaxes(1, 2))
-    expected = powers / powers.sum(axis=2, keepdims=True) @ h + x @ second * step
+    y, z = h + x @ second * step, powers / powers.sum(axis=2, keepdims=True) @ h
 
     model = onnx.parser.parse_model(_CHECK % (_AS_INTEGERS if is_quantized else _AS_FLOATS))
     kind = np.int8 if is_quantized else np.float32
@@ -99,7 +99,9 @@ def passes(is_quantized: bool, target: Target) -> bool:
     model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in constants.items())
     graph = Graph(model)
     plan = TokenPlan(graph, find_layers(graph)[0], target)
-    if np.allclose(plan.run({"x": x}, Workspaces(1), Executor())["y"], expected, 0, 1e-3):
+    found = plan.run({"x": x}, Workspaces(1), Executor())
+    rounding = np.abs(h).max() / 50 if is_quantized else 1e-3  # attention rounds to bytes
+    if np.allclose(found["y"], y, 0, 1e-3) and np.allclose(found["z"], z, 0, rounding):
         return True
     warn(
         f"the engine's token kernels give wrong results on this CPU ({target.name}), "

@@ -16,6 +16,7 @@ import numpy as np
 
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
+from recipemgr.engine.graph.patterns import fused_forms
 from recipemgr.engine.graph.reading import Graph, Unsupported, consumers_in
 from recipemgr.engine.graph.shapes import ShapeInfo, TensorType
 from recipemgr.engine.kernels.targets import Target
@@ -38,7 +39,6 @@ from recipemgr.engine.tokens.axes import (
 )
 from recipemgr.engine.tokens.context import TokenLowering, permuted
 from recipemgr.engine.tokens.kernels.rows import ExportKernel
-from recipemgr.engine.tokens.patterns import fused_forms
 from recipemgr.engine.tokens.readers import Reader, pooling_reader, reader_of
 from recipemgr.engine.tokens.rules import RULES
 from recipemgr.engine.tokens.sizes import ancestors, inferred_shapes

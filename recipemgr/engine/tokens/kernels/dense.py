@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from recipemgr.engine.kernels.code import I64, Code, Value, Variable
-from recipemgr.engine.kernels.int8 import in_column_order
+from recipemgr.engine.kernels.int8 import transposed
 from recipemgr.engine.kernels.views import LINE, ceil_div
 from recipemgr.engine.tokens.kernels import dots
 from recipemgr.engine.tokens.kernels.dots import AHEAD, Arithmetic
@@ -100,7 +100,7 @@ class _Writer:
             start = kept.at(square >> 1) + (square & 1) * self.size
             rows = [start + 2 * row * self.size for row in range(each)]
             found = [code.load(code.integers, row).view(I64) for row in rows]
-            for row, value in zip(rows, in_column_order(found, each), strict=True):
+            for row, value in zip(rows, transposed(found), strict=True):
                 code.store(value, row)
 
     def _each_step(self, first: Value, rows: int) -> Iterator[tuple[Value, Value]]:

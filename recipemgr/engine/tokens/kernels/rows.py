@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recipemgr.engine.kernels.code import I8, I32, I64, Code, Value, vector_of
-from recipemgr.engine.kernels.int8 import in_column_order
+from recipemgr.engine.kernels.int8 import transposed
 from recipemgr.engine.tokens.kernels.frame import ERROR, ORIGIN, POSITION, SEQUENCE, Frame, Strided
 
 FAMILY = "copy, by token"
@@ -31,7 +31,7 @@ def load_rows(frame: Frame, dtype: str, channels: Value, destination: Value, pit
     for channel in code.range(0, whole, lanes):
         starts = (_row(frame, lane) + channel * size for lane in range(lanes))
         rows = [code.load(vector_of(element, lanes), start).to(I32, signed) for start in starts]
-        for number, vector in enumerate(in_column_order(rows, lanes)):
+        for number, vector in enumerate(transposed(rows)):
             code.store(vector, destination + channel * pitch + number * pitch)
     for channel in code.range(whole, channels):
         for lane in code.range(0, channel.like(lanes)):
@@ -98,7 +98,7 @@ class ExportKernel:
             for channel in code.range(0, whole, lanes):
                 start = source.at(vector) + channel * size
                 vectors = [code.load(code.integers, start + n * size) for n in range(lanes)]
-                for number, row in enumerate(in_column_order(vectors, lanes)):
+                for number, row in enumerate(transposed(vectors)):
                     code.store(row, _row(frame, number) + channel * 4)
             for channel in code.range(whole, channels):
                 for lane in code.range(0, channel.like(lanes)):

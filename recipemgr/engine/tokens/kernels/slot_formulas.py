@@ -30,6 +30,7 @@ from recipemgr.engine.tokens.kernels.frame import Frame
 FAMILY = "elementwise, by token"
 UNROLL = 4  # the channels of a step. Constants are padded to a multiple of it.
 PACKED = {"INT8": 4, "INT16": 2}  # the channels in a cell
+TOP_BITS = 0x80808080 - 2**32  # of the bytes in a cell
 _ELEMENTS = {"float32": F32, "int32": I32}
 
 Channels = Sequence[tuple[Value, int]]  # each is the sum of the two. Cells need neighbours
@@ -92,12 +93,12 @@ class FormulaWriter:
             found = self._evaluate(leaves, channels, results)
             for number, (kind, index) in enumerate(self._formula.outputs):
                 values, address = found[index], addresses[number]
-                if kind == "INT8":
-                    code.store(_cells(values), address + channels[0][0] * (size // 4))
-                elif kind == "INT16":
-                    for at, (low, high) in enumerate(zip(values[::2], values[1::2], strict=True)):
-                        cell = (low & 0xFFFF) ^ (high << 16)
-                        code.store(cell, address + channels[0][0] * (size // 2) + at * size)
+                if each := PACKED.get(kind):
+                    start = address + channels[0][0] * (size // each)
+                    is_signed = each == 4 and int8.takes_signed_activations(code.target)
+                    for at in range(len(values) // each):
+                        cell = cell_of(values[at * each : (at + 1) * each])
+                        code.store(cell ^ TOP_BITS if is_signed else cell, start + at * size)
                 elif kind == "store":
                     for (channel, at), value in zip(channels, values, strict=True):
                         code.store(value, address + channel * size + at * size)
@@ -162,12 +163,12 @@ def reduced(kind: str, total: Value, values: Sequence[Value]) -> Value:
     return are_numbers.select(total, total.like(math.nan))
 
 
-def _cells(codes: Sequence[Value]) -> Value:
-    """Pack four channels of codes from 0 to 255 into the bytes of each lane."""
+def cell_of(codes: Sequence[Value]) -> Value:
+    """Pack two channels of 16-bit integers into each lane, or four of codes from 0 to 255."""
+    if len(codes) == 2:
+        return (codes[0] & 0xFFFF) ^ (codes[1] << 16)
     low, high = (codes[first] ^ (codes[first + 1] << 8) for first in (0, 2))
-    cells = low ^ (high << 16)
-    is_signed = int8.takes_signed_activations(cells.code.target)
-    return cells ^ (0x80808080 - 2**32) if is_signed else cells
+    return low ^ (high << 16)
 
 
 @dataclass(frozen=True)

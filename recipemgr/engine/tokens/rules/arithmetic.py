@@ -19,15 +19,14 @@ from recipemgr.engine.tokens.values import FLOAT, Tokens
 
 _BOOL = np.dtype(np.bool_)
 
-# Minimax fits of GELU(x) = x (1/2 + x P(x^2)) up to the limit, lowest power first, for INT8 models.
-# Each is off by at most 2.2e-4, where a step of the quantizer after it is some hundredths.
-_GELU_LIMIT = 4
+# Minimax fits of GELU(x) = max(x, 0) - a P(a)^8, for INT8 models. Here a is |x| up to the limit,
+# and the lowest power comes first. Each is off by at most 1.6e-4, where a step of the quantizer
+# after it is some hundredths.
+_GELU_LIMIT = 4.25
 _GELU_FITS = {
-    b"none": (0.39787071, -0.064555046, 8.7639852e-3, -8.1224921e-4, 4.777035e-5, -1.5891563e-6,
-              2.2594706e-8),
-    b"tanh": (0.39771408, -0.064597498, 8.819083e-3, -8.2455286e-4, 4.8942712e-5, -1.6411399e-6,
-              2.3477055e-8),
-}  # fmt: skip
+    b"none": (0.916212, -0.08665105, -0.0405626, 0.005349457),
+    b"tanh": (0.9164869, -0.08807195, -0.03859786, 0.004652861),
+}
 
 
 def _floats(lowering: TokenLowering, node: Node) -> tuple[Tokens, list[Expression]]:
@@ -47,13 +46,13 @@ def divide(left: Expression, right: Expression) -> Expression:
 
 
 def _quick_gelu(x: Expression, fit: Sequence[float]) -> Expression:
-    x = apply("at_least", x, real(-_GELU_LIMIT))
-    inside = apply("at_most", x, real(_GELU_LIMIT))
-    square = apply("multiply", inside, inside)
+    size = apply("at_most", apply("absolute", x), real(_GELU_LIMIT))
     series: Expression = real(fit[-1])
     for coefficient in reversed(fit[:-1]):
-        series = apply("add", apply("multiply", square, series), real(coefficient))
-    return apply("multiply", x, apply("add", apply("multiply", inside, series), real(0.5)))
+        series = apply("add", apply("multiply", size, series), real(coefficient))
+    for _ in range(3):
+        series = apply("multiply", series, series)
+    return apply("subtract", apply("at_least", x, real(0)), apply("multiply", size, series))
 
 
 def arithmetic(lowering: TokenLowering, node: Node) -> Tokens:

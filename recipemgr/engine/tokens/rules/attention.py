@@ -18,14 +18,9 @@ from recipemgr.engine.kernels.views import View
 from recipemgr.engine.lowering.algebra import multiply, real, without_factor
 from recipemgr.engine.tokens.axes import channel_axis, channel_shape, token_factors
 from recipemgr.engine.tokens.context import Rule, TokenLowering
-from recipemgr.engine.tokens.kernels.attention import (
-    HIGHEST_FILL,
-    AttentionKernel,
-    HeadsKernel,
-    Role,
-    head_channels,
-)
+from recipemgr.engine.tokens.kernels.attention import HIGHEST_FILL, AttentionKernel
 from recipemgr.engine.tokens.kernels.dots import Arithmetic, dense_rows
+from recipemgr.engine.tokens.kernels.heads import HeadsKernel, Role, head_channels
 from recipemgr.engine.tokens.kernels.slot_formulas import SlotFormula
 from recipemgr.engine.tokens.rules.arithmetic import arithmetic, where
 from recipemgr.engine.tokens.rules.linear import linear
@@ -142,17 +137,28 @@ def _attend(lowering: TokenLowering, node: Node, scores: Scores) -> Tokens:
         raise Unsupported("it is not the last product of an attention that the kernel can do")
     heads = math.prod(channel_shape(leading))
     has_pairs = lowering.target.is_x86 and depth % 2 == value_depth % 2 == 0
-    kind: Arithmetic = "INT16" if lowering.is_quantized and has_pairs else "float"
-    roles: dict[Role, Tokens] = {"queries": scores.queries, "keys": scores.keys, "values": values}
+    wide: Arithmetic = "INT16" if lowering.is_quantized and has_pairs else "float"
+    mixing: Arithmetic = "INT8" if wide == "INT16" and lowering.target.dot == "vnni" else wide
+    first, factor = without_factor(scores.formulas[0])
+    if not isinstance(first, View):  # the kernel applies the factor before the formula
+        first, factor = scores.formulas[0], real(1)
+    # Only where scores are just scaled does the kernel know what rounding them to bytes does.
+    is_plain = isinstance(first, View) and isinstance(scores.formulas[1], View)
+    kind = mixing if is_plain and depth % 4 == 0 else wide
     size = lowering.target.vector_bytes
-    operands = [_by_head(node, role, x, heads, kind, size) for role, x in roles.items()]
+    operands = [
+        _by_head(node, "queries", scores.queries, heads, kind, size),
+        _by_head(node, "keys", scores.keys, heads, kind, size),
+        _by_head(node, "values", values, heads, mixing, size),
+    ]
 
     bias = Bias(scores.terms, bool(scores.terms) and isinstance(scores.formulas[1], View))
     (before, after, last), arguments = zip(
-        *map(_of_result, (*scores.formulas, weights.expression)), strict=True
+        *map(_of_result, (first, scores.formulas[1], weights.expression)), strict=True
     )
     kernel = AttentionKernel(
         kind,
+        mixing,
         bool(bias.terms),
         any(term.fill for term in bias.terms),
         before,
@@ -160,7 +166,7 @@ def _attend(lowering: TokenLowering, node: Node, scores: Scores) -> Tokens:
         last if operations else None,
         scores.allows_empty,
     )
-    sizes = [lowering.array_number(bias), heads, depth, value_depth]
+    sizes = [lowering.array_number(bias), heads, depth, value_depth, np.float32(factor)]
     result = Result(
         heads * value_depth,
         node=node,
@@ -189,7 +195,7 @@ def _by_head(
         expression, channels = term.operands[0], term.channels[channels]
     depth = channels.size // heads
     return Result(
-        heads * head_channels(role, depth, kind),
+        heads * head_channels(depth, kind),
         node=node,
         operands=[expression],
         kernel=HeadsKernel(role, kind, math.gcd(depth, 8)),

@@ -56,6 +56,7 @@ FUSIONS = (
     Fusion(
         ("Div", _CENTERED, ("Sqrt", ("Add", _VARIANCE, "epsilon"))), "Standardize", ["x", "epsilon"]
     ),
+    Fusion(("Mul", "x", ("Sigmoid", "x")), "Swish", ["x"]),
     Fusion(("Where", ("IsNaN", "weights"), 0, "weights"), "ZeroIfNaN", ["weights"]),
 )
 
