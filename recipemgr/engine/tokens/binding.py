@@ -88,7 +88,11 @@ class Binder:
         self._read_by_value = [name for name in outsides.fed if name in by_value]
         self._is_repeatable = all(map(is_repeatable, outsides.before))
         self._terms = {term for bias in self._biases for term in bias.terms}
+        self._has_masks = any(reader and reader.mask for reader in self._readers) or any(
+            term.name in outsides.read for term in self._terms
+        )
         self._bindings = _Kept[Binding](_BINDINGS_BYTES)
+        self._layouts = _Kept[Binding](_BINDINGS_BYTES)
         self._fixed = _Kept[tuple[dict[str, Array], dict[BiasTerm, packing.Addend]]](_FIXED_BYTES)
 
     @property
@@ -129,6 +133,30 @@ class Binder:
             if values[name].shape != (length,) or values[name][at] != concrete(size, actual):
                 raise ShapeMismatch(f"{name!r} is not the size that the engine took it for")
 
+        # With no mask, as for images, calls of one shape have the same tokens.
+        shapes = actual, *[array.shape for array in feeds.values()]
+        if (layout := self._layouts.get(shapes)) is None:
+            layout = self._layout(values, addends, actual)
+            if not self._has_masks:
+                self._layouts.keep(shapes, layout, [layout.header, *layout.memory])
+        self._with_shapes(values, self._outsides.passed_on)
+        passed_on = {name: values[name] for name in self._outsides.passed_on}
+        memory = [*layout.memory, *passed_on.values()]
+        binding = layout._replace(header=layout.header.copy(), values=passed_on, memory=memory)
+        for number, array in self._imports:
+            set_import(binding, number, array, values[array.name])
+        if key is not None:
+            self._bindings.keep(key, binding, [binding.header, *binding.memory])
+        return binding
+
+    def _layout(
+        self,
+        values: Mapping[str, Array],
+        addends: dict[BiasTerm, packing.Addend],
+        actual: tuple[int, int],
+    ) -> Binding:
+        """Pack the tokens, and give a binding that has their tables and the biases."""
+        lowering = self._body.lowering
         own = {
             t: packing.addend_of(t, values[t.name], actual) for t in self._terms - addends.keys()
         }
@@ -146,23 +174,14 @@ class Binder:
         # With an odd number of vectors, rows do not compete for the same sets of the cache.
         header[CAPACITY] = sets[0].vectors | 1
         header[ALL_TOKENS:FIRST_ARRAY] = [*sets[0].fields, *sets[1].fields]
-        self._with_shapes(values, self._outsides.passed_on)
-        passed_on = {name: values[name] for name in self._outsides.passed_on}
-        memory = [*(table for tokens in sets for table in tokens[1:3]), *passed_on.values()]
-        longest, is_complete = (
-            int(keys.sum(axis=1).max()),
-            bool(computed.all()) and not self._selects,
-        )
-        binding = Binding(actual, header, passed_on, sets[0].vectors, longest, is_complete, memory)
-        for number, array in self._imports:
-            set_import(binding, number, array, values[array.name])
+        memory = [table for tokens in sets for table in tokens[1:3]]
+        longest, is_complete = int(keys.sum(axis=1).max()), computed.all() and not self._selects
+        binding = Binding(actual, header, {}, sets[0].vectors, longest, bool(is_complete), memory)
         for bias, number in self._biases.items():
             if (total := packing.kernel_bias(biases[bias], keys)) is not None:
                 sizes = zip(total.strides, total.shape, strict=True)
                 by_sequence, by_head, by_query, _ = (stride * (size > 1) for stride, size in sizes)
                 set_array(binding, number, total, (by_sequence, by_query, by_head))
-        if key is not None:
-            self._bindings.keep(key, binding, [header, *binding.memory])
         return binding
 
     def _by_shapes(
