@@ -12,6 +12,7 @@ for _module in ("llvmlite", "onnx"):
 from recipemgr.engine.benchmark import compare as compare  # noqa: E402
 from recipemgr.engine.benchmark import made_up_inputs as made_up_inputs  # noqa: E402
 from recipemgr.engine.costs import runs_dense_int8 as runs_dense_int8  # noqa: E402
+from recipemgr.engine.costs import share_among_int8 as share_among_int8  # noqa: E402
 from recipemgr.engine.graph.reading import Unsupported as Unsupported  # noqa: E402
 from recipemgr.engine.session import Engine  # noqa: E402
 from recipemgr.engine.what_if import WhatIf as WhatIf  # noqa: E402

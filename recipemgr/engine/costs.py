@@ -22,6 +22,7 @@ COPY_A_BYTE = 0.15  # of the caller's inputs and outputs
 LEAST_SAVING = 0.1  # the share of the time that the engine must be expected to save
 
 _WORTH_THREADS = 1_000_000, 25_000  # of a run, and of its mean layer
+_LEAST_FOR_INT16 = 64  # inputs and outputs. A narrower layer would not repay the rounding
 _RUNTIME_NODE = 5_000  # what ONNX Runtime takes to start any kernel
 
 
@@ -49,6 +50,16 @@ def runtime_cycles(layer: WeightLayer, positions: Shape, target: Target) -> floa
 def runs_dense_int8() -> bool:
     """Tell whether the engine keeps dense INT8 layers on this CPU, and hands none over."""
     return any(target.is_x86 for target in host_targets())
+
+
+def suits_int16(shape: Shape, target: Target) -> bool:
+    """Tell whether a float Linear layer of an INT8 transformer is run in 16-bit integers."""
+    return target.is_x86 and min(shape) >= _LEAST_FOR_INT16
+
+
+def share_among_int8(shape: Shape) -> float:
+    """Give the share of its time that a transformer's float layer takes here among INT8 ones."""
+    return 0.5 if any(suits_int16(shape, target) for target in host_targets()) else 1.0
 
 
 def is_worth_threads(layer_cycles: Sequence[float]) -> bool:

@@ -12,6 +12,7 @@ from recipemgr.model.layers import is_depthwise
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.layerwise.quantization import GPTQModifier
 from recipemgr.modifiers.quantization.modifier import QuantizationModifier
+from recipemgr.quantization.layers import kind_of
 
 if TYPE_CHECKING:
     from recipemgr.compression.profiler import Profiler
@@ -38,9 +39,11 @@ class Precision(Lever):
         floats, in_int8 = map(profiler.unpruned_latencies, (False, True))
         options, usual = {}, max(1 / profiler.base_timing.latency, 1)
         integers, whole = integers_for(profiler), sum(profiler.rounding_sensitivities.values())
+        shares = _shares_among_int8(profiler)
         for name in profiler.targets.prunable:
             is_timed = name in floats and name in in_int8
-            cost = (floats[name] / in_int8[name] if is_timed else usual) + _CONVERSIONS
+            slowdown = floats[name] / in_int8[name] if is_timed else usual
+            cost = max(slowdown * shares.get(name, 1), min(slowdown, 1)) + _CONVERSIONS
             rounding = profiler.rounding_sensitivities.get(_module_of(name), 0.0)
             options[name] = [Option(integers, {}, rounding), Option(FLOAT, {name: cost}, 0.0)]
             if integers in _FITTED and whole > _WORTH_FITTING:
@@ -82,6 +85,16 @@ def integers_for(profiler: Profiler) -> str:
 
         return FUSED if runs_dense_int8() else CLIPPED
     return CLIPPED
+
+
+def _shares_among_int8(profiler: Profiler) -> dict[str, float]:
+    """Give what is left of each float layer's time, as the engine runs a transformer's in INT16."""
+    kinds = set(map(kind_of, profiler.model.modules()))
+    if profiler.runtime != "engine" or profiler.is_convolutional or "layer_norm" not in kinds:
+        return {}
+    from recipemgr.engine import share_among_int8
+
+    return {name: share_among_int8(w.shape) for name, w in profiler.targets.prunable.items()}
 
 
 def is_fused(settings: Settings) -> bool:

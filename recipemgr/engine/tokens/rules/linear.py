@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from recipemgr.engine.costs import suits_int16
 from recipemgr.engine.graph.layers import WeightLayer
 from recipemgr.engine.graph.nodes import Node
 from recipemgr.engine.graph.reading import Unsupported
@@ -23,8 +24,6 @@ from recipemgr.engine.tokens.rules.arithmetic import divide
 from recipemgr.engine.tokens.rules.reductions import reduced
 from recipemgr.engine.tokens.sources import Product, width_of
 from recipemgr.engine.tokens.values import BYTES, FLOAT, Tokens
-
-_LEAST_FOR_INT16 = 64  # inputs and outputs. A narrower layer would not repay the rounding
 
 
 def linear(lowering: TokenLowering, node: Node) -> Tokens:
@@ -55,7 +54,7 @@ def linear(lowering: TokenLowering, node: Node) -> Tokens:
 def _float_product(lowering: TokenLowering, node: Node, x: Tokens) -> Expression:
     """Multiply by float weights. Among INT8 layers, 16-bit integers do, at twice the speed."""
     layer, inputs = lowering.layers[node], permuted(node, x.expression, x.channels)
-    if lowering.is_quantized and lowering.target.is_x86 and min(layer.shape) >= _LEAST_FOR_INT16:
+    if lowering.is_quantized and suits_int16(layer.shape, lowering.target):
         steps = np.linalg.norm(layer.weights(), axis=1).clip(min=SHORTEST) / real(LENGTH)
         if np.isfinite(steps).all():
             squares = reduced(node, "add", x, multiply(x.expression, x.expression)).expression
