@@ -93,6 +93,7 @@ class _Ready(NamedTuple):
     is_after: bool
 
 
+_CHEAP_STEPS = 5
 _CALL_SCRATCH = _Slot(0)  # which begins after the local slots, and is as long as the call needs
 
 
@@ -244,6 +245,22 @@ class _Scheduler:
         )
         return _Call(stage.node, kernel, [*slots, *streams, *sizes, keeps_all * size, *arguments])
 
+    def _is_cheap(self, term: Term) -> bool:
+        """Tell whether a term just scales and shifts a stored one, as a norm's result does.
+
+        Each stage computes such a term anew, which is quicker than to store it.
+        """
+        stage = self.stage_of[term]
+        for _ in range(_CHEAP_STEPS):
+            if not isinstance(term, Apply) or term.operation not in ("add", "subtract", "multiply"):
+                return False
+            wide = [operand for operand in operands_of(term) if width_of(operand) > 1]
+            if len(wide) != 1:
+                return False
+            if self.stage_of[term := wide[0]] is not stage:
+                return True
+        return False
+
     def _formula(self, stage: _Stage) -> tuple[SlotFormula, list[Any]]:
         def leaf(term: Term) -> tuple[str, list[Any]] | None:
             if isinstance(term, Permuted) and term.size == stage.width:
@@ -251,6 +268,8 @@ class _Scheduler:
                 return "permuted", [slot, by_channel(term.channels, np.int32)]
             if self.stage_of[term] is stage:
                 return ("result", []) if isinstance(term, Product) else None
+            if width_of(term) == stage.width and self._is_cheap(term):
+                return None
             return "load" if width_of(term) == stage.width else "broadcast", [
                 self._slot(term, stage)
             ]
