@@ -23,8 +23,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from recipemgr.engine.kernels.code import F32, I32, I64, Code, Type, Value, Variable
 from recipemgr.engine.kernels.functions import (
     OPERATIONS,
@@ -82,25 +80,23 @@ class _Head(NamedTuple):
 class AttentionKernel:
     """It takes the slots of queries, keys, values, output and scratch memory, and the bias array.
 
-    Then come the heads, the channels of a query and of a value, the factor of all scores, and the
-    formulas' arguments.
+    Then come the heads, the channels of a query and of a value, the factor of all scores, the floor
+    of a query's largest score, and the formulas' arguments. With a finite floor, a query with every
+    key at minus infinity gives zeros, and not NaN.
 
     Attributes:
         arithmetic: That of queries and keys, and ``mixing`` that of weights and values.
         fills: Whether a bias of at most ``HIGHEST_FILL`` replaces the score, and is not added.
         before_bias: A formula of the scores, such as a cap. ``after_bias`` is another.
         of_weights: A formula of the softmax's result, such as a rounding, if there is any.
-        allows_empty: Whether a query with every key at minus infinity gives zeros, and not NaN.
     """
 
     arithmetic: Arithmetic
     mixing: Arithmetic
-    has_bias: bool
     fills: bool
     before_bias: SlotFormula
     after_bias: SlotFormula
     of_weights: SlotFormula | None
-    allows_empty: bool
 
     @property
     def family(self) -> str:
@@ -117,7 +113,7 @@ class _Writer:
         self.queries, self.keys, self.values, self.output = (frame.slot() for _ in range(4))
         self.scratch, self.bias = frame.slot().origin, frame.array()
         self.heads, self.depth, self.value_depth = code.arguments(3)
-        self.factor = code.argument(F32).splat()
+        self.factor, self.floor = (code.argument(F32).splat() for _ in range(2))
         formulas = kernel.before_bias, kernel.after_bias, kernel.of_weights
         self.formulas = [FormulaWriter(frame, formula) for formula in formulas if formula]
         self.is_integer = kernel.arithmetic != "float"
@@ -138,9 +134,8 @@ class _Writer:
             for number in code.range(0, self.heads):
                 operands = self._operands(number, low, first_key)
                 head = _Head(number, low, high - low, *operands, keys)
-                if self.kernel.has_bias:
-                    start = sequence * self.bias.by_sequence + key_position * 4
-                    self._load_bias(number, start, (low, high), keys, biases)
+                start = sequence * self.bias.by_sequence + key_position * 4
+                self._load_bias(number, start, (low, high), keys, biases)
                 for in_bytes in self._each_turn(head, sequence):
                     self._score(head, in_bytes, biases)
                     for vector in code.range(0, head.count):
@@ -240,9 +235,6 @@ class _Writer:
                 for width in dots.each_width(code, head.count):
                     self._multiply(head, key, arithmetic, width)
             keys = self._some_keys(head, key)
-            if not self.kernel.has_bias:
-                self._finish_scores(head, keys, scales, None)
-                continue
             with code.branches(self.bias.address.compare("!=", 0)) as (biased, plain):
                 with biased:
                     self._finish_scores(head, keys, scales, biases)
@@ -300,9 +292,7 @@ class _Writer:
     def _softmax(self, head: _Head, vector: Value) -> None:
         """Turn one vector's scores into weights, and store the factor that its output lacks."""
         code, scores = self.code, self.scores + vector * self.size
-        top = code.load(code.floats, self.tops + vector * self.size)
-        if self.kernel.allows_empty:
-            top = top.at_least(float(np.finfo(np.float32).min))
+        top = code.load(code.floats, self.tops + vector * self.size).at_least(self.floor)
 
         total, weighted, peak = (Variable(top.like(0)) for _ in range(3))
 
@@ -327,9 +317,7 @@ class _Writer:
             for power, row in zip(powers, rows, strict=True) if self.kernel.of_weights else ():
                 code.store(power, row)
         # The largest score's power is 1, so only a query with no key has a smaller total.
-        factor = top.like(1) / total.value
-        if self.kernel.allows_empty:
-            factor = (total.value < 0.5).select(top.like(0), factor)
+        factor = (total.value < 0.5).select(top.like(0), top.like(1) / total.value)
         if self.kernel.of_weights:
             for key in code.range(0, head.key_count):
                 power = code.load(code.floats, scores + key * self.step)

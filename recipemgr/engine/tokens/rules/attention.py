@@ -159,14 +159,19 @@ def _attend(lowering: TokenLowering, node: Node, scores: Scores) -> Tokens:
     kernel = AttentionKernel(
         kind,
         mixing,
-        bool(bias.terms),
         any(term.fill for term in bias.terms),
         before,
         after,
         last if operations else None,
-        scores.allows_empty,
     )
-    sizes = [lowering.array_number(bias), heads, depth, value_depth, np.float32(factor)]
+    floor = np.finfo(np.float32).min if scores.allows_empty else -np.inf
+    sizes = [
+        lowering.array_number(bias),
+        heads,
+        depth,
+        value_depth,
+        *map(np.float32, (factor, floor)),
+    ]
     result = Result(
         heads * value_depth,
         node=node,
