@@ -285,6 +285,10 @@ class Code:
             yield counter.value
             counter.value += step
 
+    def plain_range(self, start: Value | int, stop: Value, step: int) -> Iterator[Value]:
+        """Write a loop whose addresses LLVM takes as they are, which compiles a third faster."""
+        return map(self.in_register, self.range(start, stop, step))
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         body, after = self._labels(2)

@@ -117,7 +117,8 @@ class _Writer:
         code, size, four = self.code, self.size, range(UNROLL)
         for vector in code.range(0, self.frame.count):
             with self.epilogue.on_vector(vector, band.first > 0) as step:
-                for row in code.range(0, (self.channels - band.first).at_most(band.rows), UNROLL):
+                rows = (self.channels - band.first).at_most(band.rows)
+                for row in code.plain_range(0, rows, UNROLL):
                     start = band.sums.at(vector) + row * size
                     results = [code.load(code.integers, start + at * size) for at in four]
                     step([(band.first + row, at) for at in four], results)

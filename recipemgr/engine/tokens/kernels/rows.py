@@ -28,7 +28,7 @@ def load_rows(frame: Frame, dtype: str, channels: Value, destination: Value, pit
     """Transpose the rows that the frame points at into vectors that are ``pitch`` bytes apart."""
     code, lanes, size = frame.code, frame.code.target.lanes, np.dtype(dtype).itemsize
     element, signed, whole = I8 if size == 1 else I32, dtype == "int8", channels & -lanes
-    for channel in code.range(0, whole, lanes):
+    for channel in code.plain_range(0, whole, lanes):
         starts = (_row(frame, lane) + channel * size for lane in range(lanes))
         rows = [code.load(vector_of(element, lanes), start).to(I32, signed) for start in starts]
         for number, vector in enumerate(transposed(rows)):
@@ -95,7 +95,7 @@ class ExportKernel:
         whole = channels & -lanes
         for vector in code.range(0, frame.count):
             point_at_rows(frame, lambda lane: _token_row(frame, array, vector, lane))  # noqa: B023
-            for channel in code.range(0, whole, lanes):
+            for channel in code.plain_range(0, whole, lanes):
                 start = source.at(vector) + channel * size
                 vectors = [code.load(code.integers, start + n * size) for n in range(lanes)]
                 for number, row in enumerate(transposed(vectors)):

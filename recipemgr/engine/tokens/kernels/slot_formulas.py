@@ -187,7 +187,8 @@ class FormulaKernel:
         for vector in code.range(0, frame.count):
             for group in code.range(0, channels / length):
                 with writer.on_vector(vector, group=group) as step:
-                    for channel in code.range(group * length, (group + 1) * length, self.unroll):
+                    first = group * length
+                    for channel in code.plain_range(first, first + length, self.unroll):
                         step([(channel, at) for at in range(self.unroll)], ())
 
 
