@@ -121,8 +121,8 @@ def read_graph(path: Path) -> Graph:
     """Read a file that ONNX Runtime has accepted."""
     if path.suffix == ".ort":
         raise Unsupported("the file is in ONNX Runtime's own format")
-    # numpy reads into huge pages, in less than half the time that `onnx.load` takes.
-    model = onnx.ModelProto.FromString(np.fromfile(path, np.uint8).data)
+    # Mapping the file saves the copy that `onnx.load` would make, and most of its time.
+    model = onnx.ModelProto.FromString(np.memmap(path, mode="r").data)
     tensors = [*model.graph.initializer, *tensors_in(_all_nodes(model))]
     if sum(map(_nbytes, tensors)) > _LARGEST_MODEL:
         raise Unsupported("the weights take more than 2 GB")
