@@ -107,7 +107,7 @@ class _Writer:
         """Write the loop over the depth, and give each step's offset and cells."""
         code, span = self.code, dense_span(self.code.target)
         cells = Variable(self.stream + ((first & -span) * self.steps + (first & span - 1)) * 4)
-        ahead = Variable(self.stream + first * self.steps * 4 + AHEAD)
+        ahead = Variable(self.stream + (first + span) * self.steps * 4 + AHEAD)
         for offset in code.range(0, self.steps * self.size, self.size, is_never_empty=True):
             code.prefetch(ahead.value, LINE)
             yield offset, cells.value

@@ -36,6 +36,8 @@ from recipemgr.engine.tokens.kernels.dots import TILE, dense_rows
 BAND, _WIDE_BAND, GROUP = 128, 1024, 4
 OUTPUT_STEP = 16  # a dense stream's outputs are filled up to a multiple of it, with rows of zeros
 HEADER_BYTES = 16
+# Bytes. Dense products read their inputs in order, and slowly enough for the second-level cache.
+_DENSE_BLOCK = 2**18
 
 
 def dense_span(target: Target) -> int:
@@ -91,7 +93,8 @@ def pack_linear(matrix: Array, target: Target, in_any_order: bool) -> PackedLine
     band = _WIDE_BAND if is_fused else BAND
     step = (4 if terms == 4 else TILE) * target.vector_bytes  # of a block's inputs, for each cell
     depth = len(cells)
-    block = ceil_div(depth, ceil_div(depth, min(target.cache * 3 // 4, 2**16) // step))
+    room = min(target.cache * 3 // 4, 2**16) if terms or target.dot != "vnni" else _DENSE_BLOCK
+    block = ceil_div(depth, ceil_div(depth, room // step))
     dense, sparse = [], []
     for start in range(0, depth, block):
         part, offsets = cells[start : start + block], np.arange(4 * block, dtype=np.uint16)
