@@ -9,6 +9,7 @@ import torchvision
 import transformers
 
 from recipemgr.compression.candidates import CandidateBuilder
+from recipemgr.compression.levers.precision import _shares_among_int8
 from recipemgr.compression.profiler import Profiler
 from recipemgr.compression.progress import SearchProgress
 from recipemgr.engine import runs_dense_int8
@@ -55,6 +56,16 @@ def test_levers_combine_in_one_recipe(build, levers):
             used |= plan.settings.keys()
         assert {"channels", "zeros", *levers} <= used
         assert profiler.measured_latency(plan) < 1
+
+
+@pytest.mark.parametrize("runtime", ["engine", "onnxruntime"])
+def test_a_transformers_float_layer_is_priced_as_the_runtime_runs_it(runtime):
+    layers = torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.Linear(64, 5)
+    model, batches = torch.nn.Sequential(*layers), torch.randn(32, 3, 64).split(8)
+    builder, progress = CandidateBuilder(model, batches), SearchProgress(Reporter(quiet=True))
+    with closing(Profiler(builder, model, progress, runtime=runtime)) as profiler:
+        halved = [name for name, share in _shares_among_int8(profiler).items() if share == 0.5]
+    assert halved == ["0.weight"] * (runtime == "engine" and runs_dense_int8())
 
 
 @pytest.mark.parametrize(

@@ -65,15 +65,15 @@ class _Operand(NamedTuple):
 
 
 class _Head(NamedTuple):
-    """One head of one sequence, which has tokens in ``count`` vectors of the tile from ``low``."""
+    """One head of one sequence, which has tokens in ``width`` vectors of the tile from ``low``."""
 
     number: Value
     low: Value
-    count: Value
+    width: Value
+    key_count: Value
     queries: _Operand
     keys: _Operand
     values: _Operand
-    key_count: Value
 
 
 @dataclass(frozen=True)
@@ -132,16 +132,15 @@ class _Writer:
             high = ((end + lanes - 1) / lanes - frame.first).at_most(frame.count)
             biases = self.scores + (keys + _KEY_STEP) * self.step
             for number in code.range(0, self.heads):
-                operands = self._operands(number, low, first_key)
-                head = _Head(number, low, high - low, *operands, keys)
+                head = _Head(number, low, high - low, keys, *self._operands(number, low, first_key))
                 start = sequence * self.bias.by_sequence + key_position * 4
                 self._load_bias(number, start, (low, high), keys, biases)
                 for in_bytes in self._each_turn(head, sequence):
                     self._score(head, in_bytes, biases)
-                    for vector in code.range(0, head.count):
+                    for vector in code.range(0, head.width):
                         self._softmax(head, vector)
                     for arithmetic in self._each_type(self.kernel.mixing, has_byte_weights(keys)):
-                        for width in dots.each_width(code, head.count):
+                        for width in dots.each_width(code, head.width):
                             self._mix(head, arithmetic, width)
 
     def _each_type(self, narrowest: Arithmetic, in_bytes: Value) -> Iterator[Arithmetic]:
@@ -182,7 +181,7 @@ class _Writer:
                 limit.value, turns.value = self._coarsest_query(head), sequence.like(2)
         for turn in code.range(0, turns.value):
             marked = Variable(turn.like(0))
-            for vector in code.range(0, head.count):
+            for vector in code.range(0, head.width):
                 address = self.frame.token_address(SEQUENCE, head.low + vector)
                 marks = code.load(code.integers, address).compare("==", sequence.to(I32).splat())
                 if has_bytes:
@@ -232,7 +231,7 @@ class _Writer:
         scales = [in_bytes.select(x.byte_scales, x.scales) for x in (head.queries, head.keys)]
         for key in code.range(0, head.key_count, self.rows):
             for arithmetic in self._each_type(self.kernel.arithmetic, in_bytes):
-                for width in dots.each_width(code, head.count):
+                for width in dots.each_width(code, head.width):
                     self._multiply(head, key, arithmetic, width)
             keys = self._some_keys(head, key)
             with code.branches(self.bias.address.compare("!=", 0)) as (biased, plain):
@@ -271,7 +270,7 @@ class _Writer:
         code, sum_type = self.code, dots.sum_type(self.code, self.kernel.arithmetic)
         of_keys = [code.load(F32, scales[1] + key * 4).splat() for key in keys if self.is_integer]
         rows = [key * self.step for key in keys]
-        for vector in code.range(0, head.count, is_never_empty=True):
+        for vector in code.range(0, head.width, is_never_empty=True):
             start, factor = self.scores + vector * self.size, self.factor
             scores = [code.load(sum_type, start + row).to(F32) for row in rows]
             if self.is_integer:

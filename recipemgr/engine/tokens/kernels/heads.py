@@ -27,6 +27,7 @@ from recipemgr.engine.kernels.functions import OPERATIONS, nearest_integer
 from recipemgr.engine.kernels.views import ceil_div
 from recipemgr.engine.tokens.kernels.dots import LENGTH, SHORTEST, Arithmetic
 from recipemgr.engine.tokens.kernels.frame import Frame
+from recipemgr.engine.tokens.kernels.rows import FAMILY
 from recipemgr.engine.tokens.kernels.slot_formulas import TOP_BITS, cell_of, reduced
 
 Role = Literal["queries", "keys", "values"]
@@ -61,13 +62,11 @@ class HeadsKernel:
     heads, and the channels of one, which ``unroll`` must divide.
     """
 
+    family = FAMILY
+
     role: Role
     arithmetic: Arithmetic
     unroll: int
-
-    @property
-    def family(self) -> str:
-        return f"attention {self.arithmetic}"
 
     def write(self, code: Code) -> None:
         _Writer(self, Frame(code)).write()

@@ -2,7 +2,7 @@
 
 A *cell* is 32 bits of one output's weights: one float, or two or four integers. The *depth* of
 a matrix is its number of cells for each output. The depth is cut into *blocks*, so that a block of
-a tile's inputs stays in the first-level cache, and the outputs into *bands*.
+a tile's inputs stays in a near cache, and the outputs into *bands*.
 
 The dense stream holds every cell: for each block, for each few outputs, for each step in depth.
 
