@@ -79,12 +79,11 @@ class Judge:
         return verdict._replace(usage=max(verdict.usage, _usage(verdict.worst, self._max_drop)))
 
     def _judged(self, model: nn.Module, export: Export, is_final: bool) -> Verdict:
-        if not is_final:
-            verdict = self._verdict(self._scorer.choosing(model))
-            if self._max_drop is None or verdict.usage > _WORTH_CONFIRMING:
-                return verdict
-        least = _LEAST_CONFIRMING * (3 if self._scorer.is_of_decisions else 1)
-        for losses in self._scorer.confirming(model, export()):
+        verdict = self._verdict(losses := self._scorer.choosing(model))
+        if not is_final and (self._max_drop is None or verdict.usage > _WORTH_CONFIRMING):
+            return verdict
+        least, harm = _LEAST_CONFIRMING * (3 if self._scorer.is_of_decisions else 1), losses.harm
+        for losses in self._scorer.confirming(model, export(), harm):
             if self._max_drop is not None and len(losses.smooth) >= least:
                 low, high = interval_of(losses.smooth, _PLAIN, least=self._least)
                 if low > self._max_drop or max(high, _mean(losses.measured)) < self._max_drop:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
+from recipemgr.compression.mirror import harmful_share, is_as_good, mirrored
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import LABELS, split_batch
 from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_of
@@ -48,15 +49,18 @@ class Losses(NamedTuple):
         smooth: The points that it is expected to lose, judged by its outputs alone.
         dense: The dense model's score.
         measured: The points of that score that it lost. Without labels these are ``smooth``.
+        harm: The share of the outputs' change that ``smooth`` counts, as ``mirror.py`` finds it.
     """
 
     smooth: Tensor
     dense: Tensor
     measured: Tensor
+    harm: float = 1.0
 
     @classmethod
     def joined(cls, parts: Sequence[Losses]) -> Losses:
-        return cls(*(torch.cat(field).double() for field in zip(*parts, strict=True)))
+        smooth, dense, measured = (torch.cat([p[n] for p in parts]).double() for n in range(3))
+        return cls(smooth, dense, measured, parts[0].harm)
 
 
 class SampleScorer:
@@ -111,16 +115,33 @@ class SampleScorer:
         return bool((logits.argmax(1) == labels).float().mean() >= halfway)
 
     @cached_property
+    def _classes(self) -> Callable[[Sequence[Mapping[str, Rows]]], Tensor] | None:
+        """What reads the logits from the batches' outputs, if the model is a plain classifier."""
+        reference = self._reference
+        widths = {rows.values.shape[1] for batch in reference.expected for rows in batch.values()}
+        if not self.is_of_decisions or len(reference.metrics) != 1 or len(widths) != 1:
+            return None
+        return lambda outputs: _logits(*reference.metrics.values(), _only_output(outputs))
+
+    @cached_property
+    def _mirror(self) -> Tensor | None:
+        """The dense model's logits on the mirrored choosing samples, if they are as good."""
+        reference = self._reference
+        if self._classes is None or (data := mirrored(reference.calibration)) is None:
+            return None
+        dense, mirror = (self._classes(each.expected) for each in (reference, reference.over(data)))
+        return mirror if is_as_good(self._sharpness * dense, mirror) else None
+
+    @cached_property
     def _sharpness(self) -> float:
         """The factor on the logits that makes the dense model as sure as it should be.
 
         A model that is right more often than it claims also loses more than it would expect.
         """
         reference = self._reference
-        widths = {rows.values.shape[1] for batch in reference.expected for rows in batch.values()}
-        if not self.is_of_decisions or len(reference.metrics) != 1 or len(widths) != 1:
+        if self._classes is None:
             return 1.0
-        logits = _logits(next(iter(reference.metrics.values())), _only_output(reference.expected))
+        logits = self._classes(reference.expected)
         for guess in self._sharpnesses.tolist():
             if (guess * logits).softmax(1).amax(1).nanquantile(1 - _EASY) >= _SURE:
                 break
@@ -143,17 +164,23 @@ class SampleScorer:
     def choosing(self, model: nn.Module) -> Losses:
         return Losses.joined([self._losses(self._reference, model)])
 
-    def confirming(self, model: nn.Module, function: Function | None) -> Iterator[Losses]:
+    def confirming(
+        self, model: nn.Module, function: Function | None, harm: float = 1.0
+    ) -> Iterator[Losses]:
         """Yield the losses on ever more of the confirming samples, which ``function`` may run."""
         parts = []
         for number, chunk in enumerate(self._chunks):
             if number not in self._references:
                 self._references[number] = self._reference.over(chunk)
-            parts.append(self._losses(self._references[number], model, function))
+            parts.append(self._losses(self._references[number], model, function, harm))
             yield Losses.joined(parts)
 
     def _losses(
-        self, reference: Reference, model: nn.Module, function: Function | None = None
+        self,
+        reference: Reference,
+        model: nn.Module,
+        function: Function | None = None,
+        harm: float = 1.0,
     ) -> Losses:
         data, found, points = replace(reference.calibration, model=model, function=function), [], []
         with data.inference():
@@ -168,11 +195,14 @@ class SampleScorer:
         if points:
             theirs, ours, smooth_theirs, smooth_ours = torch.cat(points, 1)
             return Losses(smooth_theirs - smooth_ours, theirs, theirs - ours)
-        smooth = _smooth_drops(reference, found, self._sharpness)
+        if reference is self._reference and self._classes and self._mirror is not None:
+            dense, ours = self._classes(reference.expected), self._classes(found)
+            harm = harmful_share(dense, self._mirror, ours)
+        smooth = harm * _smooth_drops(reference, found, self._sharpness)
         if not self.uses_labels:
-            return Losses(smooth, torch.full_like(smooth, 100), smooth)
+            return Losses(smooth, torch.full_like(smooth, 100), smooth, harm)
         theirs, ours = (_hits(outputs, data) for outputs in (reference.expected, found))
-        return Losses(smooth, theirs, theirs - ours)
+        return Losses(smooth, theirs, theirs - ours, harm)
 
     def _dense_output(self, data: Calibration, batch: Any) -> Any:
         if id(batch) not in self._dense_outputs:
