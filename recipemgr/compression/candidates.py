@@ -70,7 +70,7 @@ class CandidateBuilder:
             raise UserError("nothing to measure: the model's outputs are not finite floats")
         if validation is None:
             self.samples = self.samples.like_new(self.reference)
-        if self.samples.are_varied:
+        if self.samples.variations:
             self.reference = self.reference.over(self.samples.choosing)
         self._latest = self._dense = Built(DENSE, self.model, [])
 

@@ -20,7 +20,6 @@ T = TypeVar("T")
 _AS_FAST = 1.02  # a smaller gain may be noise, and is not worth any accuracy
 _HARMLESS = 0.02  # no layer is measured if the base is fast enough, and its distance is less
 _SPENT = 0.85  # of the budget
-_UNTRAINED = 0.5  # the share of the minutes after which no more trials are made without training
 
 
 def meet(
@@ -106,12 +105,9 @@ def _for_budget(trials: Trials, recovers: bool) -> None:
     may_gain = recovers or trials.profiler.is_convolutional  # whose INT8 can still be fitted
     if not may_gain and _SPENT < trials.usage(trials.profiler.base) <= 1:
         return
-    table, progress = trials.profiler.table, trials.progress
+    table = trials.profiler.table
     base = table.plan_of(trials.profiler.base.settings)
-    until = _UNTRAINED * (progress.elapsed + progress.seconds_to_spend)
-    for done in search.for_budget(table, search.Trial(base, trials.usage(base)), trials.usage):
-        if done[1:] and progress.elapsed > until:
-            break
+    done = search.for_budget(table, search.Trial(base, trials.usage(base)), trials.usage)
 
     def usage_of(plan: CompressionPlan, share: float) -> float | None:
         trained = trials.recovered(plan, share)
@@ -119,9 +115,6 @@ def _for_budget(trials: Trials, recovers: bool) -> None:
 
     if recovers:
         search.with_recovery(table, done, usage_of)
-        # Where training does not help, the time that is left goes to plans without it.
-        for _ in search.for_budget(table, done[0], trials.usage):
-            pass
 
 
 def _fastest_accepted(trials: Trials) -> CompressionPlan:

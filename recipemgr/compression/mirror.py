@@ -19,7 +19,7 @@ from recipemgr.model.calling import map_tensors
 
 _RIVALS = 5  # the classes that count, as the unlikely ones turn no decision
 _LEAST_HARM = 0.5
-_MOST_TURNED = 1.25  # decisions that mirroring may turn, for each error that the model expects
+_MOST_TURNED = 0.025  # of the surer half of the decisions
 
 
 def mirrored(data: Calibration) -> Calibration | None:
@@ -31,9 +31,10 @@ def mirrored(data: Calibration) -> Calibration | None:
 
 
 def is_as_good(dense: Tensor, mirror: Tensor) -> bool:
-    """Tell from calibrated logits whether mirroring keeps the class, unlike that of a digit."""
-    turned = (dense.argmax(1) != mirror.argmax(1)).float().mean()
-    return bool(turned <= _MOST_TURNED * (1 - dense.softmax(1).amax(1).mean()))
+    """Tell whether mirroring keeps the class, unlike that of a digit. Noise turns close calls."""
+    sureness = dense.log_softmax(1).amax(1)
+    turned = (dense.argmax(1) != mirror.argmax(1))[sureness >= sureness.median()]
+    return bool(turned.float().mean() <= _MOST_TURNED)
 
 
 def harmful_share(dense: Tensor, mirror: Tensor, found: Tensor) -> float:
@@ -41,8 +42,9 @@ def harmful_share(dense: Tensor, mirror: Tensor, found: Tensor) -> float:
     rivals = (dense + mirror).topk(min(dense.shape[1], _RIVALS)).indices
     leads = (logits.gather(1, rivals) for logits in (dense, mirror, found))
     dense, mirror, found = (own - own.mean(1, keepdim=True) for own in leads)
-    # Logits that all shrink alike keep their order.
-    change, noise = (own * (dense.norm() / own.norm()) - dense for own in (found, mirror))
+    # Logits that all shrink alike keep their order, so what the others share with d is made d.
+    scaled = (own * (dense.square().sum() / (own * dense).sum()) for own in (found, mirror))
+    change, noise = (own - dense for own in scaled)
     whole = change.square().sum(1)
     harm = whole - 2 * (change * noise).sum(1)
     share = harm.sum() / whole.sum()

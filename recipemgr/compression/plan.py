@@ -103,19 +103,19 @@ class CostTable:
 
     def within_latency(self, latency: float) -> CompressionPlan:
         """Return the least sensitive plan that is fast enough, or else the fastest."""
-        plans = []
+        found: list[Shapes] = []
         for series in self._series:
             fitting = (n for n, (_, reached) in enumerate(series) if reached <= latency)
             first = next(fitting, len(series) - 1)
             # Shapes change in leaps, so more zeros in the ones before may cost less.
-            for shapes, _ in series[max(first - 1, 0) : first + 1]:
-                plans.append(self._plan(shapes, latency))
+            found += [own for own, _ in series[max(first - 1, 0) : first + 1] if own not in found]
+        plans = [self._plan(shapes, latency) for shapes in found]
         return min(plans, key=lambda p: (max(p.latency, latency * _ROUNDING), p.sensitivity))
 
     def _plan(self, shapes: Shapes, latency: float) -> CompressionPlan:
         """Choose the options of the layers that these shapes leave."""
         kept = self._kept(shapes.values())
-        menus = {name: menu for name, menu in self._menus.items() if kept[name]}
+        menus = self._menus
         scaled = {
             name: (
                 menu.costs * self.latencies[name] * kept[name],
@@ -221,8 +221,7 @@ class CostTable:
                 for name in others.keys() & own[-1].cost.keys():
                     kept = others[name] * np.array([option.cost.get(name, 1.0) for option in own])
                     totals += self._totals(name, kept, price).min(1)
-                is_gone = any(not left for n, left in others.items() if n.startswith(f"{part[1]}."))
-                shapes[part] = own[0 if is_gone else int(totals.argmin())]
+                shapes[part] = own[int(totals.argmin())]
             # Until the next shapes pay, zeros alone make these ones faster.
             found[-1] = (found[-1][0], min(found[-1][1], self._latency_at(price, found[-1][0])))
             if shapes != found[-1][0]:
@@ -232,8 +231,8 @@ class CostTable:
     def _totals(self, layer: str, kept: Floats, price: float) -> Floats:
         """Compute sensitivity plus priced latency, as [share that is kept, option of the layer]."""
         menu, kept = self._menus.get(layer, _NO_CHOICE), kept[:, None]
-        crowding = np.where(kept > 0, kept, np.inf) ** -_CROWDING
-        return menu.sensitivities * crowding + price * self.latencies[layer] * kept * menu.costs
+        priced: Floats = price * self.latencies[layer] * kept * menu.costs
+        return menu.sensitivities / kept**_CROWDING + priced
 
     def _latency_at(self, price: float, shapes: Shapes) -> float:
         latency = 0.0

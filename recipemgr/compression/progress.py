@@ -43,8 +43,8 @@ class SearchProgress:
         return self._limit - self.elapsed - self._reserve
 
     def reserve(self, seconds: float) -> None:
-        """Keep at least so much time for the end."""
-        self._reserve = max(self._reserve, seconds)
+        """Keep so much time for the end."""
+        self._reserve = seconds
 
     def check(self, seconds: float = 0.0) -> None:
         """End the search if it cannot spend so many more seconds."""

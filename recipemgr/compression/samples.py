@@ -32,7 +32,7 @@ from recipemgr.utils.progress import Reporter
 _FITTING, _HELD_OUT = (500e9, 48, 512), (2500e9, 384, 2048)
 _HELD_OUT_VECTORS = (300e9, 96, 768)  # an embedding tells far more than a class does
 _AN_OUTPUT = 400  # costs at least so many multiplications, as a MobileNet waits for memory
-_LEAST_VALIDATION = 128
+_LEAST_VALIDATION, _MOST_VIEWS = 128, 4
 _MOST_TRAINED, _MOST_BYTES = 20_000, 2**31
 _CHOOSING = 192  # samples at most, as they only steer
 _LEAST_DOUBT = 0.012  # a classifier that expects fewer errors has probably seen the samples
@@ -50,7 +50,8 @@ class Samples:
         confirming: The other held-out samples, which only accept or reject a candidate.
         count: How many distinct samples there are in all.
         is_cut: Whether ``training`` ends within one of the loader's batches.
-        are_varied: Whether the held-out samples are variations of those that were given.
+        views: How many times over the held-out samples could be run in the time that they may take.
+        variations: Of the confirming samples, to judge by in their place, if these are too easy.
     """
 
     training: Calibration
@@ -59,7 +60,8 @@ class Samples:
     confirming: Calibration
     count: int
     is_cut: bool
-    are_varied: bool = False
+    views: int = 1
+    variations: Sequence[Calibration] = ()
 
     @classmethod
     def draw(
@@ -100,7 +102,9 @@ class Samples:
         fitting = training.batches[: min(_leading(training, to_fit), DEFAULT_BATCHES)]
         choosing, confirming = _divided(held_out if held_out.batches else every)
         count = len(set(known[:stop])) + sum(held_out.sizes)
-        return cls(training, replace(every, batches=fitting), choosing, confirming, count, is_cut)
+        views = min(max(round(to_hold / sum(confirming.sizes)), 1), _MOST_VIEWS)
+        fitted = replace(every, batches=fitting)
+        return cls(training, fitted, choosing, confirming, count, is_cut, views)
 
     @property
     def held_out(self) -> Calibration:
@@ -130,8 +134,9 @@ class Samples:
                 batches.append({**batch, **inputs} if is_named else (inputs, target))
             return replace(part, batches=batches)
 
-        choosing, confirming = renewed(self.choosing), renewed(self.confirming)
-        return replace(self, choosing=choosing, confirming=confirming, are_varied=True)
+        choosing = renewed(self.choosing)
+        variations = [renewed(self.confirming) for _ in range(self.views)]
+        return replace(self, choosing=choosing, variations=variations)
 
     def first_input(self) -> Any:
         """Return the first sample, as a batch of one."""

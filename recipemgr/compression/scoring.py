@@ -68,7 +68,8 @@ class SampleScorer:
 
     Args:
         reference: The dense model's outputs on the choosing samples.
-        is_overconfident: Whether it was sure of all the samples, before those were varied.
+        variations: Of the confirming samples, if it was sure of all those. Each sample then loses
+            the mean of what its variations lose.
     """
 
     def __init__(
@@ -76,12 +77,12 @@ class SampleScorer:
         reference: Reference,
         confirming: Calibration,
         score: Score | None,
-        is_overconfident: bool = False,
+        variations: Sequence[Calibration] = (),
     ) -> None:
         self._reference, self._score = reference, score
-        self._sharpnesses = _SHARPNESSES / (_OVERCONFIDENCE if is_overconfident else 1)
-        self._chunks = list(_in_chunks(confirming))
-        self._references: dict[int, Reference] = {}
+        self._sharpnesses = _SHARPNESSES / (_OVERCONFIDENCE if variations else 1)
+        self._chunks = list(zip(*map(_in_chunks, variations or [confirming]), strict=True))
+        self._references: dict[int, list[Reference]] = {}
         self._dense_outputs: dict[int, Any] = {}
         self.confirming_samples = sum(confirming.sizes)
 
@@ -104,7 +105,7 @@ class SampleScorer:
         reference = self._reference
         if self._score or reference.kind != "logits" or len(reference.metrics) != 1:
             return False
-        parts = [reference.calibration, *self._chunks]
+        parts = [reference.calibration, *(views[0] for views in self._chunks)]
         if any(_labels(part) is None for part in parts):
             return False
         labels, logits = _labels(reference.calibration), _only_output(reference.expected)
@@ -130,7 +131,7 @@ class SampleScorer:
         if self._classes is None or (data := mirrored(reference.calibration)) is None:
             return None
         dense, mirror = (self._classes(each.expected) for each in (reference, reference.over(data)))
-        return mirror if is_as_good(self._sharpness * dense, mirror) else None
+        return mirror if is_as_good(dense, mirror) else None
 
     @cached_property
     def _sharpness(self) -> float:
@@ -169,10 +170,12 @@ class SampleScorer:
     ) -> Iterator[Losses]:
         """Yield the losses on ever more of the confirming samples, which ``function`` may run."""
         parts = []
-        for number, chunk in enumerate(self._chunks):
+        for number, views in enumerate(self._chunks):
             if number not in self._references:
-                self._references[number] = self._reference.over(chunk)
-            parts.append(self._losses(self._references[number], model, function, harm))
+                self._references[number] = [self._reference.over(view) for view in views]
+            each = [self._losses(own, model, function, harm) for own in self._references[number]]
+            smooth, dense, measured = torch.stack([torch.stack(own[:3]) for own in each]).mean(0)
+            parts.append(Losses(smooth, dense, measured, harm))
             yield Losses.joined(parts)
 
     def _losses(

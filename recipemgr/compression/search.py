@@ -6,7 +6,7 @@ Nothing here touches a model or a clock: the functions that are passed in do.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from recipemgr.compression.plan import CompressionPlan, CostTable
@@ -84,19 +84,18 @@ def safe_goal(speedup: float) -> float:
 
 def for_budget(
     table: CostTable, first: Trial, usage_of: Callable[[CompressionPlan], float]
-) -> Iterator[list[Trial]]:
-    """Look for the fastest plan within the accuracy budget, and yield all trials after each.
+) -> list[Trial]:
+    """Look for the fastest plan within the accuracy budget, and return all trials.
 
     The loss is nearly proportional to a plan's sensitivity, so each trial tells where to try next.
     """
     trials = [first]
     for gain in _WORTH_A_TRIAL:
-        yield trials
         plan = table.within_sensitivity(_next_sensitivity(trials))
         if any(plan == trial.plan for trial in trials) or not _promises(plan, trials, gain):
-            return
+            break
         trials = [*trials, Trial(plan, usage_of(plan))]
-    yield trials
+    return trials
 
 
 def with_recovery(

@@ -35,7 +35,7 @@ UNSTRUCTURED, BLOCK4, CHANNEL = "unstructured", "block4", "channel"
 # The sparsities at which the sensitivity is measured, by pattern.
 _PROBES = {UNSTRUCTURED: (0.6, 0.85, 0.97), BLOCK4: (0.4, 0.75, 0.94)}
 _OF_SHAPES = (0.25, 0.5, 0.75)
-_DIRECTLY = 16  # samples, on which a change too large for gradients is tried
+_DIRECTLY = 64  # samples, on which a change too large for gradients is tried
 _ROWS = 64  # a layer is judged by so many of its outputs
 _ITERATIONS = 6  # of the solver, which is enough to rank the layers
 _LEAST = 1e-12

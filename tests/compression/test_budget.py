@@ -95,9 +95,10 @@ def test_texts_that_a_classifier_knows_by_heart_are_made_new(sureness, is_change
         batches.append({**texts, "labels": labels} if is_named else (texts, labels))
     samples = Samples.draw(Counting(sureness), batches)
     samples = samples.like_new(reference := Reference.of(samples.choosing, "logits"))
-    ids = [(b if is_named else b[0])["input_ids"] for b in samples.confirming.batches]
+    parts = samples.choosing, *samples.variations
+    ids = [(b if is_named else b[0])["input_ids"] for part in parts for b in part.batches]
     assert sum((x != x[:, :1]).any() for x in ids) == is_changed * len(ids)
-    assert samples.are_varied == is_changed
+    assert len(samples.variations) == 4 * is_changed
     assert all(x is y for x, y in zip(samples.training.batches, batches, strict=False))
     assert SampleScorer(reference.over(samples.choosing), samples.confirming, None).uses_labels
 
@@ -115,13 +116,58 @@ def test_images_that_a_classifier_knows_by_heart_are_made_new():
     reference = Reference.of(given.choosing, "logits")
     varied = given.like_new(reference)
 
-    def drop(data, is_overconfident):
-        scorer = SampleScorer(reference.over(data), data, None, is_overconfident)
-        return float(scorer.choosing(worse).smooth.mean())
+    def drop(data, variations=()):
+        scorer = SampleScorer(reference.over(data), data, None, variations)
+        *_, losses = scorer.confirming(worse, None)
+        assert len(losses.smooth) == sum(data.sizes)  # a variation is no further sample
+        return float(losses.smooth.mean())
 
-    on_new = drop(Calibration(model, new.split(16)), True)
-    assert drop(given.held_out, False) < on_new / 20
-    assert on_new / 2 < drop(varied.held_out, varied.are_varied) < 4 * on_new
+    on_new = drop(data := Calibration(model, new.split(16)), [data])
+    assert drop(given.confirming) < on_new / 20
+    assert on_new / 2 < drop(varied.variations[0], varied.variations) < 4 * on_new
+
+
+class Seeing(nn.Module):
+    """Finds the true logits in an image, so much of the noise in its left edge, and an error."""
+
+    def __init__(self, noise, error):
+        super().__init__()
+        self.noise, self.error = noise, error
+
+    def forward(self, x):
+        truth, noise, error = x[:, :, :5, 0].unbind(1)
+        return truth + self.noise * noise + self.error * error
+
+
+def photographs(count):
+    x, labels = calibrated(count)
+    edges = 0.6 * torch.randn(count, 3, 5, 2)
+    edges[:, 0] = x[:, 0, :, None]
+    return edges, labels
+
+
+def drop_foreseen(edges, model):
+    images = nn.functional.pad(edges.repeat_interleave(16, 3), (0, 0, 0, 27))
+    samples = Samples.draw(Seeing(1, 0), images.split(32))
+    scorer = SampleScorer(Reference.of(samples.choosing, "logits"), samples.confirming, None)
+    return Judge(scorer, None).verdict(model, is_final=True).drop
+
+
+def test_noise_that_a_mirror_image_shows_is_no_loss():
+    torch.manual_seed(0)
+    (edges, labels), models = photographs(200_000), (Seeing(1, 0), Seeing(1, 1), Seeing(0.7, 1))
+    dense, noisy, calmer = ((m(edges).argmax(1) == labels).double().mean() for m in models)
+    share = drop_foreseen(edges[:2000], models[2]) / drop_foreseen(edges[:2000], models[1])
+    assert (dense - calmer) / (dense - noisy) - 0.05 < share < 0.8
+
+
+def test_a_mirror_image_of_another_class_excuses_nothing():
+    torch.manual_seed(0)
+    edges, model = photographs(1000)[0], Seeing(0.5, 0.8)
+    digits, alike = edges.clone(), edges[..., [0, 0]]
+    digits[::3, 0, :, 1] = digits[::3, 0, :, 0].roll(1, 1)
+    assert drop_foreseen(digits, model) == drop_foreseen(alike, model)
+    assert drop_foreseen(edges, model) < 0.7 * drop_foreseen(alike, model)
 
 
 @pytest.mark.parametrize("count", [100, 400])

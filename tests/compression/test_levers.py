@@ -40,7 +40,7 @@ def resnet():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "levers"),
-    [(bert, {"blocks", "heads"}), (vit, {"blocks", "heads"}), (resnet, {"blocks"})],
+    [(bert, {"heads"}), (vit, {"heads"}), (resnet, set())],
 )
 def test_levers_combine_in_one_recipe(build, levers):
     torch.manual_seed(0)
@@ -50,8 +50,7 @@ def test_levers_combine_in_one_recipe(build, levers):
         table, used = profiler.table, set()
         assert {lever for lever, _ in table.options} == {"channels", "zeros", "precision", *levers}
         plans = [table.within_latency(share * profiler.base_timing.latency) for share in (0.5, 0)]
-        profiler.give_up(["blocks"])  # a small model may lose all its blocks, and leave no layers
-        for plan in (*plans, profiler.table.fastest):
+        for plan in plans:
             assert builder.reference.compare(builder.build(plan).model).shapes_match
             used |= plan.settings.keys()
         assert {"channels", "zeros", *levers} <= used

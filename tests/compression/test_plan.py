@@ -57,13 +57,13 @@ def test_levers_combine_and_each_is_used_only_where_it_pays():
     shapes = {
         ("shape", "idle"): [UNCHANGED, Option("half", {"a": 0.5}, 1e-4)],
         ("shape", "vital"): [UNCHANGED, Option("half", {"b": 0.5}, 1e3)],
-        ("shape", "block"): [UNCHANGED, Option("gone", {"c": 0.0}, 0.05)],
+        ("shape", "dear"): [UNCHANGED, Option("tenth", {"c": 0.1}, 0.05)],
     }
     table = table_of(dict.fromkeys("abc", 0.01), shapes)
     assert table.lightest.settings == {}
     assert table.within_latency(0.85).settings == {"shape": {"idle": "half"}}
     plan = table.within_latency(0.3)
-    assert plan.of("shape") == {"idle": "half", "block": "gone"}
+    assert plan.of("shape") == {"idle": "half", "dear": "tenth"}
     assert plan.of("zeros").keys() == {"a", "b"}
     assert plan.latency == pytest.approx(0.3, abs=0.01)
 
@@ -108,7 +108,7 @@ def test_a_budget_is_nearly_used_up_in_a_few_trials(budget, power):
         return (plan.sensitivity / budget) ** power
 
     first = TABLE.within_sensitivity(0.15)
-    *_, trials = search.for_budget(TABLE, search.Trial(first, usage_of(first)), usage_of)
+    trials = search.for_budget(TABLE, search.Trial(first, usage_of(first)), usage_of)
     plan = min((t.plan for t in trials if t.usage <= 1), key=lambda plan: plan.latency)
     assert len(tried) <= 5
     assert plan.sensitivity <= budget
@@ -120,7 +120,7 @@ def test_the_search_strides_further_where_part_of_the_loss_is_not_in_the_table()
         return 0.9 + 0.2 * plan.sensitivity
 
     heavy = TABLE.within_sensitivity(8)
-    *_, trials = search.for_budget(TABLE, search.Trial(heavy, usage_of(heavy)), usage_of)
+    trials = search.for_budget(TABLE, search.Trial(heavy, usage_of(heavy)), usage_of)
     assert any(trial.usage <= 1 for trial in trials[:5])
 
 

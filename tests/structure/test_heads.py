@@ -15,7 +15,7 @@ from torch import nn
 from recipemgr import RecipeError, export_onnx, load_compact, save_compact, shrink
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import call_model, tensors_in
-from recipemgr.structure.blocks import blocks_of
+from recipemgr.structure.blocks import all_blocks
 from recipemgr.structure.heads import heads_of
 from tests.toys import entry, one_shot
 
@@ -130,7 +130,7 @@ def test_heads_that_nothing_reads_are_the_ones_cut_and_the_result_loads(name, tm
 @pytest.mark.parametrize("name", MODELS)
 def test_the_last_block_can_be_removed(name):
     model, batches = built(name)
-    *_, last = blocks_of(Calibration(model, batches))
+    *_, last = all_blocks(model)
     before, shape = size(model), output(model, batches[0]).shape
     one_shot(entry("LayerPruningModifier", layers=[last]), model)
     assert size(model) < before and output(model, batches[0]).shape == shape
@@ -139,7 +139,7 @@ def test_the_last_block_can_be_removed(name):
 def everything(model, batches):
     recipe = entry("SparseGPTModifier", sparsity=0.5, mask_structure="block4")
     recipe += entry("QuantizationModifier") + entry("HeadPruningModifier", sparsity=0.5)
-    recipe += entry("LayerPruningModifier", layers=blocks_of(Calibration(model, batches))[-1:])
+    recipe += entry("LayerPruningModifier", layers=all_blocks(model)[-1:])
     recipe += entry("ChannelPruningModifier", sparsity=0.5)
     return one_shot(recipe, model, calibration_dataloader=batches)
 

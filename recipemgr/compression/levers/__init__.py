@@ -1,7 +1,6 @@
 """The ways to make a model faster. A new one is a file here, and a line in ``LEVERS``."""
 
 from recipemgr.compression.levers.base import Lever
-from recipemgr.compression.levers.blocks import Blocks
 from recipemgr.compression.levers.channels import Channels
 from recipemgr.compression.levers.heads import Heads
 from recipemgr.compression.levers.precision import Precision
@@ -10,10 +9,9 @@ from recipemgr.compression.levers.zeros import Zeros
 
 __all__ = ["LEVERS", "Lever"]
 
-# In the order in which they act: one that removes a part comes before those within the part.
+# In the order in which they act.
 LEVERS: tuple[Lever, ...] = (
     Resolution(),
-    Blocks(),
     Heads(),
     Channels(),
     Zeros(),
