@@ -18,7 +18,7 @@ from recipemgr.utils.files import StrPath, replacing
 T = TypeVar("T")
 
 # Raise it whenever a measurement would come out otherwise, as with a new kernel or estimate.
-FORMAT = 1
+FORMAT = 2
 _PREFIX = "measurements-"
 _MOST_KEPT = 64
 _in_memory: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()

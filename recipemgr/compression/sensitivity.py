@@ -1,7 +1,7 @@
 """How far pruning each layer would move a model's outputs.
 
-A few rows of each layer are pruned and refitted, and the change is multiplied by the gradients of
-``model/sensitivity.py``. One pass through the model serves all layers, patterns and sparsities.
+Each layer is pruned and refitted, for zeros in a few rows only, and the change is multiplied by
+the gradients of ``model/sensitivity.py``. The same passes serve all layers and sparsities.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from recipemgr.layerwise.elimination import Elimination, choose_channels
 from recipemgr.layerwise.importance import first_token_shares, importance_of
 from recipemgr.layerwise.layers import Layer, layers_of
 from recipemgr.layerwise.pipeline import walk
@@ -28,13 +29,20 @@ from recipemgr.model.layers import Conv
 from recipemgr.model.names import Targets
 from recipemgr.model.outputs import Reference, rows_of
 from recipemgr.model.precision import fastest
-from recipemgr.model.sensitivity import PASSES, TEMPERATURE, gradients_of, random_mixes
+from recipemgr.model.sensitivity import (
+    PASSES,
+    SAMPLES_A_PASS,
+    TEMPERATURE,
+    gradients_of,
+    random_mixes,
+)
 from recipemgr.pruning import patterns
 
 UNSTRUCTURED, BLOCK4, CHANNEL = "unstructured", "block4", "channel"
 # The sparsities at which the sensitivity is measured, by pattern.
 _PROBES = {UNSTRUCTURED: (0.6, 0.85, 0.97), BLOCK4: (0.4, 0.75, 0.94)}
-_OF_SHAPES = (0.25, 0.5, 0.75)
+_OF_SHAPES = (0.08, 0.25, 0.5, 0.75)
+_MOST_PASSES = 48
 _DIRECTLY = 64  # samples, on which a change too large for gradients is tried
 _ROWS = 64  # a layer is judged by so many of its outputs
 _ITERATIONS = 6  # of the solver, which is enough to rank the layers
@@ -48,47 +56,112 @@ class LayerPruning(NamedTuple):
     sparsity: float
 
 
+class _Change(NamedTuple):
+    """What pruning does to some ``rows`` of a layer, or to all, and the share that is ``lost``."""
+
+    weight: Tensor
+    bias: Tensor
+    lost: float
+    rows: Tensor | None
+
+    def effects(self, of_weight: Tensor, of_bias: Tensor) -> Tensor:
+        """Multiply each row's change by one pass's gradients, which are of the whole layer."""
+        rows = slice(None) if self.rows is None else self.rows
+        return (of_weight[rows] * self.weight).flatten(1).sum(1) + of_bias[rows] * self.bias
+
+    def distance(self, effects: Tensor, outputs: int) -> float:
+        """Estimate how far it moves the model's outputs, from its effects as [pass, row]."""
+        squares = effects.double().square()
+        unrelated = float(squares.mean()) * outputs
+        # Each row has zeros of its own, but all miss a channel at once, and near a classifier's
+        # head their errors add up to ten times as much. All passes have the same say in that
+        # factor, or the few with a close call would make it noisy.
+        together = effects.double().sum(1).square() / squares.sum(1)
+        factor = float(together.nanmean().nan_to_num(1)) if self.rows is None else 1
+        # What is lost counts against what remains, or cutting a layer through would look cheap.
+        return factor * unrelated / max(1 - self.lost, 0.01)
+
+
 def pruning_sensitivities(
     fitting: Calibration, reference: Reference, wanted: Mapping[str, Sequence[str]]
 ) -> dict[str, dict[str, list[float]]]:
     """Estimate, for each weight and each of its ``wanted`` patterns, the distance at its probes.
 
-    The weights that remain are refitted on ``fitting``, as ``SparseGPTModifier`` does, and the
-    gradients are taken on the samples of ``reference``. A layer that they do not reach is left out.
+    The weights that remain are refitted on ``fitting``, as the modifiers do, and the gradients are
+    taken on the samples of ``reference``. A layer that the batches do not reach is left out.
     """
     every = layers_of(Targets(fitting.model))
     layers = [layer for name, layer in every.items() if name in wanted]
-    rows = {layer.name: _some_rows(layer) for layer in layers}
-    gradients = _gradients(reference, layers, rows)
     importance = importance_of(fitting, layers)
-    found: dict[str, dict[str, list[float]]] = {}
+    changes: dict[str, dict[str, list[_Change]]] = {}
 
     def visit(layer: Layer, statistics: Statistics) -> None:
-        own = rows[layer.name]
-        weight, (of_weight, of_bias) = layer.read()[own], gradients.pop(layer.name)
-        is_centred = layer.bias is not None or statistics.gains is not None
-        if statistics.gains is not None:
-            statistics = dataclasses.replace(statistics, gains=statistics.gains[own])
-        outputs = importance[layer.name].outputs[own] if layer.name in importance else None
-        solver = Reconstruction(weight, statistics, importance=outputs)
-
-        def sensitivity(pattern: str, sparsity: float) -> float:
-            parsed = patterns.parse(pattern) or patterns.Unstructured()
-            pruned, _ = solver.prune(parsed, sparsity, iterations=_ITERATIONS)
-            effects = (of_weight * (pruned - weight)).flatten(2).sum(2)
-            if is_centred:
-                effects += of_bias * statistics.bias_change(weight, pruned)
-            first_order = float(effects.square().mean()) * layer.shape[0]
-            # What is lost counts against what remains, or cutting a layer through would look cheap.
-            return first_order / max(1 - statistics.error(weight, pruned), 0.01)
-
-        found[layer.name] = {
-            p: [sensitivity(p, s) for s in _PROBES.get(p, _OF_SHAPES)] for p in wanted[layer.name]
-        }
+        outputs = importance[layer.name].outputs if layer.name in importance else None
+        zeros = [pattern for pattern in wanted[layer.name] if pattern in _PROBES]
+        changes[layer.name] = _with_zeros(layer, statistics, outputs, zeros) if zeros else {}
+        for pattern in (pattern for pattern in wanted[layer.name] if pattern not in zeros):
+            changes[layer.name][pattern] = _narrowed(layer, statistics, outputs, pattern)
 
     first_tokens = first_token_shares(importance)
     walk(fitting, layers, visit, changes_weights=False, rough=True, first_tokens=first_tokens)
-    return found
+    effects: dict[tuple[str, str, int], list[Tensor]] = defaultdict(list)
+    # A few close calls decide a classifier's sensitivity, so cheap samples all count.
+    count = min(sum(fitting.sizes), sum(reference.calibration.sizes)) // SAMPLES_A_PASS
+    reached = [every[name] for name in changes]
+    for name, *gradients in _gradients(reference, reached, min(max(count, PASSES), _MOST_PASSES)):
+        for pattern, own in changes[name].items():
+            for probe, change in enumerate(own):
+                effects[name, pattern, probe].append(change.effects(*gradients))
+    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for (name, pattern, probe), passes in effects.items():
+        distance = changes[name][pattern][probe].distance(torch.stack(passes), every[name].shape[0])
+        found[name][pattern].append(distance)
+    return {name: dict(own) for name, own in found.items()}
+
+
+def _with_zeros(
+    layer: Layer, statistics: Statistics, importance: Tensor | None, names: Sequence[str]
+) -> dict[str, list[_Change]]:
+    """Prune a few rows in each pattern, at its probes."""
+    weight = layer.read()[rows := _some_rows(layer)]
+    if statistics.gains is not None:
+        statistics = dataclasses.replace(statistics, gains=statistics.gains[rows])
+    outputs = None if importance is None else importance[rows]
+    solver = Reconstruction(weight, statistics, importance=outputs)
+
+    def change(name: str, sparsity: float) -> _Change:
+        pattern = patterns.parse(name) or patterns.Unstructured()
+        pruned, _ = solver.prune(pattern, sparsity, iterations=_ITERATIONS)
+        return _change(layer, statistics, weight, pruned, rows)
+
+    return {name: [change(name, sparsity) for sparsity in _PROBES[name]] for name in names}
+
+
+def _narrowed(
+    layer: Layer, statistics: Statistics, importance: Tensor | None, pattern: str
+) -> list[_Change]:
+    """Take ever more channels, or tiles such as ``-1x64``, out of the layer's inputs."""
+    weight, width = layer.read(), 1 if pattern == CHANNEL else int(pattern.partition("x")[2])
+    solver = Elimination(weight, statistics, importance)
+    positions = torch.arange(layer.shape[1] * layer.groups).view(-1, width)
+    whole, changes = len(positions), []
+    for kept in _probed_widths(whole):
+        positions = positions[choose_channels([(solver, positions)], len(positions) - kept)]
+        changes.append(_change(layer, statistics, weight, solver.weight(), None))
+    return changes
+
+
+def _probed_widths(whole: int) -> list[int]:
+    return [max(whole - math.ceil(sparsity * whole), 1) for sparsity in _OF_SHAPES]
+
+
+def _change(
+    layer: Layer, statistics: Statistics, weight: Tensor, new: Tensor, rows: Tensor | None
+) -> _Change:
+    is_centred = layer.bias is not None or statistics.gains is not None
+    bias = statistics.bias_change(weight, new) * is_centred
+    # Those of all layers are held at once, and need no more digits.
+    return _Change((new - weight).bfloat16(), bias, statistics.error(weight, new), rows)
 
 
 def direct_sensitivity(reference: Reference) -> float:
@@ -110,11 +183,23 @@ def direct_sensitivity(reference: Reference) -> float:
 def interpolated(
     pattern: str, probed: Sequence[float], sparsities: Sequence[float]
 ) -> NDArray[np.float64]:
-    """Interpolate sensitivities, which are close to a power of the odds of being pruned."""
-    both = _PROBES.get(pattern, _OF_SHAPES), sparsities
-    known, asked = (np.log(s) - np.log1p(-s) for s in map(np.array, both))
+    """Give the sensitivities to a pattern of zeros, from those at its probes."""
+    return _along_odds(_PROBES[pattern], probed, sparsities, 1.5)
+
+
+def narrowing(probed: Sequence[float], whole: int, kept: Sequence[int]) -> NDArray[np.float64]:
+    """Give the sensitivities to keeping so many of ``whole`` channels or heads."""
+    probes, sparsities = ([1 - width / whole for width in w] for w in (_probed_widths(whole), kept))
+    return _along_odds(probes, probed, sparsities, 1)
+
+
+def _along_odds(
+    probes: Sequence[float], probed: Sequence[float], sparsities: Sequence[float], power: float
+) -> NDArray[np.float64]:
+    """Interpolate by powers of the odds of being pruned. Below the probes it is ``power``."""
+    known, asked = (np.log(s) - np.log1p(-s) for s in map(np.array, (probes, sparsities)))
     logs = np.log(np.maximum.accumulate(np.maximum(probed, _LEAST)))
-    beyond = np.maximum(asked - known[-1], 0) + 1.5 * np.minimum(asked - known[0], 0)
+    beyond = np.maximum(asked - known[-1], 0) + power * np.minimum(asked - known[0], 0)
     result: NDArray[np.float64] = np.exp(np.interp(asked, known, logs) + beyond)
     return result
 
@@ -127,12 +212,9 @@ def _some_rows(layer: Layer) -> Tensor:
 
 
 def _gradients(
-    reference: Reference,
-    layers: Sequence[Layer],
-    rows: Mapping[str, Tensor],
-) -> dict[str, tuple[Tensor, Tensor]]:
-    """Take, for each layer and pass, the gradients of some rows of its weight and of its bias."""
-    found: dict[str, list[list[Tensor]]] = defaultdict(list)
+    reference: Reference, layers: Sequence[Layer], passes: int
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Yield, for each pass and layer, its name and the gradients of its weight and of its bias."""
     with ExitStack() as stack:
         for layer in layers:
             if layer.bias is None and isinstance(layer.module, (Conv, nn.Linear)):
@@ -144,16 +226,12 @@ def _gradients(
             stack.callback(param.requires_grad_, param.requires_grad)
             param.requires_grad_()
         data, precision = fastest(reference.calibration)
-        mixes = random_mixes(data, reference.metrics)
-        for _ in range(PASSES):
+        mixes = random_mixes(data, reference.metrics, passes)
+        for _ in range(passes if layers else 0):
             with precision():
                 mix = next(mixes)
             gradient = dict(zip(params, gradients_of(mix, params), strict=True))
             for layer in layers:
                 weight = layer.oriented(gradient[layer.weight])
                 bias = weight.new_zeros(len(weight)) if layer.bias is None else gradient[layer.bias]
-                found[layer.name].append([t[rows[layer.name]].float() for t in (weight, bias)])
-    return {
-        name: (torch.stack([weight for weight, _ in own]), torch.stack([bias for _, bias in own]))
-        for name, own in found.items()
-    }
+                yield layer.name, weight.float(), bias.float()

@@ -18,7 +18,7 @@ from recipemgr.errors import UserError
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.outputs import Metric, rows_of
 
-PASSES, _SAMPLES_A_PASS = 16, 4
+PASSES, SAMPLES_A_PASS = 16, 4
 # A confident classifier hardly reacts to a small change, but compression makes large ones.
 TEMPERATURE = 2.0
 
@@ -33,7 +33,7 @@ def random_mixes(
         )
     random = torch.Generator().manual_seed(0)
     # A function of the user's may need its batches whole.
-    pieces = calibration if calibration.function else calibration.in_batches_of(_SAMPLES_A_PASS)
+    pieces = calibration if calibration.function else calibration.in_batches_of(SAMPLES_A_PASS)
     stride = max(len(pieces.batches) // passes, 1)
     for batch in itertools.islice(itertools.cycle(pieces.batches[::stride]), passes):
         with calibration.inference(), torch.enable_grad():

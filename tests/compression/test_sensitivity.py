@@ -7,14 +7,17 @@ import torch
 from torch import nn
 
 from recipemgr.compression.candidates import CandidateBuilder
+from recipemgr.compression.levers.channels import Width
 from recipemgr.compression.plan import CompressionPlan
 from recipemgr.compression.profiler import Profiler
 from recipemgr.compression.progress import SearchProgress
 from recipemgr.compression.sensitivity import (
     BLOCK4,
+    CHANNEL,
     UNSTRUCTURED,
     LayerPruning,
     interpolated,
+    narrowing,
     pruning_sensitivities,
 )
 from recipemgr.utils.progress import Reporter
@@ -53,3 +56,21 @@ def test_layers_are_matched_to_their_nodes_by_name():
             latencies = profiler.unpruned_latencies(is_int8)
             assert latencies.keys() == {"busy.weight", "idle.weight"}
             assert latencies["busy.weight"] > latencies["idle.weight"]
+
+
+def test_a_lost_channel_counts_once_for_all_rows_that_pass_it_on_together():
+    # Every row carries the same signal to the head, so their errors add up 96 times over.
+    spread, head = nn.Linear(64, 96), nn.Linear(96, 1)
+    spread.weight.data[:], head.weight.data[:] = torch.randn(64), 1
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), spread, head)
+    builder = CandidateBuilder(model, torch.randn(1024, 64).split(32))
+    reference = builder.reference
+    probed = pruning_sensitivities(builder.samples.fitting, reference, {"2.weight": [CHANNEL]})
+    (estimate,) = narrowing(probed["2.weight"][CHANNEL], 64, [32])
+    cut = builder.build(CompressionPlan({"channels": {"0": Width(32, 64)}}))
+    assert 0.5 < estimate / reference.compare(cut.model).distance < 2
+
+
+def test_few_heads_are_priced_by_the_counts_that_were_probed():
+    # Of three heads, the four probes cut one, one, two and two.
+    assert narrowing([1, 1, 5, 5], 3, [2, 1]) == pytest.approx([1, 5])

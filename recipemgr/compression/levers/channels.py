@@ -12,7 +12,7 @@ from torch import nn
 from recipemgr.compression.levers.base import Lever, Settings
 from recipemgr.compression.plan import UNCHANGED, Option
 from recipemgr.compression.progress import TIMING
-from recipemgr.compression.sensitivity import CHANNEL, interpolated
+from recipemgr.compression.sensitivity import CHANNEL, narrowing
 from recipemgr.errors import UserError, warn
 from recipemgr.model.layers import is_depthwise
 from recipemgr.modifiers.base import Modifier
@@ -24,11 +24,8 @@ from recipemgr.utils.text import counted
 if TYPE_CHECKING:
     from recipemgr.compression.profiler import Profiler
 
-# Lost channels are lost features, where zeros add noise. At the same distance of its outputs, a
-# pretrained ResNet loses about so many times the accuracy by channels.
-WEIGHT = 1.5
 # Several readers are each probed with their own choice of channels, but must agree on one.
-_WEIGHT_OF_SHARED = 2.5
+_WEIGHT_OF_SHARED = 1.7
 
 
 class Width(NamedTuple):
@@ -58,9 +55,9 @@ class Channels(Lever):
             smaller = [Width(kept, group["width"]) for kept in fast_widths(group["width"])][::-1]
             probed = [profiler.pruning_sensitivities.get(reader) for reader in group["readers"]]
             if smaller and (curves := [own[CHANNEL] for own in probed if own]):
-                sparsities = [width.sparsity for width in smaller]
-                losses = np.sum([interpolated(CHANNEL, own, sparsities) for own in curves], axis=0)
-                losses *= WEIGHT if len(curves) == 1 else _WEIGHT_OF_SHARED
+                kept = [width.kept for width in smaller]
+                losses = np.sum([narrowing(own, group["width"], kept) for own in curves], axis=0)
+                losses *= 1 if len(curves) == 1 else _WEIGHT_OF_SHARED
                 sides = Counter(group["weights"])  # a layer may both read and make the channels
                 options[name] = [UNCHANGED] + [
                     Option(width, {w: (1 - width.sparsity) ** n for w, n in sides.items()}, loss)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from recipemgr.compression.levers.base import Lever, Settings
-from recipemgr.compression.levers.channels import WEIGHT, Width
+from recipemgr.compression.levers.channels import Width
 from recipemgr.compression.plan import REST, UNCHANGED, Option
-from recipemgr.compression.sensitivity import interpolated
+from recipemgr.compression.sensitivity import narrowing
 from recipemgr.modifiers.base import Modifier
 from recipemgr.modifiers.layerwise.shapes import HeadPruningModifier
 from recipemgr.structure.heads import heads_of
@@ -32,11 +32,11 @@ class Heads(Lever):
     def options(self, profiler: Profiler) -> Mapping[str, Sequence[Option]]:
         options, attentions = {}, _attentions(profiler)
         for name, own in attentions.items():
-            if (probed := profiler.pruning_sensitivities.get(own["reader"])) is None:
+            probed = profiler.pruning_sensitivities.get(own["reader"])
+            if probed is None or not (kept := range(own["heads"] - 1, 0, -1)):
                 continue
-            smaller = [Width(kept, own["heads"]) for kept in range(own["heads"] - 1, 0, -1)]
-            sparsities = [width.sparsity for width in smaller]
-            losses = WEIGHT * interpolated(own["pattern"], probed[own["pattern"]], sparsities)
+            smaller = [Width(count, own["heads"]) for count in kept]
+            losses = narrowing(probed[own["pattern"]], own["heads"], kept)
             options[name] = [UNCHANGED]
             for width, loss in zip(smaller, losses.tolist(), strict=True):
                 cost = dict.fromkeys(own["weights"], 1 - width.sparsity)
