@@ -23,6 +23,7 @@ _ROWS = 2048  # fewer rows than this at a time would leave a wide product waitin
 # Damping grows by this much times the inputs per row. Of an input that is nearly always zero it
 # is at least this share of what a typical input gets.
 _SCARCITY, _FLOOR = 0.3, 1.0
+_RARE = 8  # times the mean squared gap of a batch's rows
 _LEAST_ROUGH = 256  # columns, below which bfloat16 saves no time worth having
 
 
@@ -91,6 +92,17 @@ class Statistics:
         return float(lost / whole) if whole > 0 else 0.0
 
 
+def _gaps(inputs: Tensor, dense: Tensor) -> Tensor:
+    """Give what each row lacks of the dense model's, but zeros for a rare gap that outweighs a row.
+
+    A ViT makes a few of its tokens huge, and a small change picks other ones, which serve as well.
+    Fitting those rows to the dense model's would blur them all, and double the model's error.
+    """
+    gaps = dense - inputs
+    squares, usual = (rows.square().sum(1, keepdim=True) for rows in (gaps, inputs))
+    return gaps.masked_fill_(squares > usual.mean().maximum(_RARE * squares.mean()), 0)
+
+
 class Moments:
     """Sums over rows of inputs, from which the statistics of any weight that they feed follow.
 
@@ -115,7 +127,7 @@ class Moments:
         """Add rows [row, column], and the dense model's rows for the same data if they differ."""
         if len(inputs):
             self.rows += len(inputs)
-            self._waiting.append((inputs, None if dense is None else dense - inputs))
+            self._waiting.append((inputs, None if dense is None else _gaps(inputs, dense)))
         if sum(len(rows) for rows, _ in self._waiting) >= _ROWS:
             self._flush()
 

@@ -129,6 +129,20 @@ def test_rows_that_compression_has_reordered_are_not_fitted_to_each_other():
     assert statistics_of(model, [torch.randn(500, 16)], halve)["1.weight"].drift is None
 
 
+class WithASink(nn.Sequential):
+    """Like a ViT, it makes one token of each sample huge, and any token would do."""
+
+    def forward(self, x):
+        scores = self[0](x)
+        return self[1](x + 10 * (scores == scores.amax(1, keepdim=True)))
+
+
+def test_a_huge_token_that_moves_elsewhere_is_not_blurred():
+    model, x = WithASink(nn.Linear(16, 1), nn.Linear(16, 16)), torch.randn(20, 200, 16)
+    found = statistics_of(model, [x], halve)["1.weight"]
+    assert not found.drift.any()
+
+
 def test_batch_norms_get_their_dense_mean_and_deviation_back():
     model = nn.Sequential(
         nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6)
