@@ -19,7 +19,8 @@ from recipemgr.utils.text import counted
 
 _RISK = 0.1  # of accepting a candidate that is over the budget
 _PLAIN = 3.0  # standard errors, from which the confirmation needs no more samples
-_WORTH_CONFIRMING = 2.0  # of the budget, on the choosing samples, which are few
+# Of the budget, on the choosing samples. Among so few, some close calls may double the drop.
+_WORTH_CONFIRMING = 3.0
 _LEAST_CONFIRMING = 128  # and three times as many decisions, as few of those are close calls
 _LEAST_SAMPLES, _LEAST_DECISIONS = 32, 128
 _TURNED = 25

@@ -21,7 +21,7 @@ from recipemgr.tasks.images.pixels import ImagePreprocessor
 if TYPE_CHECKING:
     from recipemgr.compression.result import Compressed
 
-_BATCH_SIZE, _LEAST_BATCHES = 32, 4
+_BATCH_SIZE, _LEAST_BATCHES = 8, 4  # small batches, as each trial runs the first several times
 MOST_SCORED = 2000
 _SCALES, _LEAST_SIDE = (7 / 8, 3 / 4, 5 / 8), 64  # of the lower resolutions that are tried
 
