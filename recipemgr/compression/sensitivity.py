@@ -105,8 +105,8 @@ def pruning_sensitivities(
     first_tokens = first_token_shares(importance)
     walk(fitting, layers, visit, changes_weights=False, rough=True, first_tokens=first_tokens)
     effects: dict[tuple[str, str, int], list[Tensor]] = defaultdict(list)
-    # A few close calls decide a classifier's sensitivity, so cheap samples all count.
-    count = min(sum(fitting.sizes), sum(reference.calibration.sizes)) // SAMPLES_A_PASS
+    # All samples count, as a few close calls, or a channel that one class needs, may decide it.
+    count = sum(reference.calibration.sizes) // SAMPLES_A_PASS
     reached = [every[name] for name in changes]
     for name, *gradients in _gradients(reference, reached, min(max(count, PASSES), _MOST_PASSES)):
         for pattern, own in changes[name].items():
