@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import csv
+import importlib
 import io
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -11,13 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recipemgr.errors import UserError, nearest, require
+from recipemgr.errors import MissingExtraError, UserError, nearest, require
 from recipemgr.utils.text import abridged
 
 _LABELS = ("label", "labels", "label_text", "class", "category", "target", "sentiment")
 _ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _MOST_TITLE_ROWS = 10
+_JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 @dataclass(frozen=True)
@@ -61,19 +64,22 @@ class DataFile:
 
 
 def read_table(path: Path, usual: Collection[str], given: Sequence[str] = ()) -> DataFile:
-    """Read a file by its suffix. A header is known by a ``given`` name, or else a ``usual`` one.
+    """Read a file by its suffix, or by its start if it has none, as a pipe does.
 
-    Numbers in ``given`` say that there is no header. Rows with nothing in them are left out.
+    A header is known by a ``given`` name, or else a ``usual`` one. Numbers in ``given`` say that
+    there is no header. Rows with nothing in them are left out.
     """
     if path.is_dir() or not path.exists():  # it may be a pipe, such as /dev/stdin
         raise UserError(f"{path} is not a file")
-    suffix = path.suffix.lower()
-    if suffix in (".parquet", ".pq"):
-        table = _parquet(path)
-    elif suffix in (".jsonl", ".ndjson", ".json"):
-        table = _records(path, _json_values(path, _text(path)))
+    suffix, contents = path.suffix.lower(), path.read_bytes()
+    if suffix in (".parquet", ".pq") or (contents[:4], contents[-4:]) == (b"PAR1", b"PAR1"):
+        table = _parquet(path, contents)
     else:
-        table = _delimited(path, _text(path), {*map(_key, given)} or usual, given)
+        text = _text(path, contents)
+        if suffix in (".jsonl", ".ndjson", ".json") or (not suffix and _JSON_OBJECTS.match(text)):
+            table = _records(path, _json_values(path, text))
+        else:
+            table = _delimited(path, text, {*map(_key, given)} or usual, given)
     if not any(table.columns.values()):
         raise UserError(f"{path} holds no samples")
     return table
@@ -89,11 +95,13 @@ def _quoted(names: Sequence[str]) -> str:
     return abridged([f"{name[:40]!r}" for name in names], 30)
 
 
-def _text(path: Path) -> str:
-    contents = path.read_bytes()
+def _text(path: Path, contents: bytes) -> str:
     try:
         text = contents.decode()  # a detector may take valid UTF-8 for something else
-    except UnicodeError:
+    except UnicodeDecodeError as error:
+        if not contents[: error.start].isascii():  # another encoding would garble all accents
+            line = contents.count(b"\n", 0, error.start) + 1
+            raise UserError(f"{path}:{line} is not in UTF-8, unlike what comes before") from None
         library = require("charset_normalizer", "transformers")
         text = library.from_bytes(contents, cp_isolation=_ENCODINGS, threshold=1).best()
     if text is None or "\0" in str(text):
@@ -103,10 +111,14 @@ def _text(path: Path) -> str:
     return io.StringIO(str(text).lstrip("\ufeff").rstrip("\x1a"), newline=None).read()
 
 
-def _parquet(path: Path) -> DataFile:
-    parquet = require("pyarrow.parquet", "transformers")
+def _parquet(path: Path, contents: bytes) -> DataFile:
     try:
-        return DataFile(path, parquet.read_table(path).to_pydict())
+        parquet = importlib.import_module("pyarrow.parquet")
+    except ModuleNotFoundError as error:  # the extra that has it would also bring torch
+        raise MissingExtraError("Parquet needs pyarrow: run `pip install pyarrow`") from error
+    try:
+        table = parquet.ParquetFile(io.BytesIO(contents)).read(use_threads=False)
+        return DataFile(path, table.to_pydict())
     except (OSError, ValueError) as error:
         raise UserError(f"{path} is damaged, or not Parquet: {error}") from error
 
@@ -127,8 +139,13 @@ def _json_values(path: Path, text: str) -> Iterator[Any]:
 
 
 def _by_rows(value: Any) -> Any:
-    """Turn an object of columns, as in ``{"text": ["a", "b"]}``, into a list of rows."""
+    """Find the rows of an object that holds them, or that holds columns as pandas writes them."""
     columns = list(value.values()) if isinstance(value, dict) else []
+    lists = [each for each in columns if isinstance(each, list)]
+    if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]):  # {"data": [{...}]}
+        return lists[0]
+    if all(isinstance(each, dict) and "".join(each).isdecimal() for each in columns):
+        columns = [list(each.values()) for each in columns]  # {"text": {"0": "a", "1": "b"}}
     if all(isinstance(each, list) for each in columns) and len({*map(len, columns)}) == 1:
         return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return value
@@ -152,7 +169,7 @@ def _numbered(cells: Sequence[Any]) -> dict[str, Any]:
 
 def _delimited(path: Path, text: str, names: Collection[str], given: Sequence[str]) -> DataFile:
     is_table = path.suffix.lower() in _DELIMITERS
-    delimiters = _DELIMITERS.get(path.suffix.lower(), "\t,;|" if given else "\t")
+    delimiters = _DELIMITERS.get(path.suffix.lower(), "\t,;|")
     lines = text.split("\n")
     headers = [
         (len(cells) > 1 and _goes_on(lines, number, delimiter), -number, len(cells), delimiter)
@@ -160,6 +177,7 @@ def _delimited(path: Path, text: str, names: Collection[str], given: Sequence[st
         for delimiter in delimiters
         if len(cells := _cells(line, delimiter)) > 1 or is_table or given
         if any(_key(cell) in names for cell in cells)
+        if is_table or given or delimiter == "\t" or _is_even(text, delimiter)
     ]
     is_numbered = bool(given) and all(name.isdecimal() for name in given)
     if not is_table and (is_numbered or not headers):
@@ -193,6 +211,13 @@ def _goes_on(lines: Sequence[str], number: int, delimiter: str) -> bool:
     """Tell a header from a text that happens to hold the delimiter, by the lines below it."""
     below = [line for line in lines[number + 1 : number + 1 + _MOST_TITLE_ROWS] if line.strip()]
     return 2 * sum(delimiter in line for line in below) > len(below)
+
+
+def _is_even(text: str, delimiter: str) -> bool:
+    """Tell a table from lines of prose: its leading rows all have the same number of cells."""
+    rows = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
+    widths = [len(row) for row in itertools.islice(filter(None, rows), _MOST_TITLE_ROWS)]
+    return len(widths) > 1 and len(set(widths)) == 1
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -1,5 +1,8 @@
 """Files as people really save them give the same texts, or a message that names the cause."""
 
+import json
+import sys
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,6 +13,7 @@ from recipemgr.tasks.text.data import read_texts
 
 TEXTS = ["Café, at last", 'He said "no"; twice']
 CSV = 'id,text,label\n1,"Café, at last",1\n2,"He said ""no""; twice",0\n'
+ROWS = [{"text": TEXTS[0], "label": 1}, {"text": TEXTS[1], "label": 0}]
 
 
 def read(folder, name, contents, columns=(), pairs="never"):
@@ -20,7 +24,11 @@ def read(folder, name, contents, columns=(), pairs="never"):
 @pytest.mark.parametrize(
     ("name", "contents"),
     [
-        ("a.csv", CSV),
+        *((name, CSV) for name in ("a.csv", "a.txt", "stdin")),
+        *((name, json.dumps(ROWS, indent=1)) for name in ("a.json", "stdin")),
+        ("stdin", "\n".join(map(json.dumps, ROWS))),
+        ("a.json", json.dumps({"version": 1, "data": ROWS})),
+        ("a.json", json.dumps({"text": dict(enumerate(TEXTS)), "label": {0: 1, 1: 0}})),
         *(("a.CSV", CSV.encode(encoding)) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
         ("a.csv", CSV.replace("\n", "\r")),
         ("a.csv", "Text export\n\n" + CSV.replace("\n", ",\r\n") + ",,,\n"),
@@ -46,6 +54,8 @@ def test_a_table_in_any_form(tmp_path, name, contents):
 def test_parquet_lines_and_files_with_no_header(tmp_path):
     pq.write_table(pa.table({"sentence": TEXTS, "idx": [0, 1]}), tmp_path / "a.parquet")
     assert read_texts(tmp_path / "a.parquet", (), "never")[0] == TEXTS
+    assert read(tmp_path, "stdin", (tmp_path / "a.parquet").read_bytes())[0] == TEXTS
+    assert read(tmp_path, "a.txt", "fine\t1\ndull\t0\n", ["1"])[0] == ["fine", "dull"]
     assert read(tmp_path, "a.txt", "\ufeff" + "\r\n\r\n".join(TEXTS))[0] == TEXTS
     assert read(tmp_path, "a.txt", "text\nsentence\n")[0] == ["text", "sentence"]
     assert read(tmp_path, "a.csv", "text\n" + "\n".join(TEXTS))[0] == TEXTS
@@ -60,6 +70,9 @@ def test_parquet_lines_and_files_with_no_header(tmp_path):
     ("name", "contents", "texts"),
     [
         ("a.txt", "€5\n", ["€5"]),
+        ("a.txt", "No, comment\nSo, so\nFine\n", ["No, comment", "So, so", "Fine"]),
+        ("a.txt", "a\tb\nc\n", ["a\tb", "c"]),
+        ("a.jsonl", '{"text": NaN}\n{"text": "nan"}\n', ["", "nan"]),
         ("a.tsv", 'text\tlabel\n" a\t0\nb\t1\nc "\t1\n', ['" a', "b", 'c "']),
         ("a.tsv", 'text\tlabel\n"a"\t0\n"two\nlines"\t1\n', ["a", "two\nlines"]),
         ("a.csv", "text\nhello\nno, comment\nbye\n", ["hello", "no, comment", "bye"]),
@@ -94,6 +107,8 @@ def test_pairs(tmp_path, name, contents, columns):
         ("a.csv", "text,label\nfine,1\nso, so,0\n", "a.csv:3 has more cells"),
         ("a.csv", 'text,label\n"never closed,1\n', "is not CSV"),
         ("a.csv", "text,label\n", "holds no samples"),
+        ("a.txt", "fine\t1\ndull\t0\n", r"the columns 1 \('fine'\), 2 \('1'\)"),
+        ("a.txt", "Café\nCafé".encode()[:-1], "a.txt:2 is not in UTF-8"),
         ("a.txt", "", "holds no samples"),
         ("a.txt", "Привет, как дела? Это сообщение.".encode("cp1251"), "in UTF-8"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x00\x00\x08\x00\x81\x8d", "save it as CSV"),
@@ -105,6 +120,12 @@ def test_pairs(tmp_path, name, contents, columns):
 def test_refusals(tmp_path, name, contents, cause):
     with pytest.raises(UserError, match=cause):
         read(tmp_path, name, contents)
+
+
+def test_parquet_asks_for_pyarrow_alone(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(UserError, match="pip install pyarrow"):
+        read(tmp_path, "a.parquet", "PAR1")
 
 
 def test_labels_go_by_name_before_number_and_strangers_are_not_used():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from typing import Any, Literal
 from recipemgr.errors import UserError
 from recipemgr.tasks.tables import DataFile, read_table
 from recipemgr.tasks.text.tokens import Text
+from recipemgr.utils.text import abridged
 
 Pairs = Literal["never", "maybe", "always"]  # whether a task takes pairs of texts
 
@@ -38,6 +40,8 @@ def read_texts(path: Path, given: Sequence[str], pairs: Pairs) -> tuple[list[Tex
         columns = _usual_columns(table, pairs)
     if pairs == "always" and len(columns) == 1:
         columns = _split_at_tabs(table, columns[0])
+    elif not given and not table.has_header:
+        _refuse_tabs(table, columns[0])
     texts = [[_text(cell, table) for cell in column] for column in columns]
     return list(zip(*texts, strict=True)) if len(texts) == 2 else list(texts[0]), table
 
@@ -69,10 +73,22 @@ def _split_at_tabs(table: DataFile, lines: Sequence[Any]) -> list[list[Any]]:
     return [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
 
 
+def _refuse_tabs(table: DataFile, lines: Sequence[Any]) -> None:
+    """Refuse lines that all have several cells, as the second may be a label or half a pair."""
+    if len(lines) > 1 and all("\t" in str(line) for line in lines):
+        cells = enumerate(str(lines[0]).split("\t"), 1)
+        raise UserError(
+            f"give the number of the column of texts. {table.path} has a tab in every line, and "
+            f"so the columns {abridged([f'{number} ({cell[:40]!r})' for number, cell in cells])}",
+            setting="text_column",
+        )
+
+
 def _text(cell: Any, table: DataFile) -> str:
     """Join a list of words, as datasets of entities have them."""
     if isinstance(cell, list) and all(isinstance(word, str) for word in cell):
         return " ".join(cell)
     if isinstance(cell, (list, dict, bytes)):
         raise table.ambiguous(f"{cell!r:.60} is not a text", "text_column")
-    return "" if cell is None else str(cell).strip()
+    is_empty = cell is None or (isinstance(cell, float) and math.isnan(cell))
+    return "" if is_empty else str(cell).strip()
