@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from recipemgr.tasks.base import About, Answer, Task, check_count
 from recipemgr.utils.text import few
 
 Ranking = list[dict[str, Any]]  # the likeliest classes of one input, as {"label", "score"}
+TopK = int | EllipsisType | None  # None asks for all classes, and ... for the best without a list
 
 
 def describe_classes(config: Any) -> dict[str, Any]:
@@ -50,9 +52,9 @@ def class_names(task: Task, logits: np.ndarray) -> Sequence[Any]:
     return names
 
 
-def classify(task: Task, rows: Sequence[np.ndarray], top_k: int | None, is_lone: bool) -> list[Any]:
+def classify(task: Task, rows: Sequence[np.ndarray], top_k: TopK, is_lone: bool) -> list[Any]:
     """Rank the classes of each row of logits, in the form that a Transformers pipeline has."""
-    count = 1 if top_k is None else check_count(top_k, "top_k")
+    count = None if top_k is None else check_count(1 if top_k is ... else top_k, "top_k")
     if not len(rows):
         return []
     logits = np.array(rows)
@@ -65,7 +67,7 @@ def classify(task: Task, rows: Sequence[np.ndarray], top_k: int | None, is_lone:
     ]
     if is_lone:
         return rankings[0]
-    return [ranking[0] for ranking in rankings] if top_k is None else rankings
+    return [ranking[0] for ranking in rankings] if top_k is ... else rankings
 
 
 def ranking_as_answer(task: Task, ranking: Ranking) -> Answer:

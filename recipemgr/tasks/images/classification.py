@@ -44,7 +44,7 @@ class ImageClassification(ImageTask):
         return image_job(source, model, preprocessor, (train, val), kind, save)
 
     def __call__(
-        self, inputs: Any, top_k: int | None = None, batch_size: int | None = None
+        self, inputs: Any, top_k: classes.TopK = ..., batch_size: int | None = None
     ) -> list[Any]:
         logits, is_lone = self._outputs(inputs, batch_size)
         return classes.classify(self, logits, top_k, is_lone)

@@ -37,7 +37,7 @@ class TextClassification(TextTask):
         return text_job(source, model, encoder, samples.texts, about, options, numbers)
 
     def __call__(
-        self, inputs: Any, top_k: int | None = None, batch_size: int = BATCH_SIZE
+        self, inputs: Any, top_k: classes.TopK = ..., batch_size: int = BATCH_SIZE
     ) -> list[Any]:
         texts, is_lone = self._texts(inputs)
         logits = [row for _, row in self._outputs(texts, batch_size)]

@@ -36,6 +36,7 @@ def test_text_classification(tmp_path, texts, problem):
     assert_alike(ours(TEXTS), theirs(TEXTS, truncation=True))
     assert_alike(ours(TEXTS[0]), theirs(TEXTS[0]))
     assert_alike(ours(TEXTS, top_k=2)[3], theirs(TEXTS[3], top_k=2))
+    assert_alike(ours(TEXTS[:2], top_k=None)[1], theirs(TEXTS[:2], top_k=None)[1])
     pairs = [{"text": first, "text_pair": second} for first, second in PAIRS[:5]]
     assert_alike(ours(PAIRS[:5]), theirs(pairs, truncation=True))
     assert ours(pairs) == ours(PAIRS[:5]) and ours([]) == []
