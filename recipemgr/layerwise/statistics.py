@@ -82,11 +82,12 @@ class Statistics:
         return weight.reshape(len(self.mean), -1, self.mean.shape[1])
 
     def error(self, weight: Tensor, new: Tensor) -> float:
-        """Compute the relative squared change of the outputs if ``new`` replaces ``weight``."""
+        """Estimate the relative squared change of the outputs if ``new`` replaces ``weight``."""
         gains = 1.0 if self.gains is None else self.gains.view(len(self.mean), -1, 1)
         old, change = self.grouped(weight) * gains, self.grouped(new - weight) * gains
+        gram = None if self.gram is None else self.gram.to(rough_dtype(self.gram))
         lost, whole = (
-            (w * (w * self.squares[:, None] if self.gram is None else w @ self.gram)).sum()
+            (w * (w * self.squares[:, None] if gram is None else w.to(gram) @ gram)).sum()
             for w in (change, old)
         )
         return float(lost / whole) if whole > 0 else 0.0
