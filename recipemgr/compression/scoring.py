@@ -59,7 +59,8 @@ class Losses(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence[Losses]) -> Losses:
-        smooth, dense, measured = (torch.cat([p[n] for p in parts]).double() for n in range(3))
+        fields = zip(*(part[:3] for part in parts), strict=True)
+        smooth, dense, measured = (torch.cat(field).double() for field in fields)
         return cls(smooth, dense, measured, parts[0].harm)
 
 
@@ -122,7 +123,8 @@ class SampleScorer:
         widths = {rows.values.shape[1] for batch in reference.expected for rows in batch.values()}
         if not self.is_of_decisions or len(reference.metrics) != 1 or len(widths) != 1:
             return None
-        return lambda outputs: _logits(*reference.metrics.values(), _only_output(outputs))
+        (metric,) = reference.metrics.values()
+        return lambda outputs: _logits(metric, _only_output(outputs))
 
     @cached_property
     def _mirror(self) -> Tensor | None:
