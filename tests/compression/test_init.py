@@ -95,7 +95,7 @@ def test_the_layer_that_matters_keeps_more_and_the_model_is_untouched():
     assert shares["loud.weight"] < 0.6 < 0.85 < shares["quiet.weight"]
     assert sum(shares.values()) * 64 * 64 == pytest.approx(0.7 * (2 * 64 * 64 + 128))
     assert_same(model.state_dict(), before)
-    with pytest.raises(UserError, match="nothing to measure"):
+    with pytest.raises(UserError, match="infinite or NaN inputs"):
         share_out(model, layers, 0.7, [torch.full((4, 64), torch.nan)], Reporter())
 
 
