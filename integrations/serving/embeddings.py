@@ -25,8 +25,6 @@ class Embeddings(litserve.LitAPI):
     def decode_request(self, request):
         if request.dimensions not in (None, self.model.about["dimensions"]):
             raise HTTPException(400, f"the model has {self.model.about['dimensions']} dimensions")
-        if request.input == []:
-            raise HTTPException(400, "the input has no texts")
         return request.ensure_list()
 
     def predict(self, texts):

@@ -124,7 +124,7 @@ def test_the_server_answers_openais_client(root):
             )
             create = left["client"].embeddings.create
             assert len(create(model="any", input="One.", encoding_format="float").data) == 1
-            for wrong in ({"input": [[1, 2]]}, {"input": []}, {"input": "One.", "dimensions": 2}):
+            for wrong in ({"input": [[1, 2]]}, {"input": "One.", "dimensions": 2}):
                 with pytest.raises(openai.BadRequestError):
                     create(model="any", **wrong)
         finally:
