@@ -7,7 +7,6 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, islice
-from statistics import median_low
 from typing import Any
 
 import torch
@@ -33,7 +32,6 @@ from recipemgr.utils.progress import Reporter
 _FITTING, _HELD_OUT = (500e9, 48, 512), (2500e9, 384, 2048)
 _HELD_OUT_VECTORS = (300e9, 96, 768)  # an embedding tells far more than a class does
 _AN_OUTPUT = 400  # costs at least so many multiplications, as a MobileNet waits for memory
-_TO_PRICE = 4, 64  # the most batches and samples to find a typical one in, as texts vary in length
 _LEAST_VALIDATION, _MOST_VIEWS = 128, 4
 _MOST_TRAINED, _MOST_BYTES = 20_000, 2**31
 _CHOOSING = 192  # samples at most, as they only steer
@@ -76,8 +74,8 @@ class Samples:
     ) -> Samples:
         """Hold out the samples of ``validation``, and if those are few the loader's last ones."""
         batches = _batches_of(loader, "calibration_dataloader")
-        first = draw_batches(model, batches, *_TO_PRICE)
-        to_fit, to_hold, to_train = _counts(model, first, kind)
+        first = draw_batches(model, batches, 1)
+        to_fit, to_hold, to_train = _counts(model, first[0], kind)
         to_keep, batches = max(to_fit, to_train * trains), chain(first, batches)
         drawn = draw_batches(model, batches, None, to_keep)
         every = Calibration(model, drawn, reporter=Reporter(quiet=True))
@@ -153,17 +151,16 @@ def _batches_of(loader: Iterable[Any], name: str) -> Iterable[Any]:
     return batches_from(lambda: loader, name, endless=False)
 
 
-def _counts(model: nn.Module, batches: Sequence[Any], kind: Kind | None) -> tuple[int, int, int]:
-    """Decide how many samples to fit, to hold out and to train on, by a typical one's cost."""
-    samples = [inputs_of(model, slice_batch(model, batch, slice(1))) for batch in batches]
-    size = median_low(sizes := [sum(t.nbytes for t in tensors_in(each)) for each in samples])
-    sample = samples[sizes.index(size)]
+def _counts(model: nn.Module, batch: Any, kind: Kind | None) -> tuple[int, int, int]:
+    """Decide how many samples to fit, to hold out and to train on, from the cost of one."""
+    sample = inputs_of(model, slice_batch(model, batch, slice(1)))
     weights = Targets(model).prunable
     counts = count_multiplications(model, sample, weights)
     work = sum(max(n, _AN_OUTPUT * n // weights[name][0].numel()) for name, n in counts.items())
     bounds = _FITTING, _HELD_OUT_VECTORS if kind == "embeddings" else _HELD_OUT
     to_fit, to_hold = (min(max(int(w / (work or 1)), low), high) for w, low, high in bounds)
-    return to_fit, to_hold, min(_MOST_TRAINED, _MOST_BYTES // max(size, 1))
+    fit_in_memory = _MOST_BYTES // max(sum(tensor.nbytes for tensor in tensors_in(sample)), 1)
+    return to_fit, to_hold, min(_MOST_TRAINED, fit_in_memory)
 
 
 def _leading(calibration: Calibration, samples: int) -> int:

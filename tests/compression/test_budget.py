@@ -45,13 +45,6 @@ def test_no_copy_of_a_sample_is_held_out(order, trains):
     assert samples.count == 300
 
 
-def test_one_long_batch_does_not_decide_how_many_samples_are_fitted():
-    model = nn.Conv1d(1, 1024, 1024)  # a million multiplications for each further position
-    short = torch.randn(1000, 1, 1024).split(16)
-    samples = Samples.draw(model, [torch.randn(16, 1, 6000), *short])
-    assert sum(samples.fitting.sizes) == sum(Samples.draw(model, short).fitting.sizes) > 400
-
-
 def test_a_text_is_the_same_however_it_is_padded():
     def batch(padding):
         ids = nn.functional.pad(torch.arange(1, 41).view(20, 2), (0, padding))
