@@ -132,12 +132,15 @@ class MissingExtraError(UserError, ImportError):
     """An optional dependency is not installed."""
 
 
-def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or name the command that installs it."""
+def require(module: str, extra: str | None = None) -> ModuleType:
+    """Import an optional dependency, or name the command that installs its extra, or it alone."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise MissingExtraError(
-            f"this needs {error.name or module}, which comes with recipemgr[{extra}]: "
-            f'run `pip install ".[{extra}]"` in a clone of recipemgr'
-        ) from error
+        remedy = (
+            f', which comes with recipemgr[{extra}]: run `pip install ".[{extra}]"` in a clone of '
+            "recipemgr"
+            if extra
+            else f": run `pip install {module.partition('.')[0]}`"
+        )
+        raise MissingExtraError(f"this needs {error.name or module}{remedy}") from error

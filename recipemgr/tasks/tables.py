@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import importlib
 import io
 import itertools
 import json
@@ -13,13 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recipemgr.errors import MissingExtraError, UserError, nearest, require
+from recipemgr.errors import UserError, nearest, require
 from recipemgr.utils.text import abridged
 
 _LABELS = ("label", "labels", "label_text", "class", "category", "target", "sentiment")
 _ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
-_MOST_TITLE_ROWS = 10
+_MOST_TITLE_ROWS, _LABEL_ROWS = 10, 50
 _JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -112,10 +111,7 @@ def _text(path: Path, contents: bytes) -> str:
 
 
 def _parquet(path: Path, contents: bytes) -> DataFile:
-    try:
-        parquet = importlib.import_module("pyarrow.parquet")
-    except ModuleNotFoundError as error:  # the extra that has it would also bring torch
-        raise MissingExtraError("Parquet needs pyarrow: run `pip install pyarrow`") from error
+    parquet = require("pyarrow.parquet")  # the extra that has it would also bring torch
     try:
         table = parquet.ParquetFile(io.BytesIO(contents)).read(use_threads=False)
         return DataFile(path, table.to_pydict())
@@ -145,7 +141,8 @@ def _by_rows(value: Any) -> Any:
     if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]):  # {"data": [{...}]}
         return lists[0]
     if all(isinstance(each, dict) and "".join(each).isdecimal() for each in columns):
-        columns = [list(each.values()) for each in columns]  # {"text": {"0": "a", "1": "b"}}
+        rows = dict.fromkeys(row for each in columns for row in each)  # {"text": {"0": "a"}}
+        columns = [[each.get(row) for row in rows] for each in columns]
     if all(isinstance(each, list) for each in columns) and len({*map(len, columns)}) == 1:
         return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return value
@@ -177,6 +174,7 @@ def _delimited(path: Path, text: str, names: Collection[str], given: Sequence[st
         for delimiter in delimiters
         if len(cells := _cells(line, delimiter)) > 1 or is_table or given
         if any(_key(cell) in names for cell in cells)
+        if not number or not _is_a_sample(lines, number, delimiter)
         if is_table or given or delimiter == "\t" or _is_even(text, delimiter)
     ]
     is_numbered = bool(given) and all(name.isdecimal() for name in given)
@@ -211,6 +209,17 @@ def _goes_on(lines: Sequence[str], number: int, delimiter: str) -> bool:
     """Tell a header from a text that happens to hold the delimiter, by the lines below it."""
     below = [line for line in lines[number + 1 : number + 1 + _MOST_TITLE_ROWS] if line.strip()]
     return 2 * sum(delimiter in line for line in below) > len(below)
+
+
+def _is_a_sample(lines: Sequence[str], number: int, delimiter: str) -> bool:
+    """Tell a row whose text is a column's name from a header under a title.
+
+    A row above is as full, and it holds a number, or a label that another row has too.
+    """
+    rows = [[*filter(None, _cells(line, delimiter))] for line in lines[: number + _LABEL_ROWS]]
+    own = rows.pop(number)
+    is_alike = len(own) > 1 and len(own) in map(len, rows[:number])
+    return is_alike and any(c.isdecimal() or any(c in row for row in rows) for c in own)
 
 
 def _is_even(text: str, delimiter: str) -> bool:

@@ -29,6 +29,8 @@ def read(folder, name, contents, columns=(), pairs="never"):
         ("stdin", "\n".join(map(json.dumps, ROWS))),
         ("a.json", json.dumps({"version": 1, "data": ROWS})),
         ("a.json", json.dumps({"text": dict(enumerate(TEXTS)), "label": {0: 1, 1: 0}})),
+        ("a.json", json.dumps({"text": dict(enumerate(TEXTS)), "label": {1: 0, 0: 1}})),
+        ("a.csv", "Exported,by,Anna\n" + CSV),
         *(("a.CSV", CSV.encode(encoding)) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
         ("a.csv", CSV.replace("\n", "\r")),
         ("a.csv", "Text export\n\n" + CSV.replace("\n", ",\r\n") + ",,,\n"),
@@ -103,6 +105,8 @@ def test_pairs(tmp_path, name, contents, columns):
     [
         ("a.csv", "left,right\na,b\n", "the columns 'left', 'right'"),
         ("a.csv", "text,sentence,id\na,b,1\n", "any of 'text', 'sentence'.* 'id'"),
+        ("a.csv", "fine,1\nreview,0\ndull,0\n", "the columns 'fine', '1'"),
+        ("a.csv", "fine,good\nreview,bad\ndull,bad\n", "the columns 'fine', 'good'"),
         ("a.csv", "text,text\na,b\n", "any of 'text', 'text '"),
         ("a.csv", "text,label\nfine,1\nso, so,0\n", "a.csv:3 has more cells"),
         ("a.csv", 'text,label\n"never closed,1\n', "is not CSV"),
