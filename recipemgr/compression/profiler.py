@@ -28,6 +28,7 @@ from recipemgr.compression.sensitivity import LayerPruning, pruning_sensitivitie
 from recipemgr.errors import UserError, nearest, require, warn
 from recipemgr.export.runtime import Run, Runtime
 from recipemgr.model.calibration import Calibration
+from recipemgr.model.calling import device_of, tensors_in, to_device
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.quantization.calibration.sensitivity import rounding_sensitivities
 from recipemgr.utils.files import StrPath
@@ -54,7 +55,7 @@ class Profiler:
     without pruning, in INT8 if that can be exported. The files last until ``close``.
 
     Attributes:
-        work: The multiplications of each weight, for the example input.
+        work: The multiplications of each weight, for a typical one of the inputs that are timed.
         reference: The dense model's outputs on the choosing samples.
     """
 
@@ -76,13 +77,16 @@ class Profiler:
         self.model, self.targets, self.example = builder.model, builder.targets, builder.example
         self.runtime, self.threads, self.resolutions = runtime, threads, sorted(set(resolutions))
         self._timing_inputs = timing_inputs
-        self.work = count_multiplications(self.model, self.example, self.targets.prunable)
+        by_size = sorted(timing_inputs, key=lambda x: sum(t.numel() for t in tensors_in(x)))
+        typical = by_size[len(by_size) // 2] if by_size else self.example
+        self._typical = to_device(typical, device_of(self.model))
+        self.work = count_multiplications(self.model, self._typical, self.targets.prunable)
         if not self.work.total():
             raise UserError("the model multiplies by no Linear or Conv weight: nothing to compress")
         self.reference = builder.reference
 
         outputs = (self.reference.kind, self.reference.expected)
-        data = (builder.samples.fitting.batches, outputs, self.example)
+        data = (builder.samples.fitting.batches, outputs, self._typical)
         machine = (platform.uname(), __version__, onnxruntime().__version__, runtime, threads)
         subject = (str(self.model), self.model.state_dict(), data, machine)
         self.cache = Cache(cache_dir, owner, subject)
@@ -137,7 +141,7 @@ class Profiler:
     @cached_property
     def _file_timer(self) -> FileTimer:
         stream = [self._feeds(inputs) for inputs in self._timing_inputs]
-        dense, example = self._file(False), self._feeds(self.example)
+        dense, example = self._file(False), self._feeds(self._typical)
         return FileTimer(dense, example, stream, self.runtime, self.threads)
 
     @cached_property

@@ -21,7 +21,7 @@ _AIM = 0.9  # the share of the accuracy budget that the next trial should use
 # The factor by which the sensitivity may change between trials, and that for the first step.
 _LONGEST_STEP, _LONGEST_FIRST_STEP = 8, 200
 # By trial, how much faster than the best so far a plan must promise to be, to be worth building.
-_WORTH_A_TRIAL = (1.02, 1.02, 1.03, 1.08, 1.15, 1.3)
+_WORTH_A_TRIAL = (1.01, 1.01, 1.02, 1.05, 1.15, 1.3)
 _FLATTEST = 0.25  # the least power of the sensitivity that the loss is taken to follow
 _RECOVERED = 2.5  # the first guess of the factor by which training shrinks the loss
 _LAST_BET = 1.06  # the least gain in speed that the last round of training tries for

@@ -24,7 +24,7 @@ from recipemgr.model.calling import (
     split_batch,
     tensors_in,
 )
-from recipemgr.model.torch_compat import force_eager
+from recipemgr.model.torch_compat import force_eager, quick_products
 from recipemgr.utils.progress import Reporter
 
 DEFAULT_BATCHES = 128
@@ -81,6 +81,7 @@ class Calibration:
         with ExitStack() as stack:
             stack.enter_context(evaluating(self.model))
             stack.enter_context(force_eager())
+            stack.enter_context(quick_products())
             stack.enter_context(torch.random.fork_rng(devices=[]))
             for module in self.model.modules():
                 config = vars(module).get("config")

@@ -7,14 +7,15 @@ it. That includes the private attributes of ``nn.Module`` and ``Tensor`` that ar
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import platform
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -128,3 +129,31 @@ def cpu_has_bfloat16() -> bool:
         is_available = torch.backends.mkldnn.is_available()
         return bool(is_available and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def quick_products() -> AbstractContextManager[None]:
+    """Multiply float32 matrices in oneDNN, which on AMD's CPUs is nearly twice as fast as MKL.
+
+    Torch hands them over only if they may be rounded to bfloat16. oneDNN does so only where it has
+    an instruction for that, and there they stay with MKL.
+    """
+    return _allowing_bfloat16() if _stays_exact() else nullcontext()
+
+
+@contextmanager
+def _allowing_bfloat16() -> Iterator[None]:
+    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+@functools.cache
+def _stays_exact() -> bool:
+    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+        return False
+    fine = torch.full((256, 256), 1 + 2**-12, dtype=torch.float32, device="cpu")
+    with _allowing_bfloat16(), torch.autocast("cpu", enabled=False):
+        return bool((fine @ fine).min() > len(fine))

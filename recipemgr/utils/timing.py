@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-_TURN = 0.05  # seconds
+_TURN, _LONG = 0.05, 0.2  # seconds. A long call does not notice cold caches
 
 
 def clock_for(threads: int) -> Callable[[], float]:
@@ -25,7 +25,8 @@ def in_turns(
     deadline = clock() + seconds
     while clock() < deadline or min(map(len, times)) < 5:
         for contender, own in zip(contenders, times, strict=True):
-            contender()  # off the clock, as the one before has taken the caches
+            if not own or own[-1] < _LONG:
+                contender()  # off the clock, as the one before has taken the caches
             end = clock() + _TURN
             while (start := clock()) < end:
                 contender()

@@ -216,3 +216,12 @@ def test_in_distributed_checkpoint():
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's list of features")
 def test_cpu_has_bfloat16():
     assert torch_compat.cpu_has_bfloat16() == ("bf16" in Path("/proc/cpuinfo").read_text())
+
+
+def test_quick_products_round_nothing_and_leave_the_setting_as_it_was():
+    inputs, weight = torch.randn(2, 300, 768, generator=torch.Generator().manual_seed(0))
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with torch_compat.quick_products():
+        found = torch.nn.functional.linear(inputs, weight)
+    assert (found - inputs.double() @ weight.double().T).abs().max() < 1e-3  # bfloat16 gives 0.3
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

@@ -175,7 +175,7 @@ def text_job(
         (folder / TOKENIZER).write_text(encoder.tokenizer.to_str(), encoding="utf-8")
         return {**about, "text": encoder.settings}
 
-    options = {"example_input": timed[len(timed) // 2], "timing_inputs": timed, **options}
+    options = {"example_input": example, "timing_inputs": timed, **options}
     return Job(model, batches, options, lambda result: export_options, save)
 
 
