@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, islice
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from recipemgr.errors import UserError
-from recipemgr.model.augmentation import is_image, is_text, varied
+from recipemgr.model.augmentation import is_known_by_heart, variation
 from recipemgr.model.calibration import (
     DEFAULT_BATCHES,
     Calibration,
@@ -21,7 +21,7 @@ from recipemgr.model.calibration import (
     inputs_of,
     slice_batch,
 )
-from recipemgr.model.calling import batches_from, split_batch, tensors_in
+from recipemgr.model.calling import batches_from, tensors_in
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.model.names import Targets
 from recipemgr.model.outputs import Kind, Reference
@@ -35,7 +35,6 @@ _AN_OUTPUT = 400  # costs at least so many multiplications, as a MobileNet waits
 _LEAST_VALIDATION, _MOST_VIEWS = 128, 4
 _MOST_TRAINED, _MOST_BYTES = 20_000, 2**31
 _CHOOSING = 192  # samples at most, as they only steer
-_LEAST_DOUBT = 0.012  # a classifier that expects fewer errors has probably seen the samples
 _PIECE = 16  # the most samples in a held-out batch
 
 
@@ -111,31 +110,12 @@ class Samples:
         return replace(self.choosing, batches=[*self.choosing.batches, *self.confirming.batches])
 
     def like_new(self, reference: Reference) -> Samples:
-        """Vary the held-out texts or images, if a classifier knows them by heart.
-
-        On its training data a classifier is never in doubt, and so seems to lose several times
-        less than it does on new data. Varied samples leave it about as unsure as new ones.
-        """
-        model, metric = self.choosing.model, next(iter(reference.metrics.values()))
-        first = self.first_input()
-        if reference.kind != "logits" or not (is_text(first) or is_image(first)):
-            return self
-        rows = torch.cat([next(iter(batch.values())).values for batch in reference.expected])
-        chances = rows if metric.are_probabilities else rows.softmax(1)
-        if len(rows) != sum(self.choosing.sizes) or chances.amax(1).mean() < 1 - _LEAST_DOUBT:
+        """Vary the held-out texts or images, if a classifier knows them by heart."""
+        if not is_known_by_heart(reference):
             return self
         generator = torch.Generator().manual_seed(0)
-
-        def renewed(part: Calibration) -> Calibration:
-            batches = []
-            for batch in part.batches:
-                inputs = varied(inputs_of(model, batch), generator)
-                target, is_named = split_batch(model, batch)[1], isinstance(batch, Mapping)
-                batches.append({**batch, **inputs} if is_named else (inputs, target))
-            return replace(part, batches=batches)
-
-        choosing = renewed(self.choosing)
-        variations = [renewed(self.confirming) for _ in range(self.views)]
+        choosing = variation(self.choosing, generator)
+        variations = [variation(self.confirming, generator) for _ in range(self.views)]
         return replace(self, choosing=choosing, variations=variations)
 
     def first_input(self) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from recipemgr.model.calibration import Calibration, inputs_of
-from recipemgr.model.calling import leaves_in, map_tensors, tensors_in
+from recipemgr.model.calling import leaves_in, map_tensors, split_batch, tensors_in
+from recipemgr.model.outputs import Reference
 
 _LEAST_AREA = 0.35  # of an image that a random crop keeps
 _MIXED, _SWAPPED = 0.5, 0.1  # the share of samples that are blended, and of tokens replaced
+_LEAST_DOUBT = 0.012  # a classifier that expects fewer errors has probably seen the samples
 
 
 def training_batches(calibration: Calibration, size: int, random: Generator) -> Iterator[Any]:
@@ -98,6 +101,34 @@ def _joined(samples: Sequence[Any]) -> Any:
     else:
         joined = (torch.cat(column) for column in columns)
     return map_tensors(samples[0], lambda _: next(joined))
+
+
+def is_known_by_heart(reference: Reference) -> bool:
+    """Tell whether a classifier is so sure of some texts or images that it was trained on them.
+
+    On its training data it is never in doubt, and so seems to lose several times less than it does
+    on new data. A ``variation`` leaves it about as unsure as new samples do.
+    """
+    data = reference.calibration
+    if reference.kind != "logits" or data.function is not None:
+        return False
+    if not (is_text(first := inputs_of(data.model, data.batches[0])) or is_image(first)):
+        return False
+    metric = next(iter(reference.metrics.values()))
+    rows = torch.cat([next(iter(batch.values())).values for batch in reference.expected])
+    chances = rows if metric.are_probabilities else rows.softmax(1)
+    return len(rows) == sum(data.sizes) and bool(chances.amax(1).mean() >= 1 - _LEAST_DOUBT)
+
+
+def variation(data: Calibration, random: Generator) -> Calibration:
+    """Vary each batch, and keep its labels."""
+
+    def renewed(batch: Any) -> Any:
+        inputs = varied(inputs_of(data.model, batch), random)
+        target = split_batch(data.model, batch)[1]
+        return {**batch, **inputs} if isinstance(batch, Mapping) else (inputs, target)
+
+    return replace(data, batches=[*map(renewed, data.batches)])
 
 
 def varied(inputs: Any, random: Generator) -> Any:

@@ -14,7 +14,7 @@ from recipemgr.errors import RecipeError, raise_together, warn
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.pruning import Reconstruction, choose_mask, wanda
 from recipemgr.layerwise.statistics import Statistics
-from recipemgr.model.augmentation import varied
+from recipemgr.model.augmentation import variation
 from recipemgr.model.calibration import Calibration, inputs_of
 from recipemgr.model.multiplications import count_multiplications
 from recipemgr.model.names import ALL_PRUNABLE
@@ -354,9 +354,8 @@ def _like_new_data(calibration: Calibration) -> Reference | None:
     """Run the model on variations of the first samples, if it can simply be called."""
     if calibration.function or calibration.device or not calibration.batches:
         return None
-    model, random = calibration.model, torch.Generator().manual_seed(0)
-    first = (inputs_of(model, batch) for batch in calibration.first(_CHECKED_SAMPLES).batches)
-    return Reference.of(Calibration(model, [(varied(inputs, random), None) for inputs in first]))
+    first, random = calibration.first(_CHECKED_SAMPLES), torch.Generator().manual_seed(0)
+    return Reference.of(variation(first, random))
 
 
 def _work_of(calibration: Calibration, layers: list[Layer]) -> dict[str, int]:

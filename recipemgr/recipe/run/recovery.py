@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from recipemgr.errors import RecipeError, UserError
-from recipemgr.model.augmentation import training_batches
+from recipemgr.model.augmentation import is_known_by_heart, training_batches, variation
 from recipemgr.model.calibration import (
     DEFAULT_BATCHES,
     Calibration,
@@ -97,6 +97,9 @@ class Recovery:
             teacher.to(device_of(model))
         teacher.requires_grad_(False)
         reference = Reference.of(self._held_out.on(teacher), self._spec.output_kind)
+        if is_known_by_heart(reference):
+            self._held_out = variation(self._held_out, torch.Generator().manual_seed(0))
+            reference = reference.over(self._held_out.on(teacher))
         span = min(epoch, max(recipe.max_epochs, 0))
         first, during, last = _phases(recipe, epoch, span)
         rounding: list[Modifier] = []

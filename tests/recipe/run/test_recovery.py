@@ -1,6 +1,7 @@
 """``apply`` with a ``RecoveryModifier``, and what it guarantees with or without one."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -75,6 +76,17 @@ def test_training_that_does_harm_is_undone(name, capsys):
     harmful = applied(RECIPES[name] + entry("RecoveryModifier", steps=5, learning_rate=50), dense)
     assert "the one-shot model is kept" in capsys.readouterr().err
     assert_same(harmful.state_dict(), applied(RECIPES[name], dense).state_dict())
+
+
+def test_images_that_a_classifier_knows_by_heart_are_varied_to_judge_by(capsys):
+    model, images = nn.Sequential(nn.Flatten(), nn.Linear(32 * 32, 2)), torch.randn(64, 1, 32, 32)
+    leads = 30 * torch.randn(64, 1).sign() * torch.tensor([1.0, -1.0])
+    model[1].weight.data = (images.flatten(1).pinverse() @ leads).T.contiguous()
+    recipe = pruning(params=["1.weight"], final_sparsity=0.5)
+    recipe += entry("RecoveryModifier", steps=2, output_kind="logits")
+    applied(recipe, model, images.split(16))
+    before = re.search(r"the distance from (\S+)", capsys.readouterr().err)[1]
+    assert float(before) > 1e-3  # on the images as they are, it is all but 0
 
 
 def test_a_frozen_bfloat16_text_model_recovers_from_a_lost_block_and_heads():
