@@ -15,6 +15,7 @@ from torch import Tensor
 from recipemgr.layerwise.statistics import Problem, Statistics
 
 _ROUNDS = 12
+_OF_DRIFT = 0.7  # the share that is made up for. All of it would fit the samples too closely
 
 
 class Elimination:
@@ -30,7 +31,7 @@ class Elimination:
         problem = Problem.of(weight, statistics, dampening=0.01)
         self._shape, self._scales = weight.shape, problem.scales
         self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(problem.gram)).mT
-        self._weight = problem.weight.baddbmm(problem.drift, self._inverse)
+        self._weight = problem.weight.baddbmm(problem.drift, self._inverse, alpha=_OF_DRIFT)
         if importance is None:  # the error then counts relative to the size of the outputs
             gains = weight.new_ones(len(weight)) if statistics.gains is None else statistics.gains
             power = (problem.weight.square().sum(2).flatten() * gains.square()).sum()

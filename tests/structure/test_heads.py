@@ -97,6 +97,20 @@ def size(model):
     return sum(param.numel() for param in model.parameters())
 
 
+def test_later_layers_make_up_for_a_cut_unless_they_are_ignored():
+    dense, (batch, _) = built("bert")
+    batches = [{**batch, "input_ids": ids} for ids in torch.randint(2, 64, (17, 8, 12))]
+    keep, errors = {"encoder.layer.0.attention": 2}, []
+    for ignore in (None, ["encoder.layer.1"]):
+        recipe = entry("HeadPruningModifier", keep=keep, ignore=ignore)
+        model = one_shot(recipe, copy.deepcopy(dense), calibration_dataloader=batches[1:])
+        ours, theirs = (m.encoder.layer[1].output.dense.weight for m in (model, dense))
+        assert torch.equal(ours, theirs) == bool(ignore)
+        change = output(model, batches[0]) - output(dense, batches[0])
+        errors.append(change[batch["attention_mask"] == 1].square().mean())
+    assert errors[0] < errors[1]
+
+
 @pytest.mark.parametrize("name", FIXED_WIDTH)
 def test_heads_that_cannot_be_cut_are_refused(name):
     model, batches = built(name)

@@ -123,6 +123,10 @@ class Step(Action[L]):
         """Do what must precede the pass, and say which layers are left for ``compress``."""
         raise NotImplementedError
 
+    def bystanders(self) -> list[Layer]:
+        """Say which further layers ``compress`` is to get, if no step has work in them."""
+        return []
+
     def compress(
         self, layer: Layer, statistics: Statistics, dense: Tensor, weight: Tensor
     ) -> Tensor:
@@ -206,6 +210,10 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
         for layer in step.prepare(calibration):
             layers[layer.name] = layer
             steps_of.setdefault(layer.name, []).append(step)
+    for step in steps:
+        for layer in step.bystanders():
+            layers.setdefault(layer.name, layer)
+            steps_of.setdefault(layer.name, [step])
 
     def visit(layer: Layer, statistics: Statistics) -> None:
         weight = dense = layer.read(statistics.mean.device)

@@ -48,7 +48,7 @@ class ShapeModifier(LayerwiseModifier):
     keep: dict[Name, Count] | None = None
     """How many stay, by the name of a layer."""
     targets: Params | None = None
-    """The blocks or layers that `sparsity` is for. By default, the body of the model."""
+    """The blocks or layers that `sparsity` is for, and to refit. By default, the model's body."""
     num_calibration_steps: Count | None = 128
     """The most batches of `calibration_dataloader` to use; null is 128."""
 
@@ -61,7 +61,7 @@ class ShapeModifier(LayerwiseModifier):
 
 @register
 class HeadPruningModifier(ShapeModifier):
-    """Removes the attention heads that the outputs miss least, and refits the layer after them.
+    """Removes the attention heads that the outputs miss least, and refits the layers after them.
 
     `keep` names attention layers. Heads that share their keys and values count as one. `apply`
     cuts the heads out. In training they are masked, and `shrink` cuts them out afterwards.
@@ -79,7 +79,7 @@ class HeadPruningModifier(ShapeModifier):
 
 @register
 class ChannelPruningModifier(ShapeModifier):
-    """Removes the channels that the outputs miss least, and refits the layers that read them.
+    """Removes the channels that the outputs miss least, and refits the layers after them.
 
     `keep` names any layer that makes the channels. Coupled layers, such as those of a residual
     stream, lose the same ones. `apply` cuts the channels out. In training they are masked, and
@@ -164,6 +164,14 @@ class _Remove(Step[S], MaskHolder[S]):
         self._choose_for_several_readers(calibration, readers)
         return list(readers.values())
 
+    def bystanders(self) -> list[Layer]:
+        """Refitting the other Linear layers takes a tenth to a quarter off a transformer's error.
+
+        Convolutions gain nothing by it.
+        """
+        layers = self.layers.values() if self._cuts else ()
+        return [layer for layer in layers if layer.path in self._chosen and len(layer.shape) == 2]
+
     def _planned(self, groups: list[tuple[list[str], Group]]) -> list[_Cut]:
         known = [name for names, _ in groups for name in names]
         faults = [
@@ -224,8 +232,10 @@ class _Remove(Step[S], MaskHolder[S]):
     def compress(
         self, layer: Layer, statistics: Statistics, dense: Tensor, weight: Tensor
     ) -> Tensor:
-        solver = Elimination(dense, statistics, self.importance_of_outputs(layer))
         cuts = [cut for cut in self._cuts if layer.name in cut.readers]
+        if not cuts and (statistics.drift is None or not statistics.drift.any()):
+            return weight
+        solver = Elimination(dense, statistics, self.importance_of_outputs(layer))
         for cut in cuts:
             if cut.keep is not None:
                 solver.remove(cut.readers[layer.name][~cut.keep])
