@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -24,6 +25,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each Trainer collects garbage, and would search all that has been imported
 
 
 @pytest.fixture(autouse=True)
