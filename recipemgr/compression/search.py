@@ -23,7 +23,7 @@ _LONGEST_STEP, _LONGEST_FIRST_STEP = 8, 200
 # By trial, how much faster than the best so far a plan must promise to be, to be worth building.
 _WORTH_A_TRIAL = (1.01, 1.01, 1.02, 1.05, 1.15, 1.3)
 _FLATTEST = 0.25  # the least power of the sensitivity that the loss is taken to follow
-_RECOVERED = 2.5  # the first guess of the factor by which training shrinks the loss
+_RECOVERED = 1.5  # the first guess of the factor by which training shrinks the loss
 _LAST_BET = 1.06  # the least gain in speed that the last round of training tries for
 _ROUNDS = (0.25, 0.5, 1.0)  # of the time that is left
 
