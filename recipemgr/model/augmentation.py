@@ -115,9 +115,10 @@ def is_known_by_heart(reference: Reference) -> bool:
     if not (is_text(first := inputs_of(data.model, data.batches[0])) or is_image(first)):
         return False
     metric = next(iter(reference.metrics.values()))
-    rows = torch.cat([next(iter(batch.values())).values for batch in reference.expected])
-    chances = rows if metric.are_probabilities else rows.softmax(1)
-    return len(rows) == sum(data.sizes) and bool(chances.amax(1).mean() >= 1 - _LEAST_DOUBT)
+    parts = [next(iter(batch.values())).values for batch in reference.expected]
+    chances = [rows if metric.are_probabilities else rows.softmax(1) for rows in parts]
+    tops = torch.cat([rows.amax(1) for rows in chances])
+    return len(tops) == sum(data.sizes) and bool(tops.mean() >= 1 - _LEAST_DOUBT)
 
 
 def variation(data: Calibration, random: Generator) -> Calibration:

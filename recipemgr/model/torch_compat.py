@@ -134,25 +134,32 @@ def cpu_has_bfloat16() -> bool:
 def quick_products() -> AbstractContextManager[None]:
     """Multiply float32 matrices in oneDNN, which on AMD's CPUs is nearly twice as fast as MKL.
 
-    Torch hands them over only if they may be rounded to bfloat16. oneDNN does so only where it has
-    an instruction for that, and there they stay with MKL.
+    Torch hands them over only if they may be rounded to bfloat16. So this does nothing where they
+    would then be rounded, as on a GPU or with AMX, or if the user has chosen a precision.
     """
-    return _allowing_bfloat16() if _stays_exact() else nullcontext()
+    is_default = all(settings.fp32_precision == "none" for settings in _matmul_settings())
+    return _allowing_bfloat16() if is_default and _stays_exact() else nullcontext()
+
+
+def _matmul_settings() -> list[Any]:
+    return [torch.backends.mkldnn.matmul, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
 
 
 @contextmanager
 def _allowing_bfloat16() -> Iterator[None]:
-    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    torch.set_float32_matmul_precision("medium")  # set for oneDNN alone, its getter would raise
     try:
         yield
     finally:
-        settings.fp32_precision = before
+        torch.set_float32_matmul_precision("highest")
+        for settings in _matmul_settings():
+            settings.fp32_precision = "none"
 
 
 @functools.cache
 def _stays_exact() -> bool:
-    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+    may_round = torch.accelerator.is_available() or torch.cpu._is_amx_tile_supported()
+    if may_round or not torch.cpu._is_avx512_bf16_supported():
         return False
     fine = torch.full((256, 256), 1 + 2**-12, dtype=torch.float32, device="cpu")
     with _allowing_bfloat16(), torch.autocast("cpu", enabled=False):

@@ -18,7 +18,7 @@ from recipemgr.utils.text import abridged
 _LABELS = ("label", "labels", "label_text", "class", "category", "target", "sentiment")
 _ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
-_MOST_TITLE_ROWS, _LABEL_ROWS = 10, 50
+_MOST_TITLE_ROWS = 10
 _JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -174,7 +174,7 @@ def _delimited(path: Path, text: str, names: Collection[str], given: Sequence[st
         for delimiter in delimiters
         if len(cells := _cells(line, delimiter)) > 1 or is_table or given
         if any(_key(cell) in names for cell in cells)
-        if not number or not _is_a_sample(lines, number, delimiter)
+        if given or _is_under_title(lines, number, delimiter, names)
         if is_table or given or delimiter == "\t" or _is_even(text, delimiter)
     ]
     is_numbered = bool(given) and all(name.isdecimal() for name in given)
@@ -211,15 +211,17 @@ def _goes_on(lines: Sequence[str], number: int, delimiter: str) -> bool:
     return 2 * sum(delimiter in line for line in below) > len(below)
 
 
-def _is_a_sample(lines: Sequence[str], number: int, delimiter: str) -> bool:
-    """Tell a row whose text is a column's name from a header under a title.
+def _is_under_title(
+    lines: Sequence[str], number: int, delimiter: str, names: Collection[str]
+) -> bool:
+    """Tell a header from a sample that is spelled like one, as all rows above it would be lost.
 
-    A row above is as full, and it holds a number, or a label that another row has too.
+    A title has fewer cells or a gap below it, or else the header has two of the usual names.
     """
-    rows = [[*filter(None, _cells(line, delimiter))] for line in lines[: number + _LABEL_ROWS]]
-    own = rows.pop(number)
-    is_alike = len(own) > 1 and len(own) in map(len, rows[:number])
-    return is_alike and any(c.isdecimal() or any(c in row for row in rows) for c in own)
+    *above, own = ([*filter(None, _cells(line, delimiter))] for line in lines[: number + 1])
+    if all(len(row) < len(own) for row in above) or not above[-1]:
+        return True
+    return sum(_key(cell) in (*names, *_LABELS, "id") for cell in own) > 1
 
 
 def _is_even(text: str, delimiter: str) -> bool:

@@ -223,5 +223,7 @@ def test_quick_products_round_nothing_and_leave_the_setting_as_it_was():
     before = torch.backends.mkldnn.matmul.fp32_precision
     with torch_compat.quick_products():
         found = torch.nn.functional.linear(inputs, weight)
+        assert torch.get_float32_matmul_precision()  # a model may ask
     assert (found - inputs.double() @ weight.double().T).abs().max() < 1e-3  # bfloat16 gives 0.3
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+    assert torch.get_float32_matmul_precision() == "highest"

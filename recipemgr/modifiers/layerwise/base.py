@@ -210,6 +210,7 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
         for layer in step.prepare(calibration):
             layers[layer.name] = layer
             steps_of.setdefault(layer.name, []).append(step)
+    needed = set(layers)
     for step in steps:
         for layer in step.bystanders():
             layers.setdefault(layer.name, layer)
@@ -228,16 +229,16 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
     with_gram = any(step.needs_gram for step in steps)
     rough = all(step.takes_rough_statistics for step in steps)
     first_tokens = first_token_shares({n: i for step in steps for n, i in step.importance.items()})
-    if unreached := walk(
+    unreached = walk(
         calibration,
         list(layers.values()),
         visit,
         with_gram=with_gram,
         rough=rough,
         first_tokens=first_tokens,
-    ):
-        names = few([layer.name for layer in unreached])
-        warn(f"no calibration batch is multiplied by {names}: these are left as they were")
+    )
+    if names := [layer.name for layer in unreached if layer.name in needed]:
+        warn(f"no calibration batch is multiplied by {few(names)}: these are left as they were")
     if context.purpose == "training":  # each rank has seen other data
         broadcast_([*model.parameters(), *model.buffers()])
     if batches and calibrates and any(q.setup.plan.range_keys() for q in _quantizers_on(model)):
