@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from recipemgr.errors import UserError
 from recipemgr.tasks.images.data.decoding import read_image
@@ -101,6 +101,9 @@ class ImagePreprocessor:
                 image = Image.open(io.BytesIO(image))
             elif isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim in (2, 3):
                 image = Image.fromarray(image)
+        except UnidentifiedImageError as error:
+            problem = f"{bytes(image)[:12]!r} is not the start of an image file"
+            raise UserError(f"cannot read the image: {problem}") from error
         except (OSError, TypeError, Image.DecompressionBombError) as error:
             raise UserError(f"cannot read the image: {error}") from error
         if not isinstance(image, (str, os.PathLike, Image.Image)):
@@ -113,6 +116,8 @@ class ImagePreprocessor:
     def _crop(self, image: Image.Image) -> np.ndarray:
         """Resize an image and cut out its centre, as channels x height x width."""
         size, shape = self.val_crop_size, (image.height, image.width)
+        if not all(shape):
+            raise UserError(f"an image of {image.width} x {image.height} has no pixels")
         height, width = resized_shape(shape, self.val_resize_size, self.crop_mode)
         if height * width > _MOST_PIXELS:
             raise UserError(f"an image of {image.width} x {image.height} is too thin to resize")

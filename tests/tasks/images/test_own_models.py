@@ -10,6 +10,7 @@ from PIL import Image
 from recipemgr import UserError, export_onnx
 from recipemgr.adapters.torchvision import build_model, load_classifier, predict
 from recipemgr.tasks.images.classifier import named_classifier
+from recipemgr.tasks.images.pixels import ImagePreprocessor
 from tests.tasks.images.runs import album, command, short
 
 NETS = """
@@ -122,6 +123,10 @@ def test_predictions_match_the_validation_of_the_run(finished, tmp_path):
 
     with pytest.raises(UserError, match="cannot read the image"):
         predict(finished, finished / "args.json")
+    prepare = ImagePreprocessor(8, 8, "bilinear", [0], [1])
+    for image, cause in ((b"<html>", "b'<html>' is not"), (Image.new("L", (0, 4)), "no pixels")):
+        with pytest.raises(UserError, match=cause):
+            prepare([image])
     export_onnx(torch.nn.Linear(2, 2), torch.ones(1, 2), tmp_path / "bare.onnx")
     with pytest.raises(UserError, match="how to prepare images"):
         predict(tmp_path / "bare.onnx", tmp_path / "0.png")
