@@ -129,7 +129,9 @@ def compress(
             )
             stack.callback(profiler.close)
             samples = builder.samples
-            scorer = SampleScorer(builder.reference, samples.confirming, score, samples.variations)
+            scorer = SampleScorer(
+                builder.reference, samples.confirming, score, samples.variations, samples.spare
+            )
             judge: Judge | EvaluateJudge = Judge(scorer, max_drop, preferred_drop)
             if evaluate is not None:
                 judge = EvaluateJudge(scorer, max_drop, evaluate, builder.model)

@@ -60,7 +60,7 @@ class Judge:
     def __init__(
         self, scorer: SampleScorer, max_drop: float | None, preferred_drop: float | None = None
     ) -> None:
-        self._scorer, self._max_drop, self._confirmed = scorer, max_drop, 0
+        self.scorer, self._max_drop, self._confirmed = scorer, max_drop, 0
         self._preferred_drop = preferred_drop
         self.score_name = scorer.name
         # A model that is just over its budget loses about this much on a sample that it turns.
@@ -80,11 +80,11 @@ class Judge:
         return verdict._replace(usage=max(verdict.usage, _usage(verdict.worst, self._max_drop)))
 
     def _judged(self, model: nn.Module, export: Export, is_final: bool) -> Verdict:
-        verdict = self._verdict(losses := self._scorer.choosing(model))
+        verdict = self._verdict(losses := self.scorer.choosing(model))
         if not is_final and (self._max_drop is None or verdict.usage > _WORTH_CONFIRMING):
             return verdict
-        least, harm = _LEAST_CONFIRMING * (3 if self._scorer.is_of_decisions else 1), losses.harm
-        for losses in self._scorer.confirming(model, export(), harm):
+        least, harm = _LEAST_CONFIRMING * (3 if self.scorer.is_of_decisions else 1), losses.harm
+        for losses in self.scorer.confirming(model, export(), harm):
             if self._max_drop is not None and len(losses.smooth) >= least:
                 low, high = interval_of(losses.smooth, _PLAIN, least=self._least)
                 if low > self._max_drop or max(high, _mean(losses.measured)) < self._max_drop:
@@ -97,7 +97,7 @@ class Judge:
 
     def of_dense(self) -> Verdict:
         """Score the dense model itself."""
-        scores = self._scorer.of_dense()
+        scores = self.scorer.of_dense()
         return Verdict(0.0, 0.0, 0.0, _mean(scores), (0.0, 0.0), len(scores))
 
     def _verdict(self, losses: Losses) -> Verdict:
@@ -109,7 +109,7 @@ class Judge:
         doubt = (_DOUBT * smooth) ** 2
         shift = (drop - smooth) * doubt / (doubt + noise) if doubt else 0.0
         bounds = partial(interval_of, losses.smooth, quantile, least=self._least)
-        (low, high), every = bounds(), self._scorer.confirming_samples
+        (low, high), every = bounds(), self.scorer.confirming_samples
         # What any candidate must allow for is left out, so that usage is proportional to the drop.
         worst, fixed = bounds(every)[1] + shift, self._least / every
         usage = _usage(worst - fixed, self._max_drop and max(self._max_drop - fixed, 0))
@@ -129,7 +129,7 @@ class EvaluateJudge:
     def __init__(
         self, scorer: SampleScorer, max_drop: float | None, evaluate: Evaluate, dense: nn.Module
     ) -> None:
-        self._scorer, self._max_drop, self._evaluate = scorer, max_drop, evaluate
+        self.scorer, self._max_drop, self._evaluate = scorer, max_drop, evaluate
         self._seen: list[tuple[float, float]] = []
         self.dense_score = self._score(dense)
         if not math.isfinite(self.dense_score):
@@ -138,7 +138,7 @@ class EvaluateJudge:
     def verdict(self, model: nn.Module, export: Export = lambda: None) -> Verdict:
         drop = worst = self.dense_score - self._score(model)
         if self._max_drop is not None and math.isfinite(drop):
-            smooth = _mean(self._scorer.choosing(model).smooth)
+            smooth = _mean(self.scorer.choosing(model).smooth)
             self._seen.append((smooth, drop))
             alike = [pair for pair in self._seen if smooth / _ALIKE <= pair[0] <= smooth * _ALIKE]
             expected, dropped = map(sum, zip(*alike, strict=True))

@@ -49,6 +49,7 @@ class Samples:
         confirming: The other held-out samples, which only accept or reject a candidate.
         count: How many distinct samples there are in all.
         is_cut: Whether ``training`` ends within one of the loader's batches.
+        spare: Training samples that are not fitted on. They confirm too, until training begins.
         views: How many times over the held-out samples could be run in the time that they may take.
         variations: Of the confirming samples, to judge by in their place, if these are too easy.
     """
@@ -59,6 +60,7 @@ class Samples:
     confirming: Calibration
     count: int
     is_cut: bool
+    spare: Calibration
     views: int = 1
     variations: Sequence[Calibration] = ()
 
@@ -103,7 +105,9 @@ class Samples:
         count = len(set(known[:stop])) + sum(held_out.sizes)
         views = min(max(round(to_hold / sum(confirming.sizes)), 1), _MOST_VIEWS)
         fitted = replace(every, batches=fitting)
-        return cls(training, fitted, choosing, confirming, count, is_cut, views)
+        start, room = sum(fitted.sizes), max(to_hold - sum(held_out.sizes), 0) * trains
+        spare = without_repeats(training.samples(start, start + room), known[:start])
+        return cls(training, fitted, choosing, confirming, count, is_cut, _shuffled(spare), views)
 
     @property
     def held_out(self) -> Calibration:
@@ -116,7 +120,8 @@ class Samples:
         generator = torch.Generator().manual_seed(0)
         choosing = variation(self.choosing, generator)
         variations = [variation(self.confirming, generator) for _ in range(self.views)]
-        return replace(self, choosing=choosing, variations=variations)
+        spare = variation(self.spare, generator)
+        return replace(self, choosing=choosing, variations=variations, spare=spare)
 
     def first_input(self) -> Any:
         """Return the first sample, as a batch of one."""
@@ -157,10 +162,15 @@ def _boundary(every: Calibration, known: Sequence[str], kept: int) -> int:
     return whole if 2 * left >= len(distinct) - kept else exact
 
 
-def _divided(held_out: Calibration) -> Sequence[Calibration]:
-    """Shuffle small pieces, as data is often sorted, and give a third of them to the choice."""
-    size = min(max(sum(held_out.sizes) // 12, 1), _PIECE)
-    pieces = list(held_out.in_batches_of(size).batches)
+def _shuffled(data: Calibration) -> Calibration:
+    """Shuffle small pieces, as data is often sorted."""
+    pieces = list(data.in_batches_of(min(max(sum(data.sizes) // 12, 1), _PIECE)).batches)
     random.Random(0).shuffle(pieces)
+    return replace(data, batches=pieces)
+
+
+def _divided(held_out: Calibration) -> Sequence[Calibration]:
+    """Give a third of the samples to the choice."""
+    pieces = _shuffled(held_out).batches
     third = min(max(len(pieces) // 3, 1), _leading(replace(held_out, batches=pieces), _CHOOSING))
     return [replace(held_out, batches=part or pieces) for part in (pieces[:third], pieces[third:])]

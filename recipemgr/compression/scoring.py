@@ -71,6 +71,7 @@ class SampleScorer:
         reference: The dense model's outputs on the choosing samples.
         variations: Of the confirming samples, if it was sure of all those. Each sample then loses
             the mean of what its variations lose.
+        spare: More samples to confirm on, until ``before_training``.
     """
 
     def __init__(
@@ -79,13 +80,23 @@ class SampleScorer:
         confirming: Calibration,
         score: Score | None,
         variations: Sequence[Calibration] = (),
+        spare: Calibration | None = None,
     ) -> None:
         self._reference, self._score = reference, score
         self._sharpnesses = _SHARPNESSES / (_OVERCONFIDENCE if variations else 1)
         self._chunks = list(zip(*map(_in_chunks, variations or [confirming]), strict=True))
+        self._held_out = len(self._chunks)
+        self._chunks += zip(_in_chunks(spare)) if spare else ()
         self._references: dict[int, list[Reference]] = {}
         self._dense_outputs: dict[int, Any] = {}
-        self.confirming_samples = sum(confirming.sizes)
+
+    @property
+    def confirming_samples(self) -> int:
+        return sum(sum(views[0].sizes) for views in self._chunks)
+
+    def before_training(self) -> None:
+        """Give up the spare samples, as the next candidates will have been trained on them."""
+        del self._chunks[self._held_out :]
 
     @property
     def name(self) -> str:

@@ -116,6 +116,7 @@ class Trials:
         steps = int(seconds / (work * self._step_seconds))
         if steps < _LEAST_STEPS or (share < 1 and seconds < besides):
             return None
+        self._judge.scorer.before_training()
         self.usage(plan := dataclasses.replace(plan, steps=steps))
         if trained := self.tried[plan].training_seconds:
             self._step_seconds = trained / (work * steps)

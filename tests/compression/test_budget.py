@@ -45,6 +45,18 @@ def test_no_copy_of_a_sample_is_held_out(order, trains):
     assert samples.count == 300
 
 
+def test_leave_to_train_costs_an_untrained_model_no_confirming_samples():
+    batches = torch.arange(1800.0)[:, None].split(16)
+    plain, given = (Samples.draw(LINEAR, batches, trains=trains) for trains in (False, True))
+    assert numbers(given.spare) == numbers(given.training) - numbers(given.fitting)
+    scorer = SampleScorer(Reference.of(given.choosing), given.confirming, None, spare=given.spare)
+    for wanted in (plain, given):
+        *_, losses = scorer.confirming(LINEAR, None)
+        assert len(losses.smooth) == scorer.confirming_samples
+        assert len(losses.smooth) == pytest.approx(sum(wanted.confirming.sizes), abs=16)
+        scorer.before_training()
+
+
 def test_a_text_is_the_same_however_it_is_padded():
     def batch(padding):
         ids = nn.functional.pad(torch.arange(1, 41).view(20, 2), (0, padding))
