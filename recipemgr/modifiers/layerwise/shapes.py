@@ -165,10 +165,7 @@ class _Remove(Step[S], MaskHolder[S]):
         return list(readers.values())
 
     def bystanders(self) -> list[Layer]:
-        """Refitting the other Linear layers takes a tenth to a quarter off a transformer's error.
-
-        Convolutions gain nothing by it.
-        """
+        """List the Linear layers, which can make up for a cut. Convolutions gain nothing by it."""
         layers = self.layers.values() if self._cuts else ()
         return [layer for layer in layers if layer.path in self._chosen and len(layer.shape) == 2]
 
