@@ -123,7 +123,7 @@ class SampleScorer:
         labels, logits = _labels(reference.calibration), _only_output(reference.expected)
         if labels is None or len(labels) != len(logits) or not _are_among(labels, logits.shape[1]):
             return False
-        chances = _logits(next(iter(reference.metrics.values())), logits).softmax(1)
+        chances = next(iter(reference.metrics.values())).logits(logits).softmax(1)
         halfway = (1 / logits.shape[1] + chances.amax(1).mean()) / 2  # from guessing to its claim
         return bool((logits.argmax(1) == labels).float().mean() >= halfway)
 
@@ -135,7 +135,7 @@ class SampleScorer:
         if not self.is_of_decisions or len(reference.metrics) != 1 or len(widths) != 1:
             return None
         (metric,) = reference.metrics.values()
-        return lambda outputs: _logits(metric, _only_output(outputs))
+        return lambda outputs: metric.logits(_only_output(outputs))
 
     @cached_property
     def _mirror(self) -> Tensor | None:
@@ -234,7 +234,7 @@ def _smooth_drops(
     for name, metric in reference.metrics.items():
         if metric.kind == "logits":
             pairs = [
-                (_logits(metric, theirs[name].values), _logits(metric, ours[name].values))
+                (metric.logits(theirs[name].values), metric.logits(ours[name].values))
                 for theirs, ours in zip(reference.expected, found, strict=True)
                 if name in theirs and name in ours
             ]
@@ -257,7 +257,7 @@ class _Smoothed(Metric):
     gain: float = 1.0
 
     def scores(self, expected: Tensor, found: Tensor) -> Tensor:
-        theirs, ours = (_logits(self, rows) for rows in (expected.to(found), found))
+        theirs, ours = (self.logits(rows) for rows in (expected.to(found), found))
         before, after = ((self.sharpness * x).softmax(1) for x in (theirs, self.gain * ours))
         # What moves among a thousand unlikely classes turns no decision.
         rivals = (before + after).topk(min(before.shape[1], _RIVALS)).indices
@@ -279,10 +279,6 @@ def _gain(pairs: Sequence[tuple[Tensor, Tensor]]) -> float:
             both = torch.stack([theirs, ours.to(theirs)]).where(theirs > _MASKED, torch.nan)
             squares += (both - both.nanmean(2, keepdim=True)).square().nansum((1, 2))
     return float((squares[0] / squares[1]).sqrt().nan_to_num(1).clamp(0.5, 2))
-
-
-def _logits(metric: Metric, rows: Tensor) -> Tensor:
-    return rows.clamp_min(1e-12).log() if metric.are_probabilities else rows
 
 
 def _on_cpu(rows: Rows) -> Rows:

@@ -124,7 +124,7 @@ class Metric:
         """Measure how far each row has moved. This is also the loss to distil with."""
         expected = expected.to(found)
         if self.kind == "logits":
-            theirs, ours = self._logits(expected), self._logits(found)
+            theirs, ours = self.logits(expected), self.logits(found)
             return temperature**2 * divergence(theirs, ours, temperature)
         if self.kind == "embeddings":
             gaps = F.normalize(found, dim=-1) - F.normalize(expected, dim=-1)
@@ -134,7 +134,7 @@ class Metric:
     def scores(self, expected: Tensor, found: Tensor) -> Tensor:
         """Score each row, with 100 for one that is as good as the dense model's."""
         if self.kind == "logits":
-            chances = self._logits(expected.to(found)).softmax(-1)
+            chances = self.logits(expected.to(found)).softmax(-1)
             chosen = chances.gather(1, found.argmax(1, keepdim=True))[:, 0]
             scores = 100 * (1 - chances.amax(1) + chosen)
             return scores.where(~found.isnan().any(1), 0.0)
@@ -143,7 +143,7 @@ class Metric:
     def whitened(self, rows: Tensor, temperature: float = 1.0) -> Tensor:
         """Map rows so that the squared norm of a small change in one of them is its distance."""
         if self.kind == "logits":
-            logits = self._logits(rows)
+            logits = self.logits(rows)
             chances = (logits.detach() / temperature).softmax(-1)
             return (logits - (chances * logits).sum(-1, keepdim=True)) * (chances / 2).sqrt()
         if self.kind == "embeddings":
@@ -162,7 +162,8 @@ class Metric:
         offset = expected.mean() if self.kind == "values" and expected.shape[1] > 1 else 0.0
         return torch.stack([(found - expected).square().sum(), (expected - offset).square().sum()])
 
-    def _logits(self, rows: Tensor) -> Tensor:
+    def logits(self, rows: Tensor) -> Tensor:
+        """Return a classifier's rows as logits, also if it gives probabilities."""
         return rows.clamp_min(1e-12).log() if self.are_probabilities else rows
 
 
