@@ -27,15 +27,17 @@ _LEAST_DOUBT = 0.012  # a classifier that expects fewer errors has probably seen
 def training_batches(calibration: Calibration, size: int, random: Generator) -> Iterator[Any]:
     """Yield shuffled and varied batches for ``calibration.run``, for ever.
 
-    Batches that cannot be taken apart, such as lists of images, are only shuffled.
+    Half are varied only gently, as a model that sees none but blurred images or garbled texts
+    gains less on real ones. Batches that cannot be taken apart, such as lists of images, are only
+    shuffled.
     """
-    samples = _samples(calibration)
+    samples, changes = _samples(calibration), itertools.cycle([varied, _shifted])
     while True:
         if samples is None:
             yield from _shuffled(calibration.batches, random)
             continue
         for group in _shuffled(_grouped(_shuffled(samples, random), size), random):
-            yield varied(_joined(group), random), None
+            yield next(changes)(_joined(group), random), None
 
 
 def _shuffled(items: Sequence[Any], random: Generator) -> list[Any]:
@@ -165,6 +167,21 @@ def _cropped(images: Tensor, random: Generator) -> Tensor:
     points = F.affine_grid(maps, list(images.shape), align_corners=False)
     cropped = F.grid_sample(images.float(), points, padding_mode="border", align_corners=False)
     return cropped.to(images.dtype)
+
+
+def _shifted(inputs: Any, random: Generator) -> Any:
+    """Move images by whole pixels, which keeps them sharp, and mirror every other one."""
+
+    def shifted(images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        margin = min(height, width) // 8
+        top, left = torch.randint(2 * margin + 1, (2,), generator=random).tolist()
+        padded = F.pad(images, [margin] * 4, "reflect")
+        moved = padded[..., top : top + height, left : left + width].clone()
+        moved[::2] = moved[::2].flip(3)
+        return moved
+
+    return map_tensors(inputs, shifted) if is_image(inputs) else inputs
 
 
 def _mixed(inputs: Tensor, random: Generator) -> Tensor:

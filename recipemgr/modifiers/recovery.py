@@ -32,8 +32,8 @@ class RecoveryModifier(Modifier):
     """How many steps to train for."""
     batch_size: Count = 16
     """The samples in a step. A step of text has as many tokens as so many average samples."""
-    learning_rate: Positive = 0.003
-    """The highest learning rate, as a share of the typical size of each tensor's weights."""
+    learning_rate: Positive | None = None
+    """The highest rate, as a share of each tensor's typical weight. Null suits it to the damage."""
     num_calibration_steps: Count | None = None
     """The most batches of `calibration_dataloader` to use; null is as many as the steps need."""
     output_kind: Kind | None = None

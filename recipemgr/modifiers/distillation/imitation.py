@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,22 +15,28 @@ from torch import Tensor, nn
 
 from recipemgr.errors import UserError
 from recipemgr.model.calibration import Calibration, without_padding
-from recipemgr.model.calling import tensors_in
+from recipemgr.model.calling import map_tensors, tensors_in
 from recipemgr.model.names import named_modules
-from recipemgr.model.outputs import Metric, rows_of
+from recipemgr.model.outputs import Metric, Rows, rows_of
 from recipemgr.structure.blocks import all_blocks
 from recipemgr.structure.removed import RemovedLayer
 
 _TEMPERATURE = 2.0
-_MEMORY = 0.9  # of the moving averages that put the two terms on one scale
-_OUTPUT_WEIGHT = 0.2  # the outputs give a far noisier gradient than the blocks
+_MEMORY = 0.95  # of the moving averages that put the terms on one scale
+_OUTPUT_WEIGHT = 0.03  # the outputs give a far noisier gradient than the blocks
+# The share of a gradient that passes from a block of feature maps to the one before. Among tokens
+# none does, as the few texts that a late block nearly turns would drown out all others.
+_PASSED = 0.6
+
+Watch = Callable[[str, Tensor], Tensor]  # gets a block's output, and gives what is to replace it
 
 
 class Imitation:
     """Runs the student and the teacher on a batch, and gives the loss.
 
-    The loss has a term for the models' outputs and one for those of their blocks. Each is divided
-    by its recent size, so that their weights suit any model and kind of output.
+    Each block learns to give the teacher's output from the input that it really gets, and what
+    follows the last block learns from the model's outputs. Each term is divided by its recent size,
+    so that the weights suit any model and kind of output.
     """
 
     def __init__(
@@ -40,51 +48,84 @@ class Imitation:
         self._sizes: Tensor | None = None
 
     def loss(self, batch: Any) -> Tensor:
-        with torch.no_grad():
-            expected, expected_blocks = self._run(self._teacher, batch)
-        found, found_blocks = self._run(self._student, batch)
-        masks = self._student.token_masks(batch)
+        errors = list[Tensor]()
+
+        def note(ours: Tensor, theirs: Tensor) -> None:
+            errors.append((ours - theirs).float().square().mean())
+
+        expected, found = self._run_both(batch, note)
         outputs = [
             metric.distances(expected[name].values, found[name].values, _TEMPERATURE).mean()
             for name, metric in self._metrics.items()
             if name in found and name in expected and len(found[name].values)
             if found[name].values.shape == expected[name].values.shape
         ]
-        blocks = [
-            error
-            for name, ours in found_blocks.items()
-            if name in expected_blocks
-            if (error := self._error(name, ours, expected_blocks[name], masks)) is not None
-        ]
-        if not (kinds := [(w, t) for w, t in ((_OUTPUT_WEIGHT, outputs), (1.0, blocks)) if t]):
+        if not errors and not outputs:
             raise UserError("recovery finds no output of the model to compare with the dense one's")
-        terms = torch.stack([torch.stack(own).mean() for _, own in kinds])
+        terms = torch.stack([*errors, *outputs])
         if not terms.requires_grad:
             raise UserError("recovery cannot train this model: its outputs have no gradient")
         sizes = terms.detach()
         if self._sizes is not None and self._sizes.shape == sizes.shape:
             sizes = sizes.lerp(self._sizes, _MEMORY)
         self._sizes = sizes
-        return (terms / (sizes + 1e-12) * terms.new_tensor([weight for weight, _ in kinds])).sum()
+        weights = terms.new_tensor([1.0] * len(errors) + [_OUTPUT_WEIGHT] * len(outputs))
+        return (terms / (sizes + 1e-12) * weights).sum()
 
-    def _run(self, calibration: Calibration, batch: Any) -> tuple[Any, dict[str, Tensor]]:
-        modules, blocks = dict(named_modules(calibration.model)), {}
+    @torch.no_grad()
+    def relative_error(self, batches: Iterable[Any]) -> float | None:
+        """Average the blocks' squared errors over their variances, if there are any blocks."""
+        errors = []
 
-        def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        def note(ours: Tensor, theirs: Tensor) -> None:
+            if variance := float(theirs.float().var(0, correction=0).mean()):
+                errors.append(float((ours - theirs).float().square().mean()) / variance)
+
+        for batch in batches:
+            self._run_both(batch, note)
+        return fmean(errors) if errors else None
+
+    def _run_both(
+        self, batch: Any, note: Callable[[Tensor, Tensor], None]
+    ) -> tuple[dict[str, Rows], dict[str, Rows]]:
+        """Give the teacher's and the student's outputs. ``note`` gets those of each block."""
+        masks = self._student.token_masks(batch)
+        wanted: dict[str, list[Tensor]] = defaultdict(list)  # a block may run several times
+
+        def remember(name: str, theirs: Tensor) -> Tensor:
+            wanted[name].append(theirs.clone())  # it may be changed in place
+            return theirs
+
+        def compare(name: str, ours: Tensor) -> Tensor:
+            if not wanted[name] or not (pair := self._rows(name, ours, wanted[name].pop(0), masks)):
+                return ours
+            note(*pair)
+            return ours.detach().lerp(ours, _PASSED) if ours.dim() > 3 else ours.detach()
+
+        with torch.no_grad():
+            expected = self._run(self._teacher, batch, remember)
+        return expected, self._run(self._student, batch, compare)
+
+    def _run(self, calibration: Calibration, batch: Any, watch: Watch) -> dict[str, Rows]:
+        modules = dict(named_modules(calibration.model))
+
+        def hook(name: str, module: nn.Module, args: Any, output: Any) -> Any:
             first = next(tensors_in(output), None)
-            if first is not None and first.is_floating_point() and first.dim() > 1:
-                blocks[name] = first.to(torch.float32, copy=True)  # it may be changed in place
+            if first is None or not first.is_floating_point() or first.dim() < 2:
+                return None
+            new = watch(name, first)
+            return None if new is first else map_tensors(output, lambda t: new if t is first else t)
 
         with ExitStack() as hooks:
             for name in self._blocks:
                 if name in modules:
-                    hooks.enter_context(modules[name].register_forward_hook(partial(note, name)))
-            return rows_of(calibration, batch, calibration.output(batch)), blocks
+                    hooks.enter_context(modules[name].register_forward_hook(partial(hook, name)))
+            return rows_of(calibration, batch, calibration.output(batch))
 
-    def _error(
+    def _rows(
         self, name: str, ours: Tensor, theirs: Tensor, masks: Sequence[Tensor]
-    ) -> Tensor | None:
-        """Compute a block's squared error over its variance, or None if the shapes do not match."""
+    ) -> tuple[Tensor, Tensor] | None:
+        """Turn a block's two outputs into rows that correspond, if their shapes allow that."""
         if ours.dim() == theirs.dim() == 4 and ours.shape[2:] != theirs.shape[2:]:  # smaller images
             theirs = F.interpolate(theirs, ours.shape[2:], mode="bilinear")
         if ours.dim() > 3:
@@ -94,11 +135,10 @@ class Imitation:
         ours, theirs = (without_padding(tensor, masks) for tensor in (ours, theirs))
         if ours.shape != theirs.shape:  # channels were cut, and each that is left finds its own
             if name not in self._channels:
-                a, b = (F.normalize(t - t.mean(0), dim=0) for t in (ours.detach(), theirs))
+                a, b = (F.normalize(t.float() - t.mean(0), dim=0) for t in (ours.detach(), theirs))
                 self._channels[name] = (a.mT @ b).argmax(1)
-            theirs = theirs[:, self._channels[name]]
-        variance = theirs.square().mean() - theirs.mean(0).square().mean()
-        return F.mse_loss(ours, theirs) / variance.clamp_min(1e-12)
+            theirs = theirs.index_select(1, self._channels[name])
+        return ours, theirs
 
 
 def _matched_blocks(student: nn.Module, teacher: nn.Module) -> list[str]:

@@ -53,10 +53,12 @@ from recipemgr.utils.progress import Reporter
 _LEAST_SAMPLES = 16
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 8, 192
 _WARM_UP, _DECAY = 0.05, 0.6  # the shares of the steps in which the rate rises, and falls
+# Adam's steps add noise of their own, so the rate follows the blocks' relative error, in bounds.
+_RATE_BY_ERROR, _RATES, _RATE_WITHOUT_BLOCKS = 0.045, (0.001, 0.02), 0.003
 _BETAS, _OUTSIDE_BODY = (0.9, 0.98), 0.3
 # Rounding is left off, and bfloat16 is used, if the distance is mostly due to something else.
 _MOST = 0.75
-_PROBE_BATCHES, _RANGE_SAMPLES = 8, 128
+_PROBE_BATCHES, _RANGE_SAMPLES, _RATE_SAMPLES = 8, 128, 32
 
 NewManager = Callable[[Sequence[Modifier]], Any]
 
@@ -131,11 +133,13 @@ class Recovery:
             before = reference.compare(model)
             if before.distance == 0:
                 return
+            peak = self._spec.learning_rate or self._suitable_rate(reference)
             start.restore()
-            self._train(reference, during, span or 1, new_manager)
+            self._train(reference, during, span or 1, new_manager, peak)
             apply_modifiers(last, model, epoch, self._options)
             after = reference.compare(model)
-            if not (helped := after.distance < before.distance):
+            # The distance alone is at the mercy of a few close calls, which the error is not.
+            if not (helped := after.distance * after.error**2 < before.distance * before.error**2):
                 one_shot.restore()
         self._reporter.say(
             f"Recovery took the {SCORE_NAMES[reference.kind]} on held-out samples from "
@@ -143,8 +147,21 @@ class Recovery:
             f"to {after.distance:.3g}{'' if helped else ', so the one-shot model is kept'}"
         )
 
+    def _suitable_rate(self, reference: Reference) -> float:
+        imitation = Imitation(self._held_out, reference.calibration.model, reference.metrics)
+        with self._held_out.inference(), reference.calibration.inference():
+            error = imitation.relative_error(self._held_out.first(_RATE_SAMPLES).batches)
+        if error is None:
+            return _RATE_WITHOUT_BLOCKS
+        return min(max(_RATES[0], _RATE_BY_ERROR * error), _RATES[1])
+
     def _train(
-        self, reference: Reference, during: Sequence[Modifier], epochs: float, new: NewManager
+        self,
+        reference: Reference,
+        during: Sequence[Modifier],
+        epochs: float,
+        new: NewManager,
+        peak: float,
     ) -> None:
         """Choose the cheapest arithmetic that hides little of the distance, and train in it."""
         model, device = self._model, device_of(self._model) or torch.device("cpu")
@@ -165,7 +182,7 @@ class Recovery:
                 rough = probe.compare(model).distance
                 in_bfloat16 |= distance > _MOST * rough or prunes_later
         with suspended(model) if in_float else nullcontext(), unrecorded(model):
-            self._run_schedule(reference, during, epochs, new, in_bfloat16)
+            self._run_schedule(reference, during, epochs, new, peak, in_bfloat16)
         if in_float:
             calibrate(
                 model, self._fitting.first(_RANGE_SAMPLES).batches, None, self._fitting.function
@@ -177,6 +194,7 @@ class Recovery:
         during: Sequence[Modifier],
         epochs: float,
         new: NewManager,
+        peak: float,
         in_bfloat16: bool,
     ) -> None:
         model, spec, teacher = self._model, self._spec, reference.calibration.model
@@ -207,7 +225,7 @@ class Recovery:
             stack.callback(manager.run.withdraw)  # if it fails
             for rate, batch in zip(rates, batches, strict=False):
                 for group in optimizer.param_groups:
-                    group["lr"] = rate * group["share"] * spec.learning_rate
+                    group["lr"] = rate * group["share"] * peak
                 with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
                     loss = imitation.loss(batch)
                 optimizer.zero_grad()
