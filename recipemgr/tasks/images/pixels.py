@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from recipemgr.errors import UserError
 from recipemgr.tasks.images.data.decoding import read_image
@@ -96,17 +95,12 @@ class ImagePreprocessor:
         return dataclasses.replace(self, val_crop_size=side, val_resize_size=resize)
 
     def _opened(self, image: Any) -> Image.Image:
-        try:
-            if isinstance(image, bytes):
-                image = Image.open(io.BytesIO(image))
-            elif isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim in (2, 3):
+        if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim in (2, 3):
+            try:
                 image = Image.fromarray(image)
-        except UnidentifiedImageError as error:
-            problem = f"{bytes(image)[:12]!r} is not the start of an image file"
-            raise UserError(f"cannot read the image: {problem}") from error
-        except (OSError, TypeError, Image.DecompressionBombError) as error:
-            raise UserError(f"cannot read the image: {error}") from error
-        if not isinstance(image, (str, os.PathLike, Image.Image)):
+            except TypeError as error:
+                raise UserError(f"cannot read the image: {error}") from error
+        if not isinstance(image, (str, os.PathLike, bytes, Image.Image)):
             raise UserError(
                 "an image must be a path, the bytes of a file, a PIL image or an array of uint8 "
                 f"with its channels last, not this {type(image).__name__}"

@@ -124,7 +124,7 @@ def test_predictions_match_the_validation_of_the_run(finished, tmp_path):
     with pytest.raises(UserError, match="cannot read the image"):
         predict(finished, finished / "args.json")
     prepare = ImagePreprocessor(8, 8, "bilinear", [0], [1])
-    for image, cause in ((b"<html>", "b'<html>' is not"), (Image.new("L", (0, 4)), "no pixels")):
+    for image, cause in ((b"<html>", "b'<html>': not"), (Image.new("L", (0, 4)), "no pixels")):
         with pytest.raises(UserError, match=cause):
             prepare([image])
     export_onnx(torch.nn.Linear(2, 2), torch.ones(1, 2), tmp_path / "bare.onnx")

@@ -6,6 +6,7 @@ all such images of a dataset share one *white level*, which the model's preproce
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from recipemgr.errors import UserError
 from recipemgr.utils.files import StrPath
+
+Source = StrPath | bytes | Image.Image  # bytes are those of a file
 
 FULL_RANGE = 2**16 - 1
 _DRAFT_SIDE = 256  # a large JPEG decodes quickly at about this size
@@ -41,7 +44,7 @@ class Findings(NamedTuple):
 
 
 def read_image(
-    source: StrPath | Image.Image, white_level: int | None = None, least_side: int | None = None
+    source: Source, white_level: int | None = None, least_side: int | None = None
 ) -> Image.Image:
     """Return the image upright, in 8-bit RGB, and white where it is transparent.
 
@@ -70,18 +73,21 @@ def check_image(path: StrPath) -> Findings:
 
 
 @contextmanager
-def _opened(source: StrPath | Image.Image) -> Iterator[Image.Image]:
+def _opened(source: Source) -> Iterator[Image.Image]:
     try:
         with ExitStack() as stack:
             if isinstance(source, Image.Image):
                 yield source
+            elif isinstance(source, bytes):
+                yield stack.enter_context(Image.open(io.BytesIO(source)))
             else:  # given a path, Pillow would scramble a grey TIFF that lies on its side
                 file = stack.enter_context(Path(source).open("rb"))
                 yield stack.enter_context(Image.open(file))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         unknown = "not an image, or of a kind that Pillow does not read, such as colour in floats"
         reason = unknown if isinstance(error, UnidentifiedImageError) else error
-        raise UserError(f"cannot read the image {source}: {reason}") from error
+        name = f"that starts with {source[:12]!r}" if isinstance(source, bytes) else source
+        raise UserError(f"cannot read the image {name}: {reason}") from error
 
 
 def _in_8_bits(stored: Image.Image, white_level: int | None) -> Image.Image:
