@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 Feeds = Mapping[str, Any]
+WHOLE = "*"  # stands among the layers for the whole unpruned file
 
 
 class FileTimer:
@@ -74,7 +75,7 @@ class LayerTimer:
         seconds, whole = self._what_if.layer_seconds(variants), self._timer.stopwatch.dense_seconds
         latencies = {
             name: [sum(variant[number] for number in numbers) / whole for variant in seconds]
-            for name, numbers in self._nodes.items()
+            for name, numbers in {**self._nodes, WHOLE: [-1]}.items()
         }
         return {name: own for name, own in latencies.items() if all(own)}
 

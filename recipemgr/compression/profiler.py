@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import platform
 import tempfile
 from collections.abc import Collection, Sequence
@@ -16,7 +17,7 @@ from recipemgr.compression.baseline import dense_int8
 from recipemgr.compression.cache import Cache
 from recipemgr.compression.candidates import Built, CandidateBuilder
 from recipemgr.compression.exported import ExportedModel, feeds_of
-from recipemgr.compression.latency import Feeds, FileTimer, LayerTimer
+from recipemgr.compression.latency import WHOLE, Feeds, FileTimer, LayerTimer
 from recipemgr.compression.levers import LEVERS, Lever
 from recipemgr.compression.levers.precision import Precision, integers_for
 from recipemgr.compression.levers.resolution import side_of
@@ -96,7 +97,8 @@ class Profiler:
         self.int8 = CompressionPlan({Precision.name: dict.fromkeys(weights, integers_for(self))})
         self._folder = tempfile.TemporaryDirectory(prefix="recipemgr-")
         self._files: dict[bool, Path] = {}
-        self._exported = DENSE
+        self._exported: dict[CompressionPlan, Path] = {}
+        self._paths = itertools.cycle(Path(self._folder.name, f"{slot}.onnx") for slot in "ab")
         self._unpruned: dict[bool, dict[str, float]] = {}
         self._timers: dict[bool, LayerTimer] = {}
 
@@ -119,15 +121,14 @@ class Profiler:
         return path
 
     def _path(self, built: Built) -> Path:
-        """Export a candidate, unless it is the one that was exported last."""
+        """Export a candidate, unless it is one of the two that were exported last."""
         if built.plan in (DENSE, self.int8):
             return self._file(built.plan == self.int8)
-        path = Path(self._folder.name, "latest.onnx")
-        if built.plan != self._exported:
-            self._exported = DENSE  # the file is about to be replaced
-            self._export(built, path)
-            self._exported = built.plan
-        return path
+        if built.plan not in self._exported:
+            path = next(self._paths)
+            self._exported = {plan: own for plan, own in self._exported.items() if own != path}
+            self._exported[built.plan] = self._export(built, path)
+        return self._exported[built.plan]
 
     def exported(self, built: Built) -> ExportedModel:
         """Open a candidate's file, to run batches through it."""
@@ -159,15 +160,24 @@ class Profiler:
 
     def timing(self, built: Built) -> Timing:
         """Export a model, and time the file in turns with the dense ones."""
-        plan, timer, path, stream = built.plan, self._file_timer, self._path(built), []
+        if built.plan == DENSE and not (self.runtime == "engine" and sparse_weights(self.targets)):
+            baseline = self._baseline
+            return Timing(1.0, *(self._file_timer.latencies(*baseline) if baseline else ()))
+        return self.timings(built)[0]
+
+    def timings(self, *models: Built) -> list[Timing]:
+        """Time one or two models in the same turns, and so under the same load."""
+        runs, baseline = [*map(self._run_of, models)], self._baseline
+        self.progress.step(f"Timing {self.builder.name(models[0].plan)}", TIMING)
+        found = self._file_timer.latencies(*runs, *baseline)
+        return [Timing(latency, *found[len(runs) :]) for latency in found[: len(runs)]]
+
+    def _run_of(self, built: Built) -> Run:
+        plan, timer, stream = built.plan, self._file_timer, []
         if side_of(plan):
             inputs = self._timing_inputs or [self.example]
             stream = [timer.taken(self._feeds(self.builder.shrunk(plan, each))) for each in inputs]
-        baseline = self._baseline
-        self.progress.step(f"Timing {self.builder.name(plan)}", TIMING)
-        if plan == DENSE and not (self.runtime == "engine" and sparse_weights(self.targets)):
-            return Timing(1.0, *(timer.latencies(*baseline) if baseline else ()))
-        return Timing(*timer.latencies(timer.run_of(path, stream=stream), *baseline))
+        return timer.run_of(self._path(built), stream=stream)
 
     def measured_latency(self, plan: CompressionPlan) -> float:
         """Build and export a plan's model, and time the file now."""
@@ -211,8 +221,10 @@ class Profiler:
         }
         whole, timed = self.base_timing.latency, self.unpruned_latencies(self.quantizes)
         per_multiplication = _IN_LAYERS * whole / self.work.total()
+        # The machine's load may have changed between the two timings.
+        drift = whole / timed.get(WHOLE, whole)
         layers = {
-            name: timed.get(name, self.work[name] * per_multiplication)
+            name: drift * timed[name] if name in timed else self.work[name] * per_multiplication
             for name in self.targets.prunable
         }
         layers = {name: max(own, _LEAST_SHARE * whole) for name, own in layers.items()}

@@ -23,9 +23,9 @@ _LONGEST_STEP, _LONGEST_FIRST_STEP = 8, 200
 # By trial, how much faster than the best so far a plan must promise to be, to be worth building.
 _WORTH_A_TRIAL = (1.01, 1.01, 1.02, 1.05, 1.15, 1.3)
 _FLATTEST = 0.25  # the least power of the sensitivity that the loss is taken to follow
-_RECOVERED = 1.5  # the first guess of the factor by which training shrinks the loss
-_LAST_BET = 1.06  # the least gain in speed that the last round of training tries for
-_ROUNDS = (0.25, 0.5, 1.0)  # of the time that is left
+_RECOVERED = 1.6  # the first guess of the factor by which training shrinks the loss
+_LAST_BET = 1.03  # the least gain in speed that the last round of training tries for
+_ROUNDS = (0.25, 0.4, 1.0)  # of the time that is left
 
 
 class Trial(NamedTuple):
@@ -109,7 +109,8 @@ def with_recovery(
     too short. A short first round shows how much training wins back, and longer ones bet on that.
     The last is made even against the odds, as it trains longest and the time has no other use.
     """
-    sensitivity, recovered = _RECOVERED * _next_sensitivity(trials), list[Trial]()
+    hoped = [Trial(plan, usage / _RECOVERED) for plan, usage in trials]
+    sensitivity, recovered = _next_sensitivity(hoped), list[Trial]()
     for share in _ROUNDS:
         plan, known = table.within_sensitivity(sensitivity), [*trials, *recovered]
         if share == 1 and not _promises(plan, known, _LAST_BET):

@@ -101,8 +101,18 @@ class Trials:
 
     def _consider(self, plan: CompressionPlan) -> None:
         """Keep the model that was just built, if it is the fastest within the budget."""
-        tried = self.tried[plan]
-        if tried.verdict.usage <= 1 and tried.latency < self.tried[self.best.plan].latency:
+        tried, best = self.tried[plan], self.tried[self.best.plan]
+        if tried.verdict.usage > 1:
+            return
+        # Where the clock contradicts the table, the machine's load may have changed in between.
+        expected = plan.latency < best.plan.latency
+        if (
+            plan.latency < 1
+            and best.plan.latency < 1
+            and (tried.latency < best.latency) != expected
+        ):
+            tried.timing, best.timing = self.profiler.timings(self._built(plan), self.best)
+        if tried.latency < best.latency:
             self.keep(plan)
 
     def keep(self, plan: CompressionPlan) -> None:

@@ -50,11 +50,18 @@ class WhatIf:
         return Dispatcher(self._dense.with_layers(layers, everything), self._threads)
 
     def layer_seconds(self, variants: Sequence[Zeros]) -> list[list[float]]:
-        """Time each layer of each variant in the engine. A layer that cannot run there gets 0."""
+        """Time each layer of each variant in the engine. A layer that cannot run there gets 0.
+
+        Each list ends with the time of the first variant as a whole, under the same load.
+        """
         engines = [self.engine(zeros, everything=True) for zeros in variants]
         rounds, end = list[list[list[float]]](), time.perf_counter() + _ENOUGH_SECONDS
         while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _LEAST_ROUNDS):
-            rounds.append([self._layer_seconds(engine) for engine in engines])
+            layers = [self._layer_seconds(engine) for engine in reversed(engines)][::-1]
+            start = time.perf_counter()  # the first variant has the caches now
+            engines[0].run(self._dense.graph.outputs, self._feeds)
+            whole = time.perf_counter() - start
+            rounds.append([[*own, whole] for own in layers])
         # A shared core flips between two speeds, and a quantile would flip with it. So this is a
         # mean, without the slowest rounds, in which the process may have had to wait.
         usual = np.sort(rounds, axis=0)[: len(rounds) * 4 // 5]

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +11,17 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from recipemgr import ScheduledModifierManager, UserError, compress, sparsity_report
+from recipemgr.compression.budget import Judge
 from recipemgr.compression.candidates import CandidateBuilder
 from recipemgr.compression.plan import CompressionPlan
+from recipemgr.compression.profiler import Profiler, Timing
+from recipemgr.compression.progress import SearchProgress
 from recipemgr.compression.result import Interrupted
+from recipemgr.compression.scoring import SampleScorer
 from recipemgr.compression.sensitivity import LayerPruning
+from recipemgr.compression.trials import Trials
 from recipemgr.recipe.preview.review import review
+from recipemgr.utils.progress import Reporter
 from tests.toys import assert_same, snapshot
 
 
@@ -186,6 +193,38 @@ def test_recovery_wins_accuracy_back_and_its_recipe_repeats_it(digits):
     assert distances[1] < 0.7 * distances[0]
     result = SimpleNamespace(recipe=builder.recipe(after.plan))
     assert_same(reproduced(result, model, batches).state_dict(), after.model.state_dict())
+
+
+@pytest.mark.slow
+def test_a_trained_candidate_is_not_confirmed_on_its_training_samples():
+    model, batches = nn.Sequential(nn.Linear(8, 2)), torch.randn(1800, 8).split(16)
+    builder = CandidateBuilder(model, batches, trains=True)
+    samples, progress = builder.samples, SearchProgress(Reporter(quiet=True), minutes=10)
+    scorer = SampleScorer(builder.reference, samples.confirming, None, spare=samples.spare)
+    assert scorer.confirming_samples > sum(samples.confirming.sizes)
+    builder.seconds_a_sample = 0.2  # for few steps
+    with closing(Profiler(builder, model, progress)) as profiler:
+        settings = {"zeros": {"0.weight": LayerPruning("unstructured", 0.9)}}
+        trained = Trials(profiler, Judge(scorer, 1)).recovered(CompressionPlan(settings), 1)
+    assert trained.steps
+    assert scorer.confirming_samples == sum(samples.confirming.sizes)
+
+
+@pytest.mark.slow
+def test_a_timing_that_contradicts_the_table_is_repeated_beside_its_rival(wide):
+    builder = CandidateBuilder(*wide)
+    scorer = SampleScorer(builder.reference, builder.samples.confirming, None)
+    slower, faster = (
+        CompressionPlan({"zeros": {"2.weight": LayerPruning("block4", zeros)}}, 1 - zeros)
+        for zeros in (0.5, 0.95)
+    )
+    with closing(Profiler(builder, wide[0], SearchProgress(Reporter(quiet=True)))) as profiler:
+        trials = Trials(profiler, Judge(scorer, None))
+        trials.usage(slower)
+        trials.keep(slower)
+        trials.tried[slower].timing = Timing(1e-6)  # as if the machine had been idle only then
+        trials.usage(faster)
+    assert trials.tried[slower].latency > 1e-3
 
 
 def test_recovery_teaches_small_images_from_whole_ones():

@@ -135,7 +135,7 @@ def test_recovery_goes_as_far_as_it_helps(won_back):
     search.with_recovery(TABLE, [search.Trial(safe, safe.sensitivity)], usage_of)
     if won_back < 1:
         assert len(rounds) == 2  # the short one, and a last bet on longer training
-        assert safe.latency / rounds[1].plan.latency == pytest.approx(1.06, abs=0.02)
+        assert safe.latency / rounds[1].plan.latency == pytest.approx(1.03, abs=0.02)
     else:
         assert max(usage for _, usage in rounds if usage <= 1) > 0.7
 

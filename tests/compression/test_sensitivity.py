@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from recipemgr.compression.candidates import CandidateBuilder
+from recipemgr.compression.latency import WHOLE
 from recipemgr.compression.levers.channels import Width
 from recipemgr.compression.plan import CompressionPlan
-from recipemgr.compression.profiler import Profiler
+from recipemgr.compression.profiler import Profiler, Timing
 from recipemgr.compression.progress import SearchProgress
 from recipemgr.compression.sensitivity import (
     BLOCK4,
@@ -54,8 +55,11 @@ def test_layers_are_matched_to_their_nodes_by_name():
     with closing(Profiler(builder, model, SearchProgress(Reporter(quiet=True)))) as profiler:
         for is_int8 in (False, True):
             latencies = profiler.unpruned_latencies(is_int8)
-            assert latencies.keys() == {"busy.weight", "idle.weight"}
+            assert latencies.keys() == {"busy.weight", "idle.weight", WHOLE}
             assert latencies["busy.weight"] > latencies["idle.weight"]
+        # A timing under another load scales the layers with it, and is not put down to the rest.
+        profiler.base_timing = Timing(1000.0)
+        assert profiler.table.latencies["busy.weight"] > 100
 
 
 def test_a_lost_channel_counts_once_for_all_rows_that_pass_it_on_together():
