@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -100,6 +100,10 @@ class CostTable:
     @cached_property
     def lightest(self) -> CompressionPlan:
         return self.within_latency(math.inf)
+
+    def without(self, levers: Collection[str]) -> CostTable:
+        options = {part: own for part, own in self.options.items() if part[0] not in levers}
+        return replace(self, options=options)
 
     def within_latency(self, latency: float) -> CompressionPlan:
         """Return the least sensitive plan that is fast enough, or else the fastest."""

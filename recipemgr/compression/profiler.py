@@ -6,7 +6,6 @@ import itertools
 import platform
 import tempfile
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -236,8 +235,7 @@ class Profiler:
 
     def give_up(self, levers: Collection[str]) -> None:
         """Take levers out of the table."""
-        options = {part: own for part, own in self.table.options.items() if part[0] not in levers}
-        self.table = replace(self.table, options=options)
+        self.table = self.table.without(levers)
 
     def _timer(self, is_int8: bool) -> LayerTimer:
         if is_int8 not in self._timers:

@@ -25,6 +25,7 @@ _WORTH_A_TRIAL = (1.01, 1.01, 1.02, 1.05, 1.15, 1.3)
 _FLATTEST = 0.25  # the least power of the sensitivity that the loss is taken to follow
 _RECOVERED = 1.6  # the first guess of the factor by which training shrinks the loss
 _LAST_BET = 1.03  # the least gain in speed that the last round of training tries for
+_PLAINLY_OVER = 1.2  # of the budget
 _ROUNDS = (0.25, 0.4, 1.0)  # of the time that is left
 
 
@@ -119,7 +120,10 @@ def with_recovery(
             continue
         if (usage := usage_of(plan, share)) is None:
             continue
-        recovered.append(Trial(plan, usage))
+        if usage > _PLAINLY_OVER and (levers := _untried_levers(plan, recovered)):
+            table = table.without(levers)  # the table understates their loss, so it says nothing
+        else:
+            recovered.append(Trial(plan, usage))
         if len(recovered) == 2 and recovered[0].usage > 1:
             del recovered[0]  # the short round understates what training does
         # Training is undone where it harms, so what passed without it would pass with it too.
@@ -127,6 +131,12 @@ def with_recovery(
         sensitivity = max(
             _next_sensitivity(some, _LONGEST_STEP) for some in (recovered, passed + recovered)
         )
+
+
+def _untried_levers(plan: CompressionPlan, trials: list[Trial]) -> set[str]:
+    """Name the plan's levers that no trial which passed has used, if any has passed."""
+    passed = [trial.plan.settings for trial in trials if trial.usage <= 1]
+    return set(plan.settings).difference(*passed) if passed else set()
 
 
 def _promises(plan: CompressionPlan, trials: list[Trial], gain: float) -> bool:

@@ -23,6 +23,9 @@ from recipemgr.structure.removed import RemovedLayer
 
 _TEMPERATURE = 2.0
 _MEMORY = 0.95  # of the moving averages that put the terms on one scale
+# Before a gradual recipe prunes, the terms are rounding noise. Scaled up, their gradients would
+# fill Adam's second moment, and stall it for hundreds of steps.
+_LEAST_SIZE = 1e-3
 _OUTPUT_WEIGHT = 0.03  # the outputs give a far noisier gradient than the blocks
 # The share of a gradient that passes from a block of feature maps to the one before. Among tokens
 # none does, as the few texts that a late block nearly turns would drown out all others.
@@ -45,15 +48,11 @@ class Imitation:
         self._student, self._teacher, self._metrics = calibration, calibration.on(teacher), metrics
         self._blocks = _matched_blocks(calibration.model, teacher)
         self._channels: dict[str, Tensor] = {}
+        self._variances: dict[str, float] = {}
         self._sizes: Tensor | None = None
 
     def loss(self, batch: Any) -> Tensor:
-        errors = list[Tensor]()
-
-        def note(ours: Tensor, theirs: Tensor) -> None:
-            errors.append((ours - theirs).float().square().mean())
-
-        expected, found = self._run_both(batch, note)
+        expected, found, errors = self._run_both(batch)
         outputs = [
             metric.distances(expected[name].values, found[name].values, _TEMPERATURE).mean()
             for name, metric in self._metrics.items()
@@ -70,26 +69,17 @@ class Imitation:
             sizes = sizes.lerp(self._sizes, _MEMORY)
         self._sizes = sizes
         weights = terms.new_tensor([1.0] * len(errors) + [_OUTPUT_WEIGHT] * len(outputs))
-        return (terms / (sizes + 1e-12) * weights).sum()
+        return (terms / (sizes + _LEAST_SIZE) * weights).sum()
 
     @torch.no_grad()
     def relative_error(self, batches: Iterable[Any]) -> float | None:
-        """Average the blocks' squared errors over their variances, if there are any blocks."""
-        errors = []
-
-        def note(ours: Tensor, theirs: Tensor) -> None:
-            if variance := float(theirs.float().var(0, correction=0).mean()):
-                errors.append(float((ours - theirs).float().square().mean()) / variance)
-
-        for batch in batches:
-            self._run_both(batch, note)
+        """Average the blocks' errors, if there are any blocks."""
+        errors = [float(error) for batch in batches for error in self._run_both(batch)[2]]
         return fmean(errors) if errors else None
 
-    def _run_both(
-        self, batch: Any, note: Callable[[Tensor, Tensor], None]
-    ) -> tuple[dict[str, Rows], dict[str, Rows]]:
-        """Give the teacher's and the student's outputs. ``note`` gets those of each block."""
-        masks = self._student.token_masks(batch)
+    def _run_both(self, batch: Any) -> tuple[dict[str, Rows], dict[str, Rows], list[Tensor]]:
+        """Give both models' outputs, and each block's squared error over its variance."""
+        masks, errors = self._student.token_masks(batch), list[Tensor]()
         wanted: dict[str, list[Tensor]] = defaultdict(list)  # a block may run several times
 
         def remember(name: str, theirs: Tensor) -> Tensor:
@@ -99,12 +89,14 @@ class Imitation:
         def compare(name: str, ours: Tensor) -> Tensor:
             if not wanted[name] or not (pair := self._rows(name, ours, wanted[name].pop(0), masks)):
                 return ours
-            note(*pair)
+            if not self._variances.get(name):
+                self._variances[name] = float(pair[1].float().var(0, correction=0).mean())
+            errors.append(torch.sub(*pair).float().square().mean() / (self._variances[name] or 1))
             return ours.detach().lerp(ours, _PASSED) if ours.dim() > 3 else ours.detach()
 
         with torch.no_grad():
             expected = self._run(self._teacher, batch, remember)
-        return expected, self._run(self._student, batch, compare)
+        return expected, self._run(self._student, batch, compare), errors
 
     def _run(self, calibration: Calibration, batch: Any, watch: Watch) -> dict[str, Rows]:
         modules = dict(named_modules(calibration.model))
