@@ -114,13 +114,16 @@ def with_recovery(
     sensitivity, recovered = _next_sensitivity(hoped), list[Trial]()
     for share in _ROUNDS:
         plan, known = table.within_sensitivity(sensitivity), [*trials, *recovered]
+        if share == 1 and (levers := _new_levers(plan, recovered)):  # no round could mend that bet
+            plan = (table := table.without(levers)).within_sensitivity(sensitivity)
         if share == 1 and not _promises(plan, known, _LAST_BET):
             plan = table.within_latency(_to_beat(known) / _LAST_BET)
         if not _promises(plan, known, _WORTH_A_TRIAL[0]):
             continue
         if (usage := usage_of(plan, share)) is None:
             continue
-        if usage > _PLAINLY_OVER and (levers := _untried_levers(plan, recovered)):
+        good = [trial for trial in recovered if trial.usage <= 1]
+        if usage > _PLAINLY_OVER and (levers := _new_levers(plan, good)):
             table = table.without(levers)  # the table understates their loss, so it says nothing
         else:
             recovered.append(Trial(plan, usage))
@@ -133,10 +136,9 @@ def with_recovery(
         )
 
 
-def _untried_levers(plan: CompressionPlan, trials: list[Trial]) -> set[str]:
-    """Name the plan's levers that no trial which passed has used, if any has passed."""
-    passed = [trial.plan.settings for trial in trials if trial.usage <= 1]
-    return set(plan.settings).difference(*passed) if passed else set()
+def _new_levers(plan: CompressionPlan, trials: list[Trial]) -> set[str]:
+    """Name the plan's levers that none of the trials has used, if there are any trials."""
+    return set(plan.settings).difference(*(t.plan.settings for t in trials)) if trials else set()
 
 
 def _promises(plan: CompressionPlan, trials: list[Trial], gain: float) -> bool:

@@ -151,6 +151,26 @@ def test_a_first_round_of_recovery_that_fails_badly_does_not_end_the_search():
     assert rounds[0].latency < rounds[1].latency < safe.latency
 
 
+@pytest.mark.parametrize("has_time", [True, False])
+def test_the_last_round_leaves_out_a_lever_that_failed_or_was_never_tried(has_time):
+    widths = [Option(n, {"a": 1 - n / 10}, n / 8) for n in range(1, 9)]
+    options = {
+        ("resolution", "images"): [UNCHANGED, Option(96, dict.fromkeys(["a", "b"], 0.2), 0.5)],
+        ("channels", "a"): [UNCHANGED, *widths],
+    }
+    table, rounds = CostTable({"a": 0.9, "b": 0.1}, options, ["resolution", "channels"]), []
+
+    def usage_of(plan, share):
+        if rounds and share < 1 and not has_time:
+            return None
+        rounds.append(plan)
+        return 3 if plan.of("resolution") else plan.sensitivity
+
+    search.with_recovery(table, [search.Trial(table.within_sensitivity(0.25), 0.9)], usage_of)
+    assert [bool(plan.of("resolution")) for plan in rounds] == [False, *[True] * has_time, False]
+    assert rounds[-1].sensitivity > 0.7
+
+
 def test_a_resolution_that_costs_too_much_hides_no_smaller_step():
     options = {
         ("resolution", "images"): [UNCHANGED, Option(96, dict.fromkeys(["a", "b"], 0.2), 1.0)],

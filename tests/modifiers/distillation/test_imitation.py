@@ -62,6 +62,15 @@ def test_the_relative_error_grows_with_the_square_of_the_damage():
     assert imitation(plain, "0.weight", batches)[1].relative_error(batches) is None
 
 
+def test_rounding_noise_is_not_scaled_up_to_a_large_gradient():
+    teacher, batches, sizes = nn.Sequential(Block(), Block()), [torch.randn(4, 3, 8, 8)], []
+    for factor in (0.9999, 0.5):
+        student, own = imitation(teacher, "1.second.weight", batches, factor)
+        own.loss(batches[0]).backward()
+        sizes.append(student[1].second.weight.grad.norm())
+    assert 0 < sizes[0] < sizes[1]
+
+
 def test_half_of_the_training_batches_keep_their_pixels_sharp():
     images = torch.randint(2, (8, 3, 32, 32)).float()
     data = Calibration(nn.Conv2d(3, 3, 1), [images])
