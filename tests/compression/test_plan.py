@@ -153,7 +153,7 @@ def test_a_first_round_of_recovery_that_fails_badly_does_not_end_the_search():
 
 @pytest.mark.parametrize("has_time", [True, False])
 def test_the_last_round_leaves_out_a_lever_that_failed_or_was_never_tried(has_time):
-    widths = [Option(n, {"a": 1 - n / 10}, n / 8) for n in range(1, 9)]
+    widths = [Option(n, {"a": 1 - n / 20}, (n / 10) ** 2) for n in range(1, 11)]
     options = {
         ("resolution", "images"): [UNCHANGED, Option(96, dict.fromkeys(["a", "b"], 0.2), 0.5)],
         ("channels", "a"): [UNCHANGED, *widths],
