@@ -81,8 +81,9 @@ def _for_speedup(trials: Trials, speedup: float) -> CompressionPlan:
     if wanted > speedup:
         with suppress(UserError):
             return search.for_speedup(profiler.table, wanted, *arguments)
-        if trials.latency(profiler.base) <= 1 / speedup:
-            return profiler.base
+        for plan in (profiler.base, DENSE):
+            if trials.tried[plan].latency <= 1 / speedup:
+                return plan
     return search.for_speedup(profiler.table, speedup, *arguments)
 
 
