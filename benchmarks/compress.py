@@ -31,6 +31,7 @@ import timm
 import torch
 import transformers
 from torch import Tensor, nn
+from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
@@ -44,7 +45,7 @@ from recipemgr.utils.timing import clock_for, in_turns
 
 MAX_DROP, TOKENS, MOST_SECONDS = 1, 32, 300
 # Times as fast as dense INT8, without training and with it.
-TARGETS = {"flowers": (3, 4.5), "sst2": (2.5, 3), "imagenet": (1.5, 1.5)}
+TARGETS = {"flowers": (3, 4.5), "flowers-train": (3, 4.5), "sst2": (2.5, 3), "imagenet": (1.5, 1.5)}
 Batches = list[pretrained.Batch]
 
 
@@ -79,7 +80,43 @@ def imagenet(name: str, lower: tuple[int, ...], data: Path, folder: Path) -> Cas
 
 
 def flowers(data: Path, folder: Path) -> Case:
-    """The model is what `recipemgr train --pretrained` makes of the photographs."""
+    """The model is timm's ResNet-18, fine-tuned for 350 steps at 160 px."""
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=5)
+    seen, test = (ImageFolder(data / "flowers" / part) for part in ("train", "val"))
+    files = [Path(file) for file, _ in seen.samples]
+    if not (weights := folder / "weights.pt").exists():
+        fine_tune(model, torch.cat(batched(files, 160, model)), torch.tensor(seen.targets))
+        torch.save(model.state_dict(), weights)
+    model.load_state_dict(torch.load(weights))
+
+    def tested(resolution: int | None) -> Batches:
+        images = batched([Path(file) for file, _ in test.samples], resolution or 160, model)
+        return list(zip(images, torch.tensor(test.targets).split(16), strict=True))
+
+    batches = batched(random.Random(0).sample(files, len(files)), 160, model)
+    return Case(model.eval(), batches, batches[0][:1], tested, (144, 128, 112))
+
+
+def fine_tune(model: Any, images: Tensor, labels: Tensor, steps: int = 350) -> None:
+    torch.manual_seed(0)
+    model.fc.reset_parameters()
+    body = [param for name, param in model.named_parameters() if not name.startswith("fc.")]
+    optimizer = torch.optim.AdamW([{"params": body}, {"params": [*model.fc.parameters()]}])
+    rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, [4e-3, 1e-2], steps)
+    vary = v2.Compose([v2.RandomResizedCrop(160, (0.3, 1)), v2.RandomHorizontalFlip()])
+    model.train().to(memory_format=torch.channels_last)
+    for drawn in torch.randint(len(images), (steps, 32)):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(torch.stack([*map(vary, images[drawn])]))
+        nn.functional.cross_entropy(logits.float(), labels[drawn]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
+    model.to(memory_format=torch.contiguous_format)
+
+
+def flowers_by_train(data: Path, folder: Path) -> Case:
+    """The model is what `recipemgr train --pretrained` makes of torchvision's weights."""
     if not (checkpoint := folder / "run/checkpoint.pth").exists():
         model = {"arch_key": "timm/resnet18.tv_in1k", "pretrained": True, "val_crop_size": 160}
         train(dataset_path=data / "flowers", output_dir=checkpoint.parent, amp=True, **model)
@@ -112,6 +149,7 @@ def sst2(data: Path, folder: Path) -> Case:
 
 CASES: dict[str, Callable[[Path, Path], Case]] = {
     "flowers": flowers,
+    "flowers-train": flowers_by_train,
     "sst2": sst2,
     "imagenet": functools.partial(imagenet, "resnet18.a1_in1k", (208, 192)),
     "resnet50": functools.partial(imagenet, "resnet50.a1_in1k", (208, 192)),
