@@ -72,11 +72,13 @@ class LayerTimer:
         if not self._nodes:
             return {}
         variants = [self._zeros(dict.fromkeys(self._nodes, p)) if p else {} for p in prunings]
-        seconds, whole = self._what_if.layer_seconds(variants), self._timer.stopwatch.dense_seconds
+        seconds, whole = self._what_if.layer_seconds(variants)
+        unit = self._timer.stopwatch.dense_seconds
         latencies = {
-            name: [sum(variant[number] for number in numbers) / whole for variant in seconds]
-            for name, numbers in {**self._nodes, WHOLE: [-1]}.items()
+            name: [sum(variant[number] for number in numbers) / unit for variant in seconds]
+            for name, numbers in self._nodes.items()
         }
+        latencies[WHOLE] = [whole / unit] * len(variants)
         return {name: own for name, own in latencies.items() if all(own)}
 
     def latency(self, prunings: Mapping[str, LayerPruning]) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,24 +50,20 @@ class WhatIf:
         }
         return Dispatcher(self._dense.with_layers(layers, everything), self._threads)
 
-    def layer_seconds(self, variants: Sequence[Zeros]) -> list[list[float]]:
-        """Time each layer of each variant in the engine. A layer that cannot run there gets 0.
+    def layer_seconds(self, variants: Sequence[Zeros]) -> tuple[list[list[float]], float]:
+        """Time each layer of each variant, and under the same load the first variant as a whole.
 
-        Each list ends with the time of the first variant as a whole, under the same load.
+        A layer that cannot run in the engine gets 0.
         """
         engines = [self.engine(zeros, everything=True) for zeros in variants]
-        rounds, end = list[list[list[float]]](), time.perf_counter() + _ENOUGH_SECONDS
+        rounds, wholes = list[list[list[float]]](), list[float]()
+        end = time.perf_counter() + _ENOUGH_SECONDS
         while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _LEAST_ROUNDS):
-            layers = [self._layer_seconds(engine) for engine in reversed(engines)][::-1]
+            rounds.append([self._layer_seconds(engine) for engine in reversed(engines)][::-1])
             start = time.perf_counter()  # the first variant has the caches now
             engines[0].run(self._dense.graph.outputs, self._feeds)
-            whole = time.perf_counter() - start
-            rounds.append([[*own, whole] for own in layers])
-        # A shared core flips between two speeds, and a quantile would flip with it. So this is a
-        # mean, without the slowest rounds, in which the process may have had to wait.
-        usual = np.sort(rounds, axis=0)[: len(rounds) * 4 // 5]
-        seconds: list[list[float]] = usual.mean(axis=0).tolist()
-        return seconds
+            wholes.append(time.perf_counter() - start)
+        return _usual(rounds), _usual(wholes)
 
     def _layer_seconds(self, engine: Dispatcher) -> list[float]:
         if token_plan := engine.token_plan:
@@ -80,6 +77,14 @@ class WhatIf:
         seconds_by_node(plan, feeds, engine)  # the variant before has taken the caches
         seconds = seconds_by_node(plan, feeds, engine)
         return [len(pieces) * seconds[n] if n in plan.kernels else 0.0 for n in self._dense.layers]
+
+
+def _usual(rounds: Sequence[Any]) -> Any:
+    """Average the times without the slowest rounds, in which the process may have had to wait.
+
+    A shared core flips between two speeds, and a quantile would flip with it.
+    """
+    return np.sort(rounds, axis=0)[: len(rounds) * 4 // 5].mean(axis=0).tolist()
 
 
 def _weight_names(graph: Graph, nodes: Iterable[Node]) -> list[str]:

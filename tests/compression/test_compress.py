@@ -113,6 +113,12 @@ def test_zeros_that_the_model_has_count_towards_the_goal():
     assert_same(result.model.state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
+def test_a_speed_up_of_one_is_met_even_by_a_model_too_small_to_gain():
+    result = compress(nn.Linear(2, 2), torch.randn(4, 64, 2).split(1), speedup=1, quiet=True)
+    assert result.speedup >= 1
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -135,7 +135,8 @@ class Recovery:
                 return
             peak = self._spec.learning_rate or self._suitable_rate(reference)
             start.restore()
-            self._train(reference, during, span or 1, new_manager, peak)
+            with self._cheapest_arithmetic(reference, during) as in_bfloat16, unrecorded(model):
+                self._train(reference, during, span or 1, new_manager, peak, in_bfloat16)
             apply_modifiers(last, model, epoch, self._options)
             after = reference.compare(model)
             # The distance alone is at the mercy of a few close calls, which the error is not.
@@ -155,15 +156,11 @@ class Recovery:
             return _RATE_WITHOUT_BLOCKS
         return min(max(_RATES[0], _RATE_BY_ERROR * error), _RATES[1])
 
-    def _train(
-        self,
-        reference: Reference,
-        during: Sequence[Modifier],
-        epochs: float,
-        new: NewManager,
-        peak: float,
-    ) -> None:
-        """Choose the cheapest arithmetic that hides little of the distance, and train in it."""
+    @contextmanager
+    def _cheapest_arithmetic(
+        self, reference: Reference, during: Sequence[Modifier]
+    ) -> Iterator[bool]:
+        """Leave rounding off if that hides little of the distance, and say if bfloat16 does."""
         model, device = self._model, device_of(self._model) or torch.device("cpu")
         probe = replace(reference, expected=reference.expected[:_PROBE_BATCHES])
         probe = replace(
@@ -181,14 +178,14 @@ class Recovery:
             with suppress(RuntimeError, TypeError), torch.autocast(device.type, torch.bfloat16):
                 rough = probe.compare(model).distance
                 in_bfloat16 |= distance > _MOST * rough or prunes_later
-        with suspended(model) if in_float else nullcontext(), unrecorded(model):
-            self._run_schedule(reference, during, epochs, new, peak, in_bfloat16)
+        with suspended(model) if in_float else nullcontext():
+            yield in_bfloat16
         if in_float:
             calibrate(
                 model, self._fitting.first(_RANGE_SAMPLES).batches, None, self._fitting.function
             )
 
-    def _run_schedule(
+    def _train(
         self,
         reference: Reference,
         during: Sequence[Modifier],
