@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from recipemgr.layerwise.elimination import Elimination, choose_channels
-from recipemgr.layerwise.importance import first_token_shares, importance_of
+from recipemgr.layerwise.importance import importance_of
 from recipemgr.layerwise.layers import Layer, layers_of
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.pruning import Reconstruction
@@ -96,14 +96,12 @@ def pruning_sensitivities(
     changes: dict[str, dict[str, list[_Change]]] = {}
 
     def visit(layer: Layer, statistics: Statistics) -> None:
-        outputs = importance[layer.name].outputs if layer.name in importance else None
         zeros = [pattern for pattern in wanted[layer.name] if pattern in _PROBES]
-        changes[layer.name] = _with_zeros(layer, statistics, outputs, zeros) if zeros else {}
+        changes[layer.name] = _with_zeros(layer, statistics, zeros) if zeros else {}
         for pattern in (pattern for pattern in wanted[layer.name] if pattern not in zeros):
-            changes[layer.name][pattern] = _narrowed(layer, statistics, outputs, pattern)
+            changes[layer.name][pattern] = _narrowed(layer, statistics, pattern)
 
-    first_tokens = first_token_shares(importance)
-    walk(fitting, layers, visit, changes_weights=False, rough=True, first_tokens=first_tokens)
+    walk(fitting, layers, visit, changes_weights=False, rough=True, importance=importance)
     effects: dict[tuple[str, str, int], list[Tensor]] = defaultdict(list)
     # All samples count, as a few close calls, or a channel that one class needs, may decide it.
     count = sum(reference.calibration.sizes) // SAMPLES_A_PASS
@@ -120,14 +118,15 @@ def pruning_sensitivities(
 
 
 def _with_zeros(
-    layer: Layer, statistics: Statistics, importance: Tensor | None, names: Sequence[str]
+    layer: Layer, statistics: Statistics, names: Sequence[str]
 ) -> dict[str, list[_Change]]:
     """Prune a few rows in each pattern, at its probes."""
     weight = layer.read()[rows := _some_rows(layer)]
     if statistics.gains is not None:
         statistics = dataclasses.replace(statistics, gains=statistics.gains[rows])
-    outputs = None if importance is None else importance[rows]
-    solver = Reconstruction(weight, statistics, importance=outputs)
+    if statistics.importance is not None:
+        statistics = statistics.weighted(statistics.importance[rows])
+    solver = Reconstruction(weight, statistics)
 
     def change(name: str, sparsity: float) -> _Change:
         pattern = patterns.parse(name) or patterns.Unstructured()
@@ -137,12 +136,10 @@ def _with_zeros(
     return {name: [change(name, sparsity) for sparsity in _PROBES[name]] for name in names}
 
 
-def _narrowed(
-    layer: Layer, statistics: Statistics, importance: Tensor | None, pattern: str
-) -> list[_Change]:
+def _narrowed(layer: Layer, statistics: Statistics, pattern: str) -> list[_Change]:
     """Take ever more channels, or tiles such as ``-1x64``, out of the layer's inputs."""
     weight, width = layer.read(), 1 if pattern == CHANNEL else int(pattern.partition("x")[2])
-    solver = Elimination(weight, statistics, importance)
+    solver = Elimination(weight, statistics)
     positions = torch.arange(layer.shape[1] * layer.groups).view(-1, width)
     whole, changes = len(positions), []
     for kept in _probed_widths(whole):

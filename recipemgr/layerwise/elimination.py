@@ -21,22 +21,22 @@ _OF_DRIFT = 0.7  # the share that is made up for. All of it would fit the sample
 class Elimination:
     """A layer's least-squares problem, from which input channels are taken out in turn.
 
-    Channels are given as ``positions`` [channel, k] on the layer's input axis. ``importance``
-    weighs the squared error of each output.
+    Channels are given as ``positions`` [channel, k] on the layer's input axis.
     """
 
-    def __init__(
-        self, weight: Tensor, statistics: Statistics, importance: Tensor | None = None
-    ) -> None:
+    def __init__(self, weight: Tensor, statistics: Statistics) -> None:
         problem = Problem.of(weight, statistics, dampening=0.01)
         self._shape, self._scales = weight.shape, problem.scales
         self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(problem.gram)).mT
         self._weight = problem.weight.baddbmm(problem.drift, self._inverse, alpha=_OF_DRIFT)
+        importance = statistics.importance
         if importance is None:  # the error then counts relative to the size of the outputs
             gains = weight.new_ones(len(weight)) if statistics.gains is None else statistics.gains
             power = (problem.weight.square().sum(2).flatten() * gains.square()).sum()
             importance = gains.square() / power.clamp_min(torch.finfo(power.dtype).tiny)
-        self._factors = importance.to(weight).sqrt().view(len(self._weight), -1, 1)
+        self._factors = importance.sqrt().view(len(self._weight), -1, 1)
+        correlation = statistics.correlation
+        self._root = None if correlation is None else torch.linalg.cholesky(correlation).mT
 
     def costs(self, positions: Tensor) -> Tensor:
         """Compute what losing each channel alone would add to the error."""
@@ -44,6 +44,7 @@ class Elimination:
         for group, chosen, columns in self._by_group(positions):
             blocks = self._inverse[group][columns[:, :, None], columns[:, None]]
             weights = (self._weight[group] * self._factors[group]).mT[columns]
+            weights = weights if self._root is None else weights @ self._root.mT
             added = torch.linalg.solve(blocks, weights @ weights.mT).diagonal(dim1=1, dim2=2)
             costs[chosen] = added.sum(1).float().cpu()
         return costs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +25,9 @@ _MOST_SAVED = 4 << 30  # bytes that a backward pass may keep, beyond the model
 # be given all of it.
 _LEAST_FIRST, _MOST_FIRST = 0.2, 0.5
 _FLOOR = 0.05  # of the mean, for an output that the few samples happened not to use
+_LEAST = 1e-25  # the squared size of a gradient that is more than an underflow
+_MOST_CORRELATED = 1024  # outputs. A wider layer's matrix would take too much memory and time
+_TRUST = 0.9  # in a correlation, at the most, as the gradients tell only of small errors
 
 
 class Importance(NamedTuple):
@@ -35,10 +38,18 @@ class Importance(NamedTuple):
             error estimates the distance which the error causes.
         first_token: The share of that which falls on each sample's first token. A classifier reads
             only that token, so its last layers matter little elsewhere.
+        correlation: Of the outputs' gradients, as far as the samples show it, [outputs, outputs].
+            The rest of the model reads only some mixes of the outputs, so errors can cancel.
     """
 
     outputs: Tensor
     first_token: float
+    correlation: Tensor | None = None
+
+    @property
+    def say_of_first_token(self) -> float:
+        """The least share that first tokens are to have among the rows of the layer's fit."""
+        return min(self.first_token, _MOST_FIRST) if self.first_token > _LEAST_FIRST else 0.0
 
 
 def importance_of(calibration: Calibration, layers: Sequence[Layer]) -> dict[str, Importance]:
@@ -49,12 +60,6 @@ def importance_of(calibration: Calibration, layers: Sequence[Layer]) -> dict[str
         with suppress(UserError, RuntimeError), torch.inference_mode(False), in_float(calibration):
             return _measured(calibration, layers, samples)
     return {}
-
-
-def first_token_shares(importance: Mapping[str, Importance]) -> dict[str, float]:
-    """Give the ``first_tokens`` of ``walk``: how much say they get in each layer's fit."""
-    shares = {name: own.first_token for name, own in importance.items()}
-    return {name: min(share, _MOST_FIRST) for name, share in shares.items() if share > _LEAST_FIRST}
 
 
 def _measured(
@@ -72,11 +77,40 @@ def _measured(
         with watching, precision(), _MemoryLimit(calibration.model):
             mix = next(mixes)
         gradients_of(mix, [watching.anchor])
-    return {
-        name: Importance((sums + _FLOOR * sums.mean()) / passes, float(first / sums.sum()))
-        for name, (sums, first) in watching.sums.items()
-        if sums.any()
-    }
+    return {name: sums.importance(passes) for name, sums in watching.sums.items() if sums.total}
+
+
+class _Sums:
+    """Sums over the gradients of one layer's outputs, each as [sample, place, output]."""
+
+    def __init__(self, is_correlated: bool) -> None:
+        self.total = self._first = self._own_products = 0.0
+        self._is_correlated = is_correlated
+        self._squares = self._products = torch.zeros(())
+
+    def add(self, gradient: Tensor, has_tokens: bool) -> None:
+        if not _LEAST < (size := float(gradient.square().sum())) < torch.inf:
+            return
+        # All passes get the same say among the outputs, or a close call would decide alone.
+        rows = gradient.flatten(0, 1) / size**0.5
+        self.total += size
+        self._first += has_tokens * float(gradient[:, 0].square().sum())
+        self._squares = self._squares + rows.square().sum(0)
+        if self._is_correlated:
+            products = (rows.T @ rows).fill_diagonal_(0)
+            self._own_products += float(products.square().sum())
+            self._products = self._products + products
+
+    def importance(self, passes: int) -> Importance:
+        squares = self._squares + _FLOOR * self._squares.mean()
+        correlation = None
+        if size := float(self._products.square().sum()):
+            # What the passes have in common is signal, and the rest is the noise of a few samples.
+            signal = (1 - self._own_products / size) * passes / (passes - 1)
+            trust, scales = _TRUST * min(max(signal, 0), 1), squares.rsqrt()
+            correlation = (trust * self._products * scales * scales[:, None]).fill_diagonal_(1)
+        outputs = squares * (self.total / passes / self._squares.sum())
+        return Importance(outputs, self._first / self.total, correlation)
 
 
 class _MemoryLimit(torch.autograd.graph.saved_tensors_hooks):
@@ -96,14 +130,17 @@ class _MemoryLimit(torch.autograd.graph.saved_tensors_hooks):
 
 
 class _Gradients(Watching):
-    """Sums the squared gradients that reach each watched layer's outputs."""
+    """Sums the gradients that reach each watched layer's outputs."""
 
     def __init__(self, calibration: Calibration, layers: Sequence[Layer]) -> None:
         weights = Weights(calibration, {layer.name: layer.weight for layer in layers})
         super().__init__(weights, self._note)
         # It is added to every output, so that its gradient needs theirs and none of a weight.
         self.anchor = torch.zeros((), requires_grad=True)
-        self.sums: dict[str, tuple[Tensor, Tensor]] = {}  # by output, and of the first tokens
+        self.sums = {
+            layer.name: _Sums(layer.groups == 1 and layer.shape[0] <= _MOST_CORRELATED)
+            for layer in layers
+        }
         self._shapes = {layer.name: layer.shape for layer in layers}
         self._current: str | None = None
 
@@ -122,11 +159,7 @@ class _Gradients(Watching):
 
     def _add(self, name: str, gradient: Tensor) -> None:
         outputs, _, *kernel = self._shapes[name]
-        if gradient.shape[-1 - len(kernel)] != outputs:
+        if gradient.shape[-1 - len(kernel)] != outputs or not gradient.numel():
             return
-        squares = torch.atleast_2d(gradient.movedim(-1 - len(kernel), -1)).float().square()
-        squares.nan_to_num_(0, 0)
-        has_tokens = not kernel and squares.dim() == 3
-        sums, first = squares.reshape(-1, outputs).sum(0), squares[..., :1, :].sum() * has_tokens
-        earlier = self.sums.get(name, (0, 0))
-        self.sums[name] = sums + earlier[0], first + earlier[1]
+        rows = torch.atleast_2d(gradient.movedim(-1 - len(kernel), -1)).float().nan_to_num(0, 0, 0)
+        self.sums[name].add(rows.reshape(len(rows), -1, outputs), not kernel and rows.dim() == 3)

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from recipemgr.errors import UserError
 from recipemgr.layerwise.dataflow import Dataflow, WeightOrder
+from recipemgr.layerwise.importance import Importance
 from recipemgr.layerwise.inputs import Sampling, Use
 from recipemgr.layerwise.layers import Layer
 from recipemgr.layerwise.norms import Correction
@@ -49,7 +50,7 @@ def walk(
     with_gram: bool = True,
     changes_weights: bool = True,
     rough: bool = False,
-    first_tokens: Mapping[str, float] | None = None,
+    importance: Mapping[str, Importance] | None = None,
     title: str = "Compressing",
 ) -> list[Layer]:
     """Call ``visit`` with each layer and its statistics, in the order of the forward pass.
@@ -64,7 +65,7 @@ def walk(
         changes_weights: If not, one pass is enough, and batch norms are left as they are.
         rough: Whether three digits are enough, as they are for ``Reconstruction``. Large models
             and wide layers then compute in bfloat16, on a CPU that is faster so.
-        first_tokens: By weight, the share of its statistics that first tokens are to make up.
+        importance: By weight. It weighs the rows, and becomes a part of the statistics.
         title: For the progress bar.
 
     Returns:
@@ -77,7 +78,7 @@ def walk(
         return []
     with in_float(calibration), calibration.reporter.bar(title, len(layers)) as advance:
         calibration, precision = fastest(calibration) if rough else (calibration, nullcontext)
-        walker = _Walk(calibration, layers, with_gram, changes_weights, rough, first_tokens or {})
+        walker = _Walk(calibration, layers, with_gram, changes_weights, rough, importance or {})
 
         def counted(layer: Layer, statistics: Statistics) -> None:
             visit(layer, statistics)
@@ -103,12 +104,13 @@ class _Walk:
         with_gram: bool,
         changes: bool,
         rough: bool,
-        first_tokens: Mapping[str, float],
+        importance: Mapping[str, Importance],
     ) -> None:
         model = calibration.model
         self.layers = {layer.name: layer for layer in layers}  # those still to visit
         self._calibration, self._with_gram = calibration, with_gram
-        self._rough, self._first_tokens = rough, first_tokens
+        self._rough, self._importance = rough, importance
+        self._first_tokens = {name: own.say_of_first_token for name, own in importance.items()}
         self._modules = dict(named_modules(model))
         self._norms: dict[str, Any] = {
             f"{path}.running_mean".lstrip("."): module
@@ -231,6 +233,8 @@ class _Walk:
                 statistics = replace(statistics.centred(), gains=gain_of(norm).to(weight))
             elif layer.bias is not None:
                 statistics = statistics.centred()
+            if own := self._importance.get(name):
+                statistics = statistics.weighted(own.outputs, own.correlation)
             del self.layers[name], moments, weight
             visit(layer, statistics)
 

@@ -18,6 +18,7 @@ from recipemgr.pruning.scores import Saliency
 # ADMM's settings, chosen by the error that they left in layers of a ResNet and of a Llama.
 _PENALTY, _RELAXATION, _FAVOUR = 0.45, 1.7, 3.0
 _ITERATIONS, _REFITS = 16, 5
+_JOINTLY = 4  # times as many steps of a refit, if all outputs are one problem
 
 
 def choose_mask(
@@ -51,17 +52,11 @@ class Reconstruction:
     (Boža, arXiv:2401.02938), which chooses the mask anew as the weights adapt, and comes nearer
     to the optimum than the paper's single sweep. All calls of ``prune`` share one matrix inverse.
 
-    ``importance`` weighs the squared error of each output, so those with more keep more weights.
-    By default it follows from the gains of a batch norm after the layer.
+    Outputs with more importance keep more weights. If that was not measured, it follows from the
+    gains of a batch norm after the layer.
     """
 
-    def __init__(
-        self,
-        weight: Tensor,
-        statistics: Statistics,
-        dampening: float = 0.01,
-        importance: Tensor | None = None,
-    ) -> None:
+    def __init__(self, weight: Tensor, statistics: Statistics, dampening: float = 0.01) -> None:
         self._shape = weight.shape
         problem = Problem.of(weight, statistics, dampening)
         penalized = problem.gram.clone()
@@ -70,11 +65,12 @@ class Reconstruction:
         self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(penalized)).mT
         # What removing a weight costs, over its square, if the others make up for it.
         self._costs = 1 / self._inverse.diagonal(dim1=1, dim2=2)[:, None]
+        importance = statistics.importance
         if importance is None and statistics.gains is not None:
             importance = statistics.gains.square()
         if importance is not None:
             relative = importance / importance.mean().clamp_min(torch.finfo(importance.dtype).tiny)
-            self._costs = self._costs * relative.to(weight).view(len(penalized), -1, 1)
+            self._costs = self._costs * relative.view(len(penalized), -1, 1)
         self._inverse = self._inverse.to(rough_dtype(self._inverse))
         self._problem = replace(problem, gram=problem.gram.to(self._inverse.dtype))
 
@@ -103,23 +99,31 @@ class Reconstruction:
         fitted = refit(problem, sparse, kept, min(_REFITS, iterations // 3)) / problem.scales
         return fitted.view(self._shape).where(keep, 0.0), keep
 
-    def added_errors(self, new: Tensor) -> Tensor:
-        """Compute, for each output, how much more squared error ``new`` has than the old weight."""
+    def added_error(self, new: Tensor, importance: Tensor) -> float:
+        """Compute how much more weighted squared error ``new`` has than the old weight."""
         problem = self._problem
         change = new.reshape(problem.weight.shape) * problem.scales - problem.weight
-        return (change * (problem.times_gram(change) - 2 * problem.drift)).sum(2).flatten()
+        errors = problem.times_metric(change) * (problem.times_gram(change) - 2 * problem.drift)
+        factors = importance if problem.metric is None else importance.mean()
+        return float((errors.sum(2).flatten() * factors).sum())
 
 
 def refit(problem: Problem, start: Tensor, kept: Tensor, iterations: int) -> Tensor:
-    """Fit the weights where ``kept`` is 1 by conjugate gradients, each output by itself."""
-    tiny = torch.finfo(start.dtype).tiny
+    """Fit the weights where ``kept`` is 1 by conjugate gradients.
+
+    Each output is fitted by itself, unless the problem has a metric. They then make up for each
+    other's errors, as far as the rest of the model reads them together.
+    """
+    tiny, metric = torch.finfo(start.dtype).tiny, problem.metric
+    axes, sizes = ((-1,), 1.0) if metric is None else ((-2, -1), metric.diagonal()[:, None])
     weight, residual = start.clone(), problem.residual(start).mul_(kept)
-    direction, size = residual.clone(), residual.square().sum(-1, keepdim=True)
-    for _ in range(iterations):
-        response = problem.times_gram(direction).mul_(kept)
-        step = size / (direction * response).sum(-1, keepdim=True).clamp_min(tiny)
+    direction, size = torch.zeros_like(start), start.new_ones(())
+    for _ in range(iterations * (1 if metric is None else _JOINTLY)):
+        scaled = residual / sizes
+        previous, size = size, (residual * scaled).sum(axes, keepdim=True)
+        direction = scaled.addcmul_(direction, size / previous.clamp_min(tiny))
+        response = problem.times_metric(problem.times_gram(direction)).mul_(kept)
+        step = size / (direction * response).sum(axes, keepdim=True).clamp_min(tiny)
         weight.addcmul_(direction, step)
         residual.addcmul_(response, step, value=-1)
-        previous, size = size, residual.square().sum(-1, keepdim=True)
-        direction = residual.addcmul(direction, size / previous.clamp_min(tiny))
     return weight

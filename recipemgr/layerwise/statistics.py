@@ -5,8 +5,9 @@ dense model's inputs D. So a change C of the weight should minimize
 
     |X (W + C)' - D W'|^2 = tr(C gram C') - 2 tr(C drift') + a constant,
 
-with gram = X'X and drift = W (D - X)' X, both as means over the rows. Every tensor here starts
-with an axis for the groups of a convolution, which are independent problems.
+with gram = X'X and drift = W (D - X)' X, both as means over the rows. Where it is known how the
+rest of the model weighs the outputs' errors, that matrix G stands first in both traces. Most
+tensors here start with an axis for the groups of a convolution, which are independent problems.
 """
 
 from __future__ import annotations
@@ -46,6 +47,8 @@ class Statistics:
         drift: [groups, outputs, inputs], or None if the inputs were the dense model's.
         offset: By how much the mean outputs fall short of the dense model's, [groups, outputs].
         gains: The factor that a batch norm after the layer puts on each output, if there is one.
+        importance: The weight of each output's squared error, if it was measured: G's diagonal.
+        correlation: G with ones on its diagonal, [outputs, outputs], or None for the identity.
     """
 
     rows: int
@@ -56,6 +59,8 @@ class Statistics:
     drift: Tensor | None = None
     offset: Tensor | None = None
     gains: Tensor | None = None
+    importance: Tensor | None = None
+    correlation: Tensor | None = None
 
     @classmethod
     def without_data(cls, weight: Tensor, groups: int = 1) -> Statistics:
@@ -71,6 +76,11 @@ class Statistics:
         if drift is not None and self.offset is not None:
             drift = drift.baddbmm(self.offset[..., None], mean, alpha=-1)
         return replace(self, gram=gram, drift=drift)
+
+    def weighted(self, importance: Tensor, correlation: Tensor | None = None) -> Statistics:
+        """Add what is known of how the outputs' errors count."""
+        correlation = None if correlation is None else correlation.to(self.mean)
+        return replace(self, importance=importance.to(self.mean), correlation=correlation)
 
     def bias_change(self, weight: Tensor, new: Tensor) -> Tensor:
         """Compute what to add to the bias, for ``new`` to give the dense model's mean outputs."""
@@ -188,13 +198,16 @@ class Moments:
 class Problem:
     """The damped problem, with each input scaled so that ``gram`` has ones on its diagonal.
 
-    ``weight`` is scaled to match, and is [groups, outputs, inputs], as ``drift`` is.
+    ``weight`` is scaled to match, and is [groups, outputs, inputs], as ``drift`` is. If the
+    outputs' errors can cancel, ``metric`` is G with a mean of 1 on its diagonal. Otherwise each
+    output is a problem of its own.
     """
 
     weight: Tensor
     gram: Tensor
     drift: Tensor
     scales: Tensor  # [groups, 1, inputs]
+    metric: Tensor | None = None
 
     @classmethod
     def of(cls, weight: Tensor, statistics: Statistics, dampening: float) -> Problem:
@@ -222,11 +235,18 @@ class Problem:
         scaled.diagonal(dim1=1, dim2=2).fill_(1)
         grouped = statistics.grouped(weight) * scales
         drift = torch.zeros_like(grouped) if statistics.drift is None else statistics.drift / scales
-        return cls(grouped, scaled, drift, scales)
+        metric = None
+        if statistics.importance is not None and statistics.correlation is not None:
+            sizes = (statistics.importance / statistics.importance.mean()).sqrt()
+            metric = statistics.correlation * sizes * sizes[:, None]
+        return cls(grouped, scaled, drift, scales, metric)
 
     def residual(self, candidate: Tensor) -> Tensor:
         """Compute half the negative gradient of the error at ``candidate``."""
-        return self.drift + self.times_gram(self.weight - candidate)
+        return self.times_metric(self.drift + self.times_gram(self.weight - candidate))
+
+    def times_metric(self, rows: Tensor) -> Tensor:
+        return rows if self.metric is None else self.metric @ rows
 
     def times_gram(self, rows: Tensor) -> Tensor:
         """Multiply by the Gram matrix, in the type that it is stored in."""

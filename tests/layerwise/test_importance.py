@@ -14,6 +14,7 @@ from recipemgr.model.calibration import Calibration
 from recipemgr.model.names import Targets
 from recipemgr.pruning.patterns import Unstructured
 from tests.layerwise.common import applied, bert, correlated, error, statistics_of
+from tests.toys import entry
 
 
 def importance(model, batch):
@@ -21,9 +22,10 @@ def importance(model, batch):
 
 
 def test_it_is_the_distance_that_a_unit_of_squared_error_causes():
-    model, x = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 40, bias=False)), torch.randn(128, 8)
+    model = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 40, bias=False))
+    x = torch.randn(128, 6, 8)
     model[1].weight.data *= torch.tensor([1.0, 3, 1, 3])
-    wanted = model[1].weight.square().mean(0) / model(x[:32]).var(0).mean()
+    wanted = model[1].weight.square().mean(0) / model(x[:32]).var((0, 1)).mean()
     assert_close(importance(model, x)["0.weight"].outputs, wanted.detach(), rtol=0.6, atol=0)
 
 
@@ -53,3 +55,44 @@ def test_a_quiet_channel_gives_its_weights_to_the_busy_ones():
     kept = (ours[0].weight != 0).sum(1)
     assert kept[1::2].sum() > 2 * kept[::2].sum()
     assert error(ours(x), dense(x)) < 0.7 * error(theirs, dense(x))
+
+
+def funnel(outputs):
+    """The head reads only so many mixes of the 48 outputs of the layer before it."""
+    return nn.Sequential(nn.Linear(64, 48), nn.Linear(48, outputs))
+
+
+def test_outputs_that_are_read_together_are_correlated():
+    model = funnel(1)
+    model[1].weight.data = torch.tensor([[1.0, -1.0] * 24])
+    found = importance(model, torch.randn(128, 64))["0.weight"].correlation
+    assert found[0, 0] == 1 and found[0, 1] < -0.8 and found[0, 2] > 0.8
+
+
+def test_the_noise_of_a_few_samples_is_not_taken_for_a_correlation():
+    found = importance(nn.Linear(8, 200), torch.randn(128, 8))["weight"].correlation
+    assert (found - torch.eye(200)).abs().max() < 0.05
+
+
+def test_outputs_that_are_read_together_make_up_for_each_others_zeros():
+    dense, x = funnel(2), correlated(4000, 64)
+    fields = {"sparsity": 0.8, "targets": ["0"]}
+    ours = applied(copy.deepcopy(dense), [x], "SparseGPTModifier", fields)
+
+    weight, statistics = dense[0].weight.detach(), statistics_of(dense, [x])["0.weight"]
+    apart, _ = Reconstruction(weight, statistics).prune(Unstructured(), 0.8)
+    theirs = dense[1](x @ apart.T + dense[0].bias + statistics.bias_change(weight, apart))
+    assert error(ours(x), dense(x)) < 0.5 * error(theirs, dense(x))
+
+    recipe = entry("SparseGPTModifier", **fields) + entry("GPTQModifier", scheme="W8A16")
+    rounded = applied(copy.deepcopy(dense), [x], recipe)
+    assert error(rounded(x), dense(x)) < 0.5 * error(theirs, dense(x))
+
+
+def test_a_channel_whose_effects_cancel_later_is_the_first_to_go():
+    model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 2), nn.Linear(2, 1))
+    model[0].weight.data, model[0].bias.data = torch.eye(3), torch.zeros(3)
+    model[2].weight.data = torch.tensor([[1.0, 2, 1], [1, -2, 1]])
+    model[3].weight.data = torch.ones(1, 2)
+    applied(model, [torch.randn(512, 3)], "ChannelPruningModifier", {"keep": {"0": 2}})
+    assert_close(model[0].weight, torch.eye(3)[[0, 2]], atol=1e-4, rtol=0)

@@ -66,6 +66,20 @@ def test_refitting_converges_to_least_squares_on_the_mask():
     assert not found[~keep[0]].any()
 
 
+def test_refitting_correlated_outputs_converges_to_their_joint_least_squares():
+    model, _, statistics = linear_problem(outputs=3, inputs=6)
+    statistics = replace(statistics, drift=torch.randn(1, 3, 6))
+    statistics = statistics.weighted(torch.tensor([1.0, 4, 9]), torch.eye(3) * 0.3 + 0.7)
+    problem, keep = Problem.of(model.weight.detach(), statistics, 0.1), torch.rand(18) < 0.6
+    kept = keep.float().view(1, 3, 6)
+    found = refit(problem, problem.weight * kept, kept, 30).flatten()
+    hessian = torch.kron(problem.metric, problem.gram[0].contiguous())
+    wanted = (problem.metric @ (problem.weight @ problem.gram + problem.drift)).flatten()
+    exact = torch.linalg.solve(hessian[keep][:, keep], wanted[keep])
+    assert_close(found[keep], exact, rtol=1e-3, atol=1e-4)
+    assert not found[~keep].any()
+
+
 def test_a_kernel_is_also_fitted_for_a_channel_that_calibration_never_saw():
     def smooth(count):
         return nn.functional.avg_pool2d(torch.randn(count, 16, 12, 12), 7, 1)

@@ -12,7 +12,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from recipemgr.errors import RecipeError, UserError, raise_together, warn
-from recipemgr.layerwise.importance import Importance, first_token_shares, importance_of
+from recipemgr.layerwise.importance import Importance, importance_of
 from recipemgr.layerwise.layers import Layer, layers_of
 from recipemgr.layerwise.pipeline import walk
 from recipemgr.layerwise.statistics import Statistics
@@ -133,10 +133,6 @@ class Step(Action[L]):
         """The layer's new weight, from the ``dense`` one and the one that earlier steps left."""
         raise NotImplementedError
 
-    def importance_of_outputs(self, layer: Layer) -> Tensor | None:
-        found = self.importance.get(layer.name)
-        return None if found is None else found.outputs
-
     def conclude(self) -> None:
         """Do what must follow the pass."""
 
@@ -228,14 +224,13 @@ def _act_together(steps: Sequence[Step[Any]], context: Context) -> None:
 
     with_gram = any(step.needs_gram for step in steps)
     rough = all(step.takes_rough_statistics for step in steps)
-    first_tokens = first_token_shares({n: i for step in steps for n, i in step.importance.items()})
     unreached = walk(
         calibration,
         list(layers.values()),
         visit,
         with_gram=with_gram,
         rough=rough,
-        first_tokens=first_tokens,
+        importance={name: own for step in steps for name, own in step.importance.items()},
     )
     if names := [layer.name for layer in unreached if layer.name in needed]:
         warn(f"no calibration batch is multiplied by {few(names)}: these are left as they were")

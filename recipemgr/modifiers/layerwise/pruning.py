@@ -297,10 +297,9 @@ class _Reconstruct(_Prune[SparseGPTModifier]):
                 super().compress(layer, statistics, dense, weight) if self._must_prune else weight
             )
         sparsity, allowed = self._sparsities[layer.name], self._allowed(layer, weight)
-        importance = self.importance_of_outputs(layer)
-        solver = Reconstruction(dense, statistics, self.spec.dampening, importance)
-        if importance is not None and not self._must_prune:
-            sparsity = self._affordable(layer, solver, importance)
+        solver = Reconstruction(dense, statistics, self.spec.dampening)
+        if statistics.importance is not None and not self._must_prune:
+            sparsity = self._affordable(layer, solver, statistics.importance)
             if not sparsity:
                 return weight
         pruned, keep = solver.prune(self.spec.pattern, sparsity, allowed)
@@ -316,8 +315,8 @@ class _Reconstruct(_Prune[SparseGPTModifier]):
         )
         share, chosen, price = self._budget * size / self._work_left, 0.0, 0.0
         for sparsity in (*(s for s in _LEVELS if s < most and pattern.gives(s)), most):
-            errors = solver.added_errors(solver.prune(pattern, sparsity, iterations=4)[0])
-            if (cost := float(errors @ importance.to(errors))) > share:
+            pruned, _ = solver.prune(pattern, sparsity, iterations=4)
+            if (cost := solver.added_error(pruned, importance)) > share:
                 break
             chosen, price = sparsity, max(cost, 0.0)
         self._budget, self._work_left = self._budget - price, self._work_left - size

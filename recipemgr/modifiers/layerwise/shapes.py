@@ -205,7 +205,7 @@ class _Remove(Step[S], MaskHolder[S]):
 
         def visit(layer: Layer, statistics: Statistics) -> None:
             weight = layer.read(statistics.mean.device)
-            solvers[layer.name] = Elimination(weight, statistics, self.importance_of_outputs(layer))
+            solvers[layer.name] = Elimination(weight, statistics)
             for cut in waiting:
                 if cut.keep is None and cut.readers.keys() <= solvers.keys():
                     cut.choose(solvers)
@@ -220,6 +220,7 @@ class _Remove(Step[S], MaskHolder[S]):
             visit,
             changes_weights=False,
             rough=True,
+            importance=self.importance,
             title="Choosing channels",
         )
         for cut in waiting:  # those with a reader that only training calls
@@ -232,7 +233,7 @@ class _Remove(Step[S], MaskHolder[S]):
         cuts = [cut for cut in self._cuts if layer.name in cut.readers]
         if not cuts and (statistics.drift is None or not statistics.drift.any()):
             return weight
-        solver = Elimination(dense, statistics, self.importance_of_outputs(layer))
+        solver = Elimination(dense, statistics)
         for cut in cuts:
             if cut.keep is not None:
                 solver.remove(cut.readers[layer.name][~cut.keep])
