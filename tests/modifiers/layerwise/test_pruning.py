@@ -208,7 +208,8 @@ def test_by_default_one_shot_makes_no_zeros_if_they_would_be_too_few_to_pay():
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(5)))
     for layer in model:
         nn.init.orthogonal_(layer.weight)
-    model[0].weight.data[:, 16:] *= 0.01
+    # Only this layer can spare weights. It keeps its rank, or the later ones could spare some too.
+    model[0].weight.data.mul_(0.01).add_(torch.eye(64))
     before = snapshot(model)
     with pytest.warns(UserWarning, match="makes no zeros"):
         applied(model, [torch.randn(2048, 64)], "one-shot")
