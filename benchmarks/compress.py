@@ -41,6 +41,7 @@ from recipemgr.adapters.torchvision import load_classifier, train
 from recipemgr.compression import api
 from recipemgr.compression.levers import LEVERS
 from recipemgr.engine import Engine
+from recipemgr.model.precision import has_fast_bfloat16
 from recipemgr.utils.timing import clock_for, in_turns
 
 MAX_DROP, TOKENS, MOST_SECONDS = 1, 32, 300
@@ -106,7 +107,7 @@ def fine_tune(model: Any, images: Tensor, labels: Tensor, steps: int = 350) -> N
     vary = v2.Compose([v2.RandomResizedCrop(160, (0.3, 1)), v2.RandomHorizontalFlip()])
     model.train().to(memory_format=torch.channels_last)
     for drawn in torch.randint(len(images), (steps, 32)):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_fast_bfloat16(images.device)):
             logits = model(torch.stack([*map(vary, images[drawn])]))
         nn.functional.cross_entropy(logits.float(), labels[drawn]).backward()
         optimizer.step()

@@ -34,17 +34,17 @@ class Elimination:
             gains = weight.new_ones(len(weight)) if statistics.gains is None else statistics.gains
             power = (problem.weight.square().sum(2).flatten() * gains.square()).sum()
             importance = gains.square() / power.clamp_min(torch.finfo(power.dtype).tiny)
-        self._factors = importance.sqrt().view(len(self._weight), -1, 1)
-        correlation = statistics.correlation
-        self._root = None if correlation is None else torch.linalg.cholesky(correlation).mT
+        # The weight again, in a basis in which the outputs' squared errors simply add up.
+        self._weighed = self._weight * importance.sqrt().view(len(self._weight), -1, 1)
+        if statistics.correlation is not None:
+            self._weighed = torch.linalg.cholesky(statistics.correlation).mT @ self._weighed
 
     def costs(self, positions: Tensor) -> Tensor:
         """Compute what losing each channel alone would add to the error."""
         costs = torch.zeros(len(positions))
         for group, chosen, columns in self._by_group(positions):
             blocks = self._inverse[group][columns[:, :, None], columns[:, None]]
-            weights = (self._weight[group] * self._factors[group]).mT[columns]
-            weights = weights if self._root is None else weights @ self._root.mT
+            weights = self._weighed[group].mT[columns]
             added = torch.linalg.solve(blocks, weights @ weights.mT).diagonal(dim1=1, dim2=2)
             costs[chosen] = added.sum(1).float().cpu()
         return costs
@@ -52,10 +52,11 @@ class Elimination:
     def remove(self, positions: Tensor) -> None:
         """Zero the weights of these channels, and let the others make up for them."""
         for group, _, columns in self._by_group(positions):
-            inverse, weight, gone = self._inverse[group], self._weight[group], columns.flatten()
+            inverse, gone = self._inverse[group], columns.flatten()
             rows = inverse[gone]
             shares = torch.linalg.solve(rows[:, gone], rows)
-            weight.addmm_(weight[:, gone], shares, alpha=-1).index_fill_(1, gone, 0)
+            for weight in (self._weight[group], self._weighed[group]):
+                weight.addmm_(weight[:, gone], shares, alpha=-1).index_fill_(1, gone, 0)
             inverse.addmm_(rows.mT, shares, alpha=-1).index_fill_(0, gone, 0).index_fill_(
                 1, gone, 0
             )

@@ -25,6 +25,7 @@ _ROWS = 2048  # fewer rows than this at a time would leave a wide product waitin
 # is at least this share of what a typical input gets.
 _SCARCITY, _FLOOR = 0.3, 1.0
 _RARE = 8  # times the mean squared gap of a batch's rows
+_TYPICAL_OUTPUTS = 64  # so many of a layer's outputs tell its relative error
 _LEAST_ROUGH = 256  # columns, below which bfloat16 saves no time worth having
 
 
@@ -95,10 +96,11 @@ class Statistics:
         """Estimate the relative squared change of the outputs if ``new`` replaces ``weight``."""
         gains = 1.0 if self.gains is None else self.gains.view(len(self.mean), -1, 1)
         old, change = self.grouped(weight) * gains, self.grouped(new - weight) * gains
+        some = slice(None, None, max(old.shape[1] // _TYPICAL_OUTPUTS, 1))
         gram = None if self.gram is None else self.gram.to(rough_dtype(self.gram))
         lost, whole = (
             (w * (w * self.squares[:, None] if gram is None else w.to(gram) @ gram)).sum()
-            for w in (change, old)
+            for w in (change[:, some], old[:, some])
         )
         return float(lost / whole) if whole > 0 else 0.0
 
