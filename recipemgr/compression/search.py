@@ -22,7 +22,7 @@ _AIM = 0.9  # the share of the accuracy budget that the next trial should use
 _LONGEST_STEP, _LONGEST_FIRST_STEP = 8, 200
 # By trial, how much faster than the best so far a plan must promise to be, to be worth building.
 _WORTH_A_TRIAL = (1.01, 1.01, 1.02, 1.05, 1.15, 1.3)
-_FLATTEST = 0.25  # the least power of the sensitivity that the loss is taken to follow
+_FLATTEST, _STEEPEST = 0.25, 3  # powers of the sensitivity that the loss is taken to follow
 _RECOVERED = 1.6  # the first guess of the factor by which training shrinks the loss
 _LAST_BET = 1.03  # the least gain in speed that the last round of training tries for
 _PLAINLY_OVER = 1.2  # of the budget
@@ -92,11 +92,22 @@ def for_budget(
     """
     trials = [first]
     for gain in _WORTH_A_TRIAL:
-        plan = table.within_sensitivity(_next_sensitivity(trials))
+        plan = table.within_sensitivity(_next_sensitivity(_comparable(trials)))
         if any(plan == trial.plan for trial in trials) or not _promises(plan, trials, gain):
             break
         trials = [*trials, Trial(plan, usage_of(plan))]
     return trials
+
+
+def _comparable(trials: list[Trial]) -> list[Trial]:
+    """Leave out the first trial if a plan that is hardly more sensitive has lost far more.
+
+    The first is not the table's choice. Its sensitivity is all from rounding, which the table may
+    overstate, and the search would then creep from that failure towards it.
+    """
+    first, *others = map(_point, trials)
+    misleads = any(other[1] > 1 and _slope(first, other) > _STEEPEST for other in others)
+    return trials[1:] if misleads else trials
 
 
 def with_recovery(
@@ -153,7 +164,7 @@ def _to_beat(trials: list[Trial]) -> float:
 
 def _next_sensitivity(trials: list[Trial], first_step: float = _LONGEST_FIRST_STEP) -> float:
     """Interpolate between the nearest trials on both sides of the budget, or else extrapolate."""
-    points = sorted((max(p.sensitivity, 1e-12), min(max(usage, 1e-9), 1e9)) for p, usage in trials)
+    points = sorted(map(_point, trials))
     over = next((point for point in points if point[1] > 1), None)
     under = next((p for p in reversed(points) if p[1] <= 1 and (not over or p < over)), None)
     if under and over and under[0] < over[0]:
@@ -166,6 +177,11 @@ def _next_sensitivity(trials: list[Trial], first_step: float = _LONGEST_FIRST_ST
     # Where all have failed, a part of the loss may be one that the table does not know of.
     slope = min(max(_slope(*points[:2]), _FLATTEST), 1) if points[1:] and over == points[0] else 1
     return sensitivity * min(max(math.pow(_AIM / usage, 1 / slope), 1 / longest), longest)
+
+
+def _point(trial: Trial) -> tuple[float, float]:
+    """Give a trial's sensitivity and usage, within bounds that their logarithms bear."""
+    return max(trial.plan.sensitivity, 1e-12), min(max(trial.usage, 1e-9), 1e9)
 
 
 def _slope(light: tuple[float, float], heavy: tuple[float, float]) -> float:

@@ -1,6 +1,7 @@
 """The solver against brute force, and the search on a table of costs, with no model or clock."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -122,6 +123,14 @@ def test_the_search_strides_further_where_part_of_the_loss_is_not_in_the_table()
     heavy = TABLE.within_sensitivity(8)
     trials = search.for_budget(TABLE, search.Trial(heavy, usage_of(heavy)), usage_of)
     assert any(trial.usage <= 1 for trial in trials[:5])
+
+
+@pytest.mark.parametrize("overstated", [2, 4])
+def test_a_first_trial_whose_sensitivity_is_overstated_does_not_hold_the_search_back(overstated):
+    unpruned = replace(TABLE.lightest, sensitivity=3 * overstated)
+    trials = search.for_budget(TABLE, search.Trial(unpruned, 0.85), lambda p: p.sensitivity / 3)
+    assert trials[1].usage > 1
+    assert 0.7 < trials[2].usage <= 1
 
 
 @pytest.mark.parametrize("won_back", [0.8, 3, 10])
