@@ -83,8 +83,8 @@ class Judge:
         verdict = self._verdict(losses := self.scorer.choosing(model))
         if not is_final and (self._max_drop is None or verdict.usage > _WORTH_CONFIRMING):
             return verdict
-        least, harm = _LEAST_CONFIRMING * (3 if self.scorer.is_of_decisions else 1), losses.harm
-        for losses in self.scorer.confirming(model, export(), harm):
+        least = _LEAST_CONFIRMING * (3 if self.scorer.is_of_decisions else 1)
+        for losses in self.scorer.confirming(model, export()):
             if self._max_drop is not None and len(losses.smooth) >= least:
                 low, high = interval_of(losses.smooth, _PLAIN, least=self._least)
                 if low > self._max_drop or max(high, _mean(losses.measured)) < self._max_drop:
@@ -108,7 +108,8 @@ class Judge:
         noise = max(float(losses.measured.var(correction=0)), 100 * smooth) / count
         doubt = (_DOUBT * smooth) ** 2
         shift = (drop - smooth) * doubt / (doubt + noise) if doubt else 0.0
-        bounds = partial(interval_of, losses.smooth, quantile, least=self._least)
+        bias = _DOUBT * smooth * self.scorer.foresees
+        bounds = partial(interval_of, losses.smooth, quantile, least=self._least, bias=bias)
         (low, high), every = bounds(), self.scorer.confirming_samples
         # What any candidate must allow for is left out, so that usage is proportional to the drop.
         worst, fixed = bounds(every)[1] + shift, self._least / every
@@ -170,18 +171,19 @@ def check_enough(samples: Samples, scorer: SampleScorer) -> None:
 
 
 def interval_of(
-    drops: Tensor, quantile: float, count: int | None = None, least: float = 0.0
+    drops: Tensor, quantile: float, count: int | None = None, least: float = 0.0, bias: float = 0.0
 ) -> tuple[float, float]:
     """Bound the true mean of the drops, each way by ``quantile`` standard errors.
 
     Most samples lose nothing and a few lose much, so a mean that misses those few looks both small
     and certain. The bounds therefore allow for the skew (Johnson, JASA 73, 1978), and the upper
     one for one more such sample, which loses ``least`` or more. ``count`` asks what so many
-    samples like these would give.
+    samples like these would give. ``bias`` is a standard error that all the drops share, and that
+    more of them do not shrink.
     """
     count, mean = count or len(drops), _mean(drops)
     variance, third = (_mean((drops - mean) ** power) for power in (2, 3))
-    error = quantile * math.sqrt(variance / max(count - 1, 1))
+    error = quantile * math.sqrt(variance / max(count - 1, 1) + bias**2)
     skew = (2 * quantile**2 + 1) * third / (6 * variance * count) if variance else 0.0
     unseen = _mean(drops.clamp_min(0) ** 2) / _mean(drops.abs()) if variance else 0.0
     low = mean - error + min(skew, error / 2)

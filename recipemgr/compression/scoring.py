@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from recipemgr.compression.mirror import harmful_share, is_as_good, mirrored
 from recipemgr.model.calibration import Calibration
 from recipemgr.model.calling import LABELS, split_batch
 from recipemgr.model.outputs import SCORE_NAMES, Metric, Reference, Rows, rows_of
@@ -49,19 +48,15 @@ class Losses(NamedTuple):
         smooth: The points that it is expected to lose, judged by its outputs alone.
         dense: The dense model's score.
         measured: The points of that score that it lost. Without labels these are ``smooth``.
-        harm: The share of the outputs' change that ``smooth`` counts, as ``mirror.py`` finds it.
     """
 
     smooth: Tensor
     dense: Tensor
     measured: Tensor
-    harm: float = 1.0
 
     @classmethod
     def joined(cls, parts: Sequence[Losses]) -> Losses:
-        fields = zip(*(part[:3] for part in parts), strict=True)
-        smooth, dense, measured = (torch.cat(field).double() for field in fields)
-        return cls(smooth, dense, measured, parts[0].harm)
+        return cls(*(torch.cat(field).double() for field in zip(*parts, strict=True)))
 
 
 class SampleScorer:
@@ -111,6 +106,11 @@ class SampleScorer:
         rows = sum(len(own.values) for batch in reference.expected for own in batch.values())
         return reference.kind == "logits" and rows < 4 * sum(reference.calibration.sizes)
 
+    @property
+    def foresees(self) -> bool:
+        """Whether the smooth drop is only a forecast of the accuracy that will be lost."""
+        return self._score is None and self.is_of_decisions
+
     @cached_property
     def uses_labels(self) -> bool:
         """Whether the batches have class labels, and these are of the model's own classes."""
@@ -128,34 +128,17 @@ class SampleScorer:
         return bool((logits.argmax(1) == labels).float().mean() >= halfway)
 
     @cached_property
-    def _classes(self) -> Callable[[Sequence[Mapping[str, Rows]]], Tensor] | None:
-        """What reads the logits from the batches' outputs, if the model is a plain classifier."""
-        reference = self._reference
-        widths = {rows.values.shape[1] for batch in reference.expected for rows in batch.values()}
-        if not self.is_of_decisions or len(reference.metrics) != 1 or len(widths) != 1:
-            return None
-        (metric,) = reference.metrics.values()
-        return lambda outputs: metric.logits(_only_output(outputs))
-
-    @cached_property
-    def _mirror(self) -> Tensor | None:
-        """The dense model's logits on the mirrored choosing samples, if they are as good."""
-        reference = self._reference
-        if self._classes is None or (data := mirrored(reference.calibration)) is None:
-            return None
-        dense, mirror = (self._classes(each.expected) for each in (reference, reference.over(data)))
-        return mirror if is_as_good(dense, mirror) else None
-
-    @cached_property
     def _sharpness(self) -> float:
         """The factor on the logits that makes the dense model as sure as it should be.
 
         A model that is right more often than it claims also loses more than it would expect.
         """
         reference = self._reference
-        if self._classes is None:
+        widths = {rows.values.shape[1] for batch in reference.expected for rows in batch.values()}
+        if not self.is_of_decisions or len(reference.metrics) != 1 or len(widths) != 1:
             return 1.0
-        logits = self._classes(reference.expected)
+        (metric,) = reference.metrics.values()
+        logits = metric.logits(_only_output(reference.expected))
         for guess in self._sharpnesses.tolist():
             if (guess * logits).softmax(1).amax(1).nanquantile(1 - _EASY) >= _SURE:
                 break
@@ -178,25 +161,18 @@ class SampleScorer:
     def choosing(self, model: nn.Module) -> Losses:
         return Losses.joined([self._losses(self._reference, model)])
 
-    def confirming(
-        self, model: nn.Module, function: Function | None, harm: float = 1.0
-    ) -> Iterator[Losses]:
+    def confirming(self, model: nn.Module, function: Function | None) -> Iterator[Losses]:
         """Yield the losses on ever more of the confirming samples, which ``function`` may run."""
         parts = []
         for number, views in enumerate(self._chunks):
             if number not in self._references:
                 self._references[number] = [self._reference.over(view) for view in views]
-            each = [self._losses(own, model, function, harm) for own in self._references[number]]
-            smooth, dense, measured = torch.stack([torch.stack(own[:3]) for own in each]).mean(0)
-            parts.append(Losses(smooth, dense, measured, harm))
+            each = [self._losses(own, model, function) for own in self._references[number]]
+            parts.append(Losses(*torch.stack([torch.stack(own) for own in each]).mean(0)))
             yield Losses.joined(parts)
 
     def _losses(
-        self,
-        reference: Reference,
-        model: nn.Module,
-        function: Function | None = None,
-        harm: float = 1.0,
+        self, reference: Reference, model: nn.Module, function: Function | None = None
     ) -> Losses:
         data, found, points = replace(reference.calibration, model=model, function=function), [], []
         with data.inference():
@@ -211,14 +187,11 @@ class SampleScorer:
         if points:
             theirs, ours, smooth_theirs, smooth_ours = torch.cat(points, 1)
             return Losses(smooth_theirs - smooth_ours, theirs, theirs - ours)
-        if reference is self._reference and self._classes and self._mirror is not None:
-            dense, ours = self._classes(reference.expected), self._classes(found)
-            harm = harmful_share(dense, self._mirror, ours)
-        smooth = harm * _smooth_drops(reference, found, self._sharpness)
+        smooth = _smooth_drops(reference, found, self._sharpness)
         if not self.uses_labels:
-            return Losses(smooth, torch.full_like(smooth, 100), smooth, harm)
+            return Losses(smooth, torch.full_like(smooth, 100), smooth)
         theirs, ours = (_hits(outputs, data) for outputs in (reference.expected, found))
-        return Losses(smooth, theirs, theirs - ours, harm)
+        return Losses(smooth, theirs, theirs - ours)
 
     def _dense_output(self, data: Calibration, batch: Any) -> Any:
         if id(batch) not in self._dense_outputs:

@@ -1,6 +1,7 @@
 """Which samples do what, and how a drop on a few hundred of them is bounded."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -139,49 +140,6 @@ def test_images_that_a_classifier_knows_by_heart_are_made_new():
     assert on_new / 2 < drop(varied.variations[0], varied.variations) < 4 * on_new
 
 
-class Seeing(nn.Module):
-    """Finds the true logits in an image, so much of the noise in its left edge, and an error."""
-
-    def __init__(self, noise, error):
-        super().__init__()
-        self.noise, self.error = noise, error
-
-    def forward(self, x):
-        truth, noise, error = x[:, :, :5, 0].unbind(1)
-        return truth + self.noise * noise + self.error * error
-
-
-def photographs(count):
-    x, labels = calibrated(count)
-    edges = 0.6 * torch.randn(count, 3, 5, 2)
-    edges[:, 0] = x[:, 0, :, None]
-    return edges, labels
-
-
-def drop_foreseen(edges, model):
-    images = nn.functional.pad(edges.repeat_interleave(16, 3), (0, 0, 0, 27))
-    samples = Samples.draw(Seeing(1, 0), images.split(32))
-    scorer = SampleScorer(Reference.of(samples.choosing, "logits"), samples.confirming, None)
-    return Judge(scorer, None).verdict(model, is_final=True).drop
-
-
-def test_noise_that_a_mirror_image_shows_is_no_loss():
-    torch.manual_seed(0)
-    (edges, labels), models = photographs(200_000), (Seeing(1, 0), Seeing(1, 1), Seeing(0.7, 1))
-    dense, noisy, calmer = ((m(edges).argmax(1) == labels).double().mean() for m in models)
-    share = drop_foreseen(edges[:2000], models[2]) / drop_foreseen(edges[:2000], models[1])
-    assert (dense - calmer) / (dense - noisy) - 0.05 < share < 0.8
-
-
-def test_a_mirror_image_of_another_class_excuses_nothing():
-    torch.manual_seed(0)
-    edges, model = photographs(1000)[0], Seeing(0.5, 0.8)
-    digits, alike = edges.clone(), edges[..., [0, 0]]
-    digits[::3, 0, :, 1] = digits[::3, 0, :, 0].roll(1, 1)
-    assert drop_foreseen(digits, model) == drop_foreseen(alike, model)
-    assert drop_foreseen(edges, model) < 0.7 * drop_foreseen(alike, model)
-
-
 @pytest.mark.parametrize("count", [100, 400])
 def test_the_interval_holds_where_few_samples_lose_much(count):
     torch.manual_seed(0)
@@ -229,6 +187,16 @@ def test_the_smooth_drop_is_the_true_one_and_the_budget_holds_on_new_data():
     assert sum(heavy.usage <= 1 for _, heavy in verdicts) <= 2
     mean = sum(heavy.drop for _, heavy in verdicts) / len(verdicts)
     assert mean == pytest.approx(float(dense - others[1]), rel=0.25)
+
+
+def test_the_budget_holds_where_the_lost_detail_told_more_than_the_dense_model_made_of_it():
+    torch.manual_seed(0)
+    x, _ = calibrated(200_000)
+    judge, shares = partial(Judge, scorer_of(x[:2560]), 1), torch.arange(0.2, 0.6, 0.01).tolist()
+    share = max(share for share in shares if judge().verdict(Noisy(share)).usage <= 1)
+    chances = Noisy(-0.15 * share)(x).softmax(1)  # the truth lies beyond the dense model
+    dense, found = (chances.gather(1, Noisy(s)(x).argmax(1, keepdim=True)) for s in (0, share))
+    assert 0.6 < 100 * (dense - found).mean() <= 1
 
 
 @pytest.mark.parametrize("scale", [0.1, 0.4])
