@@ -1,5 +1,6 @@
 """Small ONNX models, and running them in the engine's kernels between guard pages."""
 
+import copy
 import ctypes
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -130,8 +131,22 @@ def in_kernels(model, feeds, target=TARGETS[0], threads=1, family=None):
 
 
 def in_runtime(model, feeds):
-    """Unoptimized, so that each node does just what ONNX says, and no INT8 kernel saturates."""
-    return open_session(model.SerializeToString(), optimized=False).run(None, feeds)
+    """Unoptimized, so that each node does just what ONNX says."""
+    return open_session(unsigned(model).SerializeToString(), optimized=False).run(None, feeds)
+
+
+def unsigned(model):
+    """Shift the weights of MatMulInteger to uint8, as without VNNI signed ones can overflow."""
+    model = copy.deepcopy(model)
+    stored = {t.name: t for t in model.graph.initializer if t.data_type == onnx.TensorProto.INT8}
+    for number, node in enumerate(model.graph.node):
+        if node.op_type == "MatMulInteger" and len(node.input) < 4 and node.input[1] in stored:
+            x, weights, x_zero = [*node.input, ""][:3]
+            codes, names = numpy_helper.to_array(stored[weights]), [f"u{number}", f"zero{number}"]
+            arrays = codes.view(np.uint8) ^ 128, np.array(128, np.uint8)
+            model.graph.initializer.extend(map(numpy_helper.from_array, arrays, names))
+            node.input[:] = x, names[0], x_zero, names[1]
+    return model
 
 
 def assert_close(ours, theirs, tolerance=1e-5):

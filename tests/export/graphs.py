@@ -6,8 +6,7 @@ import onnx
 import torch
 from torch.utils._pytree import tree_leaves
 
-from recipemgr.export.runtime import Session
-from recipemgr.utils.onnx_runtime import onnxruntime
+from recipemgr.utils.onnx_runtime import int8_overflows, onnxruntime, open_session
 from tests.quantization.nets import call, distance
 
 
@@ -36,9 +35,14 @@ def interface(path):
     }
 
 
-def error(model, path, x):
+def error(model, path, x, is_guarded=True):
     """Of the worst output, for a valid file of standard operations."""
     onnx.checker.check_model(path, full_check=True)
     assert [entry.domain for entry in onnx.load(path).opset_import] == [""]
-    wanted, got = call(model.eval(), x), Session(path)(*tree_leaves(x))
-    return max(distance(*p) for p in zip(tree_leaves(wanted), tree_leaves(got), strict=True))
+    # Where the kernels would overflow, the file runs node by node.
+    session = open_session(path, optimized=is_guarded or not int8_overflows())
+    feeds = {
+        own.name: t.numpy() for own, t in zip(session.get_inputs(), tree_leaves(x), strict=False)
+    }
+    wanted, got = call(model.eval(), x), [*map(torch.from_numpy, session.run(None, feeds))]
+    return max(distance(*p) for p in zip(tree_leaves(wanted), got, strict=True))

@@ -17,7 +17,7 @@ FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatM
 def kernels(model, x, path, options=None, **fields):
     """Those of the quantized model's export, once that has agreed with it."""
     export_onnx(quantized(model, x, **fields), x, path, **options or {})
-    assert error(model, path, x) < 0.03
+    assert error(model, path, x, is_guarded=fields.get("scheme") != "tensorrt") < 0.03
     return optimized(path)
 
 

@@ -80,7 +80,8 @@ def test_every_format_exports_with_pruned_channels_and_dead_gains(fields, path):
         model.stem.weight[1] = model.fc.weight[2] = model.norm.weight[3] = 0
         model.norm.weight[4] = 1e-9
     export_onnx(quantized(model, x, **fields), x, path)
-    assert error(model, path, Block.input(32)) < (0.2 if "weight_bits" in fields else 0.01)
+    found = error(model, path, Block.input(32), is_guarded="tensorrt" not in str(fields))
+    assert found < (0.2 if "weight_bits" in fields else 0.01)
     assert read(path).report.sparsity > 0.74
 
 
