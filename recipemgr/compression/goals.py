@@ -108,7 +108,8 @@ def _for_budget(trials: Trials, recovers: bool) -> None:
         return
     table = trials.profiler.table
     base = table.plan_of(trials.profiler.base.settings)
-    done = search.for_budget(table, search.Trial(base, trials.usage(base)), trials.usage)
+    peer = trials.profiler.base_timing.of_int8 or 1
+    done = search.for_budget(table, search.Trial(base, trials.usage(base)), trials.usage, peer)
 
     def usage_of(plan: CompressionPlan, share: float) -> float | None:
         trained = trials.recovered(plan, share)

@@ -84,16 +84,18 @@ def safe_goal(speedup: float) -> float:
 
 
 def for_budget(
-    table: CostTable, first: Trial, usage_of: Callable[[CompressionPlan], float]
+    table: CostTable, first: Trial, usage_of: Callable[[CompressionPlan], float], peer: float = 1.0
 ) -> list[Trial]:
     """Look for the fastest plan within the accuracy budget, and return all trials.
 
     The loss is nearly proportional to a plan's sensitivity, so each trial tells where to try next.
+    Each has to promise more than the last, once a plan has beaten the latency of the ``peer``.
     """
     trials = [first]
     for gain in _WORTH_A_TRIAL:
         plan = table.within_sensitivity(_next_sensitivity(_comparable(trials)))
-        if any(plan == trial.plan for trial in trials) or not _promises(plan, trials, gain):
+        needed = gain if _to_beat(trials) < peer else _WORTH_A_TRIAL[0]
+        if any(plan == trial.plan for trial in trials) or not _promises(plan, trials, needed):
             break
         trials = [*trials, Trial(plan, usage_of(plan))]
     return trials

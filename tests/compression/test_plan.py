@@ -133,6 +133,15 @@ def test_a_first_trial_whose_sensitivity_is_overstated_does_not_hold_the_search_
     assert 0.7 < trials[2].usage <= 1
 
 
+def test_the_search_does_not_settle_while_it_is_slower_than_dense_int8():
+    def fastest(peer):
+        first = search.Trial(TABLE.within_sensitivity(20), 3)
+        trials = search.for_budget(TABLE, first, lambda p: 1.3 if p.sensitivity > 2 else 0.2, peer)
+        return min(trial.plan.latency for trial in trials if trial.usage <= 1)
+
+    assert fastest(peer=0.1) < fastest(peer=1)
+
+
 @pytest.mark.parametrize("won_back", [0.8, 3, 10])
 def test_recovery_goes_as_far_as_it_helps(won_back):
     safe, rounds = TABLE.within_sensitivity(1), []
